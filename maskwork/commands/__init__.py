@@ -1,0 +1,1 @@
+"""One function per user action, each wiring `maskwork.datasets` to `maskwork.core`."""

@@ -1,0 +1,53 @@
+"""Errors that are the user's to fix. The command line shows them without a traceback."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Iterator
+
+
+class UserError(ValueError):
+    """A mistake in settings or input. The message names the cause and the cure."""
+
+
+class RunFailed(RuntimeError):
+    """A run that was set up correctly cannot go on. The message says why, and how to continue."""
+
+
+class Problems:
+    """Collects mistakes, so that one attempt reports them all."""
+
+    def __init__(self) -> None:
+        self.messages: list[str] = []
+
+    def add(self, message: str) -> None:
+        if message not in self.messages:
+            self.messages.append(message)
+
+    @contextlib.contextmanager
+    def collect(self) -> Iterator[None]:
+        """Record a UserError raised in the block, and carry on after the block."""
+        try:
+            yield
+        except UserError as error:
+            self.add(str(error))
+
+    def raise_any(self) -> None:
+        if len(self.messages) == 1:
+            raise UserError(self.messages[0])
+        if self.messages:
+            raise UserError(f"{len(self.messages)} problems:\n" + "\n".join(f"  - {m}" for m in self.messages))
+
+
+def check_version(found: object, supported: int, what: str) -> None:
+    """Refuse a stored format that this release does not know. `what` names the file."""
+    if not isinstance(found, int) or isinstance(found, bool) or found < 1:
+        raise UserError(f"{what} has no valid format version (found {found!r}); it is damaged or is not maskwork's.")
+    if found > supported:
+        raise NewerFormat(
+            f"{what} has format version {found}, and this release reads up to {supported}. Upgrade maskwork to open it."
+        )
+
+
+class NewerFormat(UserError):
+    """A file from a later release: sound, so it must be neither replaced nor passed over as damaged."""
