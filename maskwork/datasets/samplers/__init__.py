@@ -1,0 +1,1 @@
+"""Batch samplers: which samples form each batch, and at what shape."""
