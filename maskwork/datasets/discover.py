@@ -1,0 +1,190 @@
+"""From the path that a user gives (a folder, a CSV list or a pack) to sources."""
+
+from __future__ import annotations
+
+import logging
+import os
+from pathlib import Path
+from typing import Callable, Sequence
+
+import numpy as np
+
+from maskwork.datasets.catalog import TRAIN, UNUSED, VALIDATION, Catalog, LooseFiles
+from maskwork.datasets.draws import Draws
+from maskwork.datasets.folders import read_class_folders, read_folder
+from maskwork.datasets.names import IMAGE, OTHER, VIDEO, Names, kind_of
+from maskwork.datasets.source import Source, Splits
+from maskwork.datasets.subset import subset
+from maskwork.errors import UserError
+
+__all__ = ["index_folder", "open_all", "open_files", "open_splits", "open_validation", "subset"]
+
+log = logging.getLogger(__name__)
+
+_HOW_TO_LABEL = "Put the files in one folder per class, or give a CSV list of paths and labels."
+
+
+def open_splits(
+    path: str | Path,
+    *,
+    video: bool = False,
+    labelled: bool = False,
+    cache_dir: Path | None = None,
+    validation_share: float = 0.1,
+    split_seed: int = 0,
+) -> Splits:
+    """The training and validation samples, labelled by the training samples' classes.
+
+    With `labelled`, labels are required, and data without a validation split gets a seeded one. Without it nothing
+    is held out or refused, and a validation split whose labels do not fit the training split's is left out.
+    """
+    catalog = read_catalog(path, video=video, cache_dir=cache_dir)
+    train, validation = catalog.rows(TRAIN), catalog.rows(VALIDATION)
+    if not len(train):
+        raise UserError(f"{path} has no training split, only others ({catalog.path(0)}). Add one named `train`.")
+    if len(unused := catalog.rows(UNUSED)):
+        log.info("Not using %d samples outside the two splits, such as %s.", len(unused), catalog.path(unused[0]))
+    classes = catalog.classes_in(train)
+    if labelled:
+        train = _labelled_rows(catalog, train, str(path))
+        if len(classes) < 2:
+            raise UserError(f"{path} has only one class, {classes[0]!r}, and two are needed. {_HOW_TO_LABEL}")
+        if len(validation):
+            validation = _labelled_rows(catalog, validation, f"The validation split of {path}")
+            _check_classes(catalog, validation, classes, "the training split")
+        else:
+            train, validation = _hold_out(catalog, train, validation_share, split_seed)
+    held_out = catalog.source(validation, classes)
+    usable = len(held_out) > 0 and (not classes or held_out.labels.min() >= 0)
+    return Splits(catalog.source(train, classes), held_out if usable else None)
+
+
+def open_validation(
+    path: str | Path,
+    *,
+    classes: Sequence[str],
+    video: bool = False,
+    cache_dir: Path | None = None,
+    validation_share: float | None = None,
+    split_seed: int = 0,
+) -> Source:
+    """What to evaluate a classifier of `classes` on.
+
+    That is the validation split if there is one; otherwise the seeded split if `validation_share` is given, and
+    every sample if not.
+    """
+    catalog = read_catalog(path, video=video, cache_dir=cache_dir)
+    if len(rows := catalog.rows(VALIDATION)):
+        rows = _labelled_rows(catalog, rows, f"The validation split of {path}")
+    elif validation_share is not None and len(rows := catalog.rows(TRAIN)):
+        _, rows = _hold_out(catalog, _labelled_rows(catalog, rows, str(path)), validation_share, split_seed)
+    else:
+        rows = _labelled_rows(catalog, np.arange(len(catalog)), str(path))
+    _check_classes(catalog, rows, classes, "the model")
+    return catalog.source(rows, classes)
+
+
+def open_all(path: str | Path, *, video: bool = False, cache_dir: Path | None = None) -> Source:
+    """Every sample of every split. A single image or video file works too."""
+    return _whole(read_catalog(path, video=video, cache_dir=cache_dir))
+
+
+def open_files(paths: Sequence[str], *, video: bool = False) -> Source:
+    """Those files in that order, without labels. With `video`, a folder of frames counts as a file."""
+    return _whole(_files_catalog([os.fspath(path) for path in paths], video))
+
+
+def index_folder(
+    root: str | Path, *, is_valid_file: Callable[[str], bool] | None = None, cache_dir: Path | None = None
+) -> Source:
+    """Images whose class is their top-level folder. `is_valid_file` gets each path, and replaces the suffix test."""
+    return _whole(read_class_folders(_existing(root), is_valid_file, cache_dir))
+
+
+def read_catalog(path: str | Path, *, video: bool = False, cache_dir: Path | None = None) -> Catalog:
+    path = _existing(path)
+    if path.is_dir():
+        return read_folder(path, video, cache_dir)
+    return _files_catalog([str(path)], video)
+
+
+def _existing(path: str | Path) -> Path:
+    """Made absolute, so that a source still works after the process changes directory."""
+    if not os.fspath(path):
+        raise UserError("The data path is empty. Give a folder, a CSV list or a pack.")
+    absolute = Path(os.path.expanduser(path)).absolute()
+    try:
+        absolute.stat()
+    except FileNotFoundError:
+        raise UserError(f"{path} does not exist. Check the path.") from None
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    return absolute
+
+
+def _files_catalog(paths: Sequence[str], video: bool) -> Catalog:
+    if not paths:
+        raise UserError("No files were given. Name at least one.")
+    for path in paths:
+        if _existing(path).is_dir():
+            if not video:
+                raise UserError(f"{path} is a folder. Name the image files in it.")
+        elif kind_of(path) not in (OTHER, VIDEO if video else IMAGE):
+            found, wanted = ("an image", "videos") if video else ("a video", "images")
+            raise UserError(f"{path} is {found}, but this model takes {wanted}. Give {wanted}, or use another model.")
+    names = Names.of(map(os.path.expanduser, paths))
+    return Catalog(LooseFiles("", video), names, [], np.full(len(names), -1, np.int32), np.zeros(len(names), np.uint8))
+
+
+def _whole(catalog: Catalog) -> Source:
+    return catalog.source(np.arange(len(catalog)), catalog.classes)
+
+
+def _labelled_rows(catalog: Catalog, rows: np.ndarray, what: str) -> np.ndarray:
+    has_label = catalog.labels[rows] >= 0
+    strays = rows[~has_label]
+    if len(strays) == len(rows):
+        raise UserError(f"{what} has no labels: files such as {catalog.path(rows[0])} have no class. {_HOW_TO_LABEL}")
+    if len(strays):
+        log.warning("Leaving out %d samples that have no class, such as %s.", len(strays), catalog.path(strays[0]))
+    return rows[has_label]
+
+
+def _check_classes(catalog: Catalog, rows: np.ndarray, classes: Sequence[str], owner: str) -> None:
+    unknown = sorted(set(catalog.classes_in(rows)) - set(classes))
+    if unknown:
+        example = rows[catalog.labels[rows] == catalog.classes.index(unknown[0])][0]
+        raise UserError(
+            f"The validation data has classes that {owner} lacks: {_some(unknown)} (see {catalog.path(example)}). "
+            f"Classes are matched by name, so sort those files into {_some(classes)}, or remove them."
+        )
+
+
+def _some(names: Sequence[str], limit: int = 5) -> str:
+    return ", ".join(map(repr, names[:limit])) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+
+
+def _hold_out(catalog: Catalog, rows: np.ndarray, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Split each class, leaving a sample on both sides where it has two.
+
+    Samples are ranked by a hash of their names, so adding a file moves at most one other across the split.
+    """
+    if not 0 < share < 1:
+        raise UserError(f"validation_share is {share}, but must lie between 0 and 1. Try 0.1.")
+    labels = catalog.labels[rows]
+    draws = Draws("validation split", seed, catalog.names.keys[rows]).bits() >> np.uint64(32)
+    order = np.argsort(labels.astype(np.uint64) << np.uint64(32) | draws, kind="stable")
+    sizes = np.bincount(labels)
+    quotas = np.minimum(np.maximum(np.round(sizes * share), 1), sizes - 1)
+    rank = np.arange(len(rows)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    held = np.empty(len(rows), bool)
+    held[order] = rank < np.repeat(quotas, sizes)
+    if not held.any():
+        raise UserError("There is no validation split, and no class has a second sample to hold out. Add more data.")
+    log.info(
+        "The data has no validation split, so %d of its %d samples are held out, evenly by class, with seed %d.",
+        held.sum(),
+        len(rows),
+        seed,
+    )
+    return rows[~held], rows[held]

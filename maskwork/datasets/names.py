@@ -1,0 +1,82 @@
+"""File names: which kind of file each stands for, and how to keep millions of them."""
+
+from __future__ import annotations
+
+import os
+import re
+import zlib
+from dataclasses import dataclass
+from typing import Iterable, Sequence
+
+import numpy as np
+
+OTHER, IMAGE, VIDEO = range(3)
+_SUFFIXES = {
+    IMAGE: "avif bmp gif jfif jpe jpeg jpg pbm pgm png pnm ppm tif tiff webp",
+    VIDEO: "3gp avi flv m4v mkv mov mp4 mpeg mpg mts ogv webm wmv",
+}
+KIND_OF_SUFFIX = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
+_LITTER = {"__macosx", "__pycache__", "@eadir", "#recycle", "$recycle.bin", "lost+found", "system volume information"}
+_LITTER |= {"thumbs.db", "desktop.ini"}
+
+
+def kind_of(name: str) -> int:
+    _, dot, suffix = name.rpartition(".")
+    return KIND_OF_SUFFIX.get(suffix.lower(), OTHER) if dot else OTHER
+
+
+def is_litter(name: str) -> bool:
+    """Hidden files, and what operating systems, archivers and network drives leave behind."""
+    return name.startswith(".") or name.lower() in _LITTER
+
+
+def natural_order(name: str) -> tuple[list[str | int], str]:
+    """A sort key that puts frame2 before frame10."""
+    return [int(piece) if i % 2 else piece for i, piece in enumerate(re.split(r"([0-9]+)", name))], name
+
+
+@dataclass(frozen=True)
+class Names:
+    """Paths as spans of one byte array. Reading a list of strings would copy its pages into every forked worker."""
+
+    text: np.ndarray  # uint8
+    starts: np.ndarray  # int64
+    lengths: np.ndarray  # int32
+    keys: np.ndarray  # uint32: a hash of each name, for fingerprints and seeded splits
+
+    @classmethod
+    def of(cls, names: Iterable[str]) -> Names:
+        encoded = [os.fsencode(name) for name in names]
+        return cls.from_arrays(
+            text=np.frombuffer(b"".join(encoded), np.uint8),
+            lengths=np.fromiter(map(len, encoded), np.int32, len(encoded)),
+            keys=np.fromiter(map(zlib.crc32, encoded), np.uint32, len(encoded)),
+        )
+
+    @classmethod
+    def from_arrays(cls, text: np.ndarray, lengths: np.ndarray, keys: np.ndarray) -> Names:
+        """Names that lie end to end in `text`."""
+        if len(keys) != len(lengths) or lengths.sum(dtype=np.int64) != len(text) or (lengths < 0).any():
+            raise ValueError("the names do not match their lengths")
+        return cls(text, np.cumsum(lengths, dtype=np.int64) - lengths, lengths, keys)
+
+    @classmethod
+    def join(cls, runs: Sequence[Names]) -> Names:
+        """Concatenate runs of names, each of which lies end to end."""
+        runs = [cls.of([]), *(run for run in runs if len(run))]
+        return cls.from_arrays(
+            text=np.concatenate([run.text[run.starts[0] :][: run.lengths.sum()] if run else run.text for run in runs]),
+            lengths=np.concatenate([run.lengths for run in runs]),
+            keys=np.concatenate([run.keys for run in runs]),
+        )
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, index: int) -> str:
+        start = self.starts[index]
+        return os.fsdecode(self.text[start : start + self.lengths[index]].tobytes())
+
+    def take(self, rows: np.ndarray | slice) -> Names:
+        """Some of the names, sharing the text."""
+        return Names(self.text, self.starts[rows], self.lengths[rows], self.keys[rows])
