@@ -1,0 +1,95 @@
+"""A method is a pure function from a flat batch to a loss, written as a list of segments that back ends can place."""
+
+from __future__ import annotations
+
+import functools
+from typing import Callable, Collection, Dict, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from maskwork.core.models.blocks import Attention, Mlp
+from maskwork.core.models.forms import Attend, Select, gelu_erf, gelu_erf_spelled_out, select_by_gather
+from maskwork.core.models.spec import ModelSpec
+from maskwork.core.models.vit import Pick, VisionTransformer
+
+Tensors = Dict[str, Tensor]
+
+
+class Segment(NamedTuple):
+    """One step of a method. It reads the batch and the previous segment's tensors, and returns the next one's."""
+
+    name: str
+    run: Callable[[Tensors, Tensors], Tensors]
+    modules: tuple[str, ...]  # the modules, parameters and buffers that this segment alone uses, by name
+    block: int  # the block that it is placed with, counting through the encoder and then the decoder
+
+    def owns(self, tensor_name: str) -> bool:
+        return any(tensor_name == name or tensor_name.startswith(name + ".") for name in self.modules)
+
+
+class Method(nn.Module):
+    """The last segment returns `{"output": ...}`: the loss, or a classifier's logits in evaluation mode."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        self.spec = spec
+        self.encoder = VisionTransformer(spec.encoder)
+        self.select: Select = select_by_gather
+
+    def segments(self) -> list[Segment]:
+        raise NotImplementedError
+
+    def inputs(self, fields: Collection[str]) -> list[str]:
+        """Which of a batch's fields the segments read; the others need not travel to the device."""
+        return [name for name in fields if name not in ("index", "bad", "valid")]
+
+    def forward(self, batch: Tensors) -> Tensor:
+        carried: Tensors = {}
+        for segment in self.segments():
+            carried = segment.run(batch, carried)
+        return carried["output"]
+
+    def feature_encoder(self) -> VisionTransformer:
+        """The encoder to use downstream."""
+        return self.encoder
+
+    def teacher_pairs(self) -> list[tuple[Tensor, Tensor]]:
+        """(teacher, student) parameters, for the back end to keep the first a moving average of the second."""
+        return []
+
+    def use_forms(self, select: Select, attend: Attend, spell_out_gelu: bool = False) -> None:
+        """Swap in the hardware's forms of token selection, attention and GELU."""
+        self.select = select
+        for module in self.modules():
+            if isinstance(module, Attention):
+                module.attend = attend
+            elif isinstance(module, Mlp) and module.gelu in (gelu_erf, gelu_erf_spelled_out):
+                module.gelu = gelu_erf_spelled_out if spell_out_gelu else gelu_erf
+
+    def picker(self, which: Tensor) -> Pick:
+        return lambda tokens: self.select(tokens, which)
+
+
+def block_segments(
+    run: Callable[[int, Tensors, Tensors], Tensors], stacks: tuple[str, ...], depth: int, first_block: int = 0
+) -> list[Segment]:
+    """One segment for each depth, which holds that block of each of `stacks`."""
+    return [
+        Segment(
+            f"{stacks[0]}.blocks.{i}",
+            functools.partial(run, i),
+            tuple(f"{stack}.blocks.{i}" for stack in stacks),
+            first_block + i,
+        )
+        for i in range(depth)
+    ]
+
+
+def embedding_modules(stack: str) -> tuple[str, ...]:
+    return f"{stack}.patch_embed", f"{stack}.cls_token", f"{stack}.pos_embed"
+
+
+def at_least_float32(x: Tensor) -> Tensor:
+    """Targets and losses are never computed in half precision."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))

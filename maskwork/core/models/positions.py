@@ -1,0 +1,73 @@
+"""Where a token is: sine-cosine tables, their resizing to other grids, and rotary angles."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from maskwork.core.models.forms import constant
+from maskwork.geometry import Grid
+
+
+def _coordinates(grid: Grid) -> np.ndarray:
+    """`[axes, tokens]`, with tokens numbered row by row."""
+    return np.indices(grid).reshape(len(grid), -1)
+
+
+def _angles(coordinates: np.ndarray, count: int) -> np.ndarray:
+    return np.outer(coordinates, 10000.0 ** (-np.arange(count) / max(count, 1)))
+
+
+def sincos_table(grid: Grid, width: int, class_token: bool) -> Tensor:
+    """`[1, tokens, width]`. The axes come as in MAE (column, row) or V-JEPA (time, row, column)."""
+    axes = _coordinates(grid)[::-1] if len(grid) == 2 else _coordinates(grid)
+    angles = [_angles(axis, math.ceil(width / (2 * len(grid)))) for axis in axes]
+    table = np.concatenate([wave(part) for part in angles for wave in (np.sin, np.cos)], axis=1)[:, :width]
+    return torch.from_numpy(np.pad(table, ((int(class_token), 0), (0, 0)))).float()[None]
+
+
+@functools.lru_cache(maxsize=None)
+def _bicubic_weights(old: int, new: int) -> np.ndarray:
+    """`[new, old]`: torch's bicubic interpolation along one axis (a = -0.75, corners not aligned, edges repeated)."""
+    centres = (np.arange(new) + 0.5) * old / new - 0.5
+    taps = np.floor(centres)[:, None] + np.arange(-1, 3)
+    d = np.abs(taps - centres[:, None])
+    cubic = np.where(d <= 1, (1.25 * d - 2.25) * d * d + 1, -0.75 * (((d - 5) * d + 8) * d - 4))
+    weights = np.zeros((new, old))
+    np.add.at(weights, (np.arange(new)[:, None], taps.clip(0, old - 1).astype(int)), cubic)
+    return weights
+
+
+def resize_table(table: Tensor, old: Grid, new: Grid) -> Tensor:
+    """Resize patch positions `[1, tokens, D]` bicubically, by one product per axis, which every back end can run."""
+    width = table.shape[-1]
+    for axis, (before, after) in enumerate(zip(old, new)):
+        if before != after:
+            table = constant(_bicubic_weights(before, after), table) @ table.reshape(math.prod(new[:axis]), before, -1)
+    return table.reshape(1, -1, width)
+
+
+@functools.lru_cache(maxsize=None)
+def rotary_table(grid: Grid, head_width: int, as_vjepa2: bool) -> np.ndarray:
+    """`[1, tokens, 2 * head_width]`: each channel's cosine, then its sine. Leftover channels are not turned.
+
+    V-JEPA 2 gives the two channels of a pair different frequencies, so that its scores depend on absolute position.
+    `as_vjepa2` does the same, for the sake of its weights.
+    """
+    pairs = head_width // len(grid) // 2
+    per_axis = [_angles(axis, pairs) for axis in _coordinates(grid)]
+    angles = np.concatenate([np.tile(part, 2) if as_vjepa2 else part.repeat(2, axis=1) for part in per_axis], axis=1)
+    angles = np.pad(angles, ((0, 0), (0, head_width - angles.shape[1])))
+    signs = np.resize([-1.0, 1.0], head_width)
+    return np.concatenate([np.cos(angles), np.sin(angles) * signs], axis=1).astype(np.float32)[None]
+
+
+def rotate(x: Tensor, rotation: Tensor) -> Tensor:
+    """Turn adjacent channel pairs of `x` `[B, heads, tokens, channels]` by those tokens' rows of a rotary table."""
+    cos, sin = rotation[:, None].to(x.dtype).chunk(2, dim=-1)
+    swapped = x.reshape(*x.shape[:-1], -1, 2).flip(-1).reshape(x.shape)
+    return x * cos + swapped * sin

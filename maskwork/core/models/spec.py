@@ -1,0 +1,95 @@
+"""The description of a model that is stored with its weights: all that is needed to rebuild and feed it."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, Optional, Tuple, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
+
+from maskwork.geometry import IMAGENET_MEAN, IMAGENET_STD, Grid, token_grid
+
+_Self = TypeVar("_Self", bound="_Spec")
+
+
+class _Spec(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    def replace(self: _Self, **changes: Any) -> _Self:
+        return type(self)(**{**dict(self), **changes})
+
+
+class Stack(_Spec):
+    """The sizes of a stack of transformer blocks."""
+
+    width: PositiveInt
+    depth: int = Field(gt=0, le=1000)
+    heads: PositiveInt
+    mlp_ratio: PositiveFloat = 4.0
+
+    @model_validator(mode="after")
+    def _heads_divide_width(self) -> Stack:
+        if self.width % self.heads:
+            raise ValueError(f"{self.heads} heads do not divide a width of {self.width}")
+        return self
+
+
+class Architecture(Stack):
+    """An encoder, with the input that it was trained on."""
+
+    patch_size: PositiveInt
+    input_size: Tuple[PositiveInt, PositiveInt]
+    class_token: bool = True
+    # "fixed" is a table that is not trained. "rotary_vjepa2" has the frequencies of V-JEPA 2's released weights.
+    positions: Literal["fixed", "learned", "rotary", "rotary_vjepa2"] = "fixed"
+    norm_eps: PositiveFloat = 1e-6
+    gelu: Literal["erf", "tanh"] = "erf"
+    mean: Tuple[float, float, float] = IMAGENET_MEAN
+    std: Tuple[PositiveFloat, PositiveFloat, PositiveFloat] = IMAGENET_STD
+    # Video encoders have a tubelet size. Their clips are `frames` long, taken at `fps`, or else at `frame_stride`.
+    tubelet_size: Optional[PositiveInt] = None
+    frames: int = Field(default=0, ge=0)
+    frame_stride: PositiveInt = 4
+    fps: Optional[PositiveFloat] = None
+
+    @model_validator(mode="after")
+    def _has_tokens(self) -> Architecture:
+        if min(self.grid) < 1:
+            raise ValueError("the input is smaller than one patch")
+        return self
+
+    @property
+    def video(self) -> bool:
+        return self.tubelet_size is not None
+
+    @property
+    def rotary(self) -> bool:
+        return self.positions.startswith("rotary")
+
+    @property
+    def grid(self) -> Grid:
+        return token_grid(self.input_size, self.patch_size, self.frames, self.tubelet_size)
+
+
+class ModelSpec(_Spec):
+    """An encoder and what stands on it. The method "encoder" means nothing does: such weights come from elsewhere."""
+
+    method: Literal["mae", "jepa", "classifier", "encoder"]
+    encoder: Architecture
+    decoder: Optional[Stack] = None  # MAE's decoder, or JEPA's predictor
+    # MAE
+    mask_ratio: float = Field(default=0.75, gt=0, lt=1)
+    norm_pix_loss: bool = False
+    # JEPA
+    mask_configs: int = Field(default=1, gt=0, le=1000)
+    jepa_loss: Literal["smooth_l1", "l1"] = "smooth_l1"
+    # Classifier
+    classes: Tuple[str, ...] = ()
+    pool: Literal["mean", "cls"] = "mean"
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> ModelSpec:
+        if self.method in ("mae", "jepa") and self.decoder is None:
+            raise ValueError(f"{self.method} needs a decoder")
+        if self.method == "classifier" and not self.classes:
+            raise ValueError("a classifier needs classes")
+        return self

@@ -1,0 +1,126 @@
+"""One vision transformer for 2D and 3D grids of any shape, with timm's parameter names.
+
+Pixels stay uint8 until they have been cut into patches and the wanted patches are picked, so that a hidden patch is
+never converted, normalised or embedded.
+"""
+
+from __future__ import annotations
+
+from typing import Callable
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from maskwork.core.models.blocks import make_blocks
+from maskwork.core.models.forms import constant
+from maskwork.core.models.positions import resize_table, rotary_table, sincos_table
+from maskwork.core.models.spec import Architecture, Stack
+from maskwork.geometry import Grid
+
+Pick = Callable[[Tensor], Tensor]  # [B or 1, L, D] to the wanted tokens [B, K, D]
+
+
+def _every_token(tokens: Tensor) -> Tensor:
+    return tokens
+
+
+def _patch_shape(architecture: Architecture) -> tuple[int, ...]:
+    side = architecture.patch_size
+    return (architecture.tubelet_size, side, side) if architecture.tubelet_size else (side, side)
+
+
+def grid_of(pixels: Tensor, architecture: Architecture) -> Grid:
+    return tuple(size // patch for size, patch in zip(pixels.shape[2:], _patch_shape(architecture)))
+
+
+def to_patches(pixels: Tensor, architecture: Architecture) -> Tensor:
+    """`[B, 3, (T,) H, W]` to `[B, tokens, values]`, with a patch's values ordered (frame,) row, column, channel."""
+    grid, patch = grid_of(pixels, architecture), _patch_shape(architecture)
+    cut = pixels.reshape(len(pixels), 3, *(n for pair in zip(grid, patch) for n in pair))
+    return cut.permute(0, *range(2, cut.ndim, 2), *range(3, cut.ndim, 2), 1).flatten(1, len(grid)).flatten(2)
+
+
+def normalise(patches: Tensor, architecture: Architecture, dtype: torch.dtype) -> Tensor:
+    """Patches of values from 0 to 255, in the units that the encoder was trained on."""
+    patches = patches.to(dtype)
+    mean, std = (np.tile(values, patches.shape[-1] // 3) for values in (architecture.mean, architecture.std))
+    return torch.addcmul(constant(-mean / std, patches), patches, constant(1 / (255 * std), patches))
+
+
+class PatchEmbed(nn.Module):
+    """Holds a strided convolution's weights, and applies them as a linear map to patches that are already cut out."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        convolution: Callable[..., nn.Conv2d | nn.Conv3d] = nn.Conv3d if architecture.video else nn.Conv2d
+        self.proj = convolution(3, architecture.width, _patch_shape(architecture), _patch_shape(architecture))
+
+    def forward(self, patches: Tensor) -> Tensor:
+        kernel = self.proj.weight
+        return F.linear(patches, kernel.permute(0, *range(2, kernel.ndim), 1).flatten(1), self.proj.bias)
+
+
+class Transformer(nn.Module):
+    """Blocks, their final norm, and the positions of a grid: what encoder, decoder and predictor have in common."""
+
+    pos_embed: Tensor
+
+    def __init__(self, stack: Stack, architecture: Architecture, learn_positions: bool = False) -> None:
+        super().__init__()
+        self.stack = stack
+        self.architecture = architecture
+        self.prefix = int(architecture.class_token)
+        if not architecture.rotary:
+            table = sincos_table(architecture.grid, stack.width, architecture.class_token)
+            if learn_positions:
+                self.pos_embed = nn.Parameter(table)
+            else:
+                self.register_buffer("pos_embed", table)
+        self.blocks = make_blocks(stack, architecture)
+        self.norm = nn.LayerNorm(stack.width, eps=architecture.norm_eps)
+
+    def add_positions(self, x: Tensor, grid: Grid, pick: Pick = _every_token) -> Tensor:
+        """`x` holds the picked patch tokens, or one token that is to stand at each picked place."""
+        if self.architecture.rotary:
+            return x
+        return x + pick(resize_table(self.pos_embed[:, self.prefix :], self.architecture.grid, grid))
+
+    def rotation(self, grid: Grid, like: Tensor, pick: Pick = _every_token) -> Tensor | None:
+        """The picked tokens' rotary angles, if the model has any."""
+        if not self.architecture.rotary:
+            return None
+        as_vjepa2 = self.architecture.positions == "rotary_vjepa2"
+        return pick(constant(rotary_table(grid, self.stack.width // self.stack.heads, as_vjepa2), like))
+
+
+class VisionTransformer(Transformer):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__(architecture, architecture, learn_positions=architecture.positions == "learned")
+        self.patch_embed = PatchEmbed(architecture)
+        if architecture.class_token:
+            self.cls_token = nn.Parameter(torch.zeros(1, 1, architecture.width))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.patch_embed.proj.weight.dtype
+
+    def embed(self, pixels: Tensor, pick: Pick = _every_token) -> Tensor:
+        """Pixels from 0 to 255 to the first block's input: the class token, if any, then the picked patches."""
+        patches = normalise(pick(to_patches(pixels, self.architecture)), self.architecture, self.dtype)
+        x = self.add_positions(self.patch_embed(patches), grid_of(pixels, self.architecture), pick)
+        if not self.prefix:
+            return x
+        return torch.cat([(self.cls_token + self.pos_embed[:, :1]).expand(len(x), -1, -1), x], dim=1)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        """Pixels `[B, 3, (T,) H, W]` from 0 to 255 to normed tokens `[B, tokens, width]`, the class token first."""
+        x = self.embed(pixels)
+        rotation = self.rotation(grid_of(pixels, self.architecture), x)
+        for block in self.blocks:
+            x = block(x, rotation=rotation)
+        return self.norm(x)
+
+    def pool(self, tokens: Tensor, how: str) -> Tensor:
+        return tokens[:, 0] if how == "cls" else tokens[:, self.prefix :].mean(1)

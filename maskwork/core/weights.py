@@ -1,0 +1,123 @@
+"""Weights with their description: the model file, and strict loading into a method."""
+
+from __future__ import annotations
+
+import json
+import os
+import zlib
+from pathlib import Path
+from typing import Any, Mapping, NamedTuple
+
+import pydantic
+import safetensors
+import safetensors.torch
+import torch
+from torch import nn
+
+from maskwork.core.methods import build_method
+from maskwork.core.methods.base import Method, Tensors
+from maskwork.core.models.spec import ModelSpec
+from maskwork.errors import UserError, check_version
+from maskwork.files import atomic_path
+
+FORMAT_VERSION = 1
+METADATA_KEY = "maskwork"
+STATE_PREFIX = "state/"  # a checkpoint is a model file that also holds training state under these names
+
+
+class Weights(NamedTuple):
+    """`tensors` has the names of the state dictionary of the method that `spec` describes."""
+
+    spec: ModelSpec
+    tensors: Tensors
+    origin: str = "the model"  # for messages
+
+    def encoder_tensors(self) -> Tensors:
+        """The encoder to use downstream, under timm's names. For JEPA that is the teacher."""
+        return with_prefix(self.tensors, "teacher." if self.spec.method == "jepa" else "encoder.")
+
+    def build(self) -> Method:
+        """The method with these weights, on the CPU, in float32 and in evaluation mode."""
+        with torch.device("meta"):  # starting weights would only be thrown away
+            method = build_method(self.spec)
+        check_complete(method, self.tensors, self.origin)
+        method.to_empty(device="cpu").load_state_dict({name: self.tensors[name] for name in method.state_dict()})
+        return method.eval()
+
+
+def with_prefix(tensors: Tensors, prefix: str) -> Tensors:
+    return {name[len(prefix) :]: tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def check_complete(module: nn.Module, tensors: Tensors, origin: str) -> None:
+    """Refuse tensors that lack one of the module's, or have it in another shape."""
+    faults = []
+    for name, wanted in module.state_dict().items():
+        if name not in tensors:
+            faults.append(f"{name} is missing")
+        elif tensors[name].shape != wanted.shape:
+            faults.append(f"{name} has shape {list(tensors[name].shape)}, not {list(wanted.shape)}")
+    if faults:
+        more = f", and {len(faults) - 5} more" if len(faults) > 5 else ""
+        raise UserError(f"{origin} does not hold the whole model: {'; '.join(faults[:5])}{more}.")
+
+
+def _checksum(tensors: Tensors, record: Mapping[str, Any]) -> int:
+    total = zlib.crc32(json.dumps(record, sort_keys=True).encode())
+    for name, tensor in sorted(tensors.items()):
+        total = zlib.crc32(f"{name}{tensor.dtype}{list(tensor.shape)}".encode(), total)
+        total = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, total)
+    return total
+
+
+def write_model_file(path: Path, weights: Weights, state: Tensors | None = None, **extra: Any) -> None:
+    """Write atomically, with a checksum. `state` and the JSON values in `extra` make the file a checkpoint."""
+    named = {**weights.tensors, **{STATE_PREFIX + name: tensor for name, tensor in (state or {}).items()}}
+    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in named.items()}
+    record = json.loads(json.dumps({"format_version": FORMAT_VERSION, "spec": weights.spec.model_dump(), **extra}))
+    metadata = {"format": "pt", METADATA_KEY: json.dumps({**record, "checksum": _checksum(tensors, record)})}
+    with atomic_path(path) as partial:
+        partial.touch()
+        usual_mode = partial.stat().st_mode  # safetensors leaves its files readable by their owner alone
+        try:
+            safetensors.torch.save_file(tensors, str(partial), metadata)
+        except safetensors.SafetensorError as error:
+            raise OSError(str(error)) from None
+        os.chmod(partial, usual_mode)
+
+
+def is_model_file(path: Path) -> bool:
+    """Whether maskwork wrote this safetensors file."""
+    try:
+        with safetensors.safe_open(str(path), "pt") as file:
+            return METADATA_KEY in (file.metadata() or {})
+    except (safetensors.SafetensorError, OSError):
+        return False
+
+
+def read_model_file(path: Path) -> tuple[Weights, Tensors, dict[str, Any]]:
+    """The weights, state and extra values that `write_model_file` was given, verified."""
+    try:
+        with safetensors.safe_open(str(path), "pt") as file:
+            record = json.loads((file.metadata() or {})[METADATA_KEY])
+            check_version(record["format_version"], FORMAT_VERSION, str(path))
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 - not a mapping
+        intact = record.pop("checksum") == _checksum(tensors, record)
+        spec = ModelSpec.model_validate(record.pop("spec"))
+    except UserError:
+        raise
+    except (
+        safetensors.SafetensorError,
+        pydantic.ValidationError,
+        OSError,
+        ValueError,
+        LookupError,
+        TypeError,
+    ) as error:
+        raise UserError(f"{path} is damaged, or is not a maskwork model file: {error}") from None
+    weights = Weights(spec, {name: t for name, t in tensors.items() if not name.startswith(STATE_PREFIX)}, str(path))
+    if not intact:
+        with torch.device("meta"):
+            check_complete(build_method(spec), weights.tensors, str(path))  # name the weight, where that is the fault
+        raise UserError(f"{path} is damaged: its contents do not match its checksum.")
+    return weights, with_prefix(tensors, STATE_PREFIX), record

@@ -1,0 +1,44 @@
+"""Token arithmetic on which the host and the device must agree."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple, Tuple
+
+from maskwork.errors import UserError
+
+Grid = Tuple[int, ...]  # (rows, columns), or (slices, rows, columns) for video
+
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
+
+
+class Shape(NamedTuple):
+    """What is fixed within one optimiser step: the size of a sample, and how many there are over all replicas."""
+
+    height: int
+    width: int
+    frames: int  # 0 for still images
+    batch: int
+
+    def grid(self, patch_size: int, tubelet_size: int | None) -> Grid:
+        return token_grid((self.height, self.width), patch_size, self.frames, tubelet_size)
+
+    def __str__(self) -> str:
+        return f"{self.frames}x" * bool(self.frames) + f"{self.height}x{self.width}"
+
+
+def token_grid(size: tuple[int, int], patch_size: int, frames: int = 0, tubelet_size: int | None = None) -> Grid:
+    plane = (size[0] // patch_size, size[1] // patch_size)
+    return (frames // tubelet_size, *plane) if tubelet_size else plane
+
+
+def kept_tokens(tokens: int, mask_ratio: float) -> int:
+    """How many tokens MAE's encoder sees. The tolerance stops 100 * (1 - 0.9) from flooring to 9."""
+    kept = math.floor(tokens * (1 - mask_ratio) + 1e-9)
+    if not 1 <= kept < tokens:
+        raise UserError(
+            f"mask_ratio {mask_ratio} keeps {kept} of {tokens} patches, and at least one must be kept and one hidden. "
+            "Change mask_ratio, or use a larger input_size or a smaller patch_size."
+        )
+    return kept
