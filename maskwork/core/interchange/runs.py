@@ -1,0 +1,28 @@
+"""The weights of one of our own run folders."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+
+from maskwork.core.weights import Weights, read_model_file
+from maskwork.errors import NewerFormat, UserError
+
+log = logging.getLogger(__name__)
+
+
+def read_run(folder: Path) -> Weights:
+    """The final model, or the newest checkpoint that can be read while there is none."""
+    if (folder / "model.safetensors").is_file():
+        return read_model_file(folder / "model.safetensors")[0]
+    for path in sorted(folder.glob("checkpoints/step-*.safetensors"), reverse=True):
+        try:
+            weights = read_model_file(path)[0]
+        except NewerFormat:
+            raise
+        except UserError as error:
+            log.warning("Passing over a checkpoint: %s", error)
+        else:
+            log.warning("The run in %s is not finished, so its checkpoint %s is used.", folder, path.name)
+            return weights
+    raise UserError(f"The run in {folder} has no model and no readable checkpoint. Let it train, or --resume it.")
