@@ -1,0 +1,149 @@
+"""V-JEPA's masks: the target is a union of boxes in space and time, and the context is the rest."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from numbers import Real
+from typing import Any, Mapping, Sequence
+
+import numpy as np
+
+from maskwork.datasets.arguments import Sides, interval, sides, whole
+from maskwork.datasets.draws import Draws
+from maskwork.datasets.masks.blocks import BlockShape, Layout, Regions, between, rectangles, spans
+from maskwork.datasets.masks.budgets import Lottery, Selection, batch_fields, choose_budget, shortest
+from maskwork.errors import UserError
+
+
+class MultiBlock3DMasker:
+    """Masks for one `(T, H, W)` token grid: a context and a target per config."""
+
+    def __init__(self, grid: Sides, cfgs_mask: Sequence[Mapping[str, Any]]) -> None:
+        if not isinstance(cfgs_mask, (list, tuple)) or not cfgs_mask:
+            raise UserError(f"cfgs_mask must be a list of one or more mask configs, not {cfgs_mask!r}.")
+        self.grid = sides("grid", grid, axes=3)
+        self.tubes = []
+        for number, settings in enumerate(cfgs_mask):
+            try:
+                self.tubes.append(Tubes(self.grid, TubeConfig.parse(settings)))
+            except UserError as error:
+                raise UserError(f"cfgs_mask[{number}]: {error}") from None
+
+    def __call__(self, step_draws: Draws, sample_draws: Draws, static: bool = True) -> dict[str, np.ndarray]:
+        """The batch's mask fields. Without `static`, rows are cut to the batch's shortest instead of to the budgets."""
+        fields = {}
+        for number, tubes in enumerate(self.tubes):
+            fields.update(batch_fields(number, *tubes(step_draws.child(number), sample_draws.child(number), static)))
+        return fields
+
+
+@dataclasses.dataclass(frozen=True)
+class TubeConfig:
+    """One entry of `cfgs_mask`. The budgets are those of the outputs, after `inv_block` has swapped them."""
+
+    spatial_scale: Sequence[float] = (0.2, 0.8)
+    aspect_ratio: Sequence[float] = (0.3, 3.0)
+    temporal_scale: Sequence[float] = (1.0, 1.0)
+    num_blocks: int = 1
+    max_temporal_keep: float = 1.0
+    max_keep: int | None = None
+    full_complement: bool = False
+    pred_full_complement: bool = False
+    inv_block: bool = False
+    context_budget: int | None = None
+    target_budget: int | None = None
+
+    @classmethod
+    def parse(cls, settings: Mapping[str, Any]) -> TubeConfig:
+        known = [field.name for field in dataclasses.fields(cls)]
+        if not isinstance(settings, Mapping):
+            raise UserError(f"A mask config must be a mapping with keys among {', '.join(known)}, not {settings!r}.")
+        for key in settings:
+            if key not in known:
+                raise UserError(f"Unknown key {key!r}. The keys are {', '.join(known)}.")
+        return cls(**settings)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.max_temporal_keep, Real) or not 0 < self.max_temporal_keep <= 1:
+            raise UserError(f"max_temporal_keep must be above 0 and at most 1, not {self.max_temporal_keep!r}.")
+        if self.full_complement:
+            self._refuse("full_complement", self.budget_names[1])
+        if self.pred_full_complement:
+            self._refuse("pred_full_complement", "full_complement", "max_keep", "max_temporal_keep", *self.budget_names)
+
+    @property
+    def budget_names(self) -> tuple[str, str]:
+        """The settings that limit the tokens outside the boxes, and those inside."""
+        return ("target_budget", "context_budget") if self.inv_block else ("context_budget", "target_budget")
+
+    def _refuse(self, option: str, *others: str) -> None:
+        for other in others:
+            if getattr(self, other) != getattr(TubeConfig, other):
+                raise UserError(f"{option} puts every token in one mask or the other, against {other}. Remove one.")
+
+
+class Tubes(Layout):
+    """The masks of one config. Until the final swap, the target is what the boxes cover."""
+
+    min_keep = 0
+
+    def __init__(self, grid: tuple[int, ...], config: TubeConfig) -> None:
+        self.grid, self.config, self.tokens = grid, config, math.prod(grid)
+        self.shape = BlockShape(
+            grid[1:],
+            interval("spatial_scale", config.spatial_scale, most=1),
+            interval("aspect_ratio", config.aspect_ratio),
+        )
+        self.temporal_scale = interval("temporal_scale", config.temporal_scale, most=1)
+        self.places_shape = (whole("num_blocks", config.num_blocks), 3)
+        self.context_slices = int(self._slices(config.max_temporal_keep))
+        self.max_keep = self.tokens if config.max_keep is None else whole("max_keep", config.max_keep)
+        if self._slices(self.temporal_scale[1]) == grid[0] and (self.shape.possible() == grid[1:]).all(axis=1).any():
+            raise UserError(
+                f"One block can fill the whole grid of {'x'.join(map(str, grid))} tokens and leave no context. "
+                "Lower spatial_scale or temporal_scale, or use more patches."
+            )
+        trial = self.trial("Lower spatial_scale, temporal_scale or num_blocks, or use more patches.")
+        self.budgets = [
+            choose_budget(name, getattr(config, name), region) for name, region in zip(config.budget_names, trial)
+        ]
+        # A complement must have room for every token, and a target that was cut would leak into its complement.
+        if config.full_complement:
+            self.budgets[1] = self.tokens - 1
+        if config.pred_full_complement:
+            self.budgets = [self.tokens - 1] * 2
+
+    def __call__(self, step_draws: Draws, sample_draws: Draws, static: bool) -> tuple[Selection, Selection]:
+        regions = self.draw(step_draws, sample_draws)
+        context_budget, target_budget = self.budgets if static else map(shortest, regions)
+        lottery = Lottery(sample_draws, self.tokens)
+        context = lottery.select(regions.context, min(context_budget, self.max_keep))
+        target = lottery.select(regions.target, target_budget)
+        if self.config.full_complement:
+            rest = context.complement(self.tokens)
+            target = lottery.select(rest, target_budget if static else shortest(rest))
+        if self.config.pred_full_complement:
+            rest = target.complement(self.tokens)
+            context = lottery.select(rest, context_budget if static else shortest(rest))
+        return (target, context) if self.config.inv_block else (context, target)
+
+    def sizes(self, draws: Draws) -> np.ndarray:
+        slices = self._slices(between(self.temporal_scale, draws.child("time")))
+        return np.column_stack([slices, self.shape.draw(draws)])
+
+    def paint(self, sizes: np.ndarray, places: np.ndarray) -> Regions:
+        when = spans(self.grid[0], sizes[:, 0], places[..., 0]).astype(np.float32)
+        where = rectangles(self.grid[1:], sizes[:, 1:], places[..., 1:]).astype(np.float32)
+        covered = when.transpose(0, 2, 1) @ where > 0  # [B, T, H*W]: the product counts the boxes on each token
+        covered[:, self.context_slices :] = True
+        target = covered.reshape(len(places), 1, self.tokens)
+        return Regions(~target, target)
+
+    def stacked(self, corner: np.ndarray) -> np.ndarray:
+        places = corner.repeat(self.config.num_blocks, axis=1)
+        places[..., 0] = 1  # as late as they go, since the context may be confined to the first slices
+        return places
+
+    def _slices(self, share: float | np.ndarray) -> np.ndarray:
+        return np.maximum(1, np.floor(self.grid[0] * share)).astype(np.int64)

@@ -1,0 +1,189 @@
+"""Batches that change resolution, each sized to hold about the same number of pixels."""
+
+from __future__ import annotations
+
+import math
+from itertools import repeat
+from typing import Iterator, Sequence, Tuple
+
+import numpy as np
+
+from maskwork.datasets.arguments import Sides, rank_in, sides, whole
+from maskwork.datasets.draws import Draws
+from maskwork.datasets.samplers.order import epoch_order
+from maskwork.datasets.source import Size
+from maskwork.errors import UserError
+
+Shape = Tuple[int, int, int]  # height, width, batch size
+
+
+def shape_table(
+    *, base: Sides, batch_size: int, min_size: Sides, max_size: Sides, max_n_scales: int, check_scale: int
+) -> list[Shape]:
+    """The sorted shapes: `max_n_scales` sizes across the range and the base, in multiples of `check_scale`."""
+    base = sides("crop_size", base)
+    ranges = list(zip(sides("min_crop_size", min_size), sides("max_crop_size", max_size)))
+    whole("batch_size", batch_size)
+    whole("max_n_scales", max_n_scales)
+    whole("check_scale", check_scale)
+    for axis, (low, high) in zip(("height", "width"), ranges):
+        if low > high:
+            raise UserError(f"min_crop_size_{axis} ({low}) must not exceed max_crop_size_{axis} ({high}).")
+
+    def paired(heights: Sequence[float], widths: Sequence[float]) -> set[Size]:
+        return {(_snap(h, check_scale), _snap(w, check_scale)) for h, w in zip(sorted(heights), sorted(widths))}
+
+    points = [np.linspace(low, high, max_n_scales).tolist() for low, high in ranges]
+    base_size = paired(base[:1], base[1:])
+    sizes = paired(*(values if side in values else [*values, side] for values, side in zip(points, base)))
+    if not base_size <= sizes:  # the base's sides fell at different places in the two lists, and put them out of step
+        sizes = paired(*points) | base_size
+    pixels = math.prod(base) * batch_size
+    return [(h, w, max(1, math.floor(round(pixels / (h * w), 2)))) for h, w in sorted(sizes)]
+
+
+def grown_range(
+    min_size: Size, max_size: Size, increases: int, min_factor: float, max_factor: float
+) -> tuple[Size, Size]:
+    """The range after each bound has grown `increases` times by its factor."""
+
+    def grow(size: Size, name: str, factor: float) -> Size:
+        if not 0 <= factor < math.inf:
+            raise UserError(f"{name} must be 0 or more, not {factor!r}.")
+        height, width = size
+        for _ in range(increases):
+            height, width = height + math.floor(height * factor), width + math.floor(width * factor)
+        return height, width
+
+    low, high = grow(min_size, "min_scale_inc_factor", min_factor), grow(max_size, "max_scale_inc_factor", max_factor)
+    if increases and (low[0] > high[0] or low[1] > high[1]):
+        raise UserError(
+            f"After {increases} increase(s) the smallest size, {low}, passes the largest, {high}. "
+            "Lower min_scale_inc_factor or raise max_scale_inc_factor."
+        )
+    return low, high
+
+
+def _snap(side: float, divisor: int) -> int:
+    """The nearest multiple, or the next one where the nearest would lose over a tenth."""
+    nearest = max(divisor, divisor * math.floor(side / divisor + 0.5))
+    return nearest + divisor if nearest < 0.9 * side else nearest
+
+
+class MultiScaleBatchSampler:
+    """Yields lists of `(height, width, index)`. `batch_size` is per rank, at the base size.
+
+    An epoch is a function of the seed and its number, so all ranks agree on every batch's shape.
+    """
+
+    def __init__(
+        self,
+        n_data_samples: int,
+        batch_size: int,
+        is_training: bool = False,
+        *,
+        crop_size_height: int = 256,
+        crop_size_width: int = 256,
+        min_crop_size_height: int = 160,
+        min_crop_size_width: int = 160,
+        max_crop_size_height: int = 320,
+        max_crop_size_width: int = 320,
+        max_n_scales: int = 5,
+        check_scale: int = 32,
+        scale_inc: bool = False,
+        ep_intervals: int | Sequence[int] = (40,),
+        min_scale_inc_factor: float = 1.0,
+        max_scale_inc_factor: float = 1.0,
+        num_repeats: int = 1,
+        truncated_repeat_aug_sampler: bool = False,
+        start_shuffling_from_epoch: int = 0,
+        use_shards: bool = False,
+        disable_shuffle_sharding: bool = False,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int = 1,
+        ranks_per_node: int | None = None,
+    ) -> None:
+        self.n_data_samples = whole("n_data_samples", n_data_samples)
+        self.is_training = is_training
+        self.num_repeats, self.truncated = whole("num_repeats", num_repeats), truncated_repeat_aug_sampler
+        self.shuffle_from = whole("start_shuffling_from_epoch", start_shuffling_from_epoch, least=0)
+        self.never_shuffle = disable_shuffle_sharding
+        self.seed = whole("seed", seed, least=0)
+        self.rank, self.world_size = rank_in(world_size, rank), world_size
+        if disable_shuffle_sharding and not use_shards:
+            raise UserError("disable_shuffle_sharding applies only with use_shards=True.")
+        if use_shards and ranks_per_node is None and world_size > 1:
+            raise UserError("use_shards gives each node a part of the data, so pass ranks_per_node too.")
+        self.ranks_per_part = whole("ranks_per_node", ranks_per_node) if use_shards and world_size > 1 else world_size
+
+        base = (whole("crop_size_height", crop_size_height), whole("crop_size_width", crop_size_width))
+        smallest, largest = (min_crop_size_height, min_crop_size_width), (max_crop_size_height, max_crop_size_width)
+        epochs = [whole("ep_intervals", epoch, least=0) for epoch in np.atleast_1d(ep_intervals).tolist()]
+        self.growth_epochs = set(epochs) if scale_inc and is_training else set()
+        self.tables = []  # by the number of increases so far
+        for increases in range(len(self.growth_epochs) + 1):
+            low, high = grown_range(smallest, largest, increases, min_scale_inc_factor, max_scale_inc_factor)
+            table = shape_table(
+                base=base,
+                batch_size=batch_size,
+                min_size=low,
+                max_size=high,
+                max_n_scales=max_n_scales,
+                check_scale=check_scale,
+            )
+            self.tables.append(table if is_training else [(*base, batch_size)])
+        self.set_epoch(0)
+
+    def set_epoch(self, epoch: int, start: int = 0) -> None:
+        """Select the epoch's order and sizes. To resume within it, `start` passes over that many batches."""
+        self.epoch, self.start = whole("epoch", epoch, least=0), whole("start", start, least=0)
+
+    def update_scales(self, epoch: int) -> None:
+        """For loops that call it beside `set_epoch`: the sizes always follow from the epoch."""
+        if epoch != self.epoch:
+            self.set_epoch(epoch)
+
+    @property
+    def table(self) -> list[Shape]:
+        """The shapes of the current epoch."""
+        return self.tables[sum(epoch <= self.epoch for epoch in self.growth_epochs)]
+
+    def shapes(self) -> list[Shape]:
+        """The shapes of all epochs, growth included."""
+        return sorted({shape for table in self.tables for shape in table})
+
+    def __len__(self) -> int:
+        return len(self._batches(len(self._indices(shuffle=False))))
+
+    def __iter__(self) -> Iterator[list[tuple[int, int, int]]]:
+        indices = self._indices(shuffle=self.epoch >= self.shuffle_from and not self.never_shuffle)
+        for height, width, first, end in self._batches(len(indices)).tolist():
+            batch = indices[np.arange(first, end) % len(indices)] if self.is_training else indices[first:end]
+            yield list(zip(repeat(height), repeat(width), batch.tolist()))
+
+    def _batches(self, samples: int) -> np.ndarray:
+        """`[batches, 4]`: height, width, first position and end. The last may end past the samples."""
+        table = np.array(self.table)
+        most = math.ceil(samples / table[:, 2].min())
+        shapes = table[(Draws(self.seed, "shapes", self.epoch).uniform(most)[0] * len(table)).astype(np.int64)]
+        ends = shapes[:, 2].cumsum()
+        firsts = ends - shapes[:, 2]
+        return np.column_stack([shapes[:, :2], firsts, ends])[firsts < samples][self.start :]
+
+    def _indices(self, shuffle: bool) -> np.ndarray:
+        """This rank's samples. In training every rank has as many; in evaluation none is repeated."""
+        local_rank = self.rank % self.ranks_per_part
+        first_rank = self.rank - local_rank
+        ranks = min(self.ranks_per_part, self.world_size - first_rank)
+        share = math.ceil(self.n_data_samples / self.world_size)
+        part = np.arange(first_rank * share, (first_rank + ranks) * share)
+        if not self.is_training:
+            return part[part < self.n_data_samples][local_rank::ranks]
+        if ranks == self.world_size:  # one part for all: pad after the shuffle, so that the repeats vary
+            part = part[: self.n_data_samples]
+        order = epoch_order(
+            len(part), self.seed, self.epoch, shuffle=shuffle, num_repeats=self.num_repeats, truncated=self.truncated
+        )
+        padded = np.resize(order, math.ceil(len(order) / ranks) * ranks)
+        return part[padded[local_rank::ranks]] % self.n_data_samples
