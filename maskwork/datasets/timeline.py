@@ -24,18 +24,19 @@ class Timeline(NamedTuple):
     exact: bool = True  # whether `times` are the timestamps themselves
 
 
-def read_timeline(container: InputContainer, stream: VideoStream, file_size: int) -> Timeline:
+def read_timeline(container: InputContainer, stream: VideoStream) -> Timeline:
     """Raises ValueError, with the reason, for a video without frames or with too many."""
     timed = _can_seek(container, stream)
-    steady = stream.average_rate and stream.average_rate == stream.base_rate
-    if timed and steady and file_size > MAX_SCANNED_BYTES and container.duration:
-        return _from_both_ends(container, stream)
+    rate, large = stream.average_rate, (container.size or 0) > MAX_SCANNED_BYTES
+    if timed and large and rate and rate == stream.base_rate and container.duration:
+        second = ticks_per_second(stream)
+        return _from_both_ends(container, stream, second / rate, int((container.duration / 1e6 + 1) * second))
     times, keyframes = [], []
     for packet in _shown_packets(container, stream):
         timed = timed and packet.pts is not None
-        times.append(packet.pts)
+        times.append(packet.pts or 0)
         if packet.is_keyframe:
-            keyframes.append(packet.pts)
+            keyframes.append(times[-1])
         if len(times) > MAX_FRAMES:
             break
     _check_length(len(times))
@@ -45,21 +46,24 @@ def read_timeline(container: InputContainer, stream: VideoStream, file_size: int
     return Timeline(ascending, np.searchsorted(ascending, keyframes))
 
 
+def ticks_per_second(stream: VideoStream) -> float:
+    return float(1 / (stream.time_base or 1))
+
+
 def _can_seek(container: InputContainer, stream: VideoStream) -> bool:
     if container.format.name == "avi":  # stores the order of decoding only, which is wrong for reordered frames
         return not stream.codec_context.has_b_frames
     return container.format.name.split(",")[0] in ("mov", "matroska", "mpegts", "mpeg")
 
 
-def _from_both_ends(container: InputContainer, stream: VideoStream) -> Timeline:
+def _from_both_ends(container: InputContainer, stream: VideoStream, period: float, past_end: int) -> Timeline:
     """A large file with a steady rate: its first and last timestamps give all the others."""
     first = stream.start_time or 0
-    container.seek(first + int((container.duration + 1_000_000) / 1_000_000 / stream.time_base), stream=stream)
+    container.seek(first + past_end, stream=stream)
     last = max((packet.pts or 0 for packet in _shown_packets(container, stream)), default=None)
     if last is None:  # formats without an index seek past their last frame
         container.seek(first, stream=stream)
         last = max((packet.pts or 0 for packet in _shown_packets(container, stream)), default=first - 1)
-    period = float(1 / (stream.average_rate * stream.time_base))
     count = round((last - first) / period) + 1
     _check_length(count)
     return Timeline(np.ceil(first + (np.arange(count) - 0.5) * period).astype(np.int64), np.zeros(0), exact=False)

@@ -15,7 +15,7 @@ from av.video.reformatter import VideoReformatter
 from maskwork.datasets.images import open_picture
 from maskwork.datasets.resize import resize
 from maskwork.datasets.source import BadFile, Box, Size, Video
-from maskwork.datasets.timeline import read_timeline
+from maskwork.datasets.timeline import read_timeline, ticks_per_second
 from maskwork.datasets.truncation import missing_bytes
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ class _VideoFile:
             if not 0 < height * width <= MAX_FRAME_PIXELS:
                 raise ValueError(f"its frames are damaged, or over the limit of {MAX_FRAME_PIXELS:,} pixels")
             rate = stream.average_rate or stream.guessed_rate
-            self._timeline = read_timeline(container, stream, container.size)
+            self._timeline = read_timeline(container, stream)
             self._turns = round(_rotation(container, stream) / 90) % 4
         self.height, self.width = (width, height) if self._turns % 2 else (height, width)
         self.frame_count = len(self._timeline.times)
@@ -156,7 +156,7 @@ def _packets_from(container: InputContainer, stream: VideoStream, time: int) -> 
         early_enough = keyframe is not None and (keyframe.pts or 0) <= time
         if early_enough or (back and time - back < (stream.start_time or 0)):
             return chain([keyframe], packets) if keyframe is not None else iter(())
-        back = 4 * back or max(1, int(1 / stream.time_base))
+        back = 4 * back or max(1, int(ticks_per_second(stream)))
 
 
 def _decode(packets: Iterator[av.Packet], stream: VideoStream, wanted: set[int] | None) -> Iterator[av.VideoFrame]:

@@ -9,6 +9,7 @@ from typing import NamedTuple, Sequence
 import numpy as np
 
 from maskwork.datasets.draws import Draws
+from maskwork.datasets.masks.budgets import lengths
 from maskwork.errors import UserError
 
 ATTEMPTS = 32  # random layouts tried for one sample before its blocks are stacked in a corner
@@ -126,4 +127,4 @@ class Layout(ABC):
         return regions, tried
 
     def _starved(self, regions: Regions) -> np.ndarray:
-        return (regions.context.sum(axis=-1, dtype=np.int32) <= self.min_keep).any(axis=-1)
+        return lengths(regions.context).min(axis=-1) <= self.min_keep

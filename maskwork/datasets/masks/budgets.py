@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from maskwork.datasets.arguments import whole
 from maskwork.datasets.draws import Draws
 
 _OUTSIDE = np.uint32(1 << 31)
+_CHUNK_TOKENS = 1 << 16
 
 
 class Selection(NamedTuple):
@@ -34,24 +36,44 @@ class Lottery:
 
     def __init__(self, draws: Draws, tokens: int) -> None:
         self._number = np.uint32((1 << tokens.bit_length()) - 1)
-        ranks = draws.child("lottery").bits(1, (tokens + 1) // 2).view(np.uint32)[..., :tokens]
-        self._tickets = ranks & ~(_OUTSIDE | self._number)
-        self._tickets |= np.arange(tokens, dtype=np.uint32)
+        self._tickets = np.empty((len(draws), 1, tokens), np.uint32)
+        draws = draws.child("lottery")
+        for rows in _chunks(self._tickets):
+            ranks = draws.rows(rows).bits(1, math.ceil(tokens / 4)).view(np.uint16)[..., :tokens]
+            tickets = self._tickets[rows]
+            tickets[...] = ranks
+            tickets <<= 15
+            tickets &= ~self._number  # past 32,768 tokens, the number takes bits from the rank
+            tickets |= np.arange(tokens, dtype=np.uint32)
 
     def select(self, region: np.ndarray, budget: int) -> Selection:
-        tickets = np.multiply(~region, _OUTSIDE, dtype=np.uint32)
-        tickets |= self._tickets
-        tickets.partition(budget - 1, axis=-1)
-        kept = tickets[..., :budget] & (_OUTSIDE | self._number)
-        kept.sort(axis=-1)
-        valid = kept < _OUTSIDE
-        if not valid.all():
-            kept = np.where(valid, kept, kept[..., :1])
-        return Selection(kept.astype(np.int64), valid)
+        shape = (*region.shape[:-1], budget)
+        indices, valid = np.empty(shape, np.int64), np.empty(shape, bool)
+        for rows in _chunks(region):
+            tickets = np.multiply(~region[rows], _OUTSIDE, dtype=np.uint32)
+            tickets |= self._tickets[rows]
+            tickets.partition(budget - 1, axis=-1)
+            tickets &= _OUTSIDE | self._number
+            kept = tickets[..., :budget]
+            kept.sort(axis=-1)
+            real = valid[rows] = kept < _OUTSIDE
+            indices[rows] = kept if real.all() else np.where(real, kept, kept[..., :1])
+        return Selection(indices, valid)
+
+
+def _chunks(array: np.ndarray) -> list[slice]:
+    """Groups of rows whose temporaries stay in the processor's cache."""
+    rows = max(1, _CHUNK_TOKENS // math.prod(array.shape[1:]))
+    return [slice(first, first + rows) for first in range(0, len(array), rows)]
+
+
+def lengths(region: np.ndarray) -> np.ndarray:
+    """Tokens per block, summed in the narrowest type that holds them, which is the fastest."""
+    return region.view(np.uint8).sum(axis=-1, dtype=np.min_scalar_type(region.shape[-1]))
 
 
 def shortest(region: np.ndarray) -> int:
-    return int(region.sum(axis=-1, dtype=np.int32).min())
+    return int(lengths(region).min())
 
 
 def choose_budget(name: str, given: int | None, trial: np.ndarray) -> int:
@@ -61,7 +83,7 @@ def choose_budget(name: str, given: int | None, trial: np.ndarray) -> int:
     """
     if given is not None:
         return min(whole(name, given), trial.shape[-1])
-    return int(np.ceil(np.median(trial.sum(axis=-1))))
+    return int(np.ceil(np.median(lengths(trial))))
 
 
 def batch_fields(config: int, context: Selection, target: Selection) -> dict[str, np.ndarray]:

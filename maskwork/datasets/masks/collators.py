@@ -142,7 +142,7 @@ class MultiBlock3DMaskCollator(_MaskCollator):
             rows = np.flatnonzero(lengths == frames)
             if len(rows):
                 fields = masker(step_draws.child(frames), sample_draws.rows(rows), static=self.static)
-                groups.append(self._result([batch[row] for row in rows], fields, len(masker.tubes)))
+                groups.append(self._result([batch[row] for row in rows.tolist()], fields, len(masker.tubes)))
         return groups
 
 

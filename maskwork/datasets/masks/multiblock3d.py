@@ -133,9 +133,14 @@ class Tubes(Layout):
         return np.column_stack([slices, self.shape.draw(draws)])
 
     def paint(self, sizes: np.ndarray, places: np.ndarray) -> Regions:
-        when = spans(self.grid[0], sizes[:, 0], places[..., 0]).astype(np.float32)
-        where = rectangles(self.grid[1:], sizes[:, 1:], places[..., 1:]).astype(np.float32)
-        covered = when.transpose(0, 2, 1) @ where > 0  # [B, T, H*W]: the product counts the boxes on each token
+        when = spans(self.grid[0], sizes[:, 0], places[..., 0])
+        where = rectangles(self.grid[1:], sizes[:, 1:], places[..., 1:])
+        covered = np.zeros((len(places), self.grid[0], where.shape[-1]), bool)
+        if when.all():  # tubes through the whole clip, which is usual: one pattern serves every slice
+            covered |= where.any(axis=1, keepdims=True)
+        else:
+            for block in range(self.config.num_blocks):
+                covered |= when[:, block, :, None] & where[:, block, None, :]
         covered[:, self.context_slices :] = True
         target = covered.reshape(len(places), 1, self.tokens)
         return Regions(~target, target)
