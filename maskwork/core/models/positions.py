@@ -69,5 +69,7 @@ def rotary_table(grid: Grid, head_width: int, as_vjepa2: bool) -> np.ndarray:
 def rotate(x: Tensor, rotation: Tensor) -> Tensor:
     """Turn adjacent channel pairs of `x` `[B, heads, tokens, channels]` by those tokens' rows of a rotary table."""
     cos, sin = rotation[:, None].to(x.dtype).chunk(2, dim=-1)
+    if x.shape[-1] % 2:  # the last channel has no partner, and is a leftover one
+        return torch.cat([rotate(x[..., :-1], torch.cat([cos[:, 0, :, :-1], sin[:, 0, :, :-1]], -1)), x[..., -1:]], -1)
     swapped = x.reshape(*x.shape[:-1], -1, 2).flip(-1).reshape(x.shape)
     return x * cos + swapped * sin
