@@ -11,6 +11,12 @@ from maskwork.errors import NewerFormat, UserError
 log = logging.getLogger(__name__)
 
 
+def is_run(folder: Path) -> bool:
+    return not (folder / "config.json").exists() and (
+        (folder / "config.yaml").is_file() or (folder / "checkpoints").is_dir()
+    )
+
+
 def read_run(folder: Path) -> Weights:
     """The final model, or the newest checkpoint that can be read while there is none."""
     if (folder / "model.safetensors").is_file():

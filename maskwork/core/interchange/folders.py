@@ -1,0 +1,104 @@
+"""A library's model folder, on disk or on the Hugging Face Hub, and the files in it."""
+
+from __future__ import annotations
+
+import json
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+
+from maskwork.core.interchange.pickles import read_pickled
+from maskwork.core.methods.base import Tensors
+from maskwork.errors import UserError
+from maskwork.files import read_text
+
+log = logging.getLogger(__name__)
+
+WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
+_WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".tar", ".ckpt")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(read_text(path, max_bytes=2**26))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path} must hold one JSON object, in braces.")
+    return value
+
+
+def read_tensors(path: Path) -> dict[str, Any]:
+    """The dictionary in a safetensors file or a file from `torch.save`, without the tensors of an optimiser."""
+    with open(path, "rb") as file:
+        has_json_header = file.read(9)[8:] == b"{"
+    if path.suffix != ".safetensors" and not has_json_header:
+        return read_pickled(path, skip=("optimizer", "opt", "predictor"))
+    try:
+        return safetensors.torch.load_file(str(path))
+    except safetensors.SafetensorError as error:
+        raise UserError(f"{path} is damaged ({error}). Copy or download it again.") from None
+
+
+class Folder:
+    def __init__(self, path: Path | str) -> None:
+        self.name = str(path)
+
+    def find(self, file: str) -> Path | None:
+        path = Path(self.name, file)
+        return path if path.is_file() else None
+
+    def json(self, file: str) -> dict[str, Any]:
+        """Empty if there is no such file."""
+        path = self.find(file)
+        return read_json(path) if path else {}
+
+    def tensors(self) -> Tensors:
+        for file in WEIGHTS_FILES:
+            if path := self.find(file):
+                return read_tensors(path)
+            if index := self.json(f"{file}.index.json"):
+                shards = sorted(set(index["weight_map"].values()))
+                return {name: tensor for shard in shards for name, tensor in self._shard(shard).items()}
+        raise UserError(f"{self.name} has a config but no weights: it needs {' or '.join(WEIGHTS_FILES)}.")
+
+    def _shard(self, file: str) -> Tensors:
+        path = self.find(file) if Path(file).name == file else None
+        if path is None:
+            raise UserError(f"{self.name} lacks {file}, which its index lists. Copy or download it again.")
+        return read_tensors(path)
+
+
+def hub_id(model: str) -> str | None:
+    """The repository that `model` names, unless it looks more like a path on this machine."""
+    match = re.fullmatch(r"(hf:/+)?((\w[\w.-]*)/\w[\w.-]*)", model)
+    if match and (match[1] or not (Path(match[3]).exists() or model.endswith(_WEIGHTS_SUFFIXES))):
+        return match[2]
+    return None
+
+
+class HubFolder(Folder):
+    """Downloads a file when it is first asked for."""
+
+    def find(self, file: str) -> Path | None:
+        import huggingface_hub as hub
+        from huggingface_hub.utils import EntryNotFoundError, LocalEntryNotFoundError
+
+        cached = hub.try_to_load_from_cache(self.name, file)
+        if cached is not None and not isinstance(cached, str):  # the Hub has said before that there is no such file
+            return None
+        try:
+            return Path(hub.hf_hub_download(self.name, file))
+        except Exception as error:  # the classes of network errors change with the library's HTTP client
+            if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
+                return None
+            log.debug("Fetching %s of %s failed.", file, self.name, exc_info=True)
+            raise UserError(
+                f"{self.name} is not a file or folder here, and Hugging Face did not supply its {file} "
+                f"({type(error).__name__}). Check the spelling; for a model on the Hub, also the connection, and "
+                "that you are logged in if it is private or gated."
+            ) from None

@@ -1,0 +1,125 @@
+"""Renaming weights between our layout and another. One table serves both directions."""
+
+from __future__ import annotations
+
+import logging
+import math
+from typing import Any, Mapping, NamedTuple
+
+import torch
+
+from maskwork.core.methods import build_method
+from maskwork.core.methods.base import Tensors
+from maskwork.core.models.positions import sincos_table
+from maskwork.core.models.spec import ModelSpec
+from maskwork.core.weights import Weights
+from maskwork.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+class Naming(NamedTuple):
+    """Our names and theirs. What a table leaves out of `block` has the same name on both sides."""
+
+    parts: Mapping[str, str]
+    block: Mapping[str, tuple[str, ...]] = {}  # within a block; several names split our tensor evenly
+    zero: tuple[str, ...] = ()  # the endings of the names that they do without, which is as if those were zero
+
+    def theirs(self, name: str) -> list[str]:
+        part = next(part for part in self.parts if f"{name}.".startswith(f"{part}."))
+        rest = name[len(part) :]
+        if not part.endswith(".blocks"):
+            return [self.parts[part] + rest]
+        _, number, *path, leaf = rest.split(".")
+        module = ".".join(path)
+        return [f"{self.parts[part]}.{number}.{piece}.{leaf}" for piece in self.block.get(module, (module,))]
+
+
+def timm_naming(norm: str = "norm") -> Naming:
+    """timm's names, which the research code shares, with those of MAE's decoder."""
+    return Naming(
+        {
+            **{f"encoder.{part}": part for part in ("cls_token", "pos_embed", "patch_embed", "blocks")},
+            **{f"decoder.{part}": f"decoder_{part}" for part in ("embed", "pos_embed", "blocks", "norm", "pred")},
+            "encoder.norm": norm,
+            "decoder.mask_token": "mask_token",
+            "head": "head",
+        }
+    )
+
+
+def to_theirs(tensors: Tensors, naming: Naming) -> Tensors:
+    renamed: Tensors = {}
+    for ours, tensor in tensors.items():
+        names = naming.theirs(ours)
+        renamed.update(zip(names, tensor.chunk(len(names))))
+    return {name: tensor for name, tensor in renamed.items() if not name.endswith(naming.zero)}
+
+
+def to_ours(spec: ModelSpec, source: Mapping[str, Any], naming: Naming, origin: str, spare: tuple[str, ...]) -> Weights:
+    """Take every weight that `spec` needs, in float32. Only names that begin as one of `spare` may be left over."""
+    with torch.device("meta"):
+        wanted = build_method(spec).state_dict()
+    left = {name: tensor for name, tensor in source.items() if isinstance(tensor, torch.Tensor)}
+    types = {str(tensor.dtype).replace("torch.", "") for tensor in left.values() if tensor.is_floating_point()}
+    pieces: dict[str, list[torch.Tensor]] = {ours: [] for ours in wanted}
+    faults = []
+    for ours, like in wanted.items():
+        names = naming.theirs(ours)
+        shape = [len(like) // len(names), *like.shape[1:]]
+        for name in names:
+            tensor = left.pop(name, torch.zeros(shape) if name.endswith(naming.zero) else None)
+            if tensor is None:
+                faults.append(f"{name} is missing")
+            elif list(tensor.shape) != shape:
+                faults.append(f"{name} has shape {list(tensor.shape)}, not {shape}")
+            elif not tensor.is_floating_point():
+                faults.append(f"{name} holds {tensor.dtype}, not floating-point numbers")
+            else:
+                pieces[ours].append(tensor)
+    unknown = [f"{name} has no place in it" for name in left if not name.startswith(spare)]
+    if faults or unknown:
+        raise UserError(
+            f"{origin} does not fit a plain vision transformer: {'; '.join(_first(faults) + _first(unknown))}. "
+            "It is incomplete, or of an architecture that maskwork cannot build; use other weights."
+        )
+
+    changes = [f"{name} is converted to float32" for name in sorted(types - {"float32"})]
+    changes += [f"{ending} is taken as zero" for ending in naming.zero]
+    changes += [f"{part.rstrip('._')} is dropped" for part in spare if any(name.startswith(part) for name in left)]
+    if spec.method != "classifier" and naming.parts["encoder.norm"].endswith(("fc_norm", "pooler.layernorm")):
+        changes.append("the norm that followed the pooling becomes the encoder's last")
+    if changes:
+        log.info("Reading %s: %s.", origin, "; ".join(changes))
+    tensors = {ours: torch.cat(parts).float() for ours, parts in pieces.items()}
+    return Weights(_settle_input(spec, tensors, origin), tensors, origin)
+
+
+def _first(faults: list[str], count: int = 4) -> list[str]:
+    return faults if len(faults) <= count else [*faults[:count], f"{len(faults) - count} more like that"]
+
+
+def _settle_input(spec: ModelSpec, tensors: Tensors, origin: str) -> ModelSpec:
+    """Drop a border that no patch covers, and tell a fixed position table from a learned one by its values."""
+    encoder = spec.encoder
+    size = tuple(side - side % encoder.patch_size for side in encoder.input_size)
+    if size != encoder.input_size:
+        log.info("Reading %s: the input size becomes %dx%d, a whole number of patches.", origin, *size)
+        encoder = encoder.replace(input_size=size)
+    if not encoder.rotary:
+        table = sincos_table(encoder.grid, encoder.width, encoder.class_token)
+        fixed = spec.method != "classifier" and torch.allclose(tensors["encoder.pos_embed"], table, atol=5e-3)
+        encoder = encoder.replace(positions="fixed" if fixed else "learned")
+    return spec.replace(encoder=encoder)
+
+
+def floor_safe_ratio(width: int, mlp_ratio: float) -> float:
+    """The ratio for a library that floors the width of the MLP, where we round it."""
+    hidden = round(width * mlp_ratio)
+    return mlp_ratio if math.floor(width * mlp_ratio) == hidden else (hidden + 0.25) / width
+
+
+def class_names(names: Any, count: int) -> tuple[str, ...]:
+    """From a list, or a mapping from numbers. A class without a name is known by its number."""
+    named = {str(key): name for key, name in (names.items() if isinstance(names, dict) else enumerate(names or ()))}
+    return tuple(str(named.get(str(number), number)) for number in range(count))

@@ -1,0 +1,163 @@
+"""timm's model folders, in both directions."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+import math
+from typing import Any, Callable
+
+import torch
+from torch import nn
+
+from maskwork.core.interchange.exported import Exported, downstream_tensors
+from maskwork.core.interchange.folders import Folder
+from maskwork.core.interchange.naming import class_names, floor_safe_ratio, timm_naming, to_ours, to_theirs
+from maskwork.core.methods.base import Tensors
+from maskwork.core.models.spec import Architecture, ModelSpec
+from maskwork.core.weights import Weights
+from maskwork.errors import UserError
+from maskwork.geometry import evaluation_resize
+
+log = logging.getLogger(__name__)
+
+_TIMM_EPS = 1e-6
+_NEGLIGIBLE_EPS = 1e-9  # to imitate a smaller one would only make activations larger
+_WRITE_TO_RESIDUAL = ("cls_token", "pos_embed", "proj.weight", "proj.bias", "fc2.weight", "fc2.bias")
+
+
+def _change_eps(tensors: Tensors, old: float, new: float) -> Tensors:
+    """Weights that compute the same function under another norm epsilon, which timm's config cannot state.
+
+    Every norm reads the residual stream, and gives the same output if that is scaled by s and epsilon by s squared.
+    """
+    scale = math.sqrt(max(new, _NEGLIGIBLE_EPS) / max(old, _NEGLIGIBLE_EPS))
+    return {name: tensor * scale if name.endswith(_WRITE_TO_RESIDUAL) else tensor for name, tensor in tensors.items()}
+
+
+def to_timm(weights: Weights) -> Exported:
+    spec, encoder = weights.spec, weights.spec.encoder
+    if encoder.video or encoder.rotary:
+        cure = "--format transformers" if encoder.positions == "rotary_vjepa2" else "it through maskwork.load_encoder"
+        raise UserError(
+            f"timm's vision transformer takes still images and a position table, and {weights.origin} "
+            f"{'takes video' if encoder.video else 'has rotary positions'}. Use {cure}."
+        )
+    classifier = spec.method == "classifier"
+    pool = "token" if classifier and spec.pool == "cls" else "avg"
+    norm_after_pool = classifier and pool == "avg"
+    config = {
+        "architecture": "vit_base_patch16_224",  # any plain ViT would do: the arguments replace all of its sizes
+        "num_classes": len(spec.classes),
+        "num_features": encoder.width,
+        "global_pool": pool,
+        "model_args": {
+            "img_size": encoder.input_size,
+            "patch_size": encoder.patch_size,
+            "embed_dim": encoder.width,
+            "depth": encoder.depth,
+            "num_heads": encoder.heads,
+            "mlp_ratio": floor_safe_ratio(encoder.width, encoder.mlp_ratio),
+            "class_token": encoder.class_token,
+            "global_pool": pool,
+            "fc_norm": norm_after_pool,
+            "act_layer": "gelu_tanh" if encoder.gelu == "tanh" else "gelu",
+        },
+        "pretrained_cfg": {
+            "input_size": (3, *encoder.input_size),
+            "fixed_input_size": True,
+            "interpolation": "bicubic",
+            "crop_pct": 1.0 if evaluation_resize(encoder.input_size) == encoder.input_size else 0.875,
+            "crop_mode": "center",
+            "mean": encoder.mean,
+            "std": encoder.std,
+            "num_classes": len(spec.classes),
+            "first_conv": "patch_embed.proj",
+            "classifier": "head",
+        },
+        **({"label_names": spec.classes} if classifier else {}),
+    }
+    tensors = downstream_tensors(weights)
+    if encoder.norm_eps != _TIMM_EPS:
+        tensors = _change_eps(tensors, encoder.norm_eps, _TIMM_EPS)
+        config["maskwork"] = {"norm_eps": encoder.norm_eps}
+        log.warning(
+            "timm's norm epsilon is %g and this model's is %g, so the residual stream is rescaled to give the "
+            "same outputs. To train further or to run in float16, use --format transformers, which needs no scaling.",
+            _TIMM_EPS,
+            encoder.norm_eps,
+        )
+    return Exported(
+        to_theirs(tensors, timm_naming("fc_norm" if norm_after_pool else "norm")),
+        {"config.json": config},
+        "VisionTransformer",
+        'timm.create_model("local-dir:{folder}", pretrained=True)',
+    )
+
+
+def from_timm(folder: Folder, config: dict[str, Any], read: Callable[[], Tensors]) -> Weights:
+    data = config.get("pretrained_cfg", config)  # older folders keep these keys at the top
+    model = _outline(folder.name, config, data)
+    block, embedding = model.blocks[0], model.patch_embed
+    encoder = Architecture(
+        width=model.embed_dim,
+        depth=len(model.blocks),
+        heads=block.attn.num_heads,
+        mlp_ratio=block.mlp.fc1.out_features / model.embed_dim,
+        patch_size=embedding.patch_size[0],
+        input_size=embedding.img_size,
+        class_token=model.cls_token is not None,
+        norm_eps=block.norm1.eps,
+        gelu=_gelu_form(block.mlp.act, folder.name),
+        **{name: data.get(name, model.pretrained_cfg[name]) for name in ("mean", "std")},
+    )
+    spec = ModelSpec(method="encoder", encoder=encoder)
+    norm_after_pool = isinstance(model.fc_norm, nn.LayerNorm)
+    averages_patches = model.global_pool == "avg" and not getattr(model, "pool_include_prefix", False)
+    if model.num_classes and (model.global_pool == "token" or (averages_patches and norm_after_pool)):
+        classes = class_names(config.get("label_names", data.get("label_names")), model.num_classes)
+        spec = spec.replace(method="classifier", classes=classes, pool="mean" if averages_patches else "cls")
+
+    tensors = read()
+    if model.no_embed_class and encoder.class_token and "pos_embed" in tensors:
+        tensors["pos_embed"] = nn.functional.pad(tensors["pos_embed"], (0, 0, 1, 0))
+        log.info("Reading %s: the class token gets a position of zero.", folder.name)
+    if trained_eps := config.get("maskwork", {}).get("norm_eps"):
+        tensors = _change_eps(tensors, encoder.norm_eps, trained_eps)
+        spec = spec.replace(encoder=encoder.replace(norm_eps=trained_eps))
+    naming = timm_naming("fc_norm" if norm_after_pool else "norm")
+    if block.attn.qkv.bias is None:
+        naming = naming._replace(zero=("qkv.bias",))
+    return to_ours(spec, tensors, naming, folder.name, spare=("head.", "attn_pool."))
+
+
+def _outline(origin: str, config: dict[str, Any], data: dict[str, Any]) -> Any:
+    """timm's model without weights. The config gives only a name, and timm knows what that name stands for."""
+    import timm
+    from timm.models.vision_transformer import Block, VisionTransformer
+
+    name = config["architecture"]
+    if name in timm.list_models(module=["vision_transformer", "deit"]):
+        given: dict[str, Any] = {key: config[key] for key in ("num_classes", "global_pool") if key in config}
+        if "input_size" in data:
+            given["img_size"] = tuple(data["input_size"][1:])
+        given.update(config.get("model_args") or {})
+        if unknown := sorted(set(given) - set(inspect.signature(VisionTransformer).parameters)):
+            raise UserError(f"{origin} sets {unknown[0]}, which this timm's vision transformer lacks. Upgrade timm.")
+        try:
+            with torch.random.fork_rng(devices=[]), torch.device("meta"):
+                model = timm.create_model(name, **given)
+        except (AssertionError, RuntimeError) as error:
+            raise UserError(f"timm cannot build the model in the config.json of {origin}: {error!r}.") from None
+        if isinstance(model, VisionTransformer) and all(
+            type(block) is Block and isinstance(block.norm1, nn.LayerNorm) for block in model.blocks
+        ):
+            return model
+    raise UserError(f"{origin} is timm's {name}, which is not a plain vision transformer. Use a vit_* model.")
+
+
+def _gelu_form(activation: nn.Module, origin: str) -> Any:
+    kind = type(activation).__name__
+    if kind not in ("GELU", "GELUTanh"):
+        raise UserError(f"{origin} has the activation {kind}, and maskwork builds only GELU. Use other weights.")
+    return "tanh" if kind == "GELUTanh" or getattr(activation, "approximate", None) == "tanh" else "erf"

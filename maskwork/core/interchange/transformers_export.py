@@ -1,0 +1,147 @@
+"""Writing transformers' folders: each of our models goes to the class that computes the same function."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+import torch
+
+from maskwork.core.interchange.exported import Exported, downstream_tensors
+from maskwork.core.interchange.naming import floor_safe_ratio, to_theirs
+from maskwork.core.interchange.transformers_names import GELU_FORMS, SETTINGS, vit_naming, vjepa2_naming
+from maskwork.core.models.positions import resize_table
+from maskwork.core.models.spec import Architecture
+from maskwork.core.weights import Weights
+from maskwork.errors import UserError
+from maskwork.geometry import evaluation_resize
+
+log = logging.getLogger(__name__)
+
+_BICUBIC = 3  # Pillow's number for it
+_PLAIN_BEIT = {
+    "use_absolute_position_embeddings": True,
+    "use_relative_position_bias": False,
+    "use_shared_relative_position_bias": False,
+    "layer_scale_init_value": 0.0,
+    "drop_path_rate": 0.0,
+    "use_mean_pooling": True,
+}
+
+
+def to_transformers(weights: Weights) -> Exported:
+    spec, encoder = weights.spec, weights.spec.encoder
+    if encoder.video or encoder.rotary:
+        return _to_vjepa2(weights)
+    tensors = downstream_tensors(weights)
+    config = {
+        **_common_settings(encoder),
+        "intermediate_size": round(encoder.width * encoder.mlp_ratio),
+        "image_size": encoder.input_size[0] if _is_square(encoder) else encoder.input_size,
+    }
+    arguments = ""
+    if spec.method != "classifier":
+        kind, model_class = ("vit", "ViTModel") if encoder.class_token else ("ijepa", "IJepaModel")
+        naming, arguments = vit_naming(""), ", add_pooling_layer=False"
+    elif not encoder.class_token:
+        raise UserError(
+            f"{weights.origin} averages its patches before the last norm and has no class token, and transformers "
+            "has no such classifier. Use --format timm."
+        )
+    elif spec.pool == "cls":
+        kind, model_class, naming = "vit", "ViTForImageClassification", vit_naming("vit.")
+    else:
+        kind, model_class = "beit", "BeitForImageClassification"
+        naming = vit_naming("beit.", beit=True, norm_in_pooler=True)
+        config.update(_PLAIN_BEIT)
+        if not _is_square(encoder):
+            tensors["encoder.pos_embed"] = _square_table(tensors["encoder.pos_embed"], encoder)
+            config.update(image_size=max(encoder.input_size), maskwork={"input_size": encoder.input_size})
+    if spec.classes:
+        config.update(id2label=dict(enumerate(spec.classes)), label2id={name: i for i, name in enumerate(spec.classes)})
+    # ViT's own processor squeezes the whole picture into the input. BiT's resizes and then crops, as we do.
+    processor = {"image_processor_type": "BitImageProcessor", **_processor(encoder)}
+    return Exported(
+        to_theirs(tensors, naming),
+        {
+            "config.json": {"model_type": kind, "architectures": [model_class], **config},
+            "preprocessor_config.json": processor,
+        },
+        model_class,
+        f'transformers.{model_class}.from_pretrained("{{folder}}"{arguments})',
+    )
+
+
+def _to_vjepa2(weights: Weights) -> Exported:
+    encoder = weights.spec.encoder
+    obstacles = {
+        "takes still images": not encoder.video,
+        "is a classifier": weights.spec.method == "classifier",
+        f"has {encoder.positions} positions": encoder.positions != "rotary_vjepa2",
+        "has frames that are not square": not _is_square(encoder),
+    }
+    if any(obstacles.values()):
+        raise UserError(
+            "transformers' V-JEPA 2 is a video encoder with square frames and rotary_vjepa2 positions, and "
+            f"{weights.origin} {' and '.join(what for what, found in obstacles.items() if found)}. "
+            "Use it through maskwork.load_encoder or maskwork predict."
+        )
+    config = {
+        "model_type": "vjepa2",
+        "architectures": ["VJEPA2Model"],
+        **_common_settings(encoder),
+        "mlp_ratio": floor_safe_ratio(encoder.width, encoder.mlp_ratio),
+        "crop_size": encoder.input_size[0],
+        "frames_per_clip": encoder.frames,
+        "tubelet_size": encoder.tubelet_size,
+        "pred_num_hidden_layers": 0,
+        "maskwork": {"fps": encoder.fps, "frame_stride": encoder.frame_stride},
+    }
+    log.info("The export has no predictor, so call the model with skip_predictor=True.")
+    processor = {"video_processor_type": "VJEPA2VideoProcessor", **_processor(encoder)}
+    return Exported(
+        to_theirs(downstream_tensors(weights), vjepa2_naming("")),
+        {"config.json": config, "video_preprocessor_config.json": processor},
+        "VJEPA2Model",
+        'transformers.VJEPA2Model.from_pretrained("{folder}")',
+    )
+
+
+def _is_square(encoder: Architecture) -> bool:
+    return encoder.input_size[0] == encoder.input_size[1]
+
+
+def _common_settings(encoder: Architecture) -> dict[str, Any]:
+    return {
+        **{theirs: getattr(encoder, ours) for ours, theirs in SETTINGS.items()},
+        "hidden_act": next(name for name, form in GELU_FORMS.items() if form == encoder.gelu),
+        "qkv_bias": True,
+    }
+
+
+def _square_table(table: torch.Tensor, encoder: Architecture) -> torch.Tensor:
+    """BEiT holds a square table and resizes it bicubically to the input. This is one that resizes to `table`."""
+    side = max(encoder.grid)
+    resizing = (resize_table(torch.eye(side, dtype=torch.float64)[None], (side,), (n,))[0] for n in encoder.grid)
+    rows, columns = map(torch.linalg.pinv, resizing)
+    square = torch.einsum("ir,jc,rcd->ijd", rows, columns, table[0, 1:].double().unflatten(0, encoder.grid))
+    return torch.cat([table[:, :1], square.float().flatten(0, 1)[None]], dim=1)
+
+
+def _processor(encoder: Architecture) -> dict[str, Any]:
+    height, width = evaluation_resize(encoder.input_size)
+    if not _is_square(encoder):
+        log.warning("transformers stretches a picture of other proportions to %dx%d, where we crop it.", height, width)
+    return {
+        "do_convert_rgb": True,
+        "do_resize": True,
+        "size": {"shortest_edge": height} if _is_square(encoder) else {"height": height, "width": width},
+        "resample": _BICUBIC,
+        "do_center_crop": True,
+        "crop_size": dict(zip(("height", "width"), encoder.input_size)),
+        "do_rescale": True,
+        "rescale_factor": 1 / 255,
+        "do_normalize": True,
+        "image_mean": encoder.mean,
+        "image_std": encoder.std,
+    }

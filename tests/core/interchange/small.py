@@ -1,0 +1,66 @@
+"""Small models whose every weight matters, and ways to compare them with other libraries'."""
+
+import pytest
+import torch
+
+from maskwork.core.methods import build_method
+from maskwork.core.models.spec import Architecture, ModelSpec, Stack
+from maskwork.core.weights import Weights
+
+ENCODER = Architecture(width=48, depth=2, heads=3, patch_size=4, input_size=(16, 16))
+DECODER = Stack(width=24, depth=2, heads=2)
+CLASSES = ("daisy", "pâquerette <b>", "tulip")
+VIDEO = {"class_token": False, "tubelet_size": 2, "frames": 6}
+
+
+def scramble(module, seed=0):
+    """Starting values such as zero biases would hide a weight that goes to the wrong place."""
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, parameter in module.named_parameters():
+            noise = 0.1 * torch.randn(parameter.shape, generator=generator)
+            parameter.copy_(noise + ("norm" in name and name.endswith("weight")))
+    return module.eval()
+
+
+def small_spec(method="encoder", pool="mean", **changes):
+    return ModelSpec(
+        method=method,
+        encoder=ENCODER.replace(**changes),
+        decoder=DECODER if method in ("mae", "jepa") else None,
+        classes=CLASSES if method == "classifier" else (),
+        pool=pool,
+    )
+
+
+def small_weights(method="encoder", seed=0, **changes):
+    spec = small_spec(method, **changes)
+    return Weights(spec, dict(scramble(build_method(spec), seed).state_dict()))
+
+
+def pixels_for(encoder, count=2):
+    shape = (count, 3, *[encoder.frames] * encoder.video, *encoder.input_size)
+    return torch.randint(256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(1))
+
+
+def normalised(pixels, mean, std):
+    mean, std = (torch.tensor(values).reshape(-1, *[1] * (pixels.ndim - 2)) for values in (mean, std))
+    return (pixels / 255 - mean) / std
+
+
+def outputs(weights, pixels):
+    """A classifier's logits, or else the encoder's normed tokens."""
+    method = weights.build()
+    with torch.no_grad():
+        return method({"pixels": pixels}) if weights.spec.method == "classifier" else method.feature_encoder()(pixels)
+
+
+def assert_close(ours, theirs):
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+
+
+def transformers_class(name):
+    transformers = pytest.importorskip("transformers")
+    if not hasattr(transformers, name):
+        pytest.skip(f"transformers {transformers.__version__} has no {name}")
+    return getattr(transformers, name)

@@ -1,0 +1,44 @@
+"""Released weights give the results of transformers."""
+
+import huggingface_hub
+import pytest
+import torch
+
+from maskwork.core.interchange import open_weights
+from maskwork.geometry import IMAGENET_MEAN, IMAGENET_STD
+from tests.core.interchange.small import assert_close, normalised, outputs, transformers_class
+
+pytestmark = pytest.mark.hub
+
+
+def released(class_name, repository):
+    model_class = transformers_class(class_name)
+    try:
+        for file in ("config.json", "preprocessor_config.json", "model.safetensors"):
+            huggingface_hub.hf_hub_download(repository, file)
+    except Exception as error:
+        pytest.skip(f"cannot download {repository}: {type(error).__name__}")
+    return model_class.from_pretrained(repository).eval().requires_grad_(False), open_weights(repository)
+
+
+@pytest.fixture
+def pixels():
+    coarse = torch.rand(1, 3, 20, 20, generator=torch.Generator().manual_seed(0))
+    return (255 * torch.nn.functional.interpolate(coarse, 224, mode="bilinear")).to(torch.uint8)
+
+
+def test_vit_mae_base_has_the_same_loss_and_features(pixels):
+    theirs, weights = released("ViTMAEForPreTraining", "facebook/vit-mae-base")
+    ours, floats = weights.build().requires_grad_(False), normalised(pixels, IMAGENET_MEAN, IMAGENET_STD)
+    noise = torch.rand(1, 196, generator=torch.Generator().manual_seed(0))
+    assert weights.spec.encoder.positions == "fixed"
+    assert_close(ours({"pixels": pixels, "ids_shuffle": noise.argsort(1)}), theirs(floats, noise=noise).loss)
+
+    theirs.vit.embeddings.config.mask_ratio = 0.0
+    assert_close(ours.encoder(pixels), theirs.vit(floats, noise=torch.arange(196.0)[None]).last_hidden_state)
+
+
+def test_vit_base_has_the_same_logits(pixels):
+    theirs, weights = released("ViTForImageClassification", "google/vit-base-patch16-224")
+    assert weights.spec.classes[1] == "goldfish, Carassius auratus"
+    assert_close(outputs(weights, pixels), theirs(normalised(pixels, [0.5] * 3, [0.5] * 3)).logits)
