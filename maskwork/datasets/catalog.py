@@ -23,10 +23,18 @@ SPLIT_OF_NAME = {
 class Store(Protocol):
     """Where the samples' bytes are."""
 
-    root: str  # names are relative to this
-    variant: str  # how the pixels differ from the original files'; empty if they do not
+    @property
+    def root(self) -> str:
+        """What names are relative to."""
+
+    @property
+    def variant(self) -> str:
+        """How the pixels differ from the original files'; empty if they do not."""
 
     def open(self, row: int, path: str) -> Picture | Video: ...
+
+    def read(self, row: int, path: str) -> bytes:
+        """An image's encoded bytes."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +53,11 @@ class LooseFiles:
         from maskwork.datasets.video import open_frames, open_video
 
         return open_frames(_frames_in(path)) if os.path.isdir(path) else open_video(path)
+
+    def read(self, row: int, path: str) -> bytes:
+        from maskwork.datasets.images import read_image_file
+
+        return read_image_file(path)
 
 
 def _frames_in(folder: str) -> list[str]:

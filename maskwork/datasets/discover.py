@@ -12,12 +12,15 @@ import numpy as np
 from maskwork.datasets.catalog import TRAIN, UNUSED, VALIDATION, Catalog, LooseFiles
 from maskwork.datasets.draws import Draws
 from maskwork.datasets.folders import read_class_folders, read_folder
+from maskwork.datasets.lists import LIST_SUFFIXES, read_list
+from maskwork.datasets.memory import MemoryCached
 from maskwork.datasets.names import IMAGE, OTHER, VIDEO, Names, kind_of
+from maskwork.datasets.packs import is_pack, read_pack
 from maskwork.datasets.source import Source, Splits
 from maskwork.datasets.subset import subset
 from maskwork.errors import UserError
 
-__all__ = ["index_folder", "open_all", "open_files", "open_splits", "open_validation", "subset"]
+__all__ = ["MemoryCached", "index_folder", "open_all", "open_files", "open_splits", "open_validation", "subset"]
 
 log = logging.getLogger(__name__)
 
@@ -103,9 +106,17 @@ def index_folder(
 
 def read_catalog(path: str | Path, *, video: bool = False, cache_dir: Path | None = None) -> Catalog:
     path = _existing(path)
+    if is_pack(path):
+        if video:
+            raise UserError(f"{path} is a pack of images, but videos are wanted. Give a folder of videos or frames.")
+        return read_pack(path)
     if path.is_dir():
         return read_folder(path, video, cache_dir)
-    return _files_catalog([str(path)], video)
+    if kind_of(path.name) != OTHER:
+        return _files_catalog([str(path)], video)
+    if path.suffix.lower() not in LIST_SUFFIXES:
+        raise UserError(f"{path} is not a folder or a list. Unpack an archive first, and save a spreadsheet as .csv.")
+    return read_list(path, video)
 
 
 def _existing(path: str | Path) -> Path:
@@ -129,7 +140,7 @@ def _files_catalog(paths: Sequence[str], video: bool) -> Catalog:
         if _existing(path).is_dir():
             if not video:
                 raise UserError(f"{path} is a folder. Name the image files in it.")
-        elif kind_of(path) not in (OTHER, VIDEO if video else IMAGE):
+        elif kind_of(path) == (IMAGE if video else VIDEO):
             found, wanted = ("an image", "videos") if video else ("a video", "images")
             raise UserError(f"{path} is {found}, but this model takes {wanted}. Give {wanted}, or use another model.")
     names = Names.of(map(os.path.expanduser, paths))

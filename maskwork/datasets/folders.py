@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 import os
+import unicodedata
 from pathlib import Path
 from typing import Callable, NamedTuple, Sequence
 
@@ -10,8 +12,10 @@ import numpy as np
 
 from maskwork.datasets.catalog import SPLIT_OF_NAME, TRAIN, UNUSED, VALIDATION, Catalog, LooseFiles, number_classes
 from maskwork.datasets.index import FileIndex, index_files
-from maskwork.datasets.names import IMAGE, VIDEO, Names
+from maskwork.datasets.names import IMAGE, UNSUPPORTED_IMAGE, VIDEO, Names
 from maskwork.errors import UserError
+
+log = logging.getLogger(__name__)
 
 
 class _Samples(NamedTuple):
@@ -27,6 +31,9 @@ def read_folder(root: Path, video: bool, cache_dir: Path | None) -> Catalog:
     samples = _videos_and_scenes(index) if video else _files(index, index.kinds == IMAGE)
     if not samples.counts:
         raise _nothing_found(root, index, video)
+    if len(skipped := np.flatnonzero(index.kinds == UNSUPPORTED_IMAGE)):
+        example = index.names[skipped[0]]
+        log.warning("Leaving out %d images such as %s. To use them, convert them to JPEG.", len(skipped), example)
     return _catalog(LooseFiles(str(root), video), samples, _split_folders(samples.places))
 
 
@@ -55,7 +62,7 @@ def _catalog(store: LooseFiles, samples: _Samples, split_folders: dict[str, int]
         else:
             splits.append(rest)
             place = place if rest == TRAIN else []
-        class_names.append(place[0] if place else "")
+        class_names.append(unicodedata.normalize("NFC", place[0]) if place else "")  # macOS decomposes accents
     classes, labels = number_classes(class_names)
     counts = samples.counts
     return Catalog(store, samples.names, classes, labels.repeat(counts), np.array(splits, np.uint8).repeat(counts))
@@ -86,21 +93,22 @@ def _videos_and_scenes(index: FileIndex) -> _Samples:
     frame_counts, video_counts = _per_folder(index, is_image), _per_folder(index, is_video)
     lengths, keys, chosen = index.names.lengths.copy(), index.names.keys.copy(), is_video.copy()
     places, counts = [], []
-    start, next_prefix = len(index.names), None
+    start, last_used = len(index.names), None
     for i, folder in reversed(list(enumerate(index.folders))):  # backwards, so subfolders come before their parent
         start -= folder.file_count
         place = folder.prefix.split("/")[:-1]
+        is_leaf = last_used is None or not last_used.startswith(folder.prefix)
         if video_counts[i]:
             places.append(place)
             counts.append(int(video_counts[i]))
-        elif frame_counts[i] > 1 and not (next_prefix or "").startswith(folder.prefix or "/") and (place or not places):
+        elif frame_counts[i] > 1 and is_leaf:
             # The scene takes the row of its first file, whose name begins with the scene's.
             chosen[start], lengths[start], keys[start] = True, len(os.fsencode(folder.prefix[:-1])), frame_keys[i]
             places.append(place[:-1])
             counts.append(1)
         else:
             continue
-        next_prefix = folder.prefix
+        last_used = folder.prefix
     names = Names(index.names.text, index.names.starts, lengths, keys).take(chosen)
     return _Samples(names, places[::-1], counts[::-1])
 

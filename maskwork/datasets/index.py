@@ -16,14 +16,14 @@ from typing import Iterator, NamedTuple
 import numpy as np
 
 from maskwork.datasets.archive import read_archive, write_archive
-from maskwork.datasets.names import KIND_OF_SUFFIX, OTHER, Names, is_litter, kind_of
+from maskwork.datasets.names import KIND_OF_SUFFIX, NAME_ARRAYS, OTHER, Names, is_litter, kind_of
 from maskwork.errors import UserError
 from maskwork.files import default_cache_dir
 
 log = logging.getLogger(__name__)
 
 VERSION = 1
-_ARRAYS = {"text": "uint8", "lengths": "int32", "keys": "uint32", "kinds": "uint8"}
+_ARRAYS = {**NAME_ARRAYS, "kinds": "uint8"}
 # A folder changed this recently could change again within the same tick of its clock, so its listing is not reused.
 _SETTLE_NS = 20_000_000
 _COARSE_SETTLE_NS = 60_000_000_000  # where timestamps are whole seconds: FAT, and some network drives
@@ -81,7 +81,7 @@ def _walk(root: Path, known: dict[str, _Listing]) -> Iterator[_Listing]:
             if is_link:
                 visit = (prefix.partition("/")[0], _identity(status))
                 if _identity(status) in ancestors or visit in followed:
-                    log.info("Not following the link %s: its folder is already included.", path)
+                    log.info("Not following the link %s: it leads to a folder above it, or to one already read.", path)
                     continue
                 followed.add(visit)
             stamp = _stamp(status)
@@ -150,7 +150,7 @@ def _load(path: Path) -> FileIndex | None:
 
 
 def _save(path: Path, index: FileIndex) -> None:
-    arrays = {"text": index.names.text, "lengths": index.names.lengths, "keys": index.names.keys, "kinds": index.kinds}
+    arrays = {**index.names.to_arrays(), "kinds": index.kinds}
     try:
         write_archive(path, VERSION, {"folders": index.folders}, arrays)
     except OSError as error:

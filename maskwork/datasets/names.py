@@ -10,12 +10,14 @@ from typing import Iterable, Sequence
 
 import numpy as np
 
-OTHER, IMAGE, VIDEO = range(3)
+OTHER, IMAGE, VIDEO, UNSUPPORTED_IMAGE = range(4)
 _SUFFIXES = {
     IMAGE: "avif bmp gif jfif jpe jpeg jpg pbm pgm png pnm ppm tif tiff webp",
     VIDEO: "3gp avi flv m4v mkv mov mp4 mpeg mpg mts ogv webm wmv",
+    UNSUPPORTED_IMAGE: "arw cr2 cr3 dng heic heif jxl nef",
 }
 KIND_OF_SUFFIX = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
+NAME_ARRAYS = {"text": "uint8", "lengths": "int32", "keys": "uint32"}
 _LITTER = {"__macosx", "__pycache__", "@eadir", "#recycle", "$recycle.bin", "lost+found", "system volume information"}
 _LITTER |= {"thumbs.db", "desktop.ini"}
 
@@ -63,12 +65,16 @@ class Names:
     @classmethod
     def join(cls, runs: Sequence[Names]) -> Names:
         """Concatenate runs of names, each of which lies end to end."""
-        runs = [cls.of([]), *(run for run in runs if len(run))]
+        texts = [run.text[run.starts[0] :][: run.lengths.sum()] if len(run) else run.text[:0] for run in runs]
         return cls.from_arrays(
-            text=np.concatenate([run.text[run.starts[0] :][: run.lengths.sum()] if run else run.text for run in runs]),
+            text=np.concatenate(texts),
             lengths=np.concatenate([run.lengths for run in runs]),
             keys=np.concatenate([run.keys for run in runs]),
         )
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        """The inverse of `from_arrays`."""
+        return {"text": self.text, "lengths": self.lengths, "keys": self.keys}
 
     def __len__(self) -> int:
         return len(self.starts)

@@ -1,0 +1,69 @@
+"""`maskwork pack`: copy a data set of images into tar shards."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from maskwork.datasets.catalog import TRAIN, VALIDATION
+from maskwork.datasets.discover import read_catalog
+from maskwork.datasets.pack_writer import write_pack
+from maskwork.datasets.packs import PackedFiles, read_pack
+from maskwork.errors import Problems, RunFailed
+
+
+def pack(
+    data_path: str,
+    output: str,
+    short_side: int | None = None,
+    num_workers: int | None = None,
+    cache_dir: str | None = None,
+) -> dict[str, Any]:
+    """Pack a folder, list or pack of images into `output`, or finish doing so, and return a summary.
+
+    With `short_side`, larger images are scaled down to it and stored as JPEG. Other files keep their bytes.
+    """
+    problems = Problems()
+    if short_side is not None and short_side < 1:
+        problems.add(f"--short_side is {short_side}. Give a size in pixels, such as 256, or leave it out.")
+    if num_workers is not None and num_workers < 0:
+        problems.add(f"--num_workers is {num_workers}. Give a count, or leave it out to use every core.")
+    with problems.collect():
+        catalog = read_catalog(data_path, cache_dir=Path(cache_dir).expanduser() if cache_dir else None)
+    problems.raise_any()
+
+    folder = Path(output).expanduser().absolute()
+    workers = _cores() if num_workers is None else max(num_workers, 1)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    try:
+        with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as progress:
+            task = progress.add_task("Packing", total=len(catalog))
+            write_pack(catalog, folder, short_side, workers, lambda count: progress.advance(task, count))
+    except OSError as error:
+        raise RunFailed(
+            f"Cannot write {folder}: {error.strerror}. Once that is put right, the same command goes on from here."
+        ) from None
+
+    store = read_pack(folder).store
+    assert isinstance(store, PackedFiles)
+    bad_rows = sorted(map(int, store.header["bad_files"]))
+    return {
+        "output": str(folder),
+        "samples": len(catalog),
+        "train": len(catalog.rows(TRAIN)),
+        "validation": len(catalog.rows(VALIDATION)),
+        "classes": len(catalog.classes),
+        "short_side": short_side,
+        "shards": len(store.header["shards"]),
+        "bytes": sum(shard["bytes"] for shard in store.header["shards"]),
+        "bad_count": len(bad_rows),
+        "bad_files": [catalog.path(row) for row in bad_rows],
+    }
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,54 @@
+"""Small images and folders for the tests of sources."""
+
+import io
+
+import numpy as np
+from PIL import Image
+
+from maskwork.datasets.source import Box
+
+
+def scene(height=48, width=64, seed=0):
+    """A smooth RGB image with no symmetry."""
+    coarse = np.random.default_rng(seed).integers(0, 256, (4, 5, 3), np.uint8)
+    return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def noise(height, width):
+    return Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8))
+
+
+def encode(image, format="JPEG", **options):
+    buffer = io.BytesIO()
+    image.save(buffer, format, **options)
+    return buffer.getvalue()
+
+
+def make_files(root, names, images=False):
+    """Empty files, or with `images` a different picture in each."""
+    for seed, name in enumerate(names):
+        path = root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(encode(scene(seed=seed), "PNG" if name.endswith(".png") else "JPEG") if images else b"")
+    return root
+
+
+def whole(picture, exact=True):
+    size = (picture.height, picture.width)
+    return picture.crop(Box(0, 0, *size), size, exact)
+
+
+def random_box(rng, height, width):
+    rows, columns = (sorted(rng.choice(side + 1, 2, replace=False).tolist()) for side in (height, width))
+    return Box(rows[0], columns[0], rows[1] - rows[0], columns[1] - columns[0])
+
+
+def difference(a, b):
+    assert np.shape(a) == np.shape(b)
+    return np.abs(np.asarray(a).astype(int) - np.asarray(b)).mean()
+
+
+def listed(source, root):
+    """Each sample's path below `root`, with its class."""
+    names = [source.name(i)[len(str(root)) + 1 :] for i in range(len(source))]
+    return [(name, source.classes[label] if label >= 0 else None) for name, label in zip(names, source.labels)]
