@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Iterator
+from typing import Any, Iterator
 
 
 class UserError(ValueError):
@@ -12,6 +12,14 @@ class UserError(ValueError):
 
 class RunFailed(RuntimeError):
     """A run that was set up correctly cannot go on. The message says why, and how to continue."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM stopped a run, after it had saved a checkpoint."""
+
+    def __init__(self, signal: int, summary: dict[str, Any]) -> None:
+        super().__init__(f"Stopped at step {summary['steps']}.")
+        self.signal, self.summary = signal, summary
 
 
 class Problems:

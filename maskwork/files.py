@@ -8,7 +8,7 @@ import json
 import os
 import uuid
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any, Iterable, Iterator
 
 from maskwork.errors import UserError
 
@@ -63,3 +63,13 @@ def read_text(path: Path, max_bytes: int) -> str:
 
 def default_cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "maskwork"
+
+
+def output_file(path: str | Path, *suffixes: str, inputs: Iterable[str | Path] = ()) -> Path:
+    """Check where a result is to go, before the work that makes it."""
+    target = Path(path).expanduser()
+    if target.suffix.lower() not in suffixes or target.is_dir():
+        raise UserError(f"output must be a file whose name ends in {' or '.join(suffixes)}, not {target}.")
+    if any(Path(other).resolve() == target.resolve() for other in inputs):
+        raise UserError(f"output {target} is also an input. Choose another name.")
+    return target

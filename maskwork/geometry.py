@@ -42,3 +42,8 @@ def kept_tokens(tokens: int, mask_ratio: float) -> int:
             "Change mask_ratio, or use a larger input_size or a smaller patch_size."
         )
     return kept
+
+
+def evaluation_resize(size: tuple[int, int]) -> tuple[int, int]:
+    """The size that a picture is resized to cover, before its centre is cropped to `size`."""
+    return size if min(size) > 224 else (size[0] * 8 // 7, size[1] * 8 // 7)

@@ -36,6 +36,7 @@ class Method(nn.Module):
         self.spec = spec
         self.encoder = VisionTransformer(spec.encoder)
         self.select: Select = select_by_gather
+        self.carried: tuple[str, ...] = ("x",)  # what passes from one segment to the next
 
     def segments(self) -> list[Segment]:
         raise NotImplementedError

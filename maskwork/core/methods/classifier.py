@@ -21,7 +21,7 @@ def _partner(batch: Tensors, field: str) -> Tensor:
     return own.reshape(-1, 2, *own.shape[1:]).flip(1).reshape(own.shape)
 
 
-def _mix_pixels(batch: Tensors, dtype: torch.dtype) -> Tensor:
+def mix_pixels(batch: Tensors, dtype: torch.dtype) -> Tensor:
     """The partner's pixels inside `mix_box` (top, left, bottom, right), and a blend of the two outside it."""
     own, other = batch["pixels"].to(dtype), _partner(batch, "pixels").to(dtype)
     top, left, bottom, right = (batch["mix_box"][:, i, None, None] for i in range(4))
@@ -55,7 +55,7 @@ class Classifier(Method):
         ]
 
     def _embed(self, batch: Tensors, carried: Tensors) -> Tensors:
-        pixels = _mix_pixels(batch, self.encoder.dtype) if "mix_weight" in batch else batch["pixels"]
+        pixels = mix_pixels(batch, self.encoder.dtype) if "mix_weight" in batch else batch["pixels"]
         return {"x": self.encoder.embed(pixels)}
 
     def _encode(self, i: int, batch: Tensors, carried: Tensors) -> Tensors:

@@ -51,6 +51,7 @@ class JEPA(Method):
             nn.init.zeros_(self.decoder.mask_token)
         self.teacher = copy.deepcopy(self.encoder).requires_grad_(False)
         self._configs = range(spec.mask_configs)
+        self.carried = (*(f"x_{m}" for m in self._configs), "teacher")
 
     def feature_encoder(self) -> VisionTransformer:
         return self.teacher

@@ -1,0 +1,81 @@
+"""The `maskwork` command. It exits with 2 for a user's mistake, 1 for a failed run, and 128 + n after signal n."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import importlib
+import json
+import logging
+import os
+import sys
+from typing import Any, Iterator, Sequence
+
+from maskwork.cli.flags import unknown_settings
+from maskwork.cli.parser import COMMANDS, build_parser
+from maskwork.cli.results import in_words, printable
+from maskwork.errors import Interrupted, RunFailed, UserError
+
+_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")
+
+
+def _speaks() -> bool:
+    """Of the processes that a launcher started, only the first prints notices and results."""
+    return next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), "0") == "0"
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        if _speaks():  # sys.stderr is looked up each time, because a progress bar takes it over
+            print(printable(prefix + record.getMessage()), file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def _showing_notices() -> Iterator[None]:
+    logger, handler = logging.getLogger("maskwork"), _Notices()
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+def _parse(words: Sequence[str]) -> dict[str, Any]:
+    parser = build_parser(words[0] if words else None)
+    known, rest = parser.parse_known_args(words)
+    if rest and not COMMANDS[known.command].takes_settings:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    try:
+        return {**unknown_settings(rest), **vars(known)}
+    except argparse.ArgumentError as error:
+        parser.error(str(error))
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    arguments = _parse(sys.argv[1:] if words is None else words)
+    name, as_json, status = arguments.pop("command"), arguments.pop("json", False), 0
+    try:
+        with _showing_notices(), contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
+            result = getattr(importlib.import_module(f"maskwork.commands.{COMMANDS[name].module}"), name)(**arguments)
+    except Interrupted as stop:
+        result, status = stop.summary, 128 + stop.signal
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    except (UserError, RunFailed, OSError) as error:
+        print(printable(f"Error: {_explain(error)}"), file=sys.stderr)
+        return 1 if isinstance(error, RunFailed) else 2
+    if _speaks():
+        print(json.dumps(result) if as_json else in_words(name, result))
+    return status
+
+
+def _explain(error: Exception) -> str:
+    if not isinstance(error, OSError):
+        return str(error)
+    where = f"{error.filename}: " if error.filename else ""
+    return f"{where}{error.strerror or error}. Check the path, its permissions and the free space, and run the command again."

@@ -1,0 +1,143 @@
+"""The commands and their arguments. Each names a function, which is imported only when it is run."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Callable, Dict, NamedTuple, Sequence
+
+from maskwork import __version__
+from maskwork.cli.flags import add_settings
+from maskwork.config.loading import DEFAULT_RECIPES, recipe_names
+from maskwork.config.tasks import TASKS, EvaluateConfig, InferenceSettings
+
+Parser = argparse.ArgumentParser
+_MODEL = "a run folder, a weights file, a timm or transformers folder, or a Hugging Face id"
+_SWITCHES = "Defaults in brackets apply where the recipe is silent. Turn any switch off with --no_NAME."
+
+
+class Command(NamedTuple):
+    module: str  # in maskwork.commands; its function has the command's name
+    summary: str
+    add_arguments: Callable[[Parser], None]
+    takes_settings: bool = True  # and so reports unknown flags itself
+
+
+def _recipe(parser: Parser, task: str | None = None, without: Sequence[str] = ()) -> None:
+    default = DEFAULT_RECIPES[task or "pretrain"]
+    about = (
+        f"a recipe, a YAML file, or FILE:NAME in Graphcore's format [{default}]. Recipes: {', '.join(recipe_names())}"
+    )
+    parser.add_argument("--config", help=about)
+    parser.epilog = _SWITCHES
+    add_settings(parser, [TASKS[task]] if task else list(TASKS.values()), task, without)
+
+
+def _evaluate(parser: Parser) -> None:
+    parser.add_argument("model", metavar="RUN", help=_MODEL)
+    add_settings(parser, [EvaluateConfig])
+
+
+def _features(parser: Parser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=_MODEL)
+    parser.add_argument(
+        "--pool", choices=["mean", "cls"], help="the mean of the normed patch tokens, or the class token [mean]"
+    )
+    add_settings(parser, [InferenceSettings])
+
+
+def _probe(parser: Parser) -> None:
+    parser.add_argument("--data_path", help="labelled images or videos")
+    parser.add_argument("--generated_data", action="store_true", help="use generated data instead")
+    parser.add_argument("--generated_length", type=int, help="how many generated samples have labels [200]")
+    _features(parser)
+
+
+def _embed(parser: Parser) -> None:
+    parser.add_argument("--data_path", required=True, help="images or videos")
+    parser.add_argument("--output", required=True, metavar="F.npz", help="gets the arrays `paths` and `features`")
+    _features(parser)
+
+
+def _predict(parser: Parser) -> None:
+    parser.add_argument("model", metavar="RUN", help=_MODEL)
+    parser.add_argument("files", metavar="FILE", nargs="+")
+    parser.add_argument("--top", type=int, help="how many classes to give [5]")
+    add_settings(parser, [InferenceSettings])
+
+
+def _reconstruct(parser: Parser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=_MODEL)
+    parser.add_argument("files", metavar="FILE", nargs="+")
+    parser.add_argument("--output", required=True, metavar="F.png")
+    parser.add_argument("--mask_ratio", type=float, help="the share that is hidden [the model's]")
+    parser.add_argument("--seed", type=int, help="decides the masks [0]")
+
+
+def _export(parser: Parser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=_MODEL)
+    parser.add_argument("--format", required=True, choices=["timm", "transformers"])
+    parser.add_argument("--output", required=True, metavar="DIR")
+
+
+def _inspect(parser: Parser) -> None:
+    parser.add_argument("--batches", type=int, help="how many micro-batches [1]")
+    parser.add_argument("--output", required=True, metavar="F.npz|F.png", help="arrays, or a picture with the masks")
+    _recipe(parser, without=["output"])
+
+
+def _pack(parser: Parser) -> None:
+    parser.add_argument("data_path", metavar="D", help="a folder or a CSV list")
+    parser.add_argument("--output", required=True, metavar="DIR")
+    parser.add_argument("--short_side", type=int, help="shrink larger images to this; without it the bytes are kept")
+    parser.add_argument("--num_workers", type=int, help="processes [one per core]")
+    parser.add_argument("--cache_dir", help="where file indexes are kept [~/.cache/maskwork]")
+
+
+def _benchmark(parser: Parser) -> None:
+    parser.add_argument("what", choices=["data", "step"], help="the loader alone, or the model on a resident batch")
+    parser.add_argument("--seconds", type=float, help="about how long to measure for [10]")
+    _recipe(parser)
+
+
+def _report(parser: Parser) -> None:
+    parser.add_argument("runs", metavar="RUN", nargs="+")
+    parser.add_argument("--output", metavar="F.html", help="the page [report.html, in the run if there is only one]")
+
+
+COMMANDS: Dict[str, Command] = {
+    "pretrain": Command("train", "pre-train an encoder without labels", lambda parser: _recipe(parser, "pretrain")),
+    "finetune": Command("train", "train a classifier", lambda parser: _recipe(parser, "finetune")),
+    "evaluate": Command("evaluate", "a classifier's accuracy, overall and per class", _evaluate),
+    "probe": Command("features", "nearest-neighbour and linear accuracy of frozen features", _probe),
+    "embed": Command("features", "write the features of a folder", _embed),
+    "predict": Command("evaluate", "classify files", _predict),
+    "reconstruct": Command("reconstruct", "draw what an MAE makes of masked pictures", _reconstruct, False),
+    "export": Command("export", "write a folder that timm or transformers loads", _export, False),
+    "inspect": Command("inspect", "see the first batches just as the model gets them", _inspect),
+    "plan": Command("plan", "stages, memory, graphs, batch and rate, without an SDK or data", _recipe),
+    "doctor": Command("doctor", "check the SDK, the devices and shared memory", lambda parser: None, False),
+    "pack": Command("pack", "turn a data set into tar shards", _pack, False),
+    "benchmark": Command("benchmark", "measure throughput and find what limits it", _benchmark),
+    "report": Command("report", "one HTML page for one run or several", _report, False),
+}
+
+
+def build_parser(chosen: str | None) -> Parser:
+    """Only the chosen command gets its arguments."""
+    parser = Parser(prog="maskwork", description="Pre-train vision transformers by hiding part of the input.")
+    parser.add_argument("--version", action="version", version=f"maskwork {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, command in COMMANDS.items():
+        subparser = commands.add_parser(
+            name,
+            help=command.summary,
+            description=command.summary[0].upper() + command.summary[1:] + ".",
+            argument_default=argparse.SUPPRESS,
+            allow_abbrev=False,
+        )
+        if name == chosen:
+            subparser.add_argument("--json", action="store_true", help="print one JSON object, and nothing else")
+            command.add_arguments(subparser)
+            positional = [a.metavar or "|".join(a.choices or ()) for a in subparser._actions if not a.option_strings]
+            subparser.usage = " ".join(["maskwork", name, *map(str, positional), "[options]"])
+    return parser

@@ -1,0 +1,99 @@
+"""A command's result in words. Users' text is printed as it is, never read as markup or as control codes."""
+
+from __future__ import annotations
+
+import datetime
+import re
+from typing import Any, Callable, Iterator, Mapping, Sequence
+
+Result = Mapping[str, Any]
+_MAX_CONFUSION_CLASSES = 20
+
+
+def printable(text: str) -> str:
+    return re.sub("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> Iterator[str]:
+    """The first column is set to the left, and the others to the right."""
+    cells = [[str(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    for first, *rest in cells:
+        yield "  ".join(
+            [first.ljust(widths[0]), *(cell.rjust(width) for cell, width in zip(rest, widths[1:]))]
+        ).rstrip()
+
+
+def _percent(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1%}"
+
+
+def _training(result: Result) -> Iterator[str]:
+    if "per_class" in result:
+        yield from _evaluation(result)
+        return
+    if result["status"] == "compiled":
+        yield from _plain(result)
+        return
+    took = datetime.timedelta(seconds=round(result["seconds"]))
+    yield f"{result['status'].capitalize()} after {result['steps']:,} steps ({took})."
+    if result.get("final_loss") is not None:
+        baseline = result.get("mean_predictor_loss")
+        beside = f" Predicting the mean would score {baseline:.4f}." if baseline else ""
+        yield f"The loss went from {result['first_loss']:.4f} to {result['final_loss']:.4f}.{beside}"
+    if "knn_top1" in result:
+        yield f"Nearest-neighbour accuracy: {result['knn_top1']:.1%}, against {result['untrained_knn_top1']:.1%} untrained."
+    if "top1" in result:
+        yield f"Validation: top-1 {result['top1']:.1%}, top-5 {result['top5']:.1%}, on {result['count']:,} samples."
+    if result["samples_per_s"]:
+        compiling = f" Compiling took {result['compile_seconds']:.0f} s more." if result["compile_seconds"] else ""
+        yield f"Steady speed: {result['samples_per_s']:,.1f} samples/s, {result['data_wait']:.0%} of the time waiting for data.{compiling}"
+    if result["skipped_steps"]:
+        yield f"Non-finite steps skipped: {len(result['skipped_steps'])}."
+    if result["output"]:
+        yield f"The run is in {result['output']}. Next:\n  {result['next']}"
+
+
+def _evaluation(result: Result) -> Iterator[str]:
+    classes = result["per_class"]
+    rows = [(name, c["count"], _percent(c["top1"]), _percent(c["precision"])) for name, c in classes.items()]
+    yield from table(["class", "count", "top-1", "precision"], rows)
+    if len(classes) <= _MAX_CONFUSION_CLASSES:
+        yield ""
+        yield from table(["taken for:", *classes], [(name, *row) for name, row in zip(classes, result["confusion"])])
+    yield f"\nTop-1 {result['top1']:.1%}, top-5 {result['top5']:.1%}, on {result['count']:,} samples."
+
+
+def _probe(result: Result) -> Iterator[str]:
+    yield f"Nearest neighbours {result['knn_top1']:.1%}, linear {result['linear_top1']:.1%}, on {result['count']:,} samples."
+
+
+def _predictions(result: Result) -> Iterator[str]:
+    for found in result["predictions"]:
+        yield f"{found['path']}: " + ", ".join(f"{name} {p:.1%}" for name, p in found["probabilities"].items())
+
+
+def _plain(result: Result, indent: str = "") -> Iterator[str]:
+    for name, value in result.items():
+        if isinstance(value, dict):
+            yield f"{indent}{name}:"
+            yield from _plain(value, indent + "  ")
+        elif value not in (None, []) and name != "bad_files":
+            yield f"{indent}{name}: " + (
+                f"{value:,.3f}".rstrip("0").rstrip(".") if isinstance(value, float) else f"{value}"
+            )
+
+
+_WORDING: dict[str, Callable[[Result], Iterator[str]]] = {
+    "pretrain": _training,
+    "finetune": _training,
+    "evaluate": _evaluation,
+    "probe": _probe,
+    "predict": _predictions,
+}
+
+
+def in_words(command: str, result: Result) -> str:
+    bad = result.get("bad_files")
+    counted = [f"Unreadable files: {bad if isinstance(bad, int) else len(bad)}."] if bad else []
+    return printable("\n".join([*counted, *_WORDING.get(command, _plain)(result)]))

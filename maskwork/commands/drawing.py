@@ -1,0 +1,54 @@
+"""Pictures of samples and their masks."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Sequence
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from maskwork.files import atomic_path
+
+_GAP = 4
+_LINE = 20
+_MIN_TILE = 128
+_MASK_GREY = 128
+
+
+def patch_map(flags: np.ndarray, patch_size: int) -> np.ndarray:
+    """Flags `[rows, columns]` for patches, as flags `[H, W, 1]` for pixels."""
+    return flags.astype(bool).repeat(patch_size, 0).repeat(patch_size, 1)[:, :, None]
+
+
+def showing_only(pixels: np.ndarray, shown: np.ndarray) -> np.ndarray:
+    return np.where(shown, pixels, np.uint8(_MASK_GREY))
+
+
+def sheet(rows: Sequence[Sequence[np.ndarray]], titles: Sequence[str], columns: int = 1, note: str = "") -> Image.Image:
+    """Rows of `[H, W, 3]` tiles under their titles, in so many columns, with small tiles enlarged unblurred."""
+    height, width = (max(tile.shape[axis] for row in rows for tile in row) for axis in (0, 1))
+    zoom = max(1, math.ceil(_MIN_TILE / max(height, width)))
+    step_x, step_y, per_row = width * zoom + _GAP, height * zoom + _GAP, max(map(len, rows))
+    columns = min(columns, len(rows))
+    font, column_width = ImageFont.load_default(13), per_row * step_x + 2 * _GAP
+    note_lines = note.splitlines()
+    page_width = max([columns * column_width - _GAP, *(int(font.getlength(line)) + 2 * _GAP for line in note_lines)])
+    bottom = _LINE + math.ceil(len(rows) / columns) * step_y
+    page = Image.new("RGB", (page_width, bottom + _LINE * len(note_lines)), "white")
+    draw = ImageDraw.Draw(page)
+    for number, row in enumerate(rows):
+        left, top = _GAP + number % columns * column_width, _LINE + number // columns * step_y
+        for place, tile in enumerate(row):
+            page.paste(Image.fromarray(tile.repeat(zoom, 0).repeat(zoom, 1)), (left + place * step_x, top))
+        for place, title in enumerate(titles if number < columns else ()):
+            draw.text((left + place * step_x, 2), title, "black", font)
+    for number, line in enumerate(note_lines):
+        draw.text((_GAP, bottom + number * _LINE), line, "dimgray", font)
+    return page
+
+
+def save_picture(picture: Image.Image, path: Path) -> None:
+    with atomic_path(path) as partial:
+        picture.save(partial, Image.registered_extensions()[path.suffix.lower()], quality=90)

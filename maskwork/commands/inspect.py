@@ -1,0 +1,98 @@
+"""`inspect`: the first micro-batches of a run, just as the model gets them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from maskwork.commands.drawing import patch_map, save_picture, sheet, showing_only
+from maskwork.commands.job import load_job
+from maskwork.core.methods.base import Tensors
+from maskwork.core.methods.classifier import mix_pixels
+from maskwork.core.models.spec import Architecture
+from maskwork.core.models.vit import grid_of
+from maskwork.errors import UserError
+from maskwork.files import atomic_path, output_file
+
+_MAX_DRAWN = 8  # samples of each micro-batch
+_MAX_FRAMES = 4
+_TINTS = np.array([(230, 60, 50), (40, 120, 240), (250, 200, 30), (40, 190, 110), (190, 80, 220), (30, 200, 210)])
+
+
+def inspect(
+    config: str | Path | None = None, *, output: str | Path, batches: int = 1, **settings: Any
+) -> dict[str, Any]:
+    """Write the arrays, as `<n>.<field>` in an .npz file, or draw the first samples of each with their masks."""
+    if batches < 1:
+        raise UserError("batches must be at least 1.")
+    target = output_file(output, ".npz", ".png")
+    job = load_job(None, config, settings, needs_hardware=False, cycle=True)
+    tickets = itertools.islice(job.feed.tickets(range(job.feed.steps)), batches)
+    loaded = [job.feed.collate(micro_batch) for micro_batch in tickets]
+    if len(loaded) < batches:
+        raise UserError(f"The run has only {len(loaded)} micro-batches. Ask for fewer, or raise --epochs.")
+    job.feed.bad_files.add(index for batch in loaded for index in batch["bad"].tolist() if index >= 0)
+    if target.suffix.lower() == ".npz":
+        arrays = {
+            f"{n}.{name}": field.contiguous().numpy() for n, batch in enumerate(loaded) for name, field in batch.items()
+        }
+        with atomic_path(target) as partial, open(partial, "wb") as file:
+            np.savez(file, **arrays)  # type: ignore[arg-type]
+    else:
+        views = [
+            _views(batch, row, job.spec.encoder)
+            for batch in loaded
+            for row in range(min(len(batch["pixels"]), _MAX_DRAWN))
+        ]
+        if job.spec.encoder.video:  # a clip takes a row for each view, with its frames side by side
+            rows = [frames for view in views for frames in view.values()]
+            picture = sheet(
+                rows, [], len(views[0]), f"From left to right: {', '.join(views[0])}. Each shows frames in order."
+            )
+        else:
+            picture = sheet(
+                [[frames[0] for frames in view.values()] for view in views], list(views[0]), 8 // len(views[0])
+            )
+        save_picture(picture, target)
+    fields = {name: f"{str(field.dtype)[6:]} {list(field.shape)}" for name, field in loaded[0].items()}
+    return {"output": str(target), "batches": len(loaded), "fields": fields}
+
+
+def _views(batch: Tensors, row: int, encoder: Architecture) -> dict[str, list[np.ndarray]]:
+    """Titled ways to see one sample, each as a few frames."""
+    grid = grid_of(batch["pixels"], encoder)
+    slices = np.unique(np.linspace(0, grid[0] - 1, _MAX_FRAMES).astype(int)) if encoder.video else np.zeros(1, int)
+
+    def frames_of(pixels: torch.Tensor) -> list[np.ndarray]:
+        clip = pixels[row].byte().movedim(0, -1).reshape(-1, *pixels.shape[-2:], 3).numpy()
+        return list(clip[slices * (encoder.tubelet_size or 1)])
+
+    def maps_of(ids: np.ndarray) -> list[np.ndarray]:
+        flags = np.isin(np.arange(math.prod(grid)), ids).reshape(-1, *grid[-2:])
+        return [patch_map(flags[t], encoder.patch_size) for t in slices]
+
+    frames = frames_of(batch["pixels"])
+    views = {"input": frames}
+    if "mix_weight" in batch:
+        views["mixed"] = frames_of(mix_pixels(batch, torch.float32).round())
+    if "mask" in batch:
+        views["visible"] = list(map(showing_only, frames, maps_of(np.flatnonzero(batch["mask"][row].numpy() == 0))))
+    for m in itertools.takewhile(lambda m: f"context_{m}" in batch, itertools.count()):
+        context, targets = (
+            [ids[valid].numpy() for ids, valid in zip(batch[f"{kind}_{m}"][row], batch[f"{kind}_valid_{m}"][row])]
+            for kind in ("context", "target")
+        )
+        views[f"context {m}"] = list(map(showing_only, frames, maps_of(np.concatenate(context))))
+        tinted = frames
+        for ids, tint in zip(targets, itertools.cycle(_TINTS)):
+            tinted = [
+                np.where(where, (frame + tint) // 2, frame).astype(np.uint8)
+                for frame, where in zip(tinted, maps_of(ids))
+            ]
+        views[f"targets {m}"] = tinted
+    return views

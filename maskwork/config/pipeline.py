@@ -1,0 +1,46 @@
+"""What `--pipeline` means: blocks per device for the encoder, and then for the decoder over the same devices."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Sequence
+
+from maskwork.errors import UserError
+
+
+def even_pipeline(depths: Sequence[int], devices: int) -> list[int]:
+    """`depths` has the blocks of the encoder and, in pre-training, of the decoder."""
+    if devices > depths[0]:
+        raise UserError(
+            f"{devices} devices cannot share an encoder of {depths[0]} blocks. Use --ipus {depths[0]} or fewer."
+        )
+    return [depth // devices + (device < depth % devices) for depth in depths for device in range(devices)]
+
+
+def check_pipeline(pipeline: Sequence[int], depths: Sequence[int]) -> None:
+    devices, odd = divmod(len(pipeline), len(depths))
+    laps = [pipeline[lap * devices : (lap + 1) * devices] for lap in range(len(depths))]
+    if odd or [sum(lap) for lap in laps] != list(depths):
+        parts = " and then ".join(f"the {name}'s {depth}" for name, depth in zip(("encoder", "decoder"), depths))
+        fault = f"must share out {parts} blocks" + " over the same devices" * (len(depths) > 1)
+        devices = len(pipeline) if sum(pipeline) == depths[0] else devices
+    elif not pipeline[0] or not all(map(sum, zip(*laps))):
+        fault = "must start on the first device and leave no device without a block"
+    else:
+        return
+    works = even_pipeline(depths, max(1, min(devices, depths[0])))
+    raise UserError(f"pipeline {spell(pipeline)} {fault}. --pipeline {spell(works)} would work.")
+
+
+def block_devices(pipeline: Sequence[int], devices: int) -> list[int]:
+    """The device of each block, counting through the encoder and then the decoder."""
+    return [entry % devices for entry, blocks in enumerate(pipeline) for _ in range(blocks)]
+
+
+def stage_count(pipeline: Sequence[int], devices: int) -> int:
+    """One more than the number of times that the device changes along the model."""
+    return len(list(itertools.groupby(block_devices(pipeline, devices))))
+
+
+def spell(pipeline: Sequence[int]) -> str:
+    return " ".join(map(str, pipeline))

@@ -1,0 +1,96 @@
+"""The kinds of value that settings take, as people write them in YAML and on a command line."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING, Any, Dict, List, Optional, Tuple, Union
+
+import yaml
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
+
+if TYPE_CHECKING:
+    from typing import Annotated
+else:
+    from typing_extensions import Annotated
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        protected_namespaces=(),
+        defer_build=True,
+    )
+
+
+def setting(default: Any, description: str, **limits: Any) -> Any:
+    return Field(default=default, description=description, **limits)
+
+
+def _as_list(value: Any) -> Any:
+    """One value, or several in one string, stand for a list."""
+    if isinstance(value, str):
+        return re.findall(r"[^\s,\[\]()]+", value)
+    return list(value) if isinstance(value, (list, tuple)) else [value]
+
+
+def _as_size(value: Any) -> Any:
+    sides = _as_list(value.lower().replace("x", " ") if isinstance(value, str) else value)
+    return sides * 2 if len(sides) == 1 else sides
+
+
+def _ascending(pair: tuple[float, float]) -> tuple[float, float]:
+    if pair[0] > pair[1]:
+        raise ValueError("the smaller value comes first")
+    return pair
+
+
+def _from_yaml(value: Any) -> Any:
+    try:
+        return yaml.safe_load(value) if isinstance(value, str) else value
+    except yaml.YAMLError:
+        raise ValueError("this is not valid YAML") from None
+
+
+def _typed_values(value: Any) -> Any:
+    value = _from_yaml(value)
+    return {key: _from_yaml(item) for key, item in value.items()} if isinstance(value, dict) else value
+
+
+Listed = BeforeValidator(_as_list)
+Count = Annotated[int, Field(gt=0, lt=2**31)]
+Positive = Annotated[float, Field(gt=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+PositiveShare = Annotated[float, Field(gt=0, le=1)]
+Side = Annotated[int, Field(gt=0, le=8192)]
+Size = Annotated[Tuple[Side, Side], BeforeValidator(_as_size)]
+Range = Annotated[Tuple[Positive, Positive], Listed, AfterValidator(_ascending)]
+ShareRange = Annotated[Tuple[PositiveShare, PositiveShare], Listed, AfterValidator(_ascending)]
+SharePair = Annotated[Tuple[Share, Share], Listed]
+Counts = Annotated[List[Count], Listed]
+Blocks = Annotated[List[Annotated[int, Field(ge=0)]], Listed]
+Sizes = Annotated[List[Size], Listed]
+Shares = Annotated[List[PositiveShare], Listed]
+Positives = Annotated[List[Positive], Listed]
+Options = Annotated[Dict[str, Union[bool, int, float, str, List[str], Dict[str, str]]], BeforeValidator(_typed_values)]
+
+
+class MaskConfig(Settings):
+    """One kind of V-JEPA mask."""
+
+    spatial_scale: ShareRange = (0.2, 0.8)
+    aspect_ratio: Range = (0.3, 3.0)
+    temporal_scale: ShareRange = (1.0, 1.0)
+    num_blocks: PositiveInt = 1
+    max_temporal_keep: PositiveShare = 1.0
+    max_keep: Optional[PositiveInt] = None
+    full_complement: bool = False
+    pred_full_complement: bool = False
+    inv_block: bool = False
+    context_budget: Optional[PositiveInt] = None
+    target_budget: Optional[PositiveInt] = None
+
+
+MaskConfigs = Annotated[List[MaskConfig], BeforeValidator(_from_yaml)]

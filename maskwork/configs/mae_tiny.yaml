@@ -1,0 +1,16 @@
+task: pretrain
+method: mae
+model: vit_mini_patch8
+input_size: 64
+decoder_embed_dim: 64
+decoder_depth: 2
+decoder_num_heads: 2
+mask_ratio: 0.75
+norm_pix_loss: true
+precision: float32
+global_batch_size: 64
+epochs: 80
+warmup_epochs: 5
+blr: 8.0e-3
+generated_length: 384
+print_freq: 20

@@ -1,0 +1,160 @@
+"""What a back end does for the trainer, and what it is fed with."""
+
+from __future__ import annotations
+
+import time
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, Callable, Iterable, Iterator, Protocol, Sequence, TypeVar
+
+from torch import Tensor
+
+from maskwork.config.tasks import ExecutionConfig
+from maskwork.core.methods.base import Method, Tensors
+from maskwork.core.schedule import Rates
+from maskwork.errors import RunFailed, UserError
+from maskwork.geometry import Shape
+
+_T = TypeVar("_T")
+
+
+class PlannedStep(Protocol):
+    @property
+    def epoch(self) -> int: ...
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def progress(self) -> float: ...
+
+
+class BadFileCount(Protocol):
+    indices: set[int]
+
+    def add(self, indices: Iterable[int]) -> None: ...
+
+
+class TrainingFeed(Protocol):
+    """`maskwork.datasets.feeds` has the real one. It is picklable, and `collate` loads any run of tickets."""
+
+    steps: int
+    shapes: list[Shape]
+    fingerprint: str
+
+    @property
+    def bad_files(self) -> BadFileCount: ...
+    @property
+    def collate(self) -> Callable[[Sequence[Any]], Tensors]: ...
+    def step(self, number: int) -> PlannedStep: ...
+    def tickets(self, steps: Iterable[int], part: int = 0, parts: int = 1) -> Iterator[list[Any]]: ...
+    def example(self, shape: Shape) -> Tensors: ...
+
+
+class EvaluationFeed(Protocol):
+    def tickets(self, size: int, part: int = 0, parts: int = 1, pad: bool = False) -> list[list[int]]: ...
+    def collate(self, tickets: Sequence[int]) -> Tensors: ...
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Step numbers from `start` up to `stop`, without those that are skipped. Unlike a generator, it can be pickled."""
+
+    start: int
+    stop: int
+    skipped: frozenset[int] = frozenset()
+
+    def __iter__(self) -> Iterator[int]:
+        return (number for number in range(self.start, self.stop) if number not in self.skipped)
+
+
+class Group:
+    """The processes of a run. This class is the group of one."""
+
+    rank = 0
+    size = 1
+    local_rank = 0
+    local_size = 1
+    replicas: int | None = None  # over all processes, where the launcher decides it
+
+    @property
+    def is_writer(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: _T) -> list[_T]:
+        """Every process's value, in every process."""
+        return [value]
+
+    def on_writer(self, action: Callable[[], _T]) -> _T:
+        """Run `action` in the one process that writes. The others get its result, or its error."""
+        outcome: Any = None
+        try:
+            outcome = action() if self.is_writer else None
+        except (UserError, RunFailed, OSError) as error:
+            outcome = error
+        outcome = self.gather(outcome)[0]
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def close(self) -> None:
+        """Leave the group."""
+
+
+class Backend(ABC):
+    """Runs one method on one kind of hardware. In a group, every process makes the same calls in the same order."""
+
+    steps_per_call = 1
+    skips_bad_steps = True  # if not, a non-finite step has already spoilt the weights when it is reported
+    host_device = "cpu"  # where checks beside training may run
+
+    def __init__(self, method: Method, config: ExecutionConfig, group: Group) -> None:
+        """`config` is resolved. Training needs it to be a TrainConfig."""
+        self.method, self.config, self.group = method, config, group
+        self.compile_seconds = 0.0
+        self.wait_seconds = 0.0
+        self.bad_files: list[int] = []  # flagged by the loader, until the trainer takes them
+        self.gave_up_loading = False
+
+    @abstractmethod
+    def begin(self, feed: TrainingFeed, steps: Steps) -> None:
+        """Get ready to take these steps, in order."""
+
+    @abstractmethod
+    def step(self, rates: Rates) -> Tensor:
+        """Take the next `steps_per_call` steps. Their losses over the global batch may still be on the device."""
+
+    @abstractmethod
+    def end(self) -> None:
+        """Stop loading. Weights and state stay, and `begin` may be called again. Calling it twice is harmless."""
+
+    @abstractmethod
+    def weights(self) -> Tensors:
+        """A float32 copy on the host of the method's state dictionary."""
+
+    @abstractmethod
+    def state(self) -> Tensors:
+        """Whatever else a checkpoint needs in order to continue exactly."""
+
+    @abstractmethod
+    def restore(self, weights: Tensors, state: Tensors) -> None:
+        """Go back to what `weights` and `state` once returned. `begin` follows."""
+
+    @abstractmethod
+    def predict(self, feed: EvaluationFeed) -> list[Tensors]:
+        """For each of this process's batches, a classifier's logits as `output`, with `index`, `valid` and `bad`."""
+
+    def compile_all(self, feed: TrainingFeed, validation: EvaluationFeed | None) -> dict[str, Any]:
+        """Compile every graph of the run and execute none, where that is a step of its own. Returns a summary."""
+        raise UserError("--compile_only is for IPUs. Add --device ipu, or leave it out.")
+
+    def close(self) -> None:
+        """Give up the hardware."""
+        self.end()
+
+    def next_batch(self, batches: Iterator[Tensors]) -> Tensors:
+        """Take a batch from the loader, noting the wait and any files that it could not read."""
+        started = time.perf_counter()
+        batch = next(batches)
+        self.wait_seconds += time.perf_counter() - started
+        self.bad_files += [index for index in batch["bad"].tolist() if index >= 0]
+        self.gave_up_loading |= int(batch["index"].min()) < 0
+        return batch

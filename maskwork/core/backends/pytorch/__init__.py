@@ -1,0 +1,1 @@
+"""The back end for CPUs and CUDA devices, in one process or many."""

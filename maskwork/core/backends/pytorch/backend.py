@@ -1,0 +1,110 @@
+"""Training and prediction with plain PyTorch."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from typing import Any, ContextManager, Iterator
+
+import torch
+from torch import Tensor
+
+from maskwork.config.layout import DEFAULT_BATCH
+from maskwork.config.tasks import ExecutionConfig, TrainConfig
+from maskwork.core.backends.base import Backend, EvaluationFeed, Group, Steps, TrainingFeed
+from maskwork.core.backends.loading import load_batches
+from maskwork.core.backends.pytorch.optimiser import Optimiser
+from maskwork.core.backends.pytorch.runners import Pipeline, WholeModel
+from maskwork.core.backends.pytorch.tuning import tune
+from maskwork.core.methods.base import Method, Tensors
+from maskwork.core.schedule import Rates
+
+
+class PyTorchBackend(Backend):
+    def __init__(self, method: Method, config: ExecutionConfig, group: Group) -> None:
+        super().__init__(method, config, group)
+        self.host_device = config.device
+        self._cuda = config.device == "cuda"
+        self._device = torch.device("cuda", torch.cuda.current_device()) if self._cuda else torch.device("cpu")
+        self._copies = torch.cuda.Stream() if self._cuda else None
+        self._batches: Iterator[Tensors] = iter(())
+        tune(method.to(self._device), config)
+
+    @functools.cached_property
+    def _runner(self) -> WholeModel | Pipeline:
+        if isinstance(self.config.pipeline, list):
+            return Pipeline(self.method, self.group, self._autocast, self.config.pipeline, self.config.ipus or 1)
+        return WholeModel(self.method, self.group, self._autocast)
+
+    @functools.cached_property
+    def _optimiser(self) -> Optimiser:
+        assert isinstance(self.config, TrainConfig)
+        return Optimiser(self.method, self.config, self._device, self._runner.owns, self._runner.stages)
+
+    def begin(self, feed: TrainingFeed, steps: Steps) -> None:
+        config = self.config
+        assert isinstance(config, TrainConfig) and config.replica and config.gradient_accumulation_count
+        self.method.train()
+        if config.synthetic_data:
+            resident = {shape: self._to_device(feed.example(shape)) for shape in feed.shapes}
+            count = config.gradient_accumulation_count
+            self._batches = (resident[feed.step(number).shape] for number in steps for _ in range(count))
+        else:
+            tickets = feed.tickets(steps, self._runner.replica, config.replica)
+            loaded = load_batches(tickets, feed.collate, config.num_workers or 0, self._cuda)
+            self._batches = (self._to_device(self.next_batch(loaded)) for _ in itertools.count())
+
+    def step(self, rates: Rates) -> Tensor:
+        count = self.config.gradient_accumulation_count or 1
+        loss = self._runner.backward(self._batches, count, self._optimiser.loss_scale)
+        return self._optimiser.step(loss, rates)[None]
+
+    def end(self) -> None:
+        self._batches = iter(())
+
+    def weights(self) -> Tensors:
+        self._runner.share_weights()
+        return {name: tensor.to("cpu", copy=True) for name, tensor in self.method.state_dict().items()}
+
+    def state(self) -> Tensors:
+        if self._runner.stages is None:
+            return self._optimiser.state()
+        parts = self.group.gather(self._optimiser.state() if self._runner.replica == 0 else {})
+        return {name: tensor for part in parts for name, tensor in part.items()}
+
+    def restore(self, weights: Tensors, state: Tensors) -> None:
+        self.method.load_state_dict(weights)
+        self._optimiser.restore(state)
+
+    def predict(self, feed: EvaluationFeed) -> list[Tensors]:
+        if self.config.pipeline:  # without gradients the whole model fits, so every process takes its own samples
+            self._runner.share_weights()
+        size = self.config.batch_size or DEFAULT_BATCH
+        tickets = feed.tickets(size, self.group.rank, self.group.size, pad=self.config.compile)
+        was_training, results = self.method.training, []
+        self.method.eval()
+        for batch in load_batches(tickets, feed.collate, min(self.config.num_workers or 0, len(tickets)), self._cuda):
+            with torch.no_grad(), self._autocast():
+                output = self.method(self._to_device(batch))
+            results.append({"output": output, **{name: batch[name].clone() for name in ("index", "valid", "bad")}})
+        self.method.train(was_training)
+        return [{name: tensor.cpu() for name, tensor in result.items()} for result in results]
+
+    def _autocast(self) -> ContextManager[Any]:
+        if self.config.precision == "float32":
+            return contextlib.nullcontext()
+        return torch.autocast(self._device.type, getattr(torch, self.config.precision))
+
+    def _to_device(self, batch: Tensors) -> Tensors:
+        """The host runs ahead of a GPU, so a copy on a stream of its own overlaps the work that is already queued."""
+        wanted = {name: batch[name] for name in self.method.inputs(batch)}
+        if self._copies is None:
+            return wanted
+        with torch.cuda.stream(self._copies):
+            moved = {name: tensor.to(self._device, non_blocking=True) for name, tensor in wanted.items()}
+        computing = torch.cuda.current_stream()
+        computing.wait_stream(self._copies)
+        for tensor in moved.values():
+            tensor.record_stream(computing)
+        return moved

@@ -1,0 +1,42 @@
+"""What this torch and this hardware can do."""
+
+from __future__ import annotations
+
+import re
+
+import torch
+
+from maskwork.config.tasks import ExecutionConfig
+from maskwork.errors import Problems
+
+TORCH_VERSION = tuple(int(part) for part in re.findall(r"\d+", torch.__version__)[:2])
+HAS_FUSED_CPU_OPTIMISER = TORCH_VERSION >= (2, 4)
+HAS_HALF_ON_CPU = TORCH_VERSION >= (2, 3)
+HAS_COMPILE = TORCH_VERSION >= (2, 5)
+HAS_PIPELINING = TORCH_VERSION >= (2, 7)
+
+
+def native_precision(device: str) -> str:
+    """Emulated bfloat16 is slower than float32, so it takes a look at the hardware."""
+    if device == "cuda":
+        major = torch.cuda.get_device_capability()[0]
+        return "bfloat16" if major >= 8 else "float16" if major == 7 else "float32"
+    try:
+        with open("/proc/cpuinfo") as cpuinfo:
+            native = re.search(r"\b(avx512_bf16|amx_bf16)\b", cpuinfo.read(2**14))
+    except OSError:
+        native = None
+    return "bfloat16" if native and HAS_HALF_ON_CPU else "float32"
+
+
+def check_capabilities(config: ExecutionConfig, problems: Problems) -> None:
+    needs = [
+        (config.device == "cpu" and config.precision != "float32", HAS_HALF_ON_CPU, f"{config.precision} on a CPU", 3),
+        (config.compile, HAS_COMPILE, "--compile", 5),
+        (config.pipeline is not None, HAS_PIPELINING, "--pipeline off the IPU", 7),
+    ]
+    for wanted, available, what, minor in needs:
+        if wanted and not available:
+            problems.add(
+                f"{what} needs torch 2.{minor} or later, and this is {torch.__version__}. Upgrade, or do without."
+            )

@@ -1,0 +1,38 @@
+"""Speed and memory options, applied to a plain method from outside. None of them changes what it computes."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor
+
+from maskwork.config.tasks import ExecutionConfig
+from maskwork.core.methods.base import Method
+from maskwork.core.models.blocks import Block
+from maskwork.core.models.forms import SelectByMatmul, fused_attention, matmul_attention, select_by_gather
+
+_SHORT_SEQUENCE = 48  # on a CPU, plain products beat the fused kernel up to about this many keys
+_MAX_GRAPHS = 1024  # all blocks share one function, which gets a graph for each stack, shape and mode
+
+
+def _attention_by_length(query: Tensor, key: Tensor, value: Tensor, key_bias: Tensor | None) -> Tensor:
+    return (matmul_attention if key.shape[2] <= _SHORT_SEQUENCE else fused_attention)(query, key, value, key_bias)
+
+
+def tune(method: Method, config: ExecutionConfig) -> None:
+    best = _attention_by_length if config.device == "cpu" else fused_attention
+    attend = {"auto": best, "fused": fused_attention, "matmul": matmul_attention}[config.attention]
+    select = SelectByMatmul(getattr(torch, config.precision)) if config.masking == "matmul" else select_by_gather
+    method.use_forms(select, attend)
+    if config.compile:
+        torch._dynamo.config.cache_size_limit = torch._dynamo.config.accumulated_cache_size_limit = _MAX_GRAPHS
+    for block in method.modules():
+        if isinstance(block, Block):
+            forward = torch.compile(block.forward, dynamic=False, fullgraph=True) if config.compile else block.forward
+            if config.activation_checkpointing and block.norm1.weight.requires_grad:
+                recompute = torch.utils.checkpoint.checkpoint
+                forward = functools.partial(recompute, forward, use_reentrant=False, preserve_rng_state=False)
+            if config.compile or config.activation_checkpointing:
+                block.forward = forward  # type: ignore[method-assign]

@@ -1,0 +1,44 @@
+"""Showing a run's progress: a bar on a terminal, and plain lines anywhere else."""
+
+from __future__ import annotations
+
+import datetime
+import sys
+import time
+from typing import Any, Mapping
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+
+class Display:
+    def __init__(self, first_step: int, steps: int, unit: str) -> None:
+        self._steps, self._unit = steps, unit
+        self._origin: tuple[int, float] | None = None  # the first report: what precedes it is start-up
+        self._bar: Progress | None = None
+        if sys.stdout.isatty():
+            columns = BarColumn(bar_width=None), TextColumn("{task.description}", markup=False)
+            self._bar = Progress(*columns, console=Console(file=sys.stdout), expand=True, refresh_per_second=2)
+            self._task = self._bar.add_task("starting", total=steps, completed=first_step)
+
+    def __enter__(self) -> Display:
+        if self._bar:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._bar:
+            self._bar.stop()
+
+    def show(self, record: Mapping[str, Any]) -> None:
+        step, now = record["step"], time.monotonic()
+        self._origin = self._origin or (step, now)
+        done, seconds = step - self._origin[0], now - self._origin[1]
+        left = datetime.timedelta(seconds=round(seconds / done * (self._steps - step))) if done > 0 else "?"
+        loss = "-" if record["loss"] is None else f"{record['loss']:.4f}"
+        speed = f"{record['samples_per_s']:.{0 if record['samples_per_s'] >= 100 else 1}f} {self._unit}/s"
+        text = f"loss {loss}  lr {record['lr']:.1e}  {speed}  wait {record['data_wait']:.0%}  {left} left"
+        if self._bar:
+            self._bar.update(self._task, completed=step, description=f"{step}/{self._steps}  {text}")
+        else:
+            print(f"step {step}/{self._steps}  epoch {record['epoch']}  {text}", flush=True)

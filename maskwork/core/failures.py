@@ -1,0 +1,30 @@
+"""Plain words for the ways in which a sound run dies."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Iterator
+
+from maskwork.errors import RunFailed
+
+
+@contextlib.contextmanager
+def explaining_failures() -> Iterator[None]:
+    """torch reports a dead worker or rank as a bare RuntimeError, from wherever the trainer happened to be."""
+    again = "Run the same command with --resume to continue from the last checkpoint."
+    try:
+        yield
+    except (RunFailed, NotImplementedError):
+        raise
+    except RuntimeError as error:
+        text = str(error)
+        first_line = text.strip().splitlines()[0] if text.strip() else ""
+        if "DataLoader worker" in text and ("killed by signal" in text or "exited unexpectedly" in text):
+            cure = "If memory or /dev/shm ran out, lower --num_workers."
+            raise RunFailed(f"A loader worker died ({first_line}). {cure} {again}") from None
+        if any(sign in text for sign in ("gloo/", "Connection closed by peer", "Connection reset by peer", "NCCL")):
+            raise RunFailed(f"Another process of this run died or stopped answering ({first_line}). {again}") from None
+        if "out of memory" in text or "can't allocate memory" in text:
+            cure = "Lower --batch_size, which leaves the result as it is, or add --activation_checkpointing."
+            raise RunFailed(f"Memory ran out ({first_line}). {cure}") from None
+        raise

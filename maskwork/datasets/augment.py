@@ -1,0 +1,95 @@
+"""Fine-tuning's changes to one sample's pixels, all in uint8: RandAugment, colour jitter and erasing."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import random
+from typing import Callable, Iterator, Sequence
+
+import numpy as np
+from PIL import Image, ImageEnhance
+
+from maskwork.config.tasks import AugmentSettings
+from maskwork.datasets.draws import Draws
+from maskwork.errors import UserError
+
+_ERASED_AREA = (0.02, 1 / 3)
+_ERASED_ASPECT = 0.3
+
+
+@contextlib.contextmanager
+def _global_seed(seed: int) -> Iterator[None]:
+    """timm draws from Python's and NumPy's global generators, so they are seeded for it and then put back."""
+    states = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+
+
+@functools.lru_cache(maxsize=None)
+def _policy(name: str, side: int, fill: tuple[int, ...]) -> Callable[[Image.Image], Image.Image]:
+    from timm.data import auto_augment
+
+    options = {"translate_const": int(side * 0.45), "img_mean": fill, "interpolation": Image.Resampling.BICUBIC}
+    try:
+        if name.startswith("rand"):
+            return auto_augment.rand_augment_transform(name, options)
+        if name.startswith("augmix"):
+            return auto_augment.augment_and_mix_transform(name, {**options, "translate_pct": 0.3})
+        return auto_augment.auto_augment_transform(name, options)
+    except (AssertionError, ValueError):
+        raise UserError(f"aa cannot be {name!r}: give a policy such as rand-m9-mstd0.5-inc1, or none.") from None
+
+
+class Augment:
+    """The frames of a clip all get the same changes."""
+
+    def __init__(self, settings: AugmentSettings, mean: Sequence[float], std: Sequence[float]) -> None:
+        self._settings = settings
+        self._mean, self._std = (255 * np.array(values, np.float32) for values in (mean, std))
+        self._fill = tuple(round(255 * value) for value in mean)
+        if settings.aa:
+            _policy(settings.aa, 224, self._fill)
+
+    def __call__(self, pixels: np.ndarray, draws: Draws) -> np.ndarray:
+        """`[(T,) H, W, 3]`; `draws` has one row."""
+        settings, generator = self._settings, draws.generator()
+        if settings.aa or settings.color_jitter:
+            seed = int(generator.integers(2**63))
+            frames = [self._distort(frame, seed) for frame in pixels.reshape(-1, *pixels.shape[-3:])]
+            pixels = np.stack(frames).reshape(pixels.shape)
+        if generator.random() < settings.reprob:
+            pixels = pixels.copy()
+            for _ in range(settings.recount):
+                self._erase(pixels, generator)
+        return pixels
+
+    def _distort(self, frame: np.ndarray, seed: int) -> np.ndarray:
+        image, jitter = Image.fromarray(frame), self._settings.color_jitter
+        with _global_seed(seed):
+            if self._settings.aa:
+                image = _policy(self._settings.aa, min(image.size), self._fill)(image)
+            if jitter:
+                for enhancer in random.sample([ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color], 3):
+                    image = enhancer(image).enhance(random.uniform(1 - jitter, 1 + jitter))
+        return np.asarray(image)
+
+    def _erase(self, pixels: np.ndarray, generator: np.random.Generator) -> None:
+        height, width = pixels.shape[-3:-1]
+        for _ in range(10):
+            area = generator.uniform(*_ERASED_AREA) * height * width / self._settings.recount
+            aspect = _ERASED_ASPECT ** generator.uniform(-1, 1)
+            h, w = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+            if h < height and w < width:
+                top, left = generator.integers(height - h + 1), generator.integers(width - w + 1)
+                region = pixels[..., top : top + h, left : left + w, :]
+                mode = self._settings.remode
+                noise = generator.standard_normal(region.shape if mode == "pixel" else 3, np.float32) * (mode != "const")
+                region[...] = (self._mean + self._std * noise).round().clip(0, 255)
+                return

@@ -1,0 +1,1 @@
+"""Masks, drawn on the host with fixed shapes."""
