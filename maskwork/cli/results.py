@@ -73,6 +73,48 @@ def _predictions(result: Result) -> Iterator[str]:
         yield f"{found['path']}: " + ", ".join(f"{name} {p:.1%}" for name, p in found["probabilities"].items())
 
 
+def _plan(result: Result) -> Iterator[str]:
+    unit = "IPU" if result["ipus"] else "device"
+    where = f"{result['ipus']} IPU{'s' * (result['ipus'] > 1)}" if result["ipus"] else result["device"]
+    pipeline = f", with --pipeline {' '.join(map(str, result['pipeline']))}" if result["pipeline"] else ""
+    yield f"{result['parameters']:,} parameters in {result['precision']} on {where}{pipeline}."
+    steps = f" The run has {result['steps']:,} steps." if result["steps"] else ""
+    yield (
+        f"Global batch {result['global_batch_size']:,} ({result['batch_size']} x "
+        f"{result['gradient_accumulation_count']} accumulated x {result['replica']} replicas), at a peak rate of "
+        f"{result['lr']:.3g}.{steps}\n"
+    )
+    stages = [(n, s["device"], s["segments"][0], s["segments"][-1]) for n, s in enumerate(result["stages"])]
+    yield from table(["stage", unit, "from", "to"], stages)
+    yield ""
+    loads = [
+        (
+            d["device"],
+            f"{d['parameters']:,}",
+            _percent(d["arithmetic_share"]),
+            *_mib(*d["memory"].values(), d["memory_bytes"]),
+        )
+        for d in result["devices"]
+    ]
+    yield from table([unit, "parameters", "arithmetic", *result["devices"][0]["memory"], "total MiB"], loads)
+    has = f" An IPU has {result['ipu_memory_bytes'] / 2**20:.0f} MiB." if result["ipus"] else ""
+    yield f"{result['memory_method']}{has}\n"
+    graphs = [(g["use"], g["shape"], g["batch_size"], g["global_batch_size"] or "-") for g in result["graphs"]]
+    yield from table(["graph to compile" if result["ipus"] else "use", "shape", "micro-batch", "global batch"], graphs)
+
+
+def _mib(*sizes: int) -> list[str]:
+    return [f"{size / 2**20:,.1f}" for size in sizes]
+
+
+def _doctor(result: Result) -> Iterator[str]:
+    yield f"Python {result['python']}, torch {result['torch']}. --device auto takes {result['device']}."
+    for name, check in result["checks"].items():
+        yield f"{'ok' if check['ok'] else '--'}  {name}: {check['found']}"
+        if check["advice"]:
+            yield f"    {check['advice']}"
+
+
 def _plain(result: Result, indent: str = "") -> Iterator[str]:
     for name, value in result.items():
         if isinstance(value, dict):
@@ -90,6 +132,8 @@ _WORDING: dict[str, Callable[[Result], Iterator[str]]] = {
     "evaluate": _evaluation,
     "probe": _probe,
     "predict": _predictions,
+    "plan": _plan,
+    "doctor": _doctor,
 }
 
 

@@ -8,6 +8,7 @@ from typing import Any, Mapping
 
 import numpy as np
 
+from maskwork.commands.costing import balance
 from maskwork.commands.data import open_data
 from maskwork.commands.specs import settings_of, spec_of, untrained_method
 from maskwork.config import layout
@@ -77,6 +78,7 @@ def prepare_job(
     known = len(problems.messages)
     check_geometry(config, problems)
     sound_geometry = len(problems.messages) == known
+    chose_pipeline = isinstance(config.pipeline, list)
     config = _lay_out(config, machine, problems)
     if needs_hardware and not config.on_ipu:
         check_capabilities(config, problems)
@@ -99,6 +101,8 @@ def prepare_job(
 
     assert splits is not None
     spec = spec_of(config, splits.train.classes, start.spec if start else None)
+    if config.pipeline and not chose_pipeline:
+        config = balance(config, spec)
     feed = TrainingFeed(config, splits.train, spec.encoder.mean, spec.encoder.std)
     mention_unused(config)
     return Job(config, spec, start, splits, feed, group)

@@ -17,6 +17,31 @@ def even_pipeline(depths: Sequence[int], devices: int) -> list[int]:
     return [depth // devices + (device < depth % devices) for depth in depths for device in range(devices)]
 
 
+def balanced_pipeline(pipeline: Sequence[int], devices: int, loads: Sequence[int]) -> list[int]:
+    """Move one block at a time while that relieves the busiest devices. `loads` has the cost of each block.
+
+    No stage is emptied, so the number of stages stays as it is, and with it the least accumulation.
+    """
+
+    def busiest_first(candidate: Sequence[int]) -> list[int]:
+        totals = [0] * devices
+        for device, load in zip(block_devices(candidate, devices), loads):
+            totals[device] += load
+        return sorted(totals, reverse=True)
+
+    best, entries = list(pipeline), range(len(pipeline))
+    while True:
+        moves = [
+            [blocks - (entry == giver) + (entry == taker) for entry, blocks in enumerate(best)]
+            for giver, taker in itertools.permutations(entries, 2)
+            if giver // devices == taker // devices and best[giver] > 1
+        ]
+        better = min([best, *moves], key=busiest_first)
+        if better is best:
+            return best
+        best = better
+
+
 def check_pipeline(pipeline: Sequence[int], depths: Sequence[int]) -> None:
     devices, odd = divmod(len(pipeline), len(depths))
     laps = [pipeline[lap * devices : (lap + 1) * devices] for lap in range(len(depths))]

@@ -1,0 +1,92 @@
+"""`plan`: how a run would be laid out, found without an SDK, hardware or data."""
+
+from __future__ import annotations
+
+import logging
+import os
+from pathlib import Path
+from typing import Any, Mapping, Sequence
+
+from maskwork.commands.costing import cost_job
+from maskwork.commands.job import Job, prepare_job
+from maskwork.commands.specs import input_of
+from maskwork.config.layout import least_accumulation
+from maskwork.config.loading import load_config
+from maskwork.config.tasks import Config
+from maskwork.core.backends.ipu import memory
+from maskwork.core.backends.ipu.placement import Stage, reserved_ipus, stages_of
+from maskwork.core.costs import Cost
+from maskwork.errors import Problems
+
+log = logging.getLogger(__name__)
+
+_ROOMY = 0.7  # of an IPU's memory; above it little is left for all that the estimate leaves out
+
+
+def plan(config: str | Path | None = None, **settings: Any) -> dict[str, Any]:
+    """The stages, the load of each IPU, the graphs, the batch and the rate. `settings` are the flags of the task.
+
+    With `--device auto` the plan is for IPUs. The data is looked at only if it is there, to count the steps.
+    """
+    job = _job(config, settings)
+    resolved, (method, costs) = job.config, cost_job(job.config, job.spec)
+    stages = stages_of(method, resolved)
+    devices = [_device(number, stages, costs, resolved) for number in range(resolved.ipus or 1)]
+    capacity = memory.capacity(resolved) if resolved.on_ipu else None
+    fullest = max(devices, key=lambda device: device["memory_bytes"])
+    if capacity and fullest["memory_bytes"] > _ROOMY * capacity:
+        log.warning(
+            f"IPU {fullest['device']} would be {fullest['memory_bytes'] / capacity:.0%} full before code and scratch "
+            "space. Lower --batch_size, add --rts or --optimizer_offchip, or add IPUs with --pipeline auto --ipus N."
+        )
+    shown = ("task", "device", "precision", "pipeline", "batch_size", "gradient_accumulation_count", "replica", "lr")
+    return {
+        **{name: getattr(resolved, name) for name in (*shown, "global_batch_size")},
+        "least_accumulation": least_accumulation(resolved),
+        "steps": job.feed.steps if resolved.data_path else None,
+        "parameters": sum(cost.trained for cost in costs.values()),
+        "ipus": reserved_ipus(resolved, resolved.replica) if resolved.on_ipu else 0,
+        "stages": [{"device": stage.ipu, "segments": [s.name for s in stage.segments]} for stage in stages],
+        "devices": devices,
+        "ipu_memory_bytes": capacity,
+        "memory_method": memory.HOW,
+        "graphs": _graphs(job),
+    }
+
+
+def _job(source: str | Path | None, settings: Mapping[str, Any]) -> Job:
+    problems = Problems()
+    config = load_config(None, source, settings, problems)
+    update: dict[str, Any] = {"device": "ipu"} if config.device == "auto" else {}
+    has_data = bool(config.data_path and os.path.exists(os.path.expanduser(config.data_path)))
+    if not has_data:
+        if config.data_path:
+            log.info("%s is not here, so the plan is made without it.", config.data_path)
+        update.update(data_path=None, generated_data=True, memory_cache=False)
+    return prepare_job(config.model_copy(update=update), settings, problems, needs_hardware=False, cycle=not has_data)
+
+
+def _device(number: int, stages: Sequence[Stage], costs: Mapping[str, Cost], config: Config) -> dict[str, Any]:
+    own = [costs[segment.name] for stage in stages if stage.ipu == number for segment in stage.segments]
+    parts = memory.estimate(number, stages, costs, config)
+    return {
+        "device": number,
+        "parameters": sum(cost.trained for cost in own),
+        "arithmetic_share": sum(cost.flops for cost in own) / sum(cost.flops for cost in costs.values()),
+        "memory_bytes": sum(parts),
+        "memory": parts._asdict(),
+    }
+
+
+def _graphs(job: Job) -> list[dict[str, Any]]:
+    config = job.config
+    assert config.replica and config.gradient_accumulation_count
+    pieces = config.replica * config.gradient_accumulation_count
+    graphs = [
+        {"use": "training", "shape": str(shape), "batch_size": shape.batch // pieces, "global_batch_size": shape.batch}
+        for shape in job.feed.shapes
+    ]
+    if config.task == "finetune" and not config.synthetic_data:
+        shape = str(input_of(job.spec.encoder)[0])
+        graphs.append({"use": "validation", "shape": shape, "batch_size": config.batch_size, "global_batch_size": None})
+    return graphs

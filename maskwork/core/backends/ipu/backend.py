@@ -1,0 +1,173 @@
+"""Training and prediction on IPUs.
+
+`method` stays on the host in float32, and is brought up to date only when it is needed. Each shape has an executable,
+and so has validation. One at a time holds the IPUs; the others stay compiled.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from typing import Any, Generator
+
+import torch
+from torch import Tensor
+
+from maskwork.config.tasks import ExecutionConfig, TrainConfig
+from maskwork.core.backends.base import Backend, EvaluationFeed, Group, Steps, TrainingFeed
+from maskwork.core.backends.ipu.checks import check_ipus, mention_limits
+from maskwork.core.backends.ipu.executables import DeviceState, InferenceExecutable, TrainingExecutable
+from maskwork.core.backends.ipu.loader import Packed, load_calls, micro_batches_per_call, stretches
+from maskwork.core.backends.ipu.options import executable_cache
+from maskwork.core.backends.ipu.teacher import TeacherAverage
+from maskwork.core.backends.loading import load_batches
+from maskwork.core.methods.base import Method, Tensors
+from maskwork.core.schedule import Rates
+from maskwork.core.weights import with_prefix
+from maskwork.geometry import Shape
+
+_OPTIMISER = "popart/"
+_SAMPLE_FIELDS = ("index", "valid", "bad")
+
+
+class IpuBackend(Backend):
+    skips_bad_steps = False
+
+    def __init__(self, method: Method, config: ExecutionConfig, group: Group) -> None:
+        super().__init__(method, config, group)
+        check_ipus(config, group)
+        mention_limits(method, config)
+        self.steps_per_call = config.device_iterations
+        self._teacher = TeacherAverage(method, config.ema_every)
+        self._trainers: dict[Shape, TrainingExecutable] = {}
+        self._validator: InferenceExecutable | None = None
+        self._active: TrainingExecutable | None = None  # holds the IPUs, and the newest weights and state
+        self._parked = DeviceState({})  # the newest state while none does
+        self._calls: Generator[tuple[TrainingExecutable, Tensors], None, None] | None = None
+
+    @property
+    def _training(self) -> TrainConfig:
+        assert isinstance(self.config, TrainConfig)
+        return self.config
+
+    def begin(self, feed: TrainingFeed, steps: Steps) -> None:
+        self.method.train()
+        self._calls = self._each_call(feed, steps)
+
+    def step(self, rates: Rates) -> Tensor:
+        assert self._calls is not None
+        trainer, inputs = next(self._calls)
+        self._activate(trainer, inputs)
+        losses = trainer.step(inputs, rates).reshape(self.steps_per_call, -1).mean(1)
+        self._teacher.count(self.steps_per_call, rates.momentum)
+        if self._teacher.is_due:
+            trainer.fetch_weights(self.method)
+            self._teacher.update()
+            trainer.send_weights(self.method)
+        return torch.stack(self.group.gather(losses)).mean(0)
+
+    def end(self) -> None:
+        if self._calls is not None:
+            self._calls.close()
+
+    def weights(self) -> Tensors:
+        if self._active:
+            self._active.fetch_weights(self.method)
+        return {name: tensor.clone() for name, tensor in self.method.state_dict().items()}
+
+    def state(self) -> Tensors:
+        device = self._active.fetch_state() if self._active else self._parked
+        optimiser = {_OPTIMISER + name: tensor for name, tensor in device.optimiser.items()}
+        random = {self._random_name(rank): own for rank, own in enumerate(self.group.gather(device.random))}
+        return {**optimiser, **{name: own for name, own in random.items() if own is not None}, **self._teacher.state()}
+
+    def restore(self, weights: Tensors, state: Tensors) -> None:
+        self._park()
+        self.method.load_state_dict(weights)
+        self._teacher.restore(state)
+        self._parked = DeviceState(with_prefix(state, _OPTIMISER), state.get(self._random_name(self.group.rank)))
+        if not self._parked.optimiser:  # only a new executable has the state from before the first step
+            self._destroy_trainers()
+
+    def predict(self, feed: EvaluationFeed) -> list[Tensors]:
+        self._park()
+        validator = self._validator = self._validator or InferenceExecutable(self.method, self.config, self.group)
+        tickets = feed.tickets(validator.samples, self.group.rank, self.group.size, pad=True)
+        collate = Packed(feed.collate, ["pixels", *_SAMPLE_FIELDS])
+        results: list[Tensors] = []
+        for batch in load_batches(tickets, collate, min(self.config.num_workers or 0, len(tickets))):
+            inputs = {"pixels": batch["pixels"]}
+            if not results:
+                self.compile_seconds += validator.compile(inputs)
+                validator.send_weights(self.method)
+            output = validator.run(inputs)
+            results.append({"output": output.clone(), **{name: batch[name].clone() for name in _SAMPLE_FIELDS}})
+        validator.release()
+        return results
+
+    def compile_all(self, feed: TrainingFeed, validation: EvaluationFeed | None) -> dict[str, Any]:
+        seconds = {}
+        for shape in feed.shapes:
+            trainer = TrainingExecutable(self.method, self._training, self.group, shape)
+            seconds[trainer.name] = trainer.compile(self._example_call(feed, shape))
+            trainer.destroy()
+        if validation is not None:
+            validator = self._validator = InferenceExecutable(self.method, self.config, self.group)
+            padding = Packed(validation.collate, ["pixels"])([-1] * validator.samples)
+            seconds[validator.name] = validator.compile(padding)
+        self.compile_seconds += sum(seconds.values())
+        cache = executable_cache(self.config)
+        return {"graphs": seconds, "compile_seconds": self.compile_seconds, "cache": str(cache) if cache else None}
+
+    def close(self) -> None:
+        self.end()
+        self._destroy_trainers()
+        if self._validator:
+            self._validator.destroy()
+
+    def _each_call(self, feed: TrainingFeed, steps: Steps) -> Generator[tuple[TrainingExecutable, Tensors], None, None]:
+        """Each stretch of one shape has its own loader, since the first batch fixes the size of a loader's buffers."""
+        for shape, stretch in stretches(feed, steps):
+            if shape not in self._trainers:
+                self._trainers[shape] = TrainingExecutable(self.method, self._training, self.group, shape)
+            trainer, calls = self._trainers[shape], itertools.islice(stretch, 0, None, self.steps_per_call)
+            if self._training.synthetic_data:  # PopTorch wants arguments, though it reads none
+                inputs = self._example_call(feed, shape)
+                yield from ((trainer, inputs) for _ in calls)
+                continue
+            names = self.method.inputs(feed.example(shape))
+            loaded = load_calls(feed, stretch, shape, names, trainer.options, self._training, self.group)
+            with contextlib.closing(loaded):
+                for _ in calls:
+                    batch = self.next_batch(loaded)
+                    yield trainer, {name: batch[name] for name in names}
+
+    def _example_call(self, feed: TrainingFeed, shape: Shape) -> Tensors:
+        batch, count = feed.example(shape), micro_batches_per_call(self._training, self.group)
+        return {name: torch.cat([batch[name].contiguous()] * count) for name in self.method.inputs(batch)}
+
+    def _activate(self, trainer: TrainingExecutable, inputs: Tensors) -> None:
+        if trainer is not self._active:
+            self._park()
+            self.compile_seconds += trainer.compile(inputs)
+            trainer.send_weights(self.method)
+            trainer.send_state(self._parked)
+            self._active, self._parked = trainer, DeviceState({})
+
+    def _park(self) -> None:
+        """Bring everything to the host, and free the IPUs."""
+        if self._active:
+            self._active.fetch_weights(self.method)
+            self._parked = self._active.fetch_state()
+            self._active.release()
+            self._active = None
+
+    def _destroy_trainers(self) -> None:
+        for trainer in self._trainers.values():
+            trainer.destroy()
+        self._trainers, self._active = {}, None
+
+    def _random_name(self, rank: int) -> str:
+        """Every tile has a generator, so on another set of IPUs the state does not fit, and the seed starts again."""
+        config = self.config
+        return f"random/{config.device}-{config.ipus}x{config.replica}/{rank}-of-{self.group.size}"

@@ -1,0 +1,118 @@
+"""poptorch.DataLoader over tickets. The tickets decide everything, so its three modes give the same batches."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from typing import Any, Callable, Generator, Iterator, Sequence
+
+import poptorch
+import torch
+
+from maskwork.config.tasks import TrainConfig
+from maskwork.core.backends.base import Group, Steps, TrainingFeed
+from maskwork.core.backends.loading import Tickets, outlive_interrupts
+from maskwork.core.methods.base import Tensors
+from maskwork.errors import RunFailed
+from maskwork.geometry import Shape
+
+
+class Packed:
+    """A collate function that keeps only `fields`, and makes them contiguous while still in the worker."""
+
+    def __init__(self, collate: Callable[[Sequence[Any]], Tensors], fields: Sequence[str]) -> None:
+        self._collate, self._fields = collate, fields
+
+    def __call__(self, tickets: Sequence[Any]) -> Tensors:
+        batch = self._collate(tickets)
+        return {name: batch[name].contiguous() for name in self._fields}
+
+
+class _Share(Tickets):
+    """One instance's tickets, as both data set and sampler. It knows its place, since no message could reach it."""
+
+    def __init__(self, feed: TrainingFeed, steps: Steps, per_call: int, group: Group) -> None:
+        self._feed, self._steps, self._per_call = feed, steps, per_call
+        self._part, self._parts, self._trainer = group.rank, group.size, os.getpid()
+
+    def __len__(self) -> int:
+        """PopTorch only looks for a remainder in it, so one call of all the instances stands for any number."""
+        return self._per_call
+
+    def __iter__(self) -> Iterator[Any]:
+        if os.getpid() != self._trainer:  # the asynchronous process, for which the trainer would wait for ever
+            outlive_interrupts(0)
+        return itertools.chain.from_iterable(self._feed.tickets(self._steps, self._part, self._parts))
+
+
+def stretches(feed: TrainingFeed, steps: Steps) -> Iterator[tuple[Shape, Steps]]:
+    """The steps, cut wherever the shape changes."""
+    if len(feed.shapes) == 1:
+        yield feed.shapes[0], steps
+        return
+    for shape, group in itertools.groupby(steps, lambda number: feed.step(number).shape):
+        numbers = list(group)
+        yield shape, Steps(numbers[0], numbers[-1] + 1, steps.skipped)
+
+
+def micro_batches_per_call(config: TrainConfig, group: Group) -> int:
+    assert config.gradient_accumulation_count and config.replica
+    return config.device_iterations * config.gradient_accumulation_count * config.replica // group.size
+
+
+def load_calls(
+    feed: TrainingFeed,
+    steps: Steps,
+    shape: Shape,
+    inputs: Sequence[str],
+    options: poptorch.Options,
+    config: TrainConfig,
+    group: Group,
+) -> Generator[Tensors, None, None]:
+    """A batch for each call of the device, valid until the next is taken. All of `steps` have this one shape."""
+    assert config.gradient_accumulation_count and config.replica
+    micro = shape.batch // (config.gradient_accumulation_count * config.replica)
+    share = _Share(feed, steps, shape.batch * config.device_iterations, group)
+    loader = None
+    try:
+        with torch.random.fork_rng(devices=[]):  # torch draws a seed for the workers
+            loader = poptorch.DataLoader(
+                options,
+                share,
+                batch_size=micro,
+                sampler=share,
+                collate_fn=Packed(feed.collate, [*inputs, "index", "bad"]),
+                auto_distributed_partitioning=False,
+                num_workers=config.num_workers,
+                persistent_workers=False,
+                worker_init_fn=outlive_interrupts,
+                multiprocessing_context="fork" if config.num_workers else None,  # so that they share the file index
+                **_mode(config, micro * micro_batches_per_call(config, group)),
+            )
+            batches = iter(loader)
+        yield from batches
+    except (AssertionError, poptorch.Error) as error:
+        if config.async_type == "normal":
+            raise
+        raise RunFailed(
+            f"The loader's process died ({error}). If memory or /dev/shm ran out, lower --num_workers or "
+            "--rebatched_worker_size. A Python script that trains needs an `if __name__ == '__main__':` guard. "
+            "Run the same command with --resume to continue from the last checkpoint."
+        ) from None
+    finally:
+        if loader is not None:
+            loader.terminate()
+
+
+def _mode(config: TrainConfig, samples: int) -> dict[str, Any]:
+    modes = poptorch.DataLoaderMode
+    if config.async_type == "normal":
+        return {"mode": modes.Sync}
+    # A spawned process, unlike a fork server, outlives the SIGTERM that a scheduler sends to the whole job.
+    own_process = {"sharing_strategy": poptorch.SharingStrategy.SharedMemory, "load_indefinitely": False}
+    return {
+        "mode": modes.AsyncRebatched if config.async_type == "rebatch" and samples > 1 else modes.Async,
+        "async_options": own_process,
+        "rebatched_worker_size": min(config.rebatched_worker_size, samples),
+        "drop_last": False,  # nothing is left over, but without this plain Async has each worker load whole batches
+    }

@@ -1,0 +1,45 @@
+"""A method as an IPU gets it: in the device's forms and precision, and cut into stages."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from typing import NamedTuple
+
+import torch
+
+from maskwork.config.pipeline import block_devices
+from maskwork.config.tasks import ExecutionConfig
+from maskwork.core.methods.base import Method, Segment
+from maskwork.core.models.forms import SelectByMatmul, matmul_attention, select_by_gather
+
+
+class Stage(NamedTuple):
+    name: str
+    ipu: int
+    segments: list[Segment]
+
+
+def stages_of(method: Method, config: ExecutionConfig) -> list[Stage]:
+    """A new stage begins wherever the IPU changes, so a decoder that loops back has stages of its own."""
+    ipus = block_devices(config.pipeline, config.ipus or 1) if isinstance(config.pipeline, list) else None
+    runs = itertools.groupby(method.segments(), lambda segment: ipus[segment.block] if ipus else 0)
+    return [Stage(f"stage{number}", ipu, list(segments)) for number, (ipu, segments) in enumerate(runs)]
+
+
+def is_pipelined(config: ExecutionConfig) -> bool:
+    return config.pipeline is not None and not config.sharded
+
+
+def reserved_ipus(config: ExecutionConfig, replicas: int | None) -> int:
+    """The IPUs that so many replicas take. Hardware hands them out in powers of two."""
+    used = (config.ipus or 1) * (replicas or 1)
+    return 1 << (used - 1).bit_length() if config.device == "ipu" else used
+
+
+def device_copy(method: Method, config: ExecutionConfig) -> Method:
+    """PopTorch has no autocast, so in half precision the weights themselves are half."""
+    dtype, twin = getattr(torch, config.precision), copy.deepcopy(method)
+    select = SelectByMatmul(dtype) if config.masking == "matmul" else select_by_gather
+    twin.use_forms(select, matmul_attention, spell_out_gelu=True)
+    return twin.to(dtype)
