@@ -159,7 +159,11 @@ class Trainer:
         ):
             raise RunFailed(f"Step {first + 1} was non-finite, after {spoilt.rollbacks} recoveries. {_ADVICE}")
         log.warning("Step %d was non-finite. Going back to step %d, to skip it.", first + 1, checkpoint.progress.step)
-        skipped = sorted({*spoilt.skipped_steps, *range(first, spoilt.step)})
+        suspects = [*range(first, spoilt.step)]
+        if first - 1 in spoilt.skipped_steps:  # skipping did not help: the update before those steps was the bad one
+            taken = Steps(checkpoint.progress.step, first, frozenset(spoilt.skipped_steps))
+            suspects += list(taken)[-self.backend.steps_per_call :]
+        skipped = sorted({*spoilt.skipped_steps, *suspects})
         update = {"settings": spoilt.settings, "skipped_steps": skipped, "rollbacks": spoilt.rollbacks + 1}
         self.progress = checkpoint.progress.model_copy(update=update)
         self.backend.end()
