@@ -1,3 +1,20 @@
-"""Pre-train vision transformers by hiding part of the input."""
+"""Pre-train vision transformers by hiding part of the input.
+
+The names in `__all__`, here and in `maskwork.datasets`, are the public API. They are imported on first use, so that
+the command line starts quickly.
+"""
+
+from maskwork.errors import RunFailed, UserError
+from maskwork.lazy import lazy_names
 
 __version__ = "0.1.0"
+__all__ = ["RunFailed", "UserError", "evaluate", "finetune", "load_encoder", "pretrain", "probe"]
+
+__getattr__ = lazy_names(
+    "maskwork.commands",
+    evaluate="evaluate",
+    finetune="train",
+    load_encoder="encoder",
+    pretrain="train",
+    probe="features",
+)

@@ -9,6 +9,7 @@ from maskwork.errors import UserError
 
 Grid = Tuple[int, ...]  # (rows, columns), or (slices, rows, columns) for video
 
+MAX_TOKENS = 2**17  # in one sample
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 

@@ -9,6 +9,7 @@ from typing import Any, Collection, Mapping, TypeVar
 from maskwork.config.loading import nearest
 from maskwork.config.tasks import PretrainConfig, TrainConfig
 from maskwork.errors import Problems
+from maskwork.geometry import MAX_TOKENS
 
 log = logging.getLogger(__name__)
 
@@ -92,6 +93,11 @@ def check_geometry(config: TrainConfig, problems: Problems) -> None:
                 str(max(1, round(side / config.patch_size)) * config.patch_size) for side in (height, width)
             )
             problems.add(f"{name} {height}x{width} is not a multiple of patch_size {config.patch_size}; {near} is.")
+        if (
+            height * width // config.patch_size**2 * max(1, max(config.frames, default=0) // config.tubelet_size)
+            > MAX_TOKENS
+        ):
+            problems.add(f"{name} {height}x{width} gives more than {MAX_TOKENS:,} patches. Use a larger patch_size.")
     if config.sampler == "multiscale" and config.check_scale % config.patch_size:
         problems.add(f"check_scale {config.check_scale} must be a multiple of patch_size {config.patch_size}.")
     if config.sampler == "views" and not config.resolutions:

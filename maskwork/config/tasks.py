@@ -35,7 +35,9 @@ class PretrainSettings(Settings):
 
     method: Literal["mae", "ijepa", "vjepa"] = setting("mae", "what is predicted: pixels, or a teacher's features")
     init_from: Optional[str] = setting(None, "a MODEL whose weights pre-training continues from")
-    decoder_embed_dim: Optional[Count] = setting(None, "the decoder's width (512), or the predictor's (384)")
+    decoder_embed_dim: Optional[int] = setting(
+        None, "the decoder's width (512), or the predictor's (384)", gt=0, le=2**14
+    )
     decoder_depth: Optional[int] = setting(None, "the decoder's blocks (8), or the predictor's (12)", gt=0, le=1000)
     decoder_num_heads: Optional[Count] = setting(None, "the decoder's heads (16), or the predictor's (the encoder's)")
     eval_samples: int = setting(2048, "the most samples of each split that a check of the features uses", ge=2)

@@ -26,7 +26,7 @@ class SourceSettings(Settings):
 
     data_path: Optional[str] = setting(None, "a folder of images or videos, a CSV list, or a pack")
     generated_data: bool = setting(False, "use data that the host generates, with labels that can be learned")
-    generated_length: Count = setting(1_000_000, "generated samples in an epoch")
+    generated_length: int = setting(1_000_000, "generated samples in an epoch", gt=0, le=10**8)
     cache_dir: Optional[str] = setting(
         None, "where file indexes and executables are kept; ~/.cache/maskwork if not given"
     )
@@ -53,10 +53,10 @@ class ModelSettings(Settings):
         None, "one side, or height and width; by default that of the starting weights, or 224 (64 for mini)"
     )
     patch_size: Optional[Count] = setting(None, "overrides the model's patch size")
-    embed_dim: Optional[Count] = setting(None, "overrides the model's width")
+    embed_dim: Optional[int] = setting(None, "overrides the model's width", gt=0, le=2**14)
     depth: Optional[int] = setting(None, "overrides the model's number of blocks", gt=0, le=1000)
     num_heads: Optional[Count] = setting(None, "overrides the model's number of heads")
-    mlp_ratio: Optional[Positive] = setting(None, "overrides the model's MLP ratio")
+    mlp_ratio: Optional[float] = setting(None, "overrides the model's MLP ratio", ge=1, le=64)
     gelu_type: Literal["erf", "tanh"] = setting("erf", "the form of GELU; it is stored with the weights")
 
 

@@ -90,6 +90,8 @@ class Augment:
                 top, left = generator.integers(height - h + 1), generator.integers(width - w + 1)
                 region = pixels[..., top : top + h, left : left + w, :]
                 mode = self._settings.remode
-                noise = generator.standard_normal(region.shape if mode == "pixel" else 3, np.float32) * (mode != "const")
+                noise = generator.standard_normal(region.shape if mode == "pixel" else 3, np.float32) * (
+                    mode != "const"
+                )
                 region[...] = (self._mean + self._std * noise).round().clip(0, 255)
                 return

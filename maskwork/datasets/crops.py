@@ -29,9 +29,7 @@ class Clips(NamedTuple):
         return clip_frames(video.frame_count, length, stride, place, clip, self.count)
 
 
-def random_box(
-    picture: Size, scale: tuple[float, float], ratio: tuple[float, float], draws: Sequence[float]
-) -> Box:
+def random_box(picture: Size, scale: tuple[float, float], ratio: tuple[float, float], draws: Sequence[float]) -> Box:
     """A box with a uniform share of the area and a log-uniform width over height, or a central one if none fits."""
     height, width = picture
     for for_area, for_ratio in zip(draws[2::2], draws[3::2]):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -64,7 +65,15 @@ class TrainingFeed:
         count = self._micro_batches // parts
         for number in steps:
             step = self._plan.step(number)
-            yield from self._micro(number, step, self._plan.indices(step).tolist(), range(part * count, (part + 1) * count))
+            yield from self._micro(
+                number, step, self._plan.indices(step).tolist(), range(part * count, (part + 1) * count)
+            )
+
+    def holding(self, shape: Shape) -> TrainingFeed:
+        """A feed that never ends and never leaves this shape, to measure with."""
+        held = copy.copy(self)
+        held._plan, held.steps, held.shapes = self._plan.holding(shape), 2**62, [shape]
+        return held
 
     def example(self, shape: Shape) -> Batch:
         """One micro-batch of this shape, to trace or compile with."""

@@ -7,6 +7,7 @@ up without replaying the ones before it.
 from __future__ import annotations
 
 import bisect
+import copy
 import itertools
 from typing import NamedTuple
 
@@ -102,6 +103,12 @@ class StepPlan:
         """Every shape that the run can have. Each is one graph on an IPU."""
         reached = 1 + (int(self._walked[:, 2].max(initial=0)) if self._walked is not None else 0)
         return list(dict.fromkeys(shape for table in self._tables[:reached] for shape in table))
+
+    def holding(self, shape: Shape) -> StepPlan:
+        """The same data in one shape only."""
+        held = copy.copy(self)
+        held._tables, held._walked, held._steps_per_epoch = [[shape]], None, self._epoch_length // shape.batch
+        return held
 
     def step(self, number: int) -> Step:
         """Steps are numbered from 0."""

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Literal, Optional, Tuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
-from maskwork.geometry import IMAGENET_MEAN, IMAGENET_STD, Grid, token_grid
+from maskwork.geometry import IMAGENET_MEAN, IMAGENET_STD, MAX_TOKENS, Grid, token_grid
 
 _Self = TypeVar("_Self", bound="_Spec")
 
@@ -21,10 +22,10 @@ class _Spec(BaseModel):
 class Stack(_Spec):
     """The sizes of a stack of transformer blocks."""
 
-    width: PositiveInt
+    width: int = Field(gt=0, le=2**14)
     depth: int = Field(gt=0, le=1000)
     heads: PositiveInt
-    mlp_ratio: PositiveFloat = 4.0
+    mlp_ratio: float = Field(default=4.0, gt=0, le=64)
 
     @model_validator(mode="after")
     def _heads_divide_width(self) -> Stack:
@@ -55,6 +56,8 @@ class Architecture(Stack):
     def _has_tokens(self) -> Architecture:
         if min(self.grid) < 1:
             raise ValueError("the input is smaller than one patch")
+        if math.prod(self.grid) > MAX_TOKENS:
+            raise ValueError(f"the input has more than {MAX_TOKENS:,} patches")
         return self
 
     @property

@@ -58,10 +58,10 @@ class _Stage(nn.Module):
         self._segments, self._receives, self._sends, self._run = segments, receives, sends, run
 
     def forward(self, *received: Tensor, micro: Tensor) -> tuple[Tensor, ...]:
-        carried = self._run(self._segments, int(micro), dict(zip(self._receives, received)))
-        # What passes through unchanged must still be a tensor of its own, and nothing that travels may be 0-d.
-        sent = (torch.atleast_1d(carried[name]).contiguous() for name in self._sends)
-        return tuple(tensor.clone() if any(tensor is other for other in received) else tensor for tensor in sent)
+        # Only contiguous tensors of one or more axes can travel. Going through a flat view makes gradients so.
+        carried = {name: tensor.view(-1).view_as(tensor) for name, tensor in zip(self._receives, received)}
+        carried = self._run(self._segments, int(micro), carried)
+        return tuple(torch.atleast_1d(carried[name]).contiguous() for name in self._sends)
 
 
 class Pipeline:

@@ -1,0 +1,65 @@
+"""`report`: one self-contained HTML page for one run, or for several side by side."""
+
+from __future__ import annotations
+
+import itertools
+from html import escape
+from pathlib import Path
+from typing import Any, Sequence
+
+from maskwork.commands.report import sections
+from maskwork.commands.report.charts import COLOURS
+from maskwork.config.loading import load_config
+from maskwork.core import run_folder
+from maskwork.errors import Problems, UserError
+from maskwork.files import output_file, write_text
+
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+
+
+def _read_run(path: Path, name: str, colour: str) -> sections.Run:
+    if not (path / run_folder.CONFIG).is_file():
+        raise UserError(f"{path} is not a run folder: it has no {run_folder.CONFIG}.")
+    problems = Problems()
+    settings = load_config(None, path / run_folder.CONFIG, {}, problems).model_dump(mode="json")
+    problems.raise_any()
+    return sections.Run(
+        name,
+        colour,
+        path,
+        settings,
+        run_folder.read_json(path / run_folder.SUMMARY),
+        run_folder.read_lines(path / run_folder.METRICS),
+        run_folder.read_lines(path / run_folder.EVALUATIONS),
+        run_folder.read_json(path / run_folder.VALIDATION),
+    )
+
+
+def report(runs: Sequence[str | Path], output: str | Path | None = None) -> dict[str, Any]:
+    paths = [Path(run).expanduser() for run in runs]
+    target = output_file(output or (paths[0] if len(paths) == 1 else Path()) / "report.html", ".html", ".htm")
+    names = [path.resolve().name for path in paths]
+    names = names if len(set(names)) == len(names) else [str(path) for path in paths]
+    found = list(map(_read_run, paths, names, itertools.cycle(COLOURS)))
+    try:
+        parts = {
+            "Runs": sections.overview(found),
+            "Training": sections.training(found),
+            "Quality": sections.quality(found),
+            "Reconstructions": sections.reconstructions(found),
+            "Confusion": sections.confusions(found),
+            "The most confident mistakes": sections.mistakes(found),
+            "Settings that differ" if len(found) > 1 else "Settings": sections.settings(found),
+        }
+    except (LookupError, TypeError, ValueError) as error:
+        raise UserError(f"A JSON file of {' or '.join(names)} is not as maskwork wrote it ({error!r}).") from None
+    title, style = escape(", ".join(names)), Path(__file__).with_name("style.css").read_text()
+    body = "\n".join(f"<section><h2>{heading}</h2>{part}</section>" for heading, part in parts.items() if part)
+    write_text(
+        target,
+        f'<!doctype html>\n<html lang="en"><head><meta charset="utf-8">\n'
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">\n'
+        f'<meta name="viewport" content="width=device-width, initial-scale=1">\n'
+        f"<title>{title}</title><style>{style}</style></head>\n<body><h1>maskwork report</h1>\n{body}\n</body></html>\n",
+    )
+    return {"output": str(target)}

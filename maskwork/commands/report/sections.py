@@ -1,0 +1,176 @@
+"""The parts of a report. Whatever comes from a run's files is escaped, since class names and paths are users' text."""
+
+from __future__ import annotations
+
+import base64
+import math
+from html import escape
+from pathlib import Path
+from typing import Any, Iterable, NamedTuple, Sequence
+
+from maskwork.commands.report.charts import Line, line_chart
+from maskwork.core.run_folder import PICTURES
+
+_MAX_MATRIX_CLASSES = 30
+_CONFUSIONS_LISTED = 20
+
+
+class Run(NamedTuple):
+    name: str
+    colour: str
+    path: Path
+    settings: dict[str, Any]
+    summary: dict[str, Any]
+    metrics: list[dict[str, Any]]
+    evaluations: list[dict[str, Any]]
+    validation: dict[str, Any]
+
+    def heading(self) -> str:
+        return f'<span class="key" style="background:{self.colour}"></span>{escape(self.name)}'
+
+    def line(self, records: Iterable[dict[str, Any]], figure: str, dashed: bool = False) -> Line:
+        points = [
+            (r["step"], r[figure])
+            for r in records
+            if isinstance(r.get(figure), (int, float)) and math.isfinite(r[figure])
+        ]
+        return Line(self.name, self.colour, points, dashed)
+
+    def picture(self, name: Any, description: str) -> str:
+        """One of the run's own pictures, inlined."""
+        path = self.path / PICTURES / Path(str(name)).name
+        if path.is_symlink() or not path.is_file():
+            return ""
+        return f'<img alt="{escape(description)}" src="data:image/jpeg;base64,{base64.b64encode(path.read_bytes()).decode()}">'
+
+
+def _text(value: Any) -> str:
+    return "-" if value is None else escape(f"{value:.4g}" if isinstance(value, float) else str(value))
+
+
+def _percent(value: Any) -> str:
+    return "-" if value is None else f"{value:.1%}"
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """The cells are HTML already."""
+    body = "".join("<tr>" + "".join(f"<td>{cell}</td>" for cell in row) + "</tr>" for row in rows)
+    return "<table><tr>" + "".join(f"<th>{cell}</th>" for cell in header) + f"</tr>{body}</table>"
+
+
+def _charts(*figures: str) -> str:
+    return f'<div class="charts">{"".join(figures)}</div>' if any(figures) else ""
+
+
+def overview(runs: Sequence[Run]) -> str:
+    def row(run: Run) -> list[str]:
+        latest = {**(run.metrics or [{}])[-1], **(run.evaluations or [{}])[-1], **run.summary}
+        status = (
+            '<span class="warning">collapsed</span>'
+            if latest.get("collapsed")
+            else _text(latest.get("status", "unfinished"))
+        )
+        return [
+            run.heading(),
+            _text(run.settings.get("method", "classifier")),
+            status,
+            _text(latest.get("step", 0)),
+            _text(latest.get("loss")),
+            _percent(latest.get("knn_top1")),
+            _percent(latest.get("top1")),
+            f"{latest.get('samples_per_s', 0):,.0f}",
+            _text(len(latest.get("bad_files", ()))),
+        ]
+
+    return _table(["run", "method", "status", "step", "loss", "kNN", "top-1", "samples/s", "bad files"], map(row, runs))
+
+
+def training(runs: Sequence[Run]) -> str:
+    titles = {
+        "loss": "Loss",
+        "lr": "Learning rate",
+        "samples_per_s": "Samples a second",
+        "data_wait": "Time spent waiting for data",
+    }
+    return _charts(
+        *(
+            line_chart(title, [run.line(run.metrics, figure) for run in runs], figure == "data_wait")
+            for figure, title in titles.items()
+        )
+    )
+
+
+def quality(runs: Sequence[Run]) -> str:
+    def lines(figure: str, dashed: bool = False) -> list[Line]:
+        return [run.line(run.evaluations, figure, dashed) for run in runs]
+
+    return _charts(
+        line_chart(
+            "Nearest-neighbour accuracy (dashed: untrained)",
+            lines("knn_top1") + lines("untrained_knn_top1", True),
+            True,
+        ),
+        line_chart("Effective rank of the features", lines("effective_rank")),
+        line_chart("Validation top-1", lines("top1"), True),
+    )
+
+
+def reconstructions(runs: Sequence[Run]) -> str:
+    latest = [(run, run.evaluations[-1]) for run in runs if run.evaluations and "reconstruction" in run.evaluations[-1]]
+    return "".join(
+        f"<h3>{run.heading()}, step {record['step']}</h3>{run.picture(record['reconstruction'], 'reconstructions')}"
+        for run, record in latest
+    )
+
+
+def _confusion(validation: dict[str, Any]) -> str:
+    names, matrix = [escape(name) for name in validation["classes"]], validation["confusion"]
+    if len(names) > _MAX_MATRIX_CLASSES:
+        pairs = sorted(
+            ((n, i, j) for i, row in enumerate(matrix) for j, n in enumerate(row) if n and i != j), reverse=True
+        )
+        return _table(
+            ["class", "taken for", "samples"],
+            [(names[i], names[j], f"{n:d}") for n, i, j in pairs[:_CONFUSIONS_LISTED]],
+        )
+    rows = []
+    for i, row in enumerate(matrix):
+        total = max(1, sum(row))
+        tints = ["0 114 178" if i == j else "213 94 0" for j in range(len(row))]
+        cells = "".join(
+            f'<td style="background:rgb({tint}/{0.6 * n / total:.2f})">{n:d}</td>' for n, tint in zip(row, tints)
+        )
+        rows.append(f"<tr><td>{names[i]}</td>{cells}<td>{_percent(row[i] / total if any(row) else None)}</td></tr>")
+    return f"<table><tr><th>taken for</th>{''.join(f'<th>{name}</th>' for name in names)}<th>top-1</th></tr>{''.join(rows)}</table>"
+
+
+def confusions(runs: Sequence[Run]) -> str:
+    parts = [f"<div><h3>{run.heading()}</h3>{_confusion(run.validation)}</div>" for run in runs if run.validation]
+    return f'<div class="side">{"".join(parts)}</div>' if parts else ""
+
+
+def mistakes(runs: Sequence[Run]) -> str:
+    def figure(run: Run, mistake: dict[str, Any]) -> str:
+        caption = (
+            f"<b>{_text(mistake['label'])}</b>, taken for {_text(mistake['predicted'])} ({mistake['probability']:.0%})"
+        )
+        picture = run.picture(mistake.get("picture"), mistake["path"])
+        return f'<figure title="{_text(mistake["path"])}">{picture}<figcaption>{caption}</figcaption></figure>'
+
+    return "".join(
+        f'<h3>{run.heading()}</h3><div class="mistakes">{"".join(figure(run, m) for m in run.validation["mistakes"])}</div>'
+        for run in runs
+        if run.validation.get("mistakes")
+    )
+
+
+def settings(runs: Sequence[Run]) -> str:
+    """Those that differ between runs that have them; for one run, all of them, folded away."""
+    names = sorted({name for run in runs for name in run.settings})
+    if len(runs) > 1:
+        names = [name for name in names if len({repr(run.settings[name]) for run in runs if name in run.settings}) > 1]
+    rows = [[escape(name), *(_text(run.settings.get(name)) for run in runs)] for name in names]
+    table = _table(["setting", *(run.heading() for run in runs)], rows)
+    if len(runs) == 1:
+        return f"<details><summary>All {len(rows)} settings</summary>{table}</details>"
+    return table if rows else "<p>None.</p>"

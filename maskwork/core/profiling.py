@@ -1,0 +1,30 @@
+"""Where one step's time goes, by kind of operator."""
+
+from __future__ import annotations
+
+import collections
+import re
+from typing import Callable
+
+import torch
+
+_KINDS = {
+    "attention": "scaled_dot_product|flash|fmha|softmax",
+    "matrix products": r"::(add|b|badd)?mm$|gemm|cutlass|nvjet|xmma|linear",
+    "optimiser": "adam|foreach|multi_tensor",
+    "GELU": "gelu",
+    "norms": "layer_norm",
+}
+
+
+def time_by_kind(step: Callable[[], object], cuda: bool = False) -> dict[str, float]:
+    """Shares of the time of one call: of a GPU's kernels with `cuda`, and otherwise of the CPU's operators."""
+    with torch.profiler.profile() as profile:
+        step()
+    times: dict[str, float] = collections.defaultdict(float)
+    for event in profile.events() or ():
+        if (event.device_type == torch.autograd.DeviceType.CUDA) == cuda:
+            kind = next((kind for kind, pattern in _KINDS.items() if re.search(pattern, event.name.lower())), "other")
+            times[kind] += event.time_range.elapsed_us() if cuda else event.self_cpu_time_total
+    total = sum(times.values())
+    return {kind: spent / total for kind, spent in sorted(times.items(), key=lambda item: -item[1]) if spent > 0}
