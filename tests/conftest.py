@@ -1,3 +1,4 @@
+import functools
 import os
 from pathlib import Path
 
@@ -23,3 +24,30 @@ def private_cache(tmp_path_factory):
         patch.setenv("HF_HOME", os.environ.get("HF_HOME") or str(user_cache / "huggingface"))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session")
+def plain_run(tmp_path_factory, private_cache):
+    """The folder of an undisturbed run of some kind, made when it is first asked for. Leave it as it is."""
+    from tests import runs
+
+    @functools.lru_cache(maxsize=None)
+    def folder(kind):
+        output = tmp_path_factory.mktemp(kind)
+        runs.train(kind, output, checkpoint_steps=3)
+        return output
+
+    return folder
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command line in this process, and gives its status, standard output and standard error."""
+    from maskwork.cli import main
+
+    def run(*words):
+        capsys.readouterr()
+        status = main([str(word) for word in words])
+        return (status, *capsys.readouterr())
+
+    return run

@@ -163,7 +163,6 @@ def test_beit_with_layer_scale_is_refused(tmp_path):
         open_weights(tmp_path)
 
 
-@pytest.mark.slow
 def test_reading_needs_no_transformers(tmp_path):
     saved(tmp_path, "ViTModel", IMAGE)
     script = (

@@ -1,0 +1,110 @@
+import contextlib
+import json
+import os
+import pty
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from maskwork.cli.parser import COMMANDS
+from tests import runs
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help(command, cli, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli(command, "--help")
+    assert f"usage: maskwork {command}" in capsys.readouterr().out
+
+
+def test_help_imports_nothing_heavy():
+    script = "import sys, maskwork.cli as c; c.build_parser('plan').format_help(); print({'torch', 'numpy'} & set(sys.modules))"
+    assert runs.start(["-c", script]).communicate()[0] == "set()\n"
+
+
+def test_mistakes_are_reported_together_before_anything_is_built(cli, tmp_path):
+    data = runs.make_pictures(tmp_path / "few", 3)
+    (tmp_path / "c.yaml").write_text("extends: mae_tiny\nmask_raito: 0.5\nepochs: -1\n")
+    words = [
+        "pretrain",
+        "--config",
+        tmp_path / "c.yaml",
+        "--input_size",
+        60,
+        "--num_wrokers",
+        2,
+        "--output",
+        tmp_path / "run",
+    ]
+    for folder, last in ((data, "fewer than one batch"), (tmp_path / "absent", "absent")):
+        status, out, error = cli(*words, "--data_path", folder)
+        assert (status, out) == (2, "") and "5 problems" in error and not (tmp_path / "run").exists()
+        for part in ("Did you mean mask_ratio?", "Did you mean num_workers?", "epochs cannot be", "64x64 is", last):
+            assert part in error
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("pretrain", "one of --data_path FOLDER and --generated_data"),
+        ("pretrain --config mae_tinny", "Did you mean mae_tiny?"),
+        ("pretrain --config finetune_tiny", "not for pretrain"),
+        ("pretrain --generated_data --mixup 1", "mixup is a setting of finetune"),
+        ("pretrain --generated_data --batch_size 24", "--batch_size 16 or 32, or --global_batch_size 72"),
+        ("pretrain --generated_data --mask_ratio 0.999", "mask_ratio 0.999 keeps 0"),
+        ("pretrain --generated_data --num_heads 5", "4 would"),
+        ("pretrain --generated_data --resume", "--resume needs --output"),
+        ("pretrain --generated_data --half --precision float32", "only one"),
+        ("pretrain --generated_data --config ijepa_tiny --min_keep 10", "min_keep"),
+        ("pretrain --generated_data --config vjepa_tiny --frames 7", "tubelet_size"),
+        ("pretrain --generated_data --config mae_tiny_multiscale --batch_size 4", "--batch_multiple 16"),
+        ("finetune --generated_data --aa sparkle", "aa cannot be"),
+        ("finetune --generated_data --finetune ./absent", "absent"),
+        ("inspect --generated_data --output x.txt", ".npz or .png"),
+    ],
+)
+def test_a_mistake_names_its_cure(words, message, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    status, _, error = cli(*words.split())
+    assert status == 2 and message in error and not os.listdir()
+
+
+def test_json_is_all_that_is_printed(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    status, out, error = cli(
+        "pretrain", *runs.flags(runs.settings_of("mae", print_freq=4)), "--json", "--no_norm_pix_loss"
+    )
+    summary = json.loads(out)
+    assert status == 0 and summary["output"].startswith("runs/mae_tiny-") and "step 4/6" in error
+    assert json.loads((tmp_path / summary["output"] / "summary.json").read_text()) == {"format_version": 1, **summary}
+    lines = runs.records(summary["output"])
+    assert [line["step"] for line in lines] == [1, 4, 6]
+    assert list(lines[0]) == ["step", "epoch", "loss", "lr", "samples_per_s", "data_wait"]
+
+
+def test_the_closing_summary_gives_a_command_that_works(cli, tmp_path):
+    _, out, _ = cli(*runs.command("mae", tmp_path / "it's a $run"))
+    words = shlex.split(out.splitlines()[-1])
+    assert words[:2] == ["maskwork", "finetune"] and "\x1b" not in out
+    assert cli(*words[1:], "--max_steps", 1, "--generated_length", 64, "--output", tmp_path / "next")[0] == 0
+
+
+def test_a_terminal_gets_a_progress_bar(tmp_path):
+    ours, theirs = pty.openpty()
+    words = [sys.executable, runs.ROOT / "train_pretrain.py", *runs.command("mae", tmp_path)[1:]]
+    process = subprocess.Popen(
+        words, stdout=theirs, stderr=theirs, env={**os.environ, "TERM": "xterm", "COLUMNS": "120"}
+    )
+    os.close(theirs)
+    shown = b""
+    with open(ours, "rb", buffering=0) as terminal, contextlib.suppress(OSError):
+        while chunk := terminal.read(4096):
+            shown += chunk
+    assert process.wait() == 0
+    assert (
+        re.search(r"6/6  loss \S+  lr \S+  \S+ images/s  wait \d+%  0:00:00 left", shown.decode())
+        and b"step 2/6" not in shown
+    )
