@@ -1,0 +1,115 @@
+"""maskwork against its peers, in the same run and on the same cores. It prints the tables of docs/performance.md.
+
+    python benchmarks/compare.py --photos FOLDER_OF_JPEGS --flowers CLASS_FOLDERS
+
+Run nothing beside it. The loaders and steps take about five minutes, and the time to accuracy half an hour.
+"""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import contestants
+from turns import Timing, spread, take_turns
+
+from maskwork.commands.pack import pack
+from maskwork.core.backends import host_device
+from maskwork.core.backends.pytorch.capabilities import native_precision
+
+PARTS = ("loaders", "workers", "steps", "accuracy")
+
+
+def row(title: str, ours: Timing, peer: Timing, form: str = ".0f") -> None:
+    ratios = [a / b for a, b in zip(ours.rates, peer.rates)]
+    print(f"| {title} | {spread(ours.rates, form)} | {spread(peer.rates, form)} | {spread(ratios)} |", flush=True)
+
+
+def loaders(options: argparse.Namespace, scratch: Path) -> None:
+    photos = options.photos.resolve()
+    pack(str(photos), str(scratch / "pack"), short_side=256)
+    lines = [f"{path},{number % 2},train" for number, path in enumerate(sorted(photos.glob("*.jpg")))]
+    (scratch / "labelled.csv").write_text(
+        "\n".join(["path,label,split", *lines, lines[0].replace(",train", ",validation")])
+    )
+    builders = {
+        "loose": partial(contestants.our_loader, "mae_base", photos),
+        "torchvision": partial(contestants.torchvision_loader, photos),
+        "pack": partial(contestants.our_loader, "mae_base", scratch / "pack"),
+        "augmented": partial(contestants.our_loader, "finetune_base", scratch / "labelled.csv"),
+        "timm": partial(contestants.timm_loader, photos),
+    }
+    found = take_turns(builders, options.rounds, 1.5, one_core=True)
+    row("Pre-training loader; torchvision", found["loose"], found["torchvision"])
+    row("The same from a 256 px pack", found["pack"], found["torchvision"])
+    row("Fine-tuning loader; timm", found["augmented"], found["timm"])
+
+
+def workers(options: argparse.Namespace, scratch: Path) -> None:
+    found = take_turns(
+        {str(n): partial(contestants.our_loader, "mae_base", options.photos, n) for n in (2, 1)}, options.rounds, 2
+    )
+    row("Two workers; one", found["2"], found["1"])
+
+
+def steps(options: argparse.Namespace, scratch: Path) -> None:
+    device, gigaflop = host_device(), contestants.mae_base_gigaflop()
+    for precision in ["float32", *["bfloat16"] * (native_precision(device) == "bfloat16")]:
+        settings = {
+            "device": device,
+            "precision": precision,
+            "global_batch_size": options.batch,
+            "compile": options.compile,
+        }
+        builders = {
+            "base": partial(contestants.our_step, "mae_base", settings),
+            "peer": partial(contestants.transformers_step, device, precision, options.batch),
+            "fast": partial(contestants.our_step, "mae_base_fast", settings),
+            "products": partial(contestants.matrix_products, device, precision),
+        }
+        found = take_turns(builders, options.rounds, 1)
+        memory = f" ({found['base'].peak_megabytes:,.0f} MB; {found['peer'].peak_megabytes:,.0f} MB)" * (
+            device == "cpu"
+        )
+        row(f"`mae_base` step, {precision}; transformers{memory}", found["base"], found["peer"], ".2f")
+        row(f"`mae_base_fast` step, {precision}; transformers", found["fast"], found["peer"], ".2f")
+        achieved = Timing([rate * gigaflop for rate in found["base"].rates], 0)
+        row(f"`mae_base` step, {precision}; matrix products alone (GFLOP/s)", achieved, found["products"])
+
+
+def accuracy(options: argparse.Namespace, scratch: Path) -> None:
+    recipes, folder = ("mae_tiny_fast", "mae_tiny"), options.keep or scratch
+    runs = [
+        [contestants.train_and_probe(name, options.flowers, seed, folder / f"{name}-{seed}") for name in recipes]
+        for seed in options.seeds
+    ]
+    fast, plain = (Timing([run[which][0] for run in runs], 0) for which in (0, 1))
+    probes = [statistics.mean(run[which][1] for run in runs) for which in (0, 1)]
+    row(f"Seconds for `mae_tiny_fast` (probe {probes[0]:.1%}); `mae_tiny` ({probes[1]:.1%})", fast, plain)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--photos", type=Path, help="a flat folder of JPEGs about 500 px wide")
+    parser.add_argument("--flowers", type=Path, help="class folders in train and validation")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--batch", type=int, default=8, help="of the steps")
+    parser.add_argument("--compile", action="store_true", help="compile maskwork's steps")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--keep", type=Path, help="a folder to keep the trained runs in")
+    options = parser.parse_args()
+    for part, needed in (("loaders", "photos"), ("workers", "photos"), ("accuracy", "flowers")):
+        if part in options.only and not getattr(options, needed):
+            parser.error(f"{part} needs --{needed}")
+    print("| Work; peer | maskwork | Peer | Ratio |\n|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as scratch:
+        for part in options.only:
+            globals()[part](options, Path(scratch))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,135 @@
+"""maskwork's loaders and steps, and the peers that they are compared with. Each builder returns a piece of work."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from pathlib import Path
+from typing import Any, Callable
+
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader
+from turns import Work
+
+from maskwork.commands.job import load_job
+from maskwork.core.backends import open_backend
+from maskwork.core.backends.base import Steps
+from maskwork.core.backends.loading import load_batches
+from maskwork.core.schedule import rates_at
+from maskwork.geometry import IMAGENET_MEAN, IMAGENET_STD
+
+LOADER_BATCH = 20
+
+
+def our_loader(recipe: str, data: Path, workers: int = 0) -> Work:
+    """Whole batches as the trainer gets them, masks and all."""
+    settings = {"data_path": data, "device": "cpu", "global_batch_size": LOADER_BATCH, "max_steps": 10**6}
+    feed = load_job(None, recipe, settings).feed
+    batches = load_batches(feed.tickets(range(feed.steps)), feed.collate, workers)
+    return lambda: sum(len(next(batches)["pixels"]) for _ in range(max(1, 4 * workers)))
+
+
+class _Files(torch.utils.data.Dataset):
+    def __init__(self, folder: Path, transform: Callable[[Image.Image], torch.Tensor]) -> None:
+        self.paths, self.transform = sorted(folder.glob("*.jpg")), transform
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        with Image.open(self.paths[index]) as image:
+            return self.transform(image.convert("RGB")), index % 2
+
+
+def _endless(files: _Files) -> Any:
+    return itertools.chain.from_iterable(
+        itertools.repeat(DataLoader(files, LOADER_BATCH, shuffle=True, drop_last=True))
+    )
+
+
+def torchvision_loader(photos: Path) -> Work:
+    from torchvision import transforms
+
+    crop = transforms.RandomResizedCrop(224, scale=(0.2, 1.0), interpolation=transforms.InterpolationMode.BICUBIC)
+    to_floats = [transforms.ToTensor(), transforms.Normalize(IMAGENET_MEAN, IMAGENET_STD)]
+    batches = _endless(_Files(photos, transforms.Compose([crop, transforms.RandomHorizontalFlip(), *to_floats])))
+    return lambda: len(next(batches)[0])
+
+
+def timm_loader(photos: Path) -> Work:
+    """Mixing is left out on both sides, since both leave it to the device."""
+    from timm.data import create_transform
+
+    options = {"auto_augment": "rand-m9-mstd0.5-inc1", "interpolation": "bicubic", "re_prob": 0.25, "re_mode": "pixel"}
+    batches = _endless(_Files(photos, create_transform(224, is_training=True, **options)))
+    return lambda: len(next(batches)[0])
+
+
+def our_step(recipe: str, settings: dict[str, Any]) -> Work:
+    """One step of each shape. The recipes here spend an equal share of the run on each."""
+    job = load_job(None, recipe, {"synthetic_data": True, "max_steps": 1000, **settings})
+    backend, rates = open_backend(job.build_method(), job.config, job.group), rates_at(job.config, 0.5)
+
+    class InTurn(Steps):
+        def __iter__(self) -> Any:
+            return itertools.cycle({job.feed.step(number).shape: number for number in range(1000)}.values())
+
+    backend.begin(job.feed, InTurn(0, 0))
+
+    def work() -> float:
+        losses = [backend.step(rates) for _ in job.feed.shapes]
+        float(losses[-1])
+        return sum(shape.batch for shape in job.feed.shapes)
+
+    return work
+
+
+def transformers_step(device: str, precision: str, batch: int) -> Work:
+    from transformers import ViTMAEConfig, ViTMAEForPreTraining
+
+    model = ViTMAEForPreTraining(ViTMAEConfig(norm_pix_loss=True)).to(device).train()
+    optimiser = torch.optim.AdamW(model.parameters(), lr=1e-4, betas=(0.9, 0.95), weight_decay=0.05, fused=True)
+    pixels = torch.randn(batch, 3, 224, 224, device=device)
+
+    def work() -> float:
+        with torch.autocast(device, torch.bfloat16, enabled=precision == "bfloat16"):
+            loss = model(pixels).loss
+        loss.backward()
+        optimiser.step()
+        optimiser.zero_grad()
+        float(loss.detach())
+        return batch
+
+    return work
+
+
+def matrix_products(device: str, precision: str) -> Work:
+    """Counts GFLOP."""
+    left, right, out = torch.randn(3, 2048, 2048, device=device, dtype=getattr(torch, precision))
+    return lambda: torch.mm(left, right, out=out)[0, 0].item() * 0 + 2 * 2048**3 / 1e9
+
+
+def mae_base_gigaflop() -> float:
+    """The products in one image's forward and backward pass, as maskwork computes it."""
+    from torch.utils.flop_counter import FlopCounterMode
+
+    job = load_job(None, "mae_base", {"synthetic_data": True, "global_batch_size": 1, "device": "cpu"})
+    batch = {name: field.to("meta") for name, field in job.feed.example(job.feed.shapes[0]).items()}
+    with torch.device("meta"):
+        method = job.build_method().to("meta")
+    with FlopCounterMode(display=False) as counter:
+        method(batch).backward()
+    return counter.get_total_flops() / 1e9
+
+
+def train_and_probe(recipe: str, data: Path, seed: int, output: Path) -> tuple[float, float]:
+    """The processor seconds of a whole run on one thread, without checks on the way, and its linear probe."""
+    import maskwork
+
+    torch.set_num_threads(1)
+    started = time.process_time()
+    maskwork.pretrain(
+        recipe, data_path=data, seed=seed, output=output, device="cpu", num_workers=0, eval_every=0, print_freq=1000
+    )
+    return time.process_time() - started, maskwork.probe(output, data)["linear_top1"]
