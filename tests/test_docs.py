@@ -1,0 +1,97 @@
+"""Runs the `bash` and `python` blocks of the README and the docs, shortened. `console` blocks need special hardware."""
+
+import gzip
+import re
+import shlex
+import shutil
+
+import pytest
+
+from maskwork.cli import main
+from tests import runs
+
+pytestmark = pytest.mark.docs
+
+PAGES = [runs.ROOT / "README.md", *sorted((runs.ROOT / "docs").glob("*.md"))]
+RUN_BY_CI = ("./setup.sh pytest", "source .venv/bin/activate", "pip install .")  # .ci/run does these, or their like
+SHORT = ["--max_steps", 2, "--global_batch_size", 8, "--batch_size", 4, "--generated_length", 16]
+SHORT_SCRIPTS = {
+    "benchmarks/compare.py": ["--only", "loaders", "--rounds", 1],
+    "benchmarks/scale.py": ["--files", 2000],
+    "benchmarks/endurance.py": ["--steps", 20],
+    "tests.kill_runs": ["--trials", 1],
+}
+
+
+@pytest.fixture(scope="module")
+def belongings(tmp_path_factory):
+    """What the pages take the reader to have."""
+    root = tmp_path_factory.mktemp("reader")
+    data = runs.make_classes(root / "my_pictures")
+    shutil.copy(data / "train/red/0.jpg", root / "photo.jpg")
+    shutil.copytree(data, root / "flowers")
+    runs.make_pictures(root / "photos", 24)
+    runs.train("mae", root / "runs/mae", data_path=data)
+    runs.train("classifier", root / "runs/classifier", data_path=data)
+    shutil.copytree(root / "runs/mae", root / "facebook/vit-mae-base")  # a small stand-in, which needs no download
+    (root / "idx").mkdir()
+    for prefix in ("train", "t10k"):
+        (root / f"idx/{prefix}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(bytes(8) + bytes(range(10)) * 3))
+        (root / f"idx/{prefix}-images-idx3-ubyte.gz").write_bytes(gzip.compress(bytes(16) + bytes(range(28)) * 28 * 30))
+    return root
+
+
+def shortened(words):
+    if words[0] == "benchmark":
+        return [*words, *SHORT, "--seconds", 0.1, "--model", "vit_mini_patch16", "--decoder_depth", 1]
+    return [*words, *SHORT] if words[0] in ("pretrain", "finetune") else words
+
+
+def run_line(line):
+    words = shlex.split(line.replace("$seed", "0"), comments=True)
+    words = words[1:] if words[:1] == ["./setup.sh"] and line not in RUN_BY_CI else words
+    if not words or words[0] in ("for", "done") or line in RUN_BY_CI:
+        return
+    if words[0] == "python" and (script := re.fullmatch(r"train_(\w+)\.py", words[1])):
+        words = ["maskwork", script[1], *words[2:]]
+    if words[0] == "maskwork":
+        assert main(list(map(str, shortened(words[1:])))) == 0, line
+        return
+    if words[0] == "torchrun":
+        at = words.index("maskwork") + 1
+        local = ["--master_addr", "127.0.0.1", "--master_port", runs.free_port()]
+        words = ["-m", "torch.distributed.run", *local, *words[1:at], *shortened(words[at:])]
+    else:
+        assert words[0] == "python", f"no way to check: {line}"
+        extra = [word for name, flags in SHORT_SCRIPTS.items() if name in words for word in flags]
+        words = [runs.ROOT / word if word.endswith(".py") else word for word in words[1:]] + extra
+    process = runs.start(words)
+    output = process.communicate(timeout=600)[0]
+    assert process.returncode == 0, f"{line}\n{output}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_run(page, belongings, tmp_path, monkeypatch):
+    text, namespace = page.read_text(), {}
+    monkeypatch.chdir(shutil.copytree(belongings, tmp_path / "work"))
+    for made_by_the_page in set(re.findall(r"--output (runs/(?:mae|classifier))\s", text)):
+        shutil.rmtree(made_by_the_page)
+    for language, code in re.findall(r"^```(\w+)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+        assert language in ("bash", "python", "yaml", "console", "text", "json", "csv")
+        if language == "python":
+            exec(code, namespace)
+        elif language == "yaml" and (name := re.match(r"# (\S+\.ya?ml)\n", code)):
+            (tmp_path / "work" / name[1]).write_text(code)
+        elif language == "bash":
+            for line in code.replace("\\\n", " ").splitlines():
+                run_line(line.strip())
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
