@@ -21,7 +21,8 @@ def test_help(command, cli, capsys):
 
 
 def test_help_imports_nothing_heavy():
-    script = "import sys, maskwork.cli as c; c.build_parser('plan').format_help(); print({'torch', 'numpy'} & set(sys.modules))"
+    script = "import sys, maskwork.cli as c; c.build_parser('plan').format_help();"
+    script += "print({'torch', 'numpy'} & set(sys.modules))"
     assert runs.start(["-c", script]).communicate()[0] == "set()\n"
 
 

@@ -78,4 +78,4 @@ def _explain(error: Exception) -> str:
     if not isinstance(error, OSError):
         return str(error)
     where = f"{error.filename}: " if error.filename else ""
-    return f"{where}{error.strerror or error}. Check the path, its permissions and the free space, and run the command again."
+    return f"{where}{error.strerror or error}. Check the path, its permissions and the free space."

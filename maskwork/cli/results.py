@@ -42,12 +42,13 @@ def _training(result: Result) -> Iterator[str]:
         beside = f" Predicting the mean would score {baseline:.4f}." if baseline else ""
         yield f"The loss went from {result['first_loss']:.4f} to {result['final_loss']:.4f}.{beside}"
     if "knn_top1" in result:
-        yield f"Nearest-neighbour accuracy: {result['knn_top1']:.1%}, against {result['untrained_knn_top1']:.1%} untrained."
+        yield f"kNN accuracy: {result['knn_top1']:.1%}, against {result['untrained_knn_top1']:.1%} untrained."
     if "top1" in result:
         yield f"Validation: top-1 {result['top1']:.1%}, top-5 {result['top5']:.1%}, on {result['count']:,} samples."
     if result["samples_per_s"]:
         compiling = f" Compiling took {result['compile_seconds']:.0f} s more." if result["compile_seconds"] else ""
-        yield f"Steady speed: {result['samples_per_s']:,.1f} samples/s, {result['data_wait']:.0%} of the time waiting for data.{compiling}"
+        waiting = f"{result['data_wait']:.0%} of the time waiting for data"
+        yield f"Steady speed: {result['samples_per_s']:,.1f} samples/s, {waiting}.{compiling}"
     if result["skipped_steps"]:
         yield f"Non-finite steps skipped: {len(result['skipped_steps'])}."
     if result["output"]:
@@ -65,7 +66,7 @@ def _evaluation(result: Result) -> Iterator[str]:
 
 
 def _probe(result: Result) -> Iterator[str]:
-    yield f"Nearest neighbours {result['knn_top1']:.1%}, linear {result['linear_top1']:.1%}, on {result['count']:,} samples."
+    yield f"kNN {result['knn_top1']:.1%}, linear {result['linear_top1']:.1%}, on {result['count']:,} samples."
 
 
 def _predictions(result: Result) -> Iterator[str]:

@@ -10,6 +10,7 @@ from typing import Any
 from maskwork.config.tasks import Config, FinetuneConfig
 from maskwork.datasets import discover
 from maskwork.datasets.generated import generated_splits
+from maskwork.datasets.memory import MemoryCached
 from maskwork.datasets.source import Splits
 from maskwork.errors import UserError
 
@@ -36,13 +37,11 @@ def open_data(config: Config) -> tuple[Config, Splits]:
     )
     if config.data_path:
         update["data_path"] = os.path.abspath(os.path.expanduser(config.data_path))
-        share = {"validation_share": config.validation_share} if isinstance(config, FinetuneConfig) else {}
+        share: dict[str, Any] = {"validation_share": config.validation_share} if isinstance(config, FinetuneConfig) else {}
         splits = discover.open_splits(
             update["data_path"], video=video, labelled=finetuning, cache_dir=cache_path(config.cache_dir), **share
         )
         if config.memory_cache and not video:
-            from maskwork.datasets.memory import MemoryCached
-
             splits = splits._replace(train=MemoryCached(splits.train))
     else:
         splits = generated_splits(config.generated_length, video, classes)

@@ -41,7 +41,7 @@ class Encoder(nn.Module):
         patch = [known.tubelet_size] * known.video + [known.patch_size] * 2
         if not x.is_floating_point() or axes != len(patch) or any(n % p for n, p in zip(x.shape[2:], patch) if p):
             raise UserError(
-                f"The encoder takes a batch of its transform's floats, in whole patches of {patch}; not {x.dtype} {list(x.shape)}."
+                f"The encoder takes a batch of floats, in whole patches of {patch}; not {x.dtype} {list(x.shape)}."
             )
         return self.vit(255 * (x * _channels(known.std, x, axes) + _channels(known.mean, x, axes)))
 

@@ -68,8 +68,8 @@ def score(found: Outputs, classes: Sequence[str], source: Source) -> dict[str, A
             {
                 "index": int(found.indices[row]),
                 "path": source.name(int(found.indices[row])),
-                "label": classes[labels[row]],
-                "predicted": classes[predicted[row]],
+                "label": classes[int(labels[row])],
+                "predicted": classes[int(predicted[row])],
                 "probability": float(confidence[row]),
             }
             for row in wrong[confidence[wrong].argsort(descending=True)[:_MISTAKES]]

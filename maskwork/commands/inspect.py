@@ -19,7 +19,7 @@ from maskwork.core.models.vit import grid_of
 from maskwork.errors import UserError
 from maskwork.files import atomic_path, output_file
 
-_MAX_DRAWN = 8  # samples of each micro-batch
+_MAX_IMAGES, _MAX_CLIPS = 8, 2  # drawn of each micro-batch
 _MAX_FRAMES = 4
 _TINTS = np.array([(230, 60, 50), (40, 120, 240), (250, 200, 30), (40, 190, 110), (190, 80, 220), (30, 200, 210)])
 
@@ -44,21 +44,11 @@ def inspect(
         with atomic_path(target) as partial, open(partial, "wb") as file:
             np.savez(file, **arrays)  # type: ignore[arg-type]
     else:
-        views = [
-            _views(batch, row, job.spec.encoder)
-            for batch in loaded
-            for row in range(min(len(batch["pixels"]), _MAX_DRAWN))
-        ]
-        if job.spec.encoder.video:  # a clip takes a row for each view, with its frames side by side
-            rows = [frames for view in views for frames in view.values()]
-            picture = sheet(
-                rows, [], len(views[0]), f"From left to right: {', '.join(views[0])}. Each shows frames in order."
-            )
-        else:
-            picture = sheet(
-                [[frames[0] for frames in view.values()] for view in views], list(views[0]), 8 // len(views[0])
-            )
-        save_picture(picture, target)
+        encoder = job.spec.encoder
+        most = _MAX_CLIPS if encoder.video else _MAX_IMAGES
+        samples = [_views(batch, row, encoder) for batch in loaded for row in range(min(len(batch["pixels"]), most))]
+        rows = [row for views in samples for row in zip(*views.values())]  # a clip takes a row for each frame
+        save_picture(sheet(rows, list(samples[0]), 1 if encoder.video else 8 // len(samples[0])), target)
     fields = {name: f"{str(field.dtype)[6:]} {list(field.shape)}" for name, field in loaded[0].items()}
     return {"output": str(target), "batches": len(loaded), "fields": fields}
 

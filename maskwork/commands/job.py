@@ -94,9 +94,9 @@ def prepare_job(
             splits = splits._replace(train=subset(splits.train, repeated))
         if largest and problems.messages:  # with no other problem, the feed below makes this check
             StepPlan(config.model_copy(update={"sampler": "fixed"}), len(splits.train) * config.num_clips)
-    if isinstance(config, FinetuneConfig) and not config.global_pool:
-        if not (start.spec.encoder.class_token if start else not (config.frames and config.rotary)):
-            problems.add("This encoder has no class token to classify. Use --global_pool.")
+    has_class_token = start.spec.encoder.class_token if start else not (config.frames and config.rotary)
+    if isinstance(config, FinetuneConfig) and not (config.global_pool or has_class_token):
+        problems.add("This encoder has no class token to classify. Use --global_pool.")
     problems.raise_any()
 
     assert splits is not None

@@ -69,7 +69,9 @@ def spec_of(config: Config, classes: Sequence[str], start: ModelSpec | None) -> 
 def untrained_method(config: Config, spec: ModelSpec) -> Method:
     if isinstance(config, FinetuneConfig):
         return build_method(spec, config.seed, smoothing=config.smoothing)
-    return build_method(spec, config.seed, decode_ratio=config.decode_ratio, rescale_blocks=config.rescale_blocks)
+    return build_method(
+        spec, config.seed, decode_ratio=config.decode_ratio, init=config.init, rescale_blocks=config.rescale_blocks
+    )
 
 
 def input_of(encoder: Architecture, num_clips: int = 1) -> tuple[Shape, Clips]:

@@ -113,7 +113,7 @@ def _run(
     _announce(job, backend, progress.step, path)
 
     with contextlib.ExitStack() as stack:
-        trackers = stack.enter_context(Trackers(config, folder and path, progress.step))
+        trackers = stack.enter_context(Trackers(config, path if folder else None, progress.step))
         display = Display(progress.step, feed.steps, "clips" if config.frames else "images")
         check = (Validation if config.task == "finetune" else FeatureCheck)(job, backend, folder, trackers.log)
 

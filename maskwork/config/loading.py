@@ -67,7 +67,7 @@ def load_config(task: str | None, source: str | Path | None, overrides: Values, 
     for layer in layers:
         if layer.get("task", task) != task:
             raise UserError(f"{source} is a configuration for {reprlib.repr(layer['task'])}, not for {task}.")
-    return merge(TASKS[task], [TASK_DEFAULTS[task], *layers], problems)  # type: ignore[return-value]
+    return merge(TASKS[task], [TASK_DEFAULTS[task], *layers], problems)
 
 
 def merge(kind: type[_S], layers: Iterable[Values], problems: Problems) -> _S:

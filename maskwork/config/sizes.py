@@ -82,7 +82,7 @@ def check_geometry(config: TrainConfig, problems: Problems) -> None:
             problems.add(f"{prefix}num_heads {heads} does not divide {prefix}embed_dim {width}; {fits} would.")
         elif config.rotary and config.frames and (width // heads < 6 or width // heads % 2):
             problems.add(
-                f"rotary needs an even number of 6 or more channels per head, and {prefix}num_heads leaves {width // heads}."
+                f"rotary needs an even head width of 6 or more, and {prefix}num_heads leaves {width // heads}."
             )
 
     sizes = [("input_size", config.input_size)]

@@ -5,6 +5,7 @@ input_size: 28
 decoder_embed_dim: 48
 decoder_depth: 2
 decoder_num_heads: 2
+init: xavier
 min_keep: 4
 crop_scale: [0.7, 1.0]
 hflip: 0.0

@@ -8,14 +8,15 @@ tubelet_size: 2
 decoder_embed_dim: 48
 decoder_depth: 2
 decoder_num_heads: 2
+init: xavier
 cfgs_mask:
   - {num_blocks: 3, spatial_scale: [0.2, 0.2], aspect_ratio: [0.75, 1.5]}
   - {num_blocks: 1, spatial_scale: [0.55, 0.55], aspect_ratio: [0.75, 1.5]}
-crop_scale: [0.5, 1.0]
+crop_scale: [0.8, 1.0]
 precision: float32
-global_batch_size: 32
+global_batch_size: 16
 epochs: 100
-max_steps: 1000
+max_steps: 800
 warmup_epochs: 10
 start_lr: 2.0e-4
 lr: 1.0e-3

@@ -46,7 +46,7 @@ class Trainer:
         path: Path | None = None,
         folder: RunFolder | None = None,
         report: Callable[[dict[str, Any]], None] = lambda record: None,
-        evaluate: Callable[[int], None] = lambda step: None,
+        evaluate: Callable[[int], object] = lambda step: None,
     ) -> None:
         self.config, self.backend, self.feed, self.progress = config, backend, feed, progress
         self._path, self._folder, self._report, self._evaluate = path, folder, report, evaluate

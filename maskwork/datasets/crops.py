@@ -22,11 +22,11 @@ class Clips(NamedTuple):
 
     stride: int = 1
     fps: float | None = None
-    count: int = 1
+    per_video: int = 1
 
     def frames(self, video: Video, length: int, clip: int, place: float) -> list[int]:
         stride = stride_for(video.fps, self.fps) if self.fps and video.fps else self.stride
-        return clip_frames(video.frame_count, length, stride, place, clip, self.count)
+        return clip_frames(video.frame_count, length, stride, place, clip, self.per_video)
 
 
 def random_box(picture: Size, scale: tuple[float, float], ratio: tuple[float, float], draws: Sequence[float]) -> Box:
@@ -65,7 +65,7 @@ class TrainingCrop(NamedTuple):
 
 def _mirrored(pixels: np.ndarray) -> np.ndarray:
     """torch has a vectorised kernel for this, when it sees a channels-last image; NumPy moves a byte at a time."""
-    rows = torch.from_numpy(np.require(pixels, requirements="CW")).reshape(1, -1, *pixels.shape[-2:])
+    rows = torch.from_numpy(np.require(pixels, requirements=["C", "W"])).reshape(1, -1, *pixels.shape[-2:])
     return rows.permute(0, 3, 1, 2).flip(3).permute(0, 2, 3, 1).numpy().reshape(pixels.shape)
 
 

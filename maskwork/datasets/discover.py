@@ -13,14 +13,10 @@ from maskwork.datasets.catalog import TRAIN, UNUSED, VALIDATION, Catalog, LooseF
 from maskwork.datasets.draws import Draws
 from maskwork.datasets.folders import read_class_folders, read_folder
 from maskwork.datasets.lists import LIST_SUFFIXES, read_list
-from maskwork.datasets.memory import MemoryCached
 from maskwork.datasets.names import IMAGE, OTHER, VIDEO, Names, kind_of
 from maskwork.datasets.packs import is_pack, read_pack
 from maskwork.datasets.source import Source, Splits
-from maskwork.datasets.subset import subset
 from maskwork.errors import UserError
-
-__all__ = ["MemoryCached", "index_folder", "open_all", "open_files", "open_splits", "open_validation", "subset"]
 
 log = logging.getLogger(__name__)
 

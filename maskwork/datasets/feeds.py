@@ -91,14 +91,14 @@ class TrainingFeed:
 
 
 class EvaluationFeed:
-    """Every sample once, in order, with `clips.count` clips of a video. A ticket is a number, or -1 for padding."""
+    """Every sample once, in order, with `clips.per_video` clips of a video. A ticket is a number, or -1 for padding."""
 
     def __init__(self, source: Source, shape: Shape, clips: Clips | None = None, max_bad_share: float = 0.1) -> None:
         self.source, self._shape, self._clips = source, shape, clips or Clips()
         self.bad_files = BadFiles(source, max_bad_share, "It is left out.")
 
     def __len__(self) -> int:
-        return len(self.source) * self._clips.count
+        return len(self.source) * self._clips.per_video
 
     def tickets(self, size: int, part: int = 0, parts: int = 1, pad: bool = False) -> list[list[int]]:
         """One part's batches. With `pad`, all batches are full and all parts have equally many."""
@@ -107,12 +107,12 @@ class EvaluationFeed:
 
     def collate(self, tickets: Sequence[int]) -> Batch:
         """`valid` is false for padding and for unreadable files, whose index is in `bad`."""
-        index = np.array(tickets, np.int64) // self._clips.count
+        index = np.array(tickets, np.int64) // self._clips.per_video
         pixels, bad = [blank_pixels(self._shape)] * len(tickets), np.full(len(tickets), -1)
-        for row in np.flatnonzero(index >= 0):
+        for row in np.flatnonzero(index >= 0).tolist():
             try:
                 item = self.source.open(int(index[row]))
-                pixels[row] = evaluation_crop(item, self._shape, self._clips, tickets[row] % self._clips.count)
+                pixels[row] = evaluation_crop(item, self._shape, self._clips, tickets[row] % self._clips.per_video)
             except BadFile:
                 bad[row] = index[row]
         label = self.source.labels[index].astype(np.int64)

@@ -44,29 +44,31 @@ class GeneratedImages(_Generated):
 
 
 class _DriftingTexture:
-    height = width = _SIDE
+    """A grey texture that wraps around the frame, under fresh noise in every frame."""
+
+    height = width = 32
     frame_count = 64
     fps: float | None = 16.0
 
     def __init__(self, direction: int, draws: Draws) -> None:
         self._draws = draws
-        angle, speed = direction * np.pi / 4, 0.25 + 0.75 * draws.child("speed").uniform()[0]
+        angle, speed = direction * np.pi / 4, 0.2 + 0.4 * draws.child("speed").uniform()[0]
         self._velocity = speed * np.array([np.sin(angle), np.cos(angle)])  # pixels a frame, down and to the right
 
     def crop(self, frames: Sequence[int], box: Box, size: Size) -> np.ndarray:
-        # The window passes the middle of a larger texture half-way through, so no frame tells the direction.
-        side = _SIDE + self.frame_count + 2
-        texture = resize(_random_bytes(self._draws, side // 6, side // 6, 3)[0], (side, side))
-        corners = np.rint((side - _SIDE) / 2 - np.outer(np.array(frames) - self.frame_count / 2, self._velocity))
-        clip = np.stack([texture[y : y + _SIDE, x : x + _SIDE] for y, x in corners.astype(int)])
-        noise = _random_bytes(self._draws.child("noise", list(frames)), _SIDE, _SIDE, 3)
-        clip = clip - (clip >> 2) + (noise >> 2)
-        return resize(clip[:, box.top : box.top + box.height, box.left : box.left + box.width], size)
-
-
-def _random_bytes(draws: Draws, *shape: int) -> np.ndarray:
-    count = int(np.prod(shape))
-    return draws.bits(-(-count // 8)).view(np.uint8)[:, :count].reshape(-1, *shape)
+        # Waves of a few lengths with random phases. Turning the phases moves them, by any fraction of a pixel.
+        down, across = np.fft.fftfreq(self.height)[:, None], np.fft.rfftfreq(self.width)
+        in_band = abs(np.hypot(down, across) - 0.1) < 0.04
+        turns = (down * self._velocity[0] + across * self._velocity[1])[in_band]
+        phases = self._draws.uniform(len(turns)) - np.outer(frames, turns)
+        spectrum = np.zeros((len(frames), *in_band.shape), np.complex64)
+        spectrum[:, in_band] = np.exp(2j * np.pi * phases)
+        texture = np.fft.irfft2(spectrum, norm="forward") / np.sqrt(2 * len(turns))
+        noise = self._draws.child("noise", list(frames)).uniform(self.height, self.width) - 0.5
+        grey = (128 + 50 * texture + 40 * noise).clip(0, 255).astype(np.uint8)
+        return resize(
+            grey[:, box.top : box.top + box.height, box.left : box.left + box.width, None].repeat(3, -1), size
+        )
 
 
 class GeneratedVideos(_Generated):

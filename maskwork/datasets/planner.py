@@ -156,7 +156,7 @@ class StepPlan:
         return size * lengths + int(for_length * lengths)
 
     def _walk(self) -> np.ndarray:
-        """Per step: epoch, position, table, row and samples seen after it. Batch sizes vary, so these have no closed form."""
+        """Per step: epoch, position, table, row and samples seen after it. With varying batches there is no formula."""
         config = self._config
         chunks = (Draws(config.seed, "shape", chunk).uniform(4096)[0].tolist() for chunk in itertools.count())
         draws = itertools.chain.from_iterable(chunks)

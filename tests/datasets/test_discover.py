@@ -5,8 +5,9 @@ import shutil
 import numpy as np
 import pytest
 
-from maskwork.datasets.discover import open_all, open_files, open_splits, open_validation, subset
+from maskwork.datasets.discover import open_all, open_files, open_splits, open_validation
 from maskwork.datasets.source import BadFile, Box
+from maskwork.datasets.subset import subset
 from maskwork.errors import UserError
 from tests.datasets.sample_files import encode, listed, make_files, scene, whole
 

@@ -152,7 +152,7 @@ def test_drop_path_rises_with_depth_and_keeps_the_mean():
 def test_a_generated_videos_label_is_its_motion():
     source = generated_splits(16, video=True).train
     for index, label in enumerate(source.labels):
-        before, after = source.open(index).crop([20, 32], Box(0, 0, 48, 48), (48, 48)).astype(float)
-        shifts = [(y, x) for y in range(-13, 14) for x in range(-13, 14)]
-        y, x = min(shifts, key=lambda shift: abs(np.roll(before, shift, (0, 1)) - after)[13:-13, 13:-13].mean())
+        before, after = source.open(index).crop([20, 32], Box(0, 0, 32, 32), (32, 32)).astype(float)
+        shifts = [(y, x) for y in range(-9, 10) for x in range(-9, 10)]
+        y, x = min(shifts, key=lambda shift: abs(np.roll(before, shift, (0, 1)) - after).mean())
         assert round(np.arctan2(y, x) / (np.pi / 4)) % 8 == label

@@ -4,7 +4,8 @@ import shutil
 import numpy as np
 import pytest
 
-from maskwork.datasets.discover import MemoryCached, open_all
+from maskwork.datasets.discover import open_all
+from maskwork.datasets.memory import MemoryCached
 from maskwork.datasets.source import BadFile, Box
 from maskwork.errors import UserError
 from tests.datasets.sample_files import make_files, whole

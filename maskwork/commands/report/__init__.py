@@ -60,6 +60,7 @@ def report(runs: Sequence[str | Path], output: str | Path | None = None) -> dict
         f'<!doctype html>\n<html lang="en"><head><meta charset="utf-8">\n'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">\n'
         f'<meta name="viewport" content="width=device-width, initial-scale=1">\n'
-        f"<title>{title}</title><style>{style}</style></head>\n<body><h1>maskwork report</h1>\n{body}\n</body></html>\n",
+        f"<title>{title}</title><style>{style}</style></head>\n"
+        f"<body><h1>maskwork report</h1>\n{body}\n</body></html>\n",
     )
     return {"output": str(target)}

@@ -41,7 +41,8 @@ class Run(NamedTuple):
         path = self.path / PICTURES / Path(str(name)).name
         if path.is_symlink() or not path.is_file():
             return ""
-        return f'<img alt="{escape(description)}" src="data:image/jpeg;base64,{base64.b64encode(path.read_bytes()).decode()}">'
+        encoded = base64.b64encode(path.read_bytes()).decode()
+        return f'<img alt="{escape(description)}" src="data:image/jpeg;base64,{encoded}">'
 
 
 def _text(value: Any) -> str:
@@ -106,7 +107,7 @@ def quality(runs: Sequence[Run]) -> str:
 
     return _charts(
         line_chart(
-            "Nearest-neighbour accuracy (dashed: untrained)",
+            "kNN accuracy (dashed: untrained)",
             lines("knn_top1") + lines("untrained_knn_top1", True),
             True,
         ),
@@ -141,7 +142,8 @@ def _confusion(validation: dict[str, Any]) -> str:
             f'<td style="background:rgb({tint}/{0.6 * n / total:.2f})">{n:d}</td>' for n, tint in zip(row, tints)
         )
         rows.append(f"<tr><td>{names[i]}</td>{cells}<td>{_percent(row[i] / total if any(row) else None)}</td></tr>")
-    return f"<table><tr><th>taken for</th>{''.join(f'<th>{name}</th>' for name in names)}<th>top-1</th></tr>{''.join(rows)}</table>"
+    header = "".join(f"<th>{name}</th>" for name in ("taken for", *names, "top-1"))
+    return f"<table><tr>{header}</tr>{''.join(rows)}</table>"
 
 
 def confusions(runs: Sequence[Run]) -> str:
@@ -158,7 +160,8 @@ def mistakes(runs: Sequence[Run]) -> str:
         return f'<figure title="{_text(mistake["path"])}">{picture}<figcaption>{caption}</figcaption></figure>'
 
     return "".join(
-        f'<h3>{run.heading()}</h3><div class="mistakes">{"".join(figure(run, m) for m in run.validation["mistakes"])}</div>'
+        f'<h3>{run.heading()}</h3>'
+        f'<div class="mistakes">{"".join(figure(run, m) for m in run.validation["mistakes"])}</div>'
         for run in runs
         if run.validation.get("mistakes")
     )

@@ -12,7 +12,13 @@ from maskwork.core.models.spec import ModelSpec
 
 
 def build_method(
-    spec: ModelSpec, seed: int = 0, *, decode_ratio: float = 1.0, rescale_blocks: bool = False, smoothing: float = 0.0
+    spec: ModelSpec,
+    seed: int = 0,
+    *,
+    decode_ratio: float = 1.0,
+    init: str = "normal",
+    rescale_blocks: bool = False,
+    smoothing: float = 0.0,
 ) -> Method:
     """A method with starting weights that depend on `seed` alone. Global random state is left as it was."""
     with torch.random.fork_rng(devices=[]):
@@ -20,5 +26,5 @@ def build_method(
         if spec.method == "mae":
             return MAE(spec, decode_ratio)
         if spec.method == "jepa":
-            return JEPA(spec, rescale_blocks)
+            return JEPA(spec, init, rescale_blocks)
         return Classifier(spec, smoothing) if spec.method == "classifier" else Method(spec)

@@ -41,12 +41,12 @@ def _pair_up(context: Tensor, target: Tensor) -> Tensor:
 
 
 class JEPA(Method):
-    def __init__(self, spec: ModelSpec, rescale_blocks: bool = False) -> None:
+    def __init__(self, spec: ModelSpec, init: str = "normal", rescale_blocks: bool = False) -> None:
         super().__init__(spec)
         assert spec.decoder is not None
         self.decoder = Predictor(spec.decoder, spec.encoder, spec.mask_configs)
-        initialise(self.encoder, "normal", rescale_blocks)
-        initialise(self.decoder, "normal", rescale_blocks)
+        initialise(self.encoder, init, rescale_blocks)
+        initialise(self.decoder, init, rescale_blocks)
         if spec.encoder.video:
             nn.init.zeros_(self.decoder.mask_token)
         self.teacher = copy.deepcopy(self.encoder).requires_grad_(False)

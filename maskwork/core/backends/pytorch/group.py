@@ -52,7 +52,7 @@ class ProcessGroup(Group):
         if self._joined_here:
             dist.init_process_group("nccl" if device == "cuda" else "gloo")
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self._hosts = dist.new_group(backend="gloo")  # so that talk between the hosts never waits for a device
+        self._hosts: Any = dist.new_group(backend="gloo")  # so that talk between hosts never waits for a device
 
     def gather(self, value: _T) -> list[_T]:
         values: list[Any] = [None] * self.size

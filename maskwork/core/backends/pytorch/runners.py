@@ -75,10 +75,10 @@ class Pipeline:
         self.replica, self._place = divmod(group.rank, devices)
         self._replicas = group.size // devices
         ranks = list(range(group.size))
-        self.stages = [dist.new_group(ranks[r * devices : (r + 1) * devices]) for r in range(self._replicas)][
+        self.stages: Any = [dist.new_group(ranks[r * devices : (r + 1) * devices]) for r in range(self._replicas)][
             self.replica
         ]
-        self._twins = [dist.new_group(ranks[place::devices]) for place in range(devices)][self._place]
+        self._twins: Any = [dist.new_group(ranks[place::devices]) for place in range(devices)][self._place]
         stage_of_block = [stage for stage, blocks in enumerate(pipeline) for _ in range(blocks)]
         self._last_stage = stage_of_block[-1]
         self._segments = [[s for s in method.segments() if stage_of_block[s.block] == i] for i in range(len(pipeline))]
@@ -99,9 +99,9 @@ class Pipeline:
         self._schedules[shape].step(*first, micro=torch.arange(count), target=weights, losses=losses)
         self._batches = []
         if self._replicas > 1:
-            gradients = [p.grad for name, p in self._method.named_parameters() if self.owns(name) and p.requires_grad]
-            for work in [dist.all_reduce(gradient, group=self._twins, async_op=True) for gradient in gradients]:
-                work.wait()
+            for name, parameter in self._method.named_parameters():
+                if parameter.grad is not None:  # only its own stages' have one
+                    dist.all_reduce(parameter.grad, group=self._twins)
         loss = torch.stack(losses).detach().sum() / scale if losses else torch.zeros_like(scale)
         dist.all_reduce(loss)
         return loss
