@@ -51,8 +51,15 @@ def _ipus(has_sdk: bool) -> Finding:
     return Finding(False, "none", sdk.hardware_advice())
 
 
+def _installed(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ImportError:  # of its parent
+        return False
+
+
 def _instances() -> Finding:
-    missing = [name for name in ("popdist", "horovod") if not importlib.util.find_spec(name)]
+    missing = [name for name in ("popdist", "horovod.torch") if not _installed(name)]
     missing += [] if shutil.which("poprun") else ["poprun"]
     if not missing:
         return Finding(True, "poprun, popdist and Horovod")
@@ -60,7 +67,7 @@ def _instances() -> Finding:
         False,
         f"no {' and no '.join(missing)}",
         "Only a run of several instances needs them. poprun and popdist come with the enabled SDK; for Horovod, run "
-        "`HOROVOD_WITH_PYTORCH=1 pip install horovod`.",
+        "`HOROVOD_WITH_PYTORCH=1 pip install horovod==0.24.3`.",
     )
 
 

@@ -91,16 +91,15 @@ class IpuBackend(Backend):
 
     def predict(self, feed: EvaluationFeed) -> list[Tensors]:
         self._park()
-        validator = self._validator = self._validator or InferenceExecutable(self.method, self.config, self.group)
+        validator = self._validator_for(feed)
         tickets = feed.tickets(validator.samples, self.group.rank, self.group.size, pad=True)
         collate = Packed(feed.collate, ["pixels", *_SAMPLE_FIELDS])
         results: list[Tensors] = []
         for batch in load_batches(tickets, collate, min(self.config.num_workers or 0, len(tickets))):
-            inputs = {"pixels": batch["pixels"]}
             if not results:
-                self.compile_seconds += validator.compile(inputs)
+                self.compile_seconds += validator.compile(batch)
                 validator.send_weights(self.method)
-            output = validator.run(inputs)
+            output = validator.run(batch)
             results.append({"output": output.clone(), **{name: batch[name].clone() for name in _SAMPLE_FIELDS}})
         validator.release()
         return results
@@ -108,13 +107,13 @@ class IpuBackend(Backend):
     def compile_all(self, feed: TrainingFeed, validation: EvaluationFeed | None) -> dict[str, Any]:
         seconds = {}
         for shape in feed.shapes:
-            trainer = TrainingExecutable(self.method, self._training, self.group, shape)
-            seconds[trainer.name] = trainer.compile(self._example_call(feed, shape))
-            trainer.destroy()
+            example = self._example(feed, shape)
+            trainer = self._trainer_for(shape, example)
+            seconds[trainer.name] = trainer.compile(self._whole_call(example))
+            self._destroy_trainers()
         if validation is not None:
-            validator = self._validator = InferenceExecutable(self.method, self.config, self.group)
-            padding = Packed(validation.collate, ["pixels"])([-1] * validator.samples)
-            seconds[validator.name] = validator.compile(padding)
+            validator = self._validator_for(validation)
+            seconds[validator.name] = validator.compile(_padding(validation, validator.samples))
         self.compile_seconds += sum(seconds.values())
         cache = executable_cache(self.config)
         return {"graphs": seconds, "compile_seconds": self.compile_seconds, "cache": str(cache) if cache else None}
@@ -128,23 +127,34 @@ class IpuBackend(Backend):
     def _each_call(self, feed: TrainingFeed, steps: Steps) -> Generator[tuple[TrainingExecutable, Tensors], None, None]:
         """Each stretch of one shape has its own loader, since the first batch fixes the size of a loader's buffers."""
         for shape, stretch in stretches(feed, steps):
-            if shape not in self._trainers:
-                self._trainers[shape] = TrainingExecutable(self.method, self._training, self.group, shape)
-            trainer, calls = self._trainers[shape], itertools.islice(stretch, 0, None, self.steps_per_call)
+            example = self._example(feed, shape)
+            trainer, calls = self._trainer_for(shape, example), itertools.islice(stretch, 0, None, self.steps_per_call)
             if self._training.synthetic_data:  # PopTorch wants arguments, though it reads none
-                inputs = self._example_call(feed, shape)
+                inputs = self._whole_call(example)
                 yield from ((trainer, inputs) for _ in calls)
                 continue
-            names = self.method.inputs(feed.example(shape))
-            loaded = load_calls(feed, stretch, shape, names, trainer.options, self._training, self.group)
+            loaded = load_calls(feed, stretch, shape, list(example), self._training, self.group)
             with contextlib.closing(loaded):
-                for _ in calls:
-                    batch = self.next_batch(loaded)
-                    yield trainer, {name: batch[name] for name in names}
+                yield from ((trainer, self.next_batch(loaded)) for _ in calls)
 
-    def _example_call(self, feed: TrainingFeed, shape: Shape) -> Tensors:
-        batch, count = feed.example(shape), micro_batches_per_call(self._training, self.group)
-        return {name: torch.cat([batch[name].contiguous()] * count) for name in self.method.inputs(batch)}
+    def _example(self, feed: TrainingFeed, shape: Shape) -> Tensors:
+        """A micro-batch of the fields that go to the device."""
+        batch = feed.example(shape)
+        return {name: batch[name].contiguous() for name in self.method.inputs(batch)}
+
+    def _whole_call(self, example: Tensors) -> Tensors:
+        count = micro_batches_per_call(self._training, self.group)
+        return {name: torch.cat([tensor] * count) for name, tensor in example.items()}
+
+    def _trainer_for(self, shape: Shape, example: Tensors) -> TrainingExecutable:
+        if shape not in self._trainers:
+            self._trainers[shape] = TrainingExecutable(self.method, self._training, self.group, shape, example)
+        return self._trainers[shape]
+
+    def _validator_for(self, feed: EvaluationFeed) -> InferenceExecutable:
+        if self._validator is None:
+            self._validator = InferenceExecutable(self.method, self.config, self.group, _padding(feed, 1))
+        return self._validator
 
     def _activate(self, trainer: TrainingExecutable, inputs: Tensors) -> None:
         if trainer is not self._active:
@@ -171,3 +181,7 @@ class IpuBackend(Backend):
         """Every tile has a generator, so on another set of IPUs the state does not fit, and the seed starts again."""
         config = self.config
         return f"random/{config.device}-{config.ipus}x{config.replica}/{rank}-of-{self.group.size}"
+
+
+def _padding(feed: EvaluationFeed, samples: int) -> Tensors:
+    return Packed(feed.collate, ["pixels"])([-1] * samples)

@@ -14,6 +14,8 @@ from maskwork.errors import UserError
 
 log = logging.getLogger(__name__)
 
+_LONG_HOLD = 100  # steps
+
 
 def check_ipus(config: ExecutionConfig, group: Group) -> None:
     each, total = reserved_ipus(config, 1), reserved_ipus(config, config.replica)
@@ -41,5 +43,11 @@ def mention_limits(method: Method, config: ExecutionConfig) -> None:
         log.info("Gradients are clipped during warm-up too: on an IPU the limit is compiled into the graph.")
     if config.rts and config.replica == 1:
         log.info("rts is not used: there is only one replica to hold the optimiser's state.")
+    draws_shapes = config.sampler in ("multiscale", "views") or len(config.frames) > 1
+    if draws_shapes and config.device == "ipu" and config.shape_steps < _LONG_HOLD:
+        log.warning(
+            "Each change of shape reloads the IPUs and restarts the loader, so use --shape_steps %d or more.",
+            _LONG_HOLD,
+        )
     if method.teacher_pairs() and (short := -config.ema_every % config.device_iterations):
         log.info("The teacher is updated between calls of the device, so every %d steps.", config.ema_every + short)

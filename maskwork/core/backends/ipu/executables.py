@@ -51,8 +51,8 @@ def _explaining(doing: str) -> Iterator[None]:
 
 
 class Executable:
-    def __init__(self, name: str, model: poptorch.PoplarExecutor) -> None:
-        self.name, self._model = name, model
+    def __init__(self, name: str, graph: Graph, model: poptorch.PoplarExecutor) -> None:
+        self.name, self._graph, self._model = name, graph, model
 
     def compile(self, inputs: Tensors) -> float:
         """Runs nothing, and takes the IPUs. Returns the seconds that it took: none, if it was done before."""
@@ -61,7 +61,7 @@ class Executable:
         log.info("Compiling the graph %s. That can take many minutes, unless it is cached.", self.name)
         started = time.perf_counter()
         with _explaining(f"compiling {self.name}"):
-            self._model.compile(**inputs)
+            self._model.compile(**self._graph.streams(inputs))
         return time.perf_counter() - started
 
     def send_weights(self, method: Method) -> None:
@@ -73,7 +73,7 @@ class Executable:
 
     def run(self, inputs: Tensors) -> Tensor:
         with _explaining(f"running {self.name}"):
-            return self._model(**inputs).float()
+            return self._model(**self._graph.streams(inputs)).float()
 
     def release(self) -> None:
         """Let another executable have the IPUs."""
@@ -86,20 +86,21 @@ class Executable:
 
 
 class InferenceExecutable(Executable):
-    def __init__(self, method: Method, config: ExecutionConfig, group: Group) -> None:
+    def __init__(self, method: Method, config: ExecutionConfig, group: Group, example: Tensors) -> None:
         filling = _ITERATIONS_PER_STAGE * len(stages_of(method, config)) if is_pipelined(config) else 1
         iterations = max(config.device_iterations, filling)
         self.samples = (config.batch_size or _VALIDATION_BATCH) * iterations * (config.replica or 1) // group.size
         options = inference_options(method, config, group, "validation", iterations)
-        super().__init__("validation", poptorch.inferenceModel(Graph(method, config, training=False), options))
+        graph = Graph(method, config, example, training=False)
+        super().__init__("validation", graph, poptorch.inferenceModel(graph, options))
 
 
 class TrainingExecutable(Executable):
-    def __init__(self, method: Method, config: TrainConfig, group: Group, shape: Shape) -> None:
+    def __init__(self, method: Method, config: TrainConfig, group: Group, shape: Shape, example: Tensors) -> None:
         half, name = config.precision == "float16", f"training-{shape}-batch{shape.batch}"
-        self._graph = Graph(method, config, training=True)
+        graph = Graph(method, config, example, training=True)
         self._optimiser = poptorch.optim.AdamW(
-            parameter_groups(self._graph.method, config),
+            parameter_groups(graph.method, config),
             lr=config.lr,  # only what is passed here can change after compilation
             weight_decay=config.weight_decay,
             betas=tuple(config.betas),
@@ -108,8 +109,8 @@ class TrainingExecutable(Executable):
             accum_type=torch.float16 if half and config.half_accumulation else torch.float32,
         )
         self._is_ahead = False  # of the host's weights
-        self.options = training_options(method, config, group, name)
-        super().__init__(name, poptorch.trainingModel(self._graph, self.options, self._optimiser))
+        options = training_options(method, config, group, name)
+        super().__init__(name, graph, poptorch.trainingModel(graph, options, self._optimiser))
 
     def step(self, inputs: Tensors, rates: Rates) -> Tensor:
         """The loss of each micro-batch, step by step."""

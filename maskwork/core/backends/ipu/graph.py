@@ -1,40 +1,58 @@
-"""The module that PopTorch traces: a method's segments, with the annotations that place them."""
+"""The module that PopTorch traces: a method's segments, with the annotations that place them.
+
+A stage takes tensors only from the host and from the stage before it. In a pipeline that loops back, PopART cannot
+recompute two stages of one IPU from the same input, and would not keep a tensor for a later stage of the IPU that made
+it. So each stage has its own stream of each field that it needs, and passes on explicitly what later stages need.
+"""
 
 from __future__ import annotations
+
+import copy
 
 import poptorch
 import torch
 from torch import Tensor, nn
 
 from maskwork.config.tasks import ExecutionConfig
-from maskwork.core.backends.ipu.placement import device_copy, is_pipelined, stages_of
+from maskwork.core.backends.ipu.placement import Stage, device_copy, is_pipelined, stages_of
+from maskwork.core.backends.ipu.routing import fields_by_stage
 from maskwork.core.methods.base import Method, Tensors
 
 
 class Graph(nn.Module):
     """Has a copy of the method to itself, since PopTorch takes over the module that it is given."""
 
-    def __init__(self, method: Method, config: ExecutionConfig, training: bool) -> None:
+    def __init__(self, method: Method, config: ExecutionConfig, example: Tensors, training: bool) -> None:
         super().__init__()
-        self.method = device_copy(method, config)
+        self.method = device_copy(method, config).train(training)
         self._config = config
         self._checkpoints = training and config.recompute and is_pipelined(config)
-        self.train(training)
+        self._fields = [list(example)]
+        if config.pipeline:
+            self._fields = fields_by_stage(stages_of(copy.deepcopy(self.method).to("meta"), config), example)
 
-    def forward(self, **batch: Tensor) -> Tensor:
+    def streams(self, inputs: Tensors) -> Tensors:
+        """The arguments of `forward`."""
+        return {f"{name}_{number}": inputs[name] for number, names in enumerate(self._fields) for name in names}
+
+    def forward(self, **streams: Tensor) -> Tensor:
+        batch = {name.rpartition("_")[0]: tensor for name, tensor in streams.items()}  # so that every shape is known
         carried: Tensors = {}
         for number, stage in enumerate(stages_of(self.method, self._config)):
             poptorch.Block.start(stage.name, ipu_id=stage.ipu)
-            if number == 0:
-                batch = {name: self._widened(tensor) for name, tensor in batch.items()}
-            for segment in stage.segments:
-                before, carried = carried, segment.run(batch, carried)
-                if self._checkpoints and segment is not stage.segments[-1]:
-                    carried = {
-                        name: tensor if tensor is before.get(name) else poptorch.recomputationCheckpoint(tensor)
-                        for name, tensor in carried.items()
-                    }
-        return poptorch.identity_loss(carried["output"], reduction="none") if self.training else carried["output"]
+            own = {name: self._widened(streams[f"{name}_{number}"]) for name in self._fields[number]}
+            carried = self._run(stage, {**batch, **own}, carried)
+        output = carried["output"]
+        return poptorch.identity_loss(output, reduction="none") if self.method.training else output
+
+    def _run(self, stage: Stage, batch: Tensors, received: Tensors) -> Tensors:
+        carried = received
+        for segment in stage.segments:
+            before, carried = carried, segment.run(batch, carried)
+            if self._checkpoints and segment is not stage.segments[-1]:
+                made = {name: tensor for name, tensor in carried.items() if tensor is not before.get(name)}
+                carried = {**carried, **{name: poptorch.recomputationCheckpoint(t) for name, t in made.items()}}
+        return {name: poptorch.nop(t) if t is received.get(name) else t for name, t in carried.items()}
 
     def _widened(self, tensor: Tensor) -> Tensor:
         """Bytes are only for the journey: an IPU computes on wider types, all of which hold a pixel exactly."""

@@ -36,7 +36,7 @@ class _Share(Tickets):
         self._part, self._parts, self._trainer = group.rank, group.size, os.getpid()
 
     def __len__(self) -> int:
-        """PopTorch only looks for a remainder in it, so one call of all the instances stands for any number."""
+        """PopTorch only looks for a remainder in it, so the samples of one call stand for those of any number."""
         return self._per_call
 
     def __iter__(self) -> Iterator[Any]:
@@ -65,14 +65,17 @@ def load_calls(
     steps: Steps,
     shape: Shape,
     inputs: Sequence[str],
-    options: poptorch.Options,
     config: TrainConfig,
     group: Group,
 ) -> Generator[Tensors, None, None]:
     """A batch for each call of the device, valid until the next is taken. All of `steps` have this one shape."""
     assert config.gradient_accumulation_count and config.replica
     micro = shape.batch // (config.gradient_accumulation_count * config.replica)
-    share = _Share(feed, steps, shape.batch * config.device_iterations, group)
+    count = micro_batches_per_call(config, group)
+    share = _Share(feed, steps, micro * count, group)
+    options = poptorch.Options()  # not the model's: they would be pickled, which those that name stages cannot be
+    options.deviceIterations(count)
+    options.Distributed.disable()  # the tickets are this instance's already
     loader = None
     try:
         with torch.random.fork_rng(devices=[]):  # torch draws a seed for the workers
@@ -82,12 +85,11 @@ def load_calls(
                 batch_size=micro,
                 sampler=share,
                 collate_fn=Packed(feed.collate, [*inputs, "index", "bad"]),
-                auto_distributed_partitioning=False,
                 num_workers=config.num_workers,
                 persistent_workers=False,
                 worker_init_fn=outlive_interrupts,
                 multiprocessing_context="fork" if config.num_workers else None,  # so that they share the file index
-                **_mode(config, micro * micro_batches_per_call(config, group)),
+                **_mode(config, len(share)),
             )
             batches = iter(loader)
         yield from batches

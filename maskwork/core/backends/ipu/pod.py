@@ -33,7 +33,7 @@ class Instances(Group):
             except ImportError as error:
                 raise UserError(
                     f"Several instances need Horovod ({error}). With the SDK enabled, run "
-                    "`HOROVOD_WITH_PYTORCH=1 pip install horovod`, or start poprun with --num-instances 1."
+                    "`HOROVOD_WITH_PYTORCH=1 pip install horovod==0.24.3`, or start poprun with --num-instances 1."
                 ) from None
             horovod.init()
             self._horovod = horovod
