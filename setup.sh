@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Usage: ./setup.sh [COMMAND...]
 #
-# Builds or refreshes .venv, then runs the command in it. With a Poplar SDK enabled, the SDK's wheels are installed too.
+# Builds or refreshes .venv, then runs the command in it. With a Poplar SDK enabled, the SDK's poptorch is installed too.
 # PYTHON chooses the interpreter, and MASKWORK_VENV another place for the environment.
 # Standard output belongs to the command: all that this script says goes to standard error.
 set -euo pipefail
@@ -28,13 +28,11 @@ installed() {
 }
 
 install() {
-    local python=${PYTHON:-python3} from_sdk=() wheel
+    local python=${PYTHON:-python3} from_sdk=()
     command -v "$python" >/dev/null || python=${PYTHON:-python}
     if [[ -n $sdk ]]; then
-        for wheel in "$sdk"/poptorch-*.whl "$sdk"/horovod-*.whl; do
-            [[ ! -f $wheel ]] || from_sdk+=("$wheel")
-        done
-        [[ ${from_sdk[0]:-} == "$sdk"/poptorch-* ]] || fail "the enabled SDK, $sdk, has no poptorch wheel."
+        from_sdk=("$sdk"/poptorch-*.whl)
+        [[ -f ${from_sdk[0]} ]] || fail "the enabled SDK, $sdk, has no poptorch wheel."
         # The wheel is tied to one Python, pins torch 2.0.1, and imports pkg_resources.
         [[ -n ${PYTHON:-} || ! ${from_sdk[0]##*/} =~ -cp3([0-9]+)- ]] || python=python3.${BASH_REMATCH[1]}
         from_sdk+=("torchvision==0.15.2" "numpy<2" "setuptools<81")

@@ -121,7 +121,7 @@ class FeatureCheck(_Check):
             figures["untrained_knn_top1"] = self._untrained_knn
         if isinstance(method, MAE) and self._folder:
             shown = subset(held, np.linspace(0, len(held) - 1, min(len(held), _RECONSTRUCTIONS)).astype(int))
-            picture = draw_reconstructions(method.cpu(), shown, columns=2)
+            picture = draw_reconstructions(method.cpu(), shown, columns=2, quiet=True)
             figures["reconstruction"] = self._save_picture(f"step-{step:08}.jpg", picture)
         self._record(step, figures)
         if figures["collapsed"]:

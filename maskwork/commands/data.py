@@ -37,7 +37,9 @@ def open_data(config: Config) -> tuple[Config, Splits]:
     )
     if config.data_path:
         update["data_path"] = os.path.abspath(os.path.expanduser(config.data_path))
-        share: dict[str, Any] = {"validation_share": config.validation_share} if isinstance(config, FinetuneConfig) else {}
+        share: dict[str, Any] = (
+            {"validation_share": config.validation_share} if isinstance(config, FinetuneConfig) else {}
+        )
         splits = discover.open_splits(
             update["data_path"], video=video, labelled=finetuning, cache_dir=cache_path(config.cache_dir), **share
         )

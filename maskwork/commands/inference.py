@@ -64,8 +64,8 @@ def run_on_host(
     settings: InferenceSettings,
     title: str | None = None,
 ) -> Outputs:
-    """`model` takes uint8 pixels on `settings.device`. With a `title`, a terminal shows the progress."""
-    feed = EvaluationFeed(source, *input_of(encoder, settings.num_clips), settings.max_bad_share)
+    """`model` takes uint8 pixels on `settings.device`. With a `title`, progress and bad files are shown."""
+    feed = EvaluationFeed(source, *input_of(encoder, settings.num_clips), settings.max_bad_share, quiet=not title)
     tickets = feed.tickets(settings.batch_size)
     batches: Iterable[Tensors] = load_batches(tickets, feed.collate, min(settings.num_workers or 0, len(tickets) - 1))
     if title and sys.stderr.isatty():

@@ -86,6 +86,9 @@ def prepare_job(
     largest = None
     with problems.collect():
         largest = _check_shapes(config) if sound_geometry and config.global_batch_size else config.global_batch_size
+    if largest and "generated_length" not in typed:
+        enough = max(config.generated_length, largest * config.device_iterations)
+        config = config.model_copy(update={"generated_length": enough})
     splits = None
     with problems.collect():
         config, splits = open_data(config)

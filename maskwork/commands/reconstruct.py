@@ -44,9 +44,11 @@ def fill_in(method: MAE, pixels: torch.Tensor, ids_shuffle: torch.Tensor) -> np.
     return tiles.transpose(1, 2).reshape(*encoder.input_size, 3).round().clamp(0, 255).byte().numpy()
 
 
-def draw_reconstructions(method: MAE, source: Source, seed: int = 0, columns: int = 1) -> Image.Image:
+def draw_reconstructions(
+    method: MAE, source: Source, seed: int = 0, columns: int = 1, quiet: bool = False
+) -> Image.Image:
     spec = method.spec
-    feed = EvaluationFeed(source, *input_of(spec.encoder), max_bad_share=1.0)
+    feed = EvaluationFeed(source, *input_of(spec.encoder), max_bad_share=1.0, quiet=quiet)
     masks = RandomMasker(spec.encoder.grid, spec.mask_ratio)(Draws(), Draws(seed, "reconstruct", range(len(source))))
     rows = []
     for index in range(len(source)):

@@ -9,6 +9,7 @@ from typing import Any, Mapping
 from maskwork.commands.job import Job
 from maskwork.config.resuming import check_resumable
 from maskwork.config.tasks import Config
+from maskwork.config.yaml_file import read_yaml
 from maskwork.core import run_folder
 from maskwork.core.checkpoints import Checkpoint, list_checkpoints, newest_checkpoint, read_checkpoint, step_of
 from maskwork.core.weights import is_model_file
@@ -42,6 +43,8 @@ def check_output(config: Config) -> None:
         raise UserError(f"output {output} is a file. Name a folder.")
     elif run_folder.holds_run(output) and not config.resume:
         raise UserError(f"{output} already holds a run. Add --resume to continue it, or choose another --output.")
+    elif (stored := output / run_folder.CONFIG).exists() and "format_version" not in read_yaml(stored):
+        raise UserError(f"{stored} is not a run's, and would be overwritten. Choose another --output.")
     elif (output / run_folder.MODEL).exists() and not list_checkpoints(output):
         raise UserError(f"{output} holds a finished model but no checkpoint to continue from. Choose another --output.")
 

@@ -90,9 +90,9 @@ def _open_folder(
         write_text(path / run_folder.CONFIG, dump_config(job.config))
         opened[0].rewind(checkpoint.progress.step if checkpoint else 0)
         if job.config.log:
-            handler = logging.FileHandler(path / Path(job.config.log).name, encoding="utf-8", errors="backslashreplace")
+            file = (path / Path(job.config.log).name).open("a", encoding="utf-8", errors="backslashreplace")
+            handler = logging.StreamHandler(stack.enter_context(file))
             logging.getLogger("maskwork").addHandler(handler)
-            stack.callback(handler.close)
             stack.callback(logging.getLogger("maskwork").removeHandler, handler)
         return path
 

@@ -24,6 +24,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "replica": 4,
         "memory_proportion": 0.12,
         "half_accumulation": False,
+        "rts": True,
     },
 }
 

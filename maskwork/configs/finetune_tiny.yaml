@@ -1,14 +1,18 @@
+# Fine-tuning a very small ViT on a few thousand pictures, in minutes on a laptop. With --finetune, the encoder and its
+# input size come from those weights. Augmentation is light, since a run this short cannot absorb finetune_base's.
 task: finetune
 model: vit_mini_patch8
 precision: float32
-global_batch_size: 64
-epochs: 30
-warmup_epochs: 3
-blr: 6.0e-3
+global_batch_size: 32
+epochs: 18
+warmup_epochs: 1
+blr: 8.0e-3
 layer_decay: 0.85
-drop_path: 0.0
-crop_scale: [0.35, 1.0]
+drop_path: 0.1
+crop_scale: [0.2, 1.0]
 aa: none
 reprob: 0.0
-generated_length: 384
+mixup: 0.2
+mixup_prob: 0.5
+generated_length: 512
 print_freq: 20

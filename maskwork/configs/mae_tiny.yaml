@@ -8,9 +8,9 @@ decoder_num_heads: 2
 mask_ratio: 0.75
 norm_pix_loss: true
 precision: float32
-global_batch_size: 64
+global_batch_size: 32
 epochs: 80
 warmup_epochs: 5
 blr: 8.0e-3
-generated_length: 384
+generated_length: 512
 print_freq: 20

@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 from typing import Any, Mapping
 
+from maskwork.core.checkpoints import list_checkpoints, step_of
 from maskwork.errors import UserError, check_version
 from maskwork.files import PARTIAL_SUFFIX, write_json, write_text
 
@@ -99,6 +100,8 @@ class RunFolder:
         """Forget what was logged after `step`, and clear away what an interrupted write left behind."""
         for name in (METRICS, EVALUATIONS):
             self._keep_until(name, step)
+        for damaged in (path for path in list_checkpoints(self.path) if step_of(path) > step):
+            damaged.rename(damaged.with_suffix(".damaged"))  # or it would count among those that are kept
         for pattern in (f".*{PARTIAL_SUFFIX}", f"*/.*{PARTIAL_SUFFIX}", "checkpoints/.tmp*"):
             for leftover in self.path.glob(pattern):
                 leftover.unlink()

@@ -14,14 +14,16 @@ log = logging.getLogger(__name__)
 class BadFiles:
     """Names each bad file once, and stops the work when there are too many. A single one never stops it."""
 
-    def __init__(self, source: Source, max_share: float, outcome: str) -> None:
+    def __init__(self, source: Source, max_share: float, outcome: str | None) -> None:
+        """`outcome` says what becomes of a bad file. Without one, the files are counted but not named."""
         self._source, self._max_share, self._outcome = source, max_share, outcome
         self.indices: set[int] = set()
 
     def add(self, indices: Iterable[int]) -> None:
         for index in sorted(set(indices) - self.indices):
             self.indices.add(index)
-            log.warning("%s (%s)", self._reason(index), self._outcome)
+            if self._outcome:
+                log.warning("%s %s", self._reason(index), self._outcome)
         count, total = len(self.indices), len(self._source)
         if count > max(self._max_share * total, self._max_share > 0) or count == total:
             raise UserError(

@@ -93,9 +93,11 @@ class TrainingFeed:
 class EvaluationFeed:
     """Every sample once, in order, with `clips.per_video` clips of a video. A ticket is a number, or -1 for padding."""
 
-    def __init__(self, source: Source, shape: Shape, clips: Clips | None = None, max_bad_share: float = 0.1) -> None:
+    def __init__(
+        self, source: Source, shape: Shape, clips: Clips | None = None, max_bad_share: float = 0.1, quiet: bool = False
+    ) -> None:
         self.source, self._shape, self._clips = source, shape, clips or Clips()
-        self.bad_files = BadFiles(source, max_bad_share, "It is left out.")
+        self.bad_files = BadFiles(source, max_bad_share, None if quiet else "It is left out.")
 
     def __len__(self) -> int:
         return len(self.source) * self._clips.per_video

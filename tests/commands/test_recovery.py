@@ -38,6 +38,12 @@ def test_an_existing_run_is_never_overwritten(run):
         runs.train("mae", run, resume=True)
 
 
+def test_someones_own_config_is_not_taken_for_a_run(tmp_path):
+    (tmp_path / "config.yaml").write_text("seed: 1")
+    with pytest.raises(UserError, match="would be overwritten"):
+        runs.train("mae", tmp_path, resume=True)
+
+
 def test_two_jobs_cannot_share_a_folder(run):
     held = RunFolder(run)
     with pytest.raises(UserError, match="Another job"):
@@ -173,6 +179,12 @@ def test_bad_files_are_named_once_counted_and_replaced_alike(tmp_path, cli):
         ]
     runs.assert_identical(tmp_path / "0", tmp_path / "2")
     assert json.loads(cli("evaluate", tmp_path / "0", "--data_path", data, "--json")[1])["count"] == 10
+
+
+def test_checks_of_the_features_do_not_name_a_bad_file_again(tmp_path, cli):
+    data = runs.make_pictures(tmp_path / "data", 16)
+    (data / "0.jpg").write_bytes(b"")
+    assert cli(*runs.command("mae", tmp_path / "run", data_path=data, eval_every=3))[2].count("/0.jpg") == 1
 
 
 def test_a_file_that_vanishes_during_the_run_is_replaced(tmp_path, monkeypatch):

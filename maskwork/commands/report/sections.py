@@ -160,7 +160,7 @@ def mistakes(runs: Sequence[Run]) -> str:
         return f'<figure title="{_text(mistake["path"])}">{picture}<figcaption>{caption}</figcaption></figure>'
 
     return "".join(
-        f'<h3>{run.heading()}</h3>'
+        f"<h3>{run.heading()}</h3>"
         f'<div class="mistakes">{"".join(figure(run, m) for m in run.validation["mistakes"])}</div>'
         for run in runs
         if run.validation.get("mistakes")

@@ -10,6 +10,7 @@ from typing import Any, Callable, Iterable, Iterator, Protocol, Sequence, TypeVa
 from torch import Tensor
 
 from maskwork.config.tasks import ExecutionConfig
+from maskwork.core.backends.allocator import keep_freed_memory
 from maskwork.core.methods.base import Method, Tensors
 from maskwork.core.schedule import Rates
 from maskwork.errors import RunFailed, UserError
@@ -108,6 +109,7 @@ class Backend(ABC):
 
     def __init__(self, method: Method, config: ExecutionConfig, group: Group) -> None:
         """`config` is resolved. Training needs it to be a TrainConfig."""
+        keep_freed_memory()
         self.method, self.config, self.group = method, config, group
         self.compile_seconds = 0.0
         self.wait_seconds = 0.0

@@ -8,6 +8,7 @@ from typing import Any, Callable, Iterable, Iterator, Sequence
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from maskwork.core.backends.allocator import keep_freed_memory
 from maskwork.core.methods.base import Tensors
 
 _GRACE_SECONDS = 300
@@ -30,6 +31,7 @@ def load_batches(
     tickets: Iterable[list[Any]], collate: Callable[[Sequence[Any]], Tensors], workers: int, pinned: bool = False
 ) -> Iterator[Tensors]:
     """One batch for each list of tickets, in order. The workers stop when the iterator is dropped."""
+    keep_freed_memory()
     loader = DataLoader(
         Tickets(),
         batch_sampler=tickets,
