@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Usage: ./setup.sh [COMMAND...]
 #
-# Builds or refreshes .venv, then runs the command in it. With a Poplar SDK enabled, the SDK's poptorch is installed too.
+# Builds or refreshes .venv, then runs the command in it. With a Poplar SDK enabled, its poptorch is installed too.
 # PYTHON chooses the interpreter, and MASKWORK_VENV another place for the environment.
 # Standard output belongs to the command: all that this script says goes to standard error.
 set -euo pipefail
@@ -10,11 +10,8 @@ root=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd -P)
 venv=${MASKWORK_VENV:-$root/.venv}
 [[ $venv == /* ]] || venv=$PWD/$venv
 sdk=${POPLAR_SDK_ENABLED:+$(dirname -- "$POPLAR_SDK_ENABLED")}
-
-# An environment is rebuilt when its foundation changes, and refreshed when anything does.
-foundation="$venv, Python ${PYTHON:-default}, SDK ${sdk:-none}"
-wanted="$foundation
-$root
+records=$venv/.setup
+wanted="$root
 $(<"$root/requirements.txt")
 $(<"$root/pyproject.toml")"
 
@@ -23,13 +20,34 @@ fail() {
     exit 2
 }
 
-installed() {
-    [[ -x $venv/bin/python && -f $venv/.installed ]] && echo "$(<"$venv/.installed")"
+# Whether a record has that value. An empty value asks for nothing, so a shell without PYTHON or the SDK changes nothing.
+recorded() {
+    [[ -z $2 ]] || [[ -f $records/$1 && $(<"$records/$1") == "$2" ]]
+}
+
+# Without a record of where it was finished, the environment was moved, or pip was stopped half-way through a package.
+is_sound() {
+    [[ -x $venv/bin/python ]] && recorded finished "$venv" && recorded python "${PYTHON:-}" && recorded sdk "$sdk"
+}
+
+is_current() {
+    is_sound && recorded wanted "$wanted"
+}
+
+rebuild() {
+    local python=$1
+    PATH=${PATH//"$venv/bin:"/}  # the environment may be active, and its interpreter is about to go
+    command -v "$python" >/dev/null || [[ $python != python3 ]] || python=python
+    "$python" -c 'import sys; sys.exit(sys.version_info < (3, 8))' 2>/dev/null ||
+        fail "cannot run $python, or it is older than 3.8. Install it, or set PYTHON to another interpreter."
+    echo "setup.sh: building $venv, which takes a few minutes"
+    mkdir -p "$records" && touch "$records/ours" && rm -f "$records"/{finished,python,sdk}
+    find "$venv/" -mindepth 1 -maxdepth 1 ! -name .setup -exec rm -rf {} +
+    "$python" -m venv "$venv" || fail "$python cannot make a virtual environment. On Debian, install python3-venv."
 }
 
 install() {
     local python=${PYTHON:-python3} from_sdk=()
-    command -v "$python" >/dev/null || python=${PYTHON:-python}
     if [[ -n $sdk ]]; then
         from_sdk=("$sdk"/poptorch-*.whl)
         [[ -f ${from_sdk[0]} ]] || fail "the enabled SDK, $sdk, has no poptorch wheel."
@@ -37,35 +55,32 @@ install() {
         [[ -n ${PYTHON:-} || ! ${from_sdk[0]##*/} =~ -cp3([0-9]+)- ]] || python=python3.${BASH_REMATCH[1]}
         from_sdk+=("torchvision==0.15.2" "numpy<2" "setuptools<81")
     fi
-    "$python" -c 'import sys; sys.exit(sys.version_info < (3, 8))' >&2 2>/dev/null ||
-        fail "cannot run $python, or it is older than 3.8. Install it, or set PYTHON to another interpreter."
-
-    # Without a record of success, pip may have been stopped half-way through a package: start again.
-    if [[ $(installed) != "$foundation"$'\n'* ]]; then
-        [[ ! -d $venv || -z $(ls -A "$venv") || -f $venv/pyvenv.cfg || -f $venv/.made-by-setup ]] ||
-            fail "$venv exists and is not a virtual environment. Move it away."
-        echo "setup.sh: building $venv, which takes a few minutes"
-        mkdir -p "$venv" && touch "$venv/.made-by-setup"
-        find "$venv/" -mindepth 1 -maxdepth 1 ! -name .made-by-setup -exec rm -rf {} +
-        "$python" -m venv "$venv" || fail "$python cannot make a virtual environment. On Debian, install python3-venv."
+    if [[ -f $records/ours || ! -e $venv || -z $(ls -A "$venv") ]]; then
+        is_sound || rebuild "$python"
+    elif [[ ! -f $venv/pyvenv.cfg || ! -x $venv/bin/python ]]; then  # someone else's environment is only added to
+        fail "$venv exists and is not a working virtual environment. Move it away."
     fi
-    rm -f "$venv/.installed"
+    mkdir -p "$records" && rm -f "$records/finished"
+    cd "$root"
     # The pip that comes with Python 3.8 may be too old for an editable pyproject.toml project.
-    "$venv/bin/python" -m pip install --quiet 'pip>=22'
-    (cd "$root" && "$venv/bin/python" -m pip install ${from_sdk[@]+"${from_sdk[@]}"} -r requirements.txt -e '.[test]') ||
+    "$venv/bin/python" -m pip install --quiet 'pip>=22' &&
+        "$venv/bin/python" -m pip install ${from_sdk[@]+"${from_sdk[@]}"} -r requirements.txt -e '.[test]' ||
         fail "the installation failed. Run the same command again once the cause above is mended."
-    echo "$wanted" >"$venv/.installed"
+    [[ -z ${PYTHON:-} ]] || echo "$PYTHON" >"$records/python"
+    [[ -z $sdk ]] || echo "$sdk" >"$records/sdk"
+    echo "$wanted" >"$records/wanted"
+    echo "$venv" >"$records/finished"
 }
 
-if [[ $(installed) != "$wanted" ]]; then
+if ! is_current; then
     (
         # Ranks that a launcher starts together take turns, and all but the first find the work done.
         if command -v flock >/dev/null; then flock 9 || true; fi
-        [[ $(installed) == "$wanted" ]] || install
+        is_current || install
     ) 9<"$root/setup.sh" >&2 </dev/null
 fi
 
 if (($#)); then
-    export VIRTUAL_ENV=$venv PATH=$venv/bin:$PATH
+    export VIRTUAL_ENV=$venv PATH=$venv/bin:$PATH MASKWORK_LAUNCHER=$0
     exec "$@"
 fi

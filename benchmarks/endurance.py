@@ -1,6 +1,6 @@
 """Does memory stay flat over a long run? Trains a very small MAE on a folder, and reads the resident size on the way.
 
-    python benchmarks/endurance.py FOLDER --steps 10000
+python benchmarks/endurance.py FOLDER --steps 10000
 """
 
 from __future__ import annotations

@@ -33,6 +33,7 @@ def _contest(build: Callable[[], Work], one_core: bool, seconds: float, line: Co
         while not done or time.perf_counter() - started < seconds:
             done += work()
         line.send(done / (time.perf_counter() - started))
+    del work  # which stops its loader's workers
     line.send(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and tests run side by side
+os.environ.pop("MASKWORK_LAUNCHER", None)
 
 SHARED_DATA = Path(os.environ.get("MASKWORK_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data")
 

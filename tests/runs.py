@@ -30,7 +30,7 @@ FULL_AUGMENTATION = {"mixup": 0.8, "cutmix": 1.0, "drop_path": 0.3, "aa": "rand-
 
 # Every method and every sampler.
 KINDS = {
-    "mae": {"config": "mae_tiny", "input_size": 32, **DECODER},
+    "mae": {"config": "mae_tiny", "mask_ratio": 0.75, "input_size": 32, **DECODER},
     "multiscale": {
         "config": "mae_tiny_multiscale",
         "input_size": 32,

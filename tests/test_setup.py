@@ -59,6 +59,19 @@ def test_it_leaves_someone_elses_folder_alone(setup, tmp_path):
     assert setup(MASKWORK_VENV=str(tmp_path))[0].returncode == 2 and (tmp_path / "python").exists()
 
 
+def test_someone_elses_environment_is_added_to_and_never_wiped(setup, tmp_path):
+    (tmp_path / "mine/bin").mkdir(parents=True)
+    (tmp_path / "mine/pyvenv.cfg").touch()
+    shutil.copy(tmp_path / "python", tmp_path / "mine/bin")
+    done, calls = setup(MASKWORK_VENV=str(tmp_path / "mine"))
+    assert done.returncode == 0 and "-r requirements.txt" in calls and "-m venv" not in calls
+
+
+def test_an_environment_outlives_the_variables_that_made_it(setup):
+    setup()
+    assert setup(PYTHON="")[1] == ""
+
+
 def test_an_enabled_sdks_wheels_are_installed(setup, tmp_path):
     (tmp_path / "sdk/poplar").mkdir(parents=True)
     assert "no poptorch wheel" in setup(POPLAR_SDK_ENABLED=str(tmp_path / "sdk/poplar"))[0].stderr

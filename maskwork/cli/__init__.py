@@ -45,7 +45,10 @@ def _showing_notices() -> Iterator[None]:
 
 
 def _parse(words: Sequence[str]) -> dict[str, Any]:
-    parser = build_parser(words[0] if words else None)
+    chosen = next((word for word in words if word in COMMANDS), None)
+    if chosen and words[0] == "--json":
+        words = [*words[1:], "--json"]
+    parser = build_parser(chosen)
     known, rest = parser.parse_known_args(words)
     if rest and not COMMANDS[known.command].takes_settings:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")

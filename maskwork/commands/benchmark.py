@@ -97,10 +97,10 @@ def _measure_data(job: Job, seconds: float) -> dict[str, Any]:
         feed.bad_files.add(index for batch in loaded for index in batch["bad"].tolist() if index >= 0)
         return sum(len(batch["index"]) for batch in loaded)
 
-    for _ in range(_PREFETCH):
-        one_round()
-    rate = _rate(seconds, one_round, job.group.gather)
-    batches = iter(())
+    with contextlib.closing(batches):
+        for _ in range(_PREFETCH):
+            one_round()
+        rate = _rate(seconds, one_round, job.group.gather)
 
     profile, few = cProfile.Profile(), tickets()
     with profile:
@@ -157,7 +157,7 @@ def _estimate_step(job: Job, seconds: float) -> dict[str, Any] | None:
         return None
     size = min(job.config.batch_size or 1, 64 if job.config.device == "cuda" or job.spec.encoder.width <= 192 else 2)
     small = {"batch_size": size, "global_batch_size": size, "gradient_accumulation_count": 1, "batch_multiple": 1}
-    config = job.config.model_copy(update=small)
+    config = job.config.model_copy(update={**small, "max_steps": min(job.feed.steps, 1000)})
     return _measure_step(
         dataclasses.replace(job, config=config, feed=TrainingFeed(config, job.splits.train)), seconds, False
     )

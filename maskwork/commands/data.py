@@ -21,9 +21,9 @@ def cache_path(cache_dir: str | Path | None) -> Path | None:
     return Path(cache_dir).expanduser() if cache_dir else None
 
 
-def check_one_source(data_path: str | Path | None, generated: bool) -> None:
+def check_one_source(data_path: str | Path | None, generated: bool, flag: str = "generated_data") -> None:
     if bool(data_path) == generated:
-        raise UserError(f"Give {'only ' * generated}one of --data_path FOLDER and --generated_data.")
+        raise UserError(f"Give {'only ' * generated}one of --data_path FOLDER and --{flag}.")
 
 
 def open_data(config: Config) -> tuple[Config, Splits]:
@@ -31,10 +31,8 @@ def open_data(config: Config) -> tuple[Config, Splits]:
     finetuning, video = isinstance(config, FinetuneConfig), bool(config.frames)
     classes = config.nb_classes if isinstance(config, FinetuneConfig) else None
     update: dict[str, Any] = {}
-    check_one_source(
-        config.data_path,
-        config.generated_data or config.synthetic_data or (config.compile_only and not config.data_path),
-    )
+    made_up = config.generated_data or config.synthetic_data or (config.compile_only and not config.data_path)
+    check_one_source(config.data_path, made_up, "synthetic_data" if config.synthetic_data else "generated_data")
     if config.data_path:
         update["data_path"] = os.path.abspath(os.path.expanduser(config.data_path))
         share: dict[str, Any] = (

@@ -84,8 +84,9 @@ def evaluate(model: str | Path, data_path: str | Path | None = None, **settings:
     For the data that a run was fine-tuned on, that run's own held-out samples are used.
     """
     problems, weights = Problems(), open_classifier(model)
-    spec, stored = weights.spec, Path(model).expanduser() / run_folder.CONFIG
-    trained = load_config("finetune", stored, {}, Problems()) if stored.is_file() else None
+    spec, run = weights.spec, run_folder.run_of(Path(model).expanduser())
+    trained = load_config(None, run / run_folder.CONFIG, {}, Problems()) if run else None
+    fingerprint = run_folder.read_json(run / run_folder.SUMMARY).get("data_fingerprint") if run else None
     given = {**settings, "data_path": data_path}
     config = merge(EvaluateConfig, [given], problems)
     with problems.collect():
@@ -110,13 +111,17 @@ def evaluate(model: str | Path, data_path: str | Path | None = None, **settings:
             check_capabilities(config, problems)
             problems.raise_any()
         mention_unused(config)
-        source = _validation_source(config, weights, trained if isinstance(trained, FinetuneConfig) else None)
+        source = _validation_source(
+            config, weights, trained if isinstance(trained, FinetuneConfig) else None, fingerprint
+        )
         feed = EvaluationFeed(source, *input_of(spec.encoder, config.num_clips), config.max_bad_share)
         with contextlib.closing(open_backend(weights.build(), config, group)) as backend:
             return score(classify(backend, feed), spec.classes, source)
 
 
-def _validation_source(config: EvaluateConfig, weights: Weights, trained: FinetuneConfig | None) -> Source:
+def _validation_source(
+    config: EvaluateConfig, weights: Weights, trained: FinetuneConfig | None, fingerprint: str | None
+) -> Source:
     spec = weights.spec
     if not config.data_path:
         source = generated_splits(config.generated_length, spec.encoder.video, len(spec.classes)).validation
@@ -124,13 +129,14 @@ def _validation_source(config: EvaluateConfig, weights: Weights, trained: Finetu
             raise UserError(f"{weights.origin} was not trained on generated data. Give --data_path instead.")
         return source
     path = Path(config.data_path).expanduser()
-    same_data = trained and trained.data_path and Path(trained.data_path).resolve() == path.resolve()
+    same_place = trained and trained.data_path and Path(trained.data_path).resolve() == path.resolve()
     return discover.open_validation(
         path,
         classes=spec.classes,
         video=spec.encoder.video,
         cache_dir=cache_path(config.cache_dir),
-        validation_share=trained.validation_share if trained and same_data else None,
+        validation_share=trained.validation_share if trained and (same_place or fingerprint) else None,
+        trained_on=None if same_place else fingerprint,
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence
 
@@ -17,6 +18,7 @@ from maskwork.config.tasks import InferenceSettings
 from maskwork.core.backends import describe_machine, host_device
 from maskwork.core.backends.base import Group
 from maskwork.core.backends.loading import load_batches
+from maskwork.core.failures import explaining_failures
 from maskwork.core.methods.base import Tensors
 from maskwork.core.models.spec import Architecture
 from maskwork.datasets.feeds import EvaluationFeed
@@ -67,11 +69,12 @@ def run_on_host(
     """`model` takes uint8 pixels on `settings.device`. With a `title`, progress and bad files are shown."""
     feed = EvaluationFeed(source, *input_of(encoder, settings.num_clips), settings.max_bad_share, quiet=not title)
     tickets = feed.tickets(settings.batch_size)
-    batches: Iterable[Tensors] = load_batches(tickets, feed.collate, min(settings.num_workers or 0, len(tickets) - 1))
+    loaded = load_batches(tickets, feed.collate, min(settings.num_workers or 0, len(tickets) - 1))
+    batches: Iterable[Tensors] = loaded
     if title and sys.stderr.isatty():
         batches = track(batches, title, len(tickets), console=Console(stderr=True), transient=True)
     results = []
-    with torch.no_grad():
+    with torch.no_grad(), explaining_failures(), contextlib.closing(loaded):
         for batch in batches:
             output = model(batch.pop("pixels").to(settings.device)).cpu()
             # Copies, or each batch would keep a worker's shared memory open and each class token all the tokens.

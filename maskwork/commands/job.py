@@ -61,10 +61,7 @@ def prepare_job(
     Without `needs_hardware` the device is taken on trust. With `cycle`, a small data set is repeated, not refused.
     `start` stands in for the starting weights that `config` names.
     """
-    group, device = (
-        Group(),
-        config.device if config.on_ipu else host_device("cpu" if config.device == "cpu" else "auto"),
-    )
+    group, device = Group(), host_device() if config.device == "auto" else config.device
     if needs_hardware:
         with problems.collect():
             device = choose_device(config)
@@ -107,7 +104,7 @@ def prepare_job(
     if config.pipeline and not chose_pipeline:
         config = balance(config, spec)
     feed = TrainingFeed(config, splits.train, spec.encoder.mean, spec.encoder.std)
-    mention_unused(config)
+    mention_unused(config, typed)
     return Job(config, spec, start, splits, feed, group)
 
 

@@ -9,10 +9,8 @@ from typing import Any, Mapping
 from maskwork.commands.job import Job
 from maskwork.config.resuming import check_resumable
 from maskwork.config.tasks import Config
-from maskwork.config.yaml_file import read_yaml
 from maskwork.core import run_folder
 from maskwork.core.checkpoints import Checkpoint, list_checkpoints, newest_checkpoint, read_checkpoint, step_of
-from maskwork.core.weights import is_model_file
 from maskwork.errors import Problems, UserError
 
 
@@ -21,17 +19,17 @@ def stored_config(settings: Mapping[str, Any]) -> Path | None:
     resume = settings.get("resume")
     if str(resume).lower() in ("none", "false", "no", "off", "0"):
         return None
-    named = Path(resume).expanduser() if isinstance(resume, (str, os.PathLike)) else None
-    places = [named, named.parent.parent] if named and named.exists() else [settings.get("output")]
-    paths = [Path(place).expanduser() / run_folder.CONFIG for place in places if place]
-    return next((path for path in paths if os.path.isfile(path)), None)
+    named = isinstance(resume, (str, os.PathLike)) and os.path.exists(os.path.expanduser(resume))
+    place = resume if named else settings.get("output")
+    run = run_folder.run_of(Path(place).expanduser()) if place else None
+    return run / run_folder.CONFIG if run else None
 
 
 def output_of(config: Config) -> Path | None:
     if config.output:
         return Path(config.output).expanduser()
     named = Path(config.resume).expanduser() if isinstance(config.resume, str) else None
-    return named if named and named.is_dir() else None
+    return run_folder.run_of(named) if named and named.is_dir() else None
 
 
 def check_output(config: Config) -> None:
@@ -43,32 +41,52 @@ def check_output(config: Config) -> None:
         raise UserError(f"output {output} is a file. Name a folder.")
     elif run_folder.holds_run(output) and not config.resume:
         raise UserError(f"{output} already holds a run. Add --resume to continue it, or choose another --output.")
-    elif (stored := output / run_folder.CONFIG).exists() and "format_version" not in read_yaml(stored):
-        raise UserError(f"{stored} is not a run's, and would be overwritten. Choose another --output.")
+    elif (output / run_folder.CONFIG).exists() and not run_folder.run_of(output):
+        raise UserError(
+            f"{output / run_folder.CONFIG} is not a run's, and would be overwritten. Choose another --output."
+        )
     elif (output / run_folder.MODEL).exists() and not list_checkpoints(output):
         raise UserError(f"{output} holds a finished model but no checkpoint to continue from. Choose another --output.")
 
 
 def find_checkpoint(config: Config) -> Checkpoint | None:
     output = output_of(config)
+    if not config.resume:
+        return None
     if not isinstance(config.resume, str):
-        return newest_checkpoint(output) if config.resume and output else None
+        if output and not run_folder.holds_run(output) and (foreign := next(output.glob("*.pth"), None)):
+            raise _not_ours(config, foreign)
+        return newest_checkpoint(output) if output else None
     named = Path(config.resume).expanduser()
     if not named.exists():
         raise UserError(f"The checkpoint {named} does not exist.")
-    if named.is_file() and named.suffix != ".safetensors" and not is_model_file(named):
-        flag = "--finetune" if config.task == "finetune" else "--init_from"
-        raise UserError(f"{named} is not a maskwork checkpoint. To start from its weights, use {flag} {named}")
-    checkpoint = newest_checkpoint(named) if named.is_dir() else read_checkpoint(named)
-    if output and run_folder.holds_run(output):
-        inside = output.resolve() in (named.resolve(), named.resolve().parent.parent)
-        newest = named.is_dir() or not inside or step_of(list_checkpoints(output)[-1]) <= checkpoint.progress.step  # type: ignore[union-attr]
-        if not (inside and newest):
+    run = run_folder.run_of(named)
+    if named.is_dir():
+        checkpoint = newest_checkpoint(run) if run else None
+    else:
+        checkpoint = read_checkpoint(named) if named.suffix == ".safetensors" else None
+    if checkpoint is None:
+        raise _not_ours(config, named)
+    if output and (newest := list_checkpoints(output)[-1:]):
+        is_own = run is not None and run.resolve() == output.resolve()
+        if not is_own or (named.is_file() and step_of(newest[0]) > checkpoint.progress.step):
             raise UserError(
                 f"Resuming from {named} would overwrite work in {output}. Give --resume alone to continue that run, "
                 "or choose a new --output."
             )
     return checkpoint
+
+
+def _not_ours(config: Config, path: Path) -> UserError:
+    flag = "--finetune" if config.task == "finetune" else "--init_from"
+    return UserError(
+        f"{path} is no maskwork checkpoint to resume from. To start a run from weights, use {flag} instead."
+    )
+
+
+def checkpoints_in_output(config: Config) -> list[Path]:
+    output = output_of(config)
+    return list_checkpoints(output) if output else []
 
 
 def check_continues(job: Job, checkpoint: Checkpoint) -> None:

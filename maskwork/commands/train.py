@@ -25,7 +25,7 @@ from maskwork.core.run_folder import RunFolder
 from maskwork.core.trackers import Trackers, check_trackers
 from maskwork.core.trainer import Trainer
 from maskwork.core.weights import Weights, write_model_file
-from maskwork.errors import Interrupted, Problems
+from maskwork.errors import Interrupted, Problems, UserError
 from maskwork.files import write_text
 
 log = logging.getLogger(__name__)
@@ -50,6 +50,7 @@ def _train(task: str, source: str | Path | None, settings: Mapping[str, Any]) ->
         problems.raise_any()
         return evaluate_instead(config)
     saves = not (config.synthetic_data or config.compile_only)
+    seen = resume.checkpoints_in_output(config)
     if saves:
         with problems.collect():
             resume.check_output(config)
@@ -68,7 +69,7 @@ def _train(task: str, source: str | Path | None, settings: Mapping[str, Any]) ->
         path, folder = None, None
         if saves:
             name = Path(str(source or DEFAULT_RECIPES[task]).rpartition(":")[2]).stem
-            path, folder = _open_folder(job, name, checkpoint, stack)
+            path, folder = _open_folder(job, name, checkpoint.progress.step if checkpoint else 0, seen, stack)
         backend = open_backend(job.build_method(), job.config, job.group)
         stack.callback(backend.close)
         if job.config.compile_only:
@@ -77,9 +78,12 @@ def _train(task: str, source: str | Path | None, settings: Mapping[str, Any]) ->
 
 
 def _open_folder(
-    job: Job, name: str, checkpoint: Checkpoint | None, stack: contextlib.ExitStack
+    job: Job, name: str, step: int, seen: list[Path], stack: contextlib.ExitStack
 ) -> tuple[Path, RunFolder | None]:
-    """The run's path in every process, and the locked folder in the one that writes."""
+    """The run's path in every process, and the locked folder in the one that writes.
+
+    `seen` has the checkpoints that were there when the one to resume from was chosen, which was before the lock.
+    """
     opened = []
 
     def claim() -> Path:
@@ -87,8 +91,12 @@ def _open_folder(
         opened.append(stack.enter_context(contextlib.closing(RunFolder(path))))
         if job.config.output:
             resume.check_output(job.config)  # again, now that no other job can get in between
+        if resume.checkpoints_in_output(job.config) != seen:
+            raise UserError(f"Another job saved in {path} while this one was starting. Run the same command again.")
         write_text(path / run_folder.CONFIG, dump_config(job.config))
-        opened[0].rewind(checkpoint.progress.step if checkpoint else 0)
+        opened[0].rewind(step)
+        if step < job.feed.steps:
+            opened[0].reopen()
         if job.config.log:
             file = (path / Path(job.config.log).name).open("a", encoding="utf-8", errors="backslashreplace")
             handler = logging.StreamHandler(stack.enter_context(file))
@@ -167,6 +175,7 @@ def _summarise(job: Job, trainer: Trainer, path: Path | None, status: str) -> di
         **{name: earlier.get(name, value) for name, value in trainer.meter.steady().items()},
         "compile_seconds": trainer.backend.compile_seconds,
         "skipped_steps": [number + 1 for number in progress.skipped_steps],
+        "data_fingerprint": job.feed.fingerprint,
         "bad_files": job.feed.bad_files.names(),
         "next": _next_command(job, path, status) if path else None,
     }
@@ -184,4 +193,5 @@ def _next_command(job: Job, path: Path, status: str) -> str:
         recipe = "finetune_tiny" if job.spec.encoder.width * job.spec.encoder.depth <= 192 * 6 else "finetune_base"
         data = data if job.splits.train.classes else ["--data_path", "LABELLED_FOLDER"]
         words = ["finetune", "--config", recipe, "--finetune", run, *data]
-    return shlex.join(["maskwork", *words])
+    launcher = [os.environ["MASKWORK_LAUNCHER"]] if "MASKWORK_LAUNCHER" in os.environ else []  # setup.sh sets it
+    return shlex.join([*launcher, "maskwork", *words])

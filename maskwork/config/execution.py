@@ -46,7 +46,9 @@ class DeviceSettings(Settings):
     ipus: Optional[Count] = setting(None, "devices per replica, for --pipeline auto")
     masking: Literal["auto", "matmul", "gather"] = setting("auto", "how tokens are picked; auto is matmul on an IPU")
     device_masks: bool = setting(False, "build matmul masking's one-hot matrices on the device, from the indices")
-    loss_scale: Positive = setting(128.0, "the loss scale in float16; off the IPU, the scale to start from")
+    loss_scale: Positive = setting(
+        128.0, "the loss scale in float16; off the IPU, the scale that a new run starts from"
+    )
     num_workers: Optional[int] = setting(None, "loader processes; chosen from the cores if not given", ge=0, le=1024)
 
     @property

@@ -1,3 +1,5 @@
+# A very small I-JEPA for 28 px images, in minutes on a laptop.
+# Measured here: it lifts the linear probe on Fashion-MNIST by over 5 points (docs/results.md).
 task: pretrain
 method: ijepa
 model: vit_mini_patch4

@@ -1,3 +1,4 @@
+# The default recipe: a very small MAE that learns from a few thousand pictures in minutes on a laptop.
 task: pretrain
 method: mae
 model: vit_mini_patch8
@@ -5,12 +6,13 @@ input_size: 64
 decoder_embed_dim: 64
 decoder_depth: 2
 decoder_num_heads: 2
-mask_ratio: 0.75
+mask_ratio: 0.85
 norm_pix_loss: true
 precision: float32
 global_batch_size: 32
-epochs: 80
+epochs: 70
 warmup_epochs: 5
 blr: 8.0e-3
-generated_length: 512
+generated_length: 384
 print_freq: 20
+eval_every: 800

@@ -1,3 +1,5 @@
+# A very small V-JEPA for 32 px clips, in minutes on a laptop. Try it with --generated_data.
+# Measured here: it lifts the linear probe on generated motion by over 10 points (docs/results.md).
 task: pretrain
 method: vjepa
 model: vit_mini_patch8

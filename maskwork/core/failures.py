@@ -22,9 +22,12 @@ def explaining_failures() -> Iterator[None]:
         if "DataLoader worker" in text and ("killed by signal" in text or "exited unexpectedly" in text):
             cure = "If memory or /dev/shm ran out, lower --num_workers."
             raise RunFailed(f"A loader worker died ({first_line}). {cure} {again}") from None
+        if any(sign in text for sign in ("allocate shared memory", "</torch_")):
+            cure = "Lower --num_workers or --batch_size, or enlarge it (Docker: --shm-size)."
+            raise RunFailed(f"The loader ran out of shared memory in /dev/shm. {cure} {again}") from None
         if any(sign in text for sign in ("gloo/", "Connection closed by peer", "Connection reset by peer", "NCCL")):
             raise RunFailed(f"Another process of this run died or stopped answering ({first_line}). {again}") from None
         if "out of memory" in text or "can't allocate memory" in text:
-            cure = "Lower --batch_size, which leaves the result as it is, or add --activation_checkpointing."
+            cure = "Lower --batch_size, which leaves the result as it is, or train with --activation_checkpointing."
             raise RunFailed(f"Memory ran out ({first_line}). {cure}") from None
         raise

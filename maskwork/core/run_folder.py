@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 from typing import Any, Mapping
 
+from maskwork.config.yaml_file import read_yaml
 from maskwork.core.checkpoints import list_checkpoints, step_of
 from maskwork.errors import UserError, check_version
 from maskwork.files import PARTIAL_SUFFIX, write_json, write_text
@@ -34,6 +35,14 @@ _held_here: set[Path] = set()  # a process does not conflict with its own POSIX 
 
 def holds_run(path: Path) -> bool:
     return any(os.path.exists(path / name) for name in (CONFIG, METRICS, SUMMARY, MODEL, "checkpoints"))
+
+
+def run_of(path: Path) -> Path | None:
+    """The run folder that `path` is, or whose model file, checkpoint or folder of checkpoints it is."""
+    place = path.parent if path.is_file() else path
+    place = place.parent if place.name == "checkpoints" else place
+    stored = place / CONFIG
+    return place if os.path.isfile(stored) and "format_version" in read_yaml(stored) else None
 
 
 def new_run_path(name: str) -> Path:
@@ -105,6 +114,13 @@ class RunFolder:
         for pattern in (f".*{PARTIAL_SUFFIX}", f"*/.*{PARTIAL_SUFFIX}", "checkpoints/.tmp*"):
             for leftover in self.path.glob(pattern):
                 leftover.unlink()
+
+    def reopen(self) -> None:
+        """A run that goes on is not finished, and its earlier end must not pass for its result."""
+        if (self.path / MODEL).exists():
+            (self.path / MODEL).replace(self.path / "earlier-model.safetensors")
+        for name in (SUMMARY, VALIDATION):
+            (self.path / name).unlink(missing_ok=True)
 
     def forget_evaluation(self, step: int) -> None:
         """The last evaluation follows the last checkpoint, so a resumed run makes it again."""

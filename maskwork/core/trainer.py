@@ -13,7 +13,7 @@ import torch
 from maskwork.config.tasks import TrainConfig
 from maskwork.core import run_folder
 from maskwork.core.backends.base import Backend, Steps, TrainingFeed
-from maskwork.core.checkpoints import Checkpoint, Progress, newest_checkpoint, write_checkpoint
+from maskwork.core.checkpoints import Checkpoint, Progress, list_checkpoints, newest_checkpoint, write_checkpoint
 from maskwork.core.interrupts import Interrupts
 from maskwork.core.meter import Meter
 from maskwork.core.run_folder import RunFolder
@@ -59,8 +59,8 @@ class Trainer:
         self.feed.bad_files.indices.update(self.progress.bad_files)
         try:
             with Interrupts() as interrupts:
-                if self.progress.step == 0 and (not self.backend.skips_bad_steps or not self.feed.steps):
-                    self._save()  # something to go back to
+                if self._needs_first_checkpoint():
+                    self._save()
                 self._begin()
                 self.meter = Meter(self.backend)
                 while self.progress.step < self.feed.steps:
@@ -69,6 +69,12 @@ class Trainer:
         finally:
             self.backend.end()
         return 0
+
+    def _needs_first_checkpoint(self) -> bool:
+        """To go back to, or because the run starts from another run's checkpoint, or will take no step at all."""
+        wanted = not self.backend.skips_bad_steps or self.progress.step > 0 or not self.feed.steps
+        path = self._path
+        return wanted and path is not None and self.backend.group.on_writer(lambda: not list_checkpoints(path))
 
     def _begin(self) -> None:
         if self.progress.step < self.feed.steps:

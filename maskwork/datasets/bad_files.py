@@ -25,10 +25,12 @@ class BadFiles:
             if self._outcome:
                 log.warning("%s %s", self._reason(index), self._outcome)
         count, total = len(self.indices), len(self._source)
-        if count > max(self._max_share * total, self._max_share > 0) or count == total:
+        if count == total:
+            raise UserError(f"None of the files can be read. {self._reason(min(self.indices))}")
+        if count > max(self._max_share * total, self._max_share > 0):
             raise UserError(
                 f"{count} of {total} files cannot be read, such as {self.names()[0]}. That is more than max_bad_share "
-                f"({self._max_share:g}) allows. Repair or remove them, or raise --max_bad_share."
+                f"({self._max_share:g}) allows. Repair them or raise --max_bad_share; removing them takes a new run."
             )
 
     def names(self) -> list[str]:

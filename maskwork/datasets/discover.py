@@ -53,6 +53,7 @@ def open_splits(
             _check_classes(catalog, validation, classes, "the training split")
         else:
             train, validation = _hold_out(catalog, train, validation_share, split_seed)
+            log.info("The data has no validation split, so %d samples are held out, evenly by class.", len(validation))
     held_out = catalog.source(validation, classes)
     usable = len(held_out) > 0 and (not classes or held_out.labels.min() >= 0)
     return Splits(catalog.source(train, classes), held_out if usable else None)
@@ -66,21 +67,34 @@ def open_validation(
     cache_dir: Path | None = None,
     validation_share: float | None = None,
     split_seed: int = 0,
+    trained_on: str | None = None,
 ) -> Source:
     """What to evaluate a classifier of `classes` on.
 
     That is the validation split if there is one; otherwise the seeded split if `validation_share` is given, and
-    every sample if not.
+    every sample if not. With `trained_on`, the seeded split is used only if its training part has that fingerprint.
     """
     catalog = read_catalog(path, video=video, cache_dir=cache_dir)
     if len(rows := catalog.rows(VALIDATION)):
         rows = _labelled_rows(catalog, rows, f"The validation split of {path}")
-    elif validation_share is not None and len(rows := catalog.rows(TRAIN)):
-        _, rows = _hold_out(catalog, _labelled_rows(catalog, rows, str(path)), validation_share, split_seed)
+    elif (held := _held_out(catalog, classes, validation_share, split_seed, trained_on)) is not None:
+        log.info("%s has no validation split, so the %d samples that fine-tuning held out are used.", path, len(held))
+        rows = held
     else:
         rows = _labelled_rows(catalog, np.arange(len(catalog)), str(path))
+        log.info("%s has no validation split, so all its samples are used, whether or not they were trained on.", path)
     _check_classes(catalog, rows, classes, "the model")
     return catalog.source(rows, classes)
+
+
+def _held_out(
+    catalog: Catalog, classes: Sequence[str], share: float | None, seed: int, trained_on: str | None
+) -> np.ndarray | None:
+    rows = catalog.rows(TRAIN)
+    if share is None or not len(rows := rows[catalog.labels[rows] >= 0]):
+        return None
+    train, held = _hold_out(catalog, rows, share, seed)
+    return held if trained_on in (None, catalog.source(train, classes).fingerprint) else None
 
 
 def open_all(path: str | Path, *, video: bool = False, cache_dir: Path | None = None) -> Source:
@@ -188,10 +202,4 @@ def _hold_out(catalog: Catalog, rows: np.ndarray, share: float, seed: int) -> tu
     held[order] = rank < np.repeat(quotas, sizes)
     if not held.any():
         raise UserError("There is no validation split, and no class has a second sample to hold out. Add more data.")
-    log.info(
-        "The data has no validation split, so %d of its %d samples are held out, evenly by class, with seed %d.",
-        held.sum(),
-        len(rows),
-        seed,
-    )
     return rows[~held], rows[held]

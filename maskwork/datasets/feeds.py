@@ -13,6 +13,7 @@ from maskwork.datasets.augment import Augment
 from maskwork.datasets.bad_files import BadFiles
 from maskwork.datasets.batches import Batch, Masker, Ticket, TrainingBatches, blank_pixels, stack_pixels
 from maskwork.datasets.crops import Clips, evaluation_crop
+from maskwork.datasets.draws import Draws
 from maskwork.datasets.masks.mae import RandomMasker
 from maskwork.datasets.masks.multiblock import MultiBlockMasker
 from maskwork.datasets.masks.multiblock3d import MultiBlock3DMasker
@@ -49,6 +50,7 @@ class TrainingFeed:
         self._plan = StepPlan(config, samples, config.device_iterations if config.on_ipu else 1)
         self._micro_batches = config.gradient_accumulation_count * config.replica
         self._mixes = isinstance(config, FinetuneConfig) and mixes(config)
+        self._scatter_seed = config.seed if self._mixes and config.num_repeats > 1 else None
         self.steps = self._plan.steps
         self.shapes = self._plan.shapes()
         self.fingerprint = source.fingerprint
@@ -81,6 +83,8 @@ class TrainingFeed:
         return self.collate(next(self._micro(0, step, self._plan.indices(step).tolist(), [0])))
 
     def _micro(self, number: int, step: Step, samples: list[int], which: Iterable[int]) -> Iterator[list[Ticket]]:
+        if self._scatter_seed is not None:  # repeats are neighbours, and a sample would be mixed with itself
+            samples = [samples[at] for at in Draws(self._scatter_seed, "scatter", number).permutation(len(samples))[0]]
         size, last = step.shape.batch // self._micro_batches, step.shape.batch - 1
         for micro in which:
             tickets = [Ticket(number, step, at, samples[at]) for at in range(micro * size, (micro + 1) * size)]

@@ -21,6 +21,8 @@ from maskwork.datasets.samplers.views import ratio_probabilities
 from maskwork.errors import UserError
 from maskwork.geometry import Shape
 
+_MIN_RISING_PATCHES = 3  # on a side: a smaller grid leaves a mask nothing to keep
+
 
 class Step(NamedTuple):
     epoch: int
@@ -36,10 +38,11 @@ def _sizes(config: TrainConfig, batch: int, growth: int) -> list[tuple[int, int,
         return [(height, width, batch) for height, width in config.resolutions]
     if config.sampler == "rising":
         patch, (height, width) = config.patch_size, config.input_size
-        return [
-            (max(1, round(height * scale / patch)) * patch, max(1, round(width * scale / patch)) * patch, batch)
-            for scale in (*config.rising_scales, 1.0)
-        ]
+
+        def scaled(side: int, scale: float) -> int:
+            return min(side, max(_MIN_RISING_PATCHES, round(side * scale / patch)) * patch)
+
+        return [(scaled(height, scale), scaled(width, scale), batch) for scale in (*config.rising_scales, 1.0)]
     if config.sampler == "multiscale":
         factors = config.min_scale_inc_factor, config.max_scale_inc_factor
         smallest, largest = grown_range(config.min_crop_size, config.max_crop_size, growth, *factors)

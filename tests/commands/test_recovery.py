@@ -2,6 +2,7 @@
 
 import json
 import math
+import multiprocessing
 import resource
 import shutil
 import signal
@@ -10,6 +11,7 @@ import pytest
 import torch
 
 from maskwork import RunFailed, UserError
+from maskwork.commands import train
 from maskwork.core.methods.mae import MAE
 from maskwork.core.run_folder import RunFolder
 from tests import runs
@@ -59,6 +61,38 @@ def test_resume_starts_a_run_that_is_not_there_and_continues_from_a_named_checkp
     runs.assert_identical(tmp_path / "new", run)
     runs.train("mae", tmp_path / "fork", resume=run / "checkpoints/step-00000003.safetensors")
     assert runs.losses(tmp_path / "fork") == runs.losses(run)[3:]
+
+
+def test_resume_never_quietly_starts_afresh(run, tmp_path):
+    (tmp_path / "theirs").mkdir()
+    (tmp_path / "theirs/checkpoint.pth").touch()
+    for output, resume in ((tmp_path / "theirs", True), (tmp_path / "new", tmp_path / "theirs")):
+        with pytest.raises(UserError, match="--init_from"):
+            runs.train("mae", output, resume=resume)
+    runs.train("mae", tmp_path / "new", resume=run / "checkpoints", max_steps=7)
+    assert len(runs.losses(tmp_path / "new")) == 1 and (tmp_path / "new" / LAST).exists()
+
+
+def test_a_checkpoint_that_appears_during_start_up_is_kept(run, monkeypatch):
+    late, prepare = (run / LAST).rename(run / "late"), train.prepare_job
+    monkeypatch.setattr(
+        train, "prepare_job", lambda *given, **named: late.rename(run / LAST) and prepare(*given, **named)
+    )
+    with pytest.raises(UserError, match="Another job saved"):
+        runs.train("mae", run, resume=True)
+    assert (run / LAST).exists()
+
+
+def test_a_failure_leaves_no_worker_and_no_stale_model(run, monkeypatch):
+    def fail(loss):
+        raise RuntimeError("CUDA out of memory.")
+
+    spoil(monkeypatch, {2}, fail)
+    before = set(multiprocessing.active_children())
+    with pytest.raises(RunFailed, match="Lower --batch_size") as caught:
+        runs.train("mae", run, resume=True, max_steps=9, num_workers=1)
+    assert caught.traceback and set(multiprocessing.active_children()) <= before
+    assert [path.name for path in run.glob("*.safetensors")] == ["earlier-model.safetensors"]
 
 
 def test_resume_needs_no_other_flags_and_may_lengthen_the_run(run, cli):

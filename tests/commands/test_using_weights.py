@@ -54,6 +54,10 @@ def test_evaluate_uses_the_runs_own_held_out_samples(tmp_path):
     data = runs.make_classes(tmp_path / "data", validation=None) / "train"
     summary = runs.train("classifier", tmp_path / "run", data_path=data, validation_share=0.25)
     assert summary["count"] == maskwork.evaluate(tmp_path / "run", data)["count"] == 6
+    copy = shutil.copytree(data, tmp_path / "copy")
+    assert maskwork.evaluate(tmp_path / "run/checkpoints/step-00000006.safetensors", copy)["count"] == 6
+    other = runs.make_classes(tmp_path / "other", train=5, validation=None) / "train"
+    assert maskwork.evaluate(tmp_path / "run", other)["count"] == 10
 
 
 def test_predict(made, cli):

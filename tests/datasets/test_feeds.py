@@ -80,6 +80,12 @@ def test_a_rising_run_ends_at_full_size_however_long_it_is(steps):
     assert sides == sorted(sides) and sides[-1] == 224 and (steps < 7 or sides[0] < 160)
 
 
+def test_repeats_are_seldom_mixed_with_themselves():
+    tickets = list(runs.job("classifier", num_repeats=2).feed.tickets(range(6)))
+    pairs = np.array([[ticket.sample for ticket in step] for step in tickets]).reshape(-1, 2)
+    assert (pairs[:, 0] == pairs[:, 1]).mean() < 0.4 and len(set(pairs.flat)) == 24
+
+
 def test_several_clips_of_a_video_differ():
     feed = runs.job("vjepa", num_clips=2, generated_length=4, crop_scale=(1, 1), hflip=0).feed
     batch = feed.collate(next(feed.tickets([0])))

@@ -48,9 +48,10 @@ def join_group(device: str) -> Group:
 
 def describe_machine(device: str, group: Group) -> Machine:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = min(cores, (os.cpu_count() or 1) // group.local_size)  # a launcher may have shared them out already
     precision = "float16" if device.startswith("ipu") else native_precision(device)
     # The first process decides, since processes on unlike machines must still agree.
-    return Machine(device, group.gather(precision)[0], max(1, cores // group.local_size), group.size, group.replicas)
+    return Machine(device, group.gather(precision)[0], max(1, cores), group.size, group.replicas)
 
 
 def open_backend(method: Method, config: ExecutionConfig, group: Group) -> Backend:

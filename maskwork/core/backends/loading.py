@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import signal
-from typing import Any, Callable, Iterable, Iterator, Sequence
+from typing import Any, Callable, Generator, Iterable, Sequence
 
 import torch
 from torch.utils.data import DataLoader, Dataset
@@ -29,8 +29,8 @@ def outlive_interrupts(worker: int) -> None:
 
 def load_batches(
     tickets: Iterable[list[Any]], collate: Callable[[Sequence[Any]], Tensors], workers: int, pinned: bool = False
-) -> Iterator[Tensors]:
-    """One batch for each list of tickets, in order. The workers stop when the iterator is dropped."""
+) -> Generator[Tensors, None, None]:
+    """One batch for each list of tickets, in order. Close the generator to stop the workers."""
     keep_freed_memory()
     loader = DataLoader(
         Tickets(),
@@ -41,4 +41,9 @@ def load_batches(
         worker_init_fn=outlive_interrupts,
         generator=torch.Generator(),  # or the loader would draw a seed from the global one
     )
-    return iter(loader)
+    batches = iter(loader)
+    try:
+        yield from batches
+    finally:
+        # A traceback may keep the iterator alive, and at exit Python would wait for workers that outlive its SIGTERM.
+        getattr(batches, "_shutdown_workers", lambda: None)()

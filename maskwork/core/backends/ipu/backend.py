@@ -95,12 +95,14 @@ class IpuBackend(Backend):
         tickets = feed.tickets(validator.samples, self.group.rank, self.group.size, pad=True)
         collate = Packed(feed.collate, ["pixels", *_SAMPLE_FIELDS])
         results: list[Tensors] = []
-        for batch in load_batches(tickets, collate, min(self.config.num_workers or 0, len(tickets))):
-            if not results:
-                self.compile_seconds += validator.compile(batch)
-                validator.send_weights(self.method)
-            output = validator.run(batch)
-            results.append({"output": output.clone(), **{name: batch[name].clone() for name in _SAMPLE_FIELDS}})
+        batches = load_batches(tickets, collate, min(self.config.num_workers or 0, len(tickets)))
+        with contextlib.closing(batches):
+            for batch in batches:
+                if not results:
+                    self.compile_seconds += validator.compile(batch)
+                    validator.send_weights(self.method)
+                output = validator.run(batch)
+                results.append({"output": output.clone(), **{name: batch[name].clone() for name in _SAMPLE_FIELDS}})
         validator.release()
         return results
 

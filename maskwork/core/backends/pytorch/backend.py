@@ -29,6 +29,7 @@ class PyTorchBackend(Backend):
         self._device = torch.device("cuda", torch.cuda.current_device()) if self._cuda else torch.device("cpu")
         self._copies = torch.cuda.Stream() if self._cuda else None
         self._batches: Iterator[Tensors] = iter(())
+        self._loader = contextlib.ExitStack()
         tune(method.to(self._device), config)
 
     @functools.cached_property
@@ -53,6 +54,7 @@ class PyTorchBackend(Backend):
         else:
             tickets = feed.tickets(steps, self._runner.replica, config.replica)
             loaded = load_batches(tickets, feed.collate, config.num_workers or 0, self._cuda)
+            self._loader.callback(loaded.close)
             self._batches = (self._to_device(self.next_batch(loaded)) for _ in itertools.count())
 
     def step(self, rates: Rates) -> Tensor:
@@ -61,6 +63,7 @@ class PyTorchBackend(Backend):
         return self._optimiser.step(loss, rates)[None]
 
     def end(self) -> None:
+        self._loader.close()
         self._batches = iter(())
 
     def weights(self) -> Tensors:
@@ -84,10 +87,12 @@ class PyTorchBackend(Backend):
         tickets = feed.tickets(size, self.group.rank, self.group.size, pad=self.config.compile)
         was_training, results = self.method.training, []
         self.method.eval()
-        for batch in load_batches(tickets, feed.collate, min(self.config.num_workers or 0, len(tickets)), self._cuda):
-            with torch.no_grad(), self._autocast():
-                output = self.method(self._to_device(batch))
-            results.append({"output": output, **{name: batch[name].clone() for name in ("index", "valid", "bad")}})
+        batches = load_batches(tickets, feed.collate, min(self.config.num_workers or 0, len(tickets)), self._cuda)
+        with contextlib.closing(batches):
+            for batch in batches:
+                with torch.no_grad(), self._autocast():
+                    output = self.method(self._to_device(batch))
+                results.append({"output": output, **{name: batch[name].clone() for name in ("index", "valid", "bad")}})
         self.method.train(was_training)
         return [{name: tensor.cpu() for name, tensor in result.items()} for result in results]
 

@@ -19,7 +19,7 @@ HAS_PIPELINING = TORCH_VERSION >= (2, 7)
 def native_precision(device: str) -> str:
     """Emulated bfloat16 is slower than float32, so it takes a look at the hardware."""
     if device == "cuda":
-        major = torch.cuda.get_device_capability()[0]
+        major = torch.cuda.get_device_capability()[0] if torch.cuda.is_available() else 8  # a plan needs no GPU
         return "bfloat16" if major >= 8 else "float16" if major == 7 else "float32"
     try:
         with open("/proc/cpuinfo") as cpuinfo:

@@ -94,7 +94,7 @@ class Optimiser:
 
     def restore(self, state: Tensors) -> None:
         slots = {
-            number: {slot: state[f"adamw/{name}/{slot}"].clone() for slot in _SLOTS}
+            number: {slot: state[f"adamw/{name}/{slot}"].to(self.loss_scale.device, copy=True) for slot in _SLOTS}
             for number, name in enumerate(self._parameters)
             if f"adamw/{name}/step" in state
         }

@@ -99,7 +99,7 @@ class Pipeline:
         self._schedules[shape].step(*first, micro=torch.arange(count), target=weights, losses=losses)
         self._batches = []
         if self._replicas > 1:
-            for name, parameter in self._method.named_parameters():
+            for parameter in self._method.parameters():
                 if parameter.grad is not None:  # only its own stages' have one
                     dist.all_reduce(parameter.grad, group=self._twins)
         loss = torch.stack(losses).detach().sum() / scale if losses else torch.zeros_like(scale)

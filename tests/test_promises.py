@@ -1,0 +1,85 @@
+"""What later releases must keep: the public API, and the formats that users have stored. Only add to this file."""
+
+import ast
+import inspect
+import json
+import shutil
+
+import pytest
+import torch
+
+import maskwork
+import maskwork.datasets
+from maskwork.config.tasks import TASKS
+from tests import runs
+
+FIXTURES = runs.ROOT / "tests/fixtures"
+RELEASED = json.loads((FIXTURES / "api.json").read_text())
+
+
+def public_names():
+    return {
+        f"{module.__name__}.{name}": getattr(module, name)
+        for module in (maskwork, maskwork.datasets)
+        for name in module.__all__
+    }
+
+
+def parameters(thing):
+    if inspect.isclass(thing) and issubclass(thing, Exception):
+        return []
+    return [
+        str(p.replace(annotation=p.empty)) if p.kind != p.KEYWORD_ONLY else f"*, {p.replace(annotation=p.empty)}"
+        for p in inspect.signature(thing).parameters.values()
+    ]
+
+
+def test_the_public_api_is_as_released_and_documented():
+    assert {name: parameters(thing) for name, thing in public_names().items()} == RELEASED["python"]
+    docs = (runs.ROOT / "docs/python.md").read_text() + (runs.ROOT / "docs/library.md").read_text()
+    assert [name for name in public_names() if f"`{name.rpartition('.')[2]}" not in docs] == []
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_no_released_setting_is_gone(task):
+    assert set(RELEASED[task]) <= set(TASKS[task].model_fields)
+
+
+@pytest.mark.parametrize("kind", ["mae", "vjepa", "classifier"])
+def test_a_run_of_version_1_opens_and_continues(kind, tmp_path, cli):
+    stored = FIXTURES / "runs-v1" / kind
+    run = shutil.copytree(stored, tmp_path / "run")
+    assert cli("report", run)[0] == 0
+    encoder, _ = maskwork.load_encoder(run)
+    pixels = torch.linspace(-1, 1, 3 * 4 * 16 * 16).reshape(1, 3, 4, 16, 16)
+    features = encoder(pixels if kind == "vjepa" else pixels[:, :, 0])[0].tolist()
+    assert features == pytest.approx(json.loads((stored / "features.json").read_text()), abs=1e-4)
+    assert cli(runs.task_of(kind), "--output", run, "--resume")[0] == 0  # from step 2, the only checkpoint kept
+    assert runs.losses(run) == pytest.approx(runs.losses(stored), abs=2e-3) and len(runs.losses(run)) == 4
+
+
+def test_a_newer_run_is_refused(tmp_path, cli):
+    run = shutil.copytree(FIXTURES / "runs-v1/mae", tmp_path / "run")
+    (run / "summary.json").write_text('{"format_version": 2}')
+    assert "Upgrade maskwork" in cli("report", run)[2]
+
+
+def imports_in(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, (ast.Import, ast.ImportFrom)):
+            yield from (f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names)
+
+
+@pytest.mark.parametrize(
+    ("folder", "forbidden"),
+    [
+        ("core", ("maskwork.datasets", "maskwork.commands")),
+        ("datasets", ("maskwork.core", "maskwork.commands")),
+        ("", ("poptorch", "popdist")),
+    ],
+)
+def test_the_layers_keep_apart(folder, forbidden):
+    files = [path for path in (runs.ROOT / "maskwork" / folder).rglob("*.py") if folder or path.parent.name != "ipu"]
+    assert (
+        files and [(path.name, name) for path in files for name in imports_in(path) if name.startswith(forbidden)] == []
+    )
