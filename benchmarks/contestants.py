@@ -19,7 +19,7 @@ from maskwork.core.backends.loading import load_batches
 from maskwork.core.schedule import rates_at
 from maskwork.geometry import IMAGENET_MEAN, IMAGENET_STD
 
-LOADER_BATCH = 20
+LOADER_BATCH = 50
 
 
 def our_loader(recipe: str, data: Path, workers: int = 0) -> Work:

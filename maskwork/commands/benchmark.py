@@ -33,7 +33,7 @@ _STAGES = {
     "resizing": ("resize.py:resize",),
     "augmentation": ("augment.py:__call__",),
     "masks": ("mae.py:__call__", "multiblock.py:__call__", "multiblock3d.py:__call__"),
-    "flipping and stacking": ("crops.py:_mirrored", "batches.py:stack_pixels"),
+    "flipping and stacking": ("resize.py:mirror", "batches.py:stack_pixels"),
 }
 
 

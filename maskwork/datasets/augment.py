@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 import random
+import statistics
 from typing import Callable, Iterator, Sequence
 
 import numpy as np
@@ -13,6 +14,7 @@ from PIL import Image, ImageEnhance
 
 from maskwork.config.tasks import AugmentSettings
 from maskwork.datasets.draws import Draws
+from maskwork.datasets.shifts import SHIFTS
 from maskwork.errors import UserError
 
 _ERASED_AREA = (0.02, 1 / 3)
@@ -39,7 +41,10 @@ def _policy(name: str, side: int, fill: tuple[int, ...]) -> Callable[[Image.Imag
     options = {"translate_const": int(side * 0.45), "img_mean": fill, "interpolation": Image.Resampling.BICUBIC}
     try:
         if name.startswith("rand"):
-            return auto_augment.rand_augment_transform(name, options)
+            policy = auto_augment.rand_augment_transform(name, options)
+            for operation in policy.ops:
+                operation.aug_fn = SHIFTS.get(operation.name, operation.aug_fn)
+            return policy
         if name.startswith("augmix"):
             return auto_augment.augment_and_mix_transform(name, {**options, "translate_pct": 0.3})
         return auto_augment.auto_augment_transform(name, options)
@@ -52,7 +57,9 @@ class Augment:
 
     def __init__(self, settings: AugmentSettings, mean: Sequence[float], std: Sequence[float]) -> None:
         self._settings = settings
-        self._mean, self._std = (255 * np.array(values, np.float32) for values in (mean, std))
+        normal = [statistics.NormalDist().inv_cdf((n + 0.5) / 256) for n in range(256)]
+        levels = 255 * (np.array(mean)[:, None] + np.outer(std, normal))
+        self._noise_levels = levels.round().clip(0, 255).astype(np.uint8)
         self._fill = tuple(round(255 * value) for value in mean)
         if settings.aa:
             _policy(settings.aa, 224, self._fill)
@@ -63,7 +70,7 @@ class Augment:
         if settings.aa or settings.color_jitter:
             seed = int(generator.integers(2**63))
             frames = [self._distort(frame, seed) for frame in pixels.reshape(-1, *pixels.shape[-3:])]
-            pixels = np.stack(frames).reshape(pixels.shape)
+            pixels = np.stack(frames) if pixels.ndim == 4 else frames[0]
         if generator.random() < settings.reprob:
             pixels = pixels.copy()
             for _ in range(settings.recount):
@@ -89,9 +96,12 @@ class Augment:
             if h < height and w < width:
                 top, left = generator.integers(height - h + 1), generator.integers(width - w + 1)
                 region = pixels[..., top : top + h, left : left + w, :]
-                mode = self._settings.remode
-                noise = generator.standard_normal(region.shape if mode == "pixel" else 3, np.float32) * (
-                    mode != "const"
-                )
-                region[...] = (self._mean + self._std * noise).round().clip(0, 255)
+                region[...] = self._filling(region.shape, generator)
                 return
+
+    def _filling(self, shape: tuple[int, ...], generator: np.random.Generator) -> np.ndarray:
+        """Standard normal values in the encoder's units, as bytes: one for each pixel, one for all, or just zero."""
+        if self._settings.remode == "const":
+            return np.array(self._fill, np.uint8)
+        quantiles = generator.integers(256, size=shape if self._settings.remode == "pixel" else 3, dtype=np.uint8)
+        return np.stack([levels.take(quantiles[..., c]) for c, levels in enumerate(self._noise_levels)], axis=-1)

@@ -6,9 +6,9 @@ import math
 from typing import NamedTuple, Sequence, cast
 
 import numpy as np
-import torch
 
 from maskwork.datasets.clips import clip_frames, stride_for
+from maskwork.datasets.resize import mirror
 from maskwork.datasets.source import Box, Picture, Size, Video
 from maskwork.geometry import Shape, evaluation_resize
 
@@ -60,13 +60,7 @@ class TrainingCrop(NamedTuple):
             pixels = video.crop(self.clips.frames(video, shape.frames, clip, draws[1]), box, size)
         else:
             pixels = cast(Picture, item).crop(box, size)
-        return _mirrored(pixels) if draws[0] < self.hflip else pixels
-
-
-def _mirrored(pixels: np.ndarray) -> np.ndarray:
-    """torch has a vectorised kernel for this, when it sees a channels-last image; NumPy moves a byte at a time."""
-    rows = torch.from_numpy(np.require(pixels, requirements=["C", "W"])).reshape(1, -1, *pixels.shape[-2:])
-    return rows.permute(0, 3, 1, 2).flip(3).permute(0, 2, 3, 1).numpy().reshape(pixels.shape)
+        return mirror(pixels) if draws[0] < self.hflip else pixels
 
 
 def evaluation_crop(item: Picture | Video, shape: Shape, clips: Clips | None = None, clip: int = 0) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Antialiased bicubic resizing that never leaves uint8."""
+"""Antialiased bicubic resizing, and mirroring, that never leave uint8."""
 
 from __future__ import annotations
 
@@ -20,12 +20,23 @@ def resize(pixels: np.ndarray, size: Size) -> np.ndarray:
     return resized.reshape(*pixels.shape[:-3], *size, 3)
 
 
+def mirror(pixels: np.ndarray) -> np.ndarray:
+    """Left to right. torch has a vectorised kernel for it, while NumPy moves a byte at a time."""
+    rows = np.ascontiguousarray(pixels).reshape(1, -1, *pixels.shape[-2:])
+    return _channels_last(rows).flip(3).numpy().transpose(0, 2, 3, 1).reshape(pixels.shape)
+
+
+def _channels_last(frames: np.ndarray) -> torch.Tensor:
+    """Contiguous `[N, H, W, 3]` as torch's fast kernels want it. They go by strides, even on axes of length 1."""
+    count, height, width, _ = frames.shape
+    memory = frames if frames.flags.writeable else frames.copy()
+    strides = (3 * height * width, 1, 3 * width, 3)
+    return torch.from_numpy(np.ndarray((count, 3, height, width), np.uint8, memory, strides=strides))
+
+
 def _with_torch(frames: np.ndarray, size: Size) -> np.ndarray:
-    # The fast kernel is chosen by strides, and NumPy's are arbitrary on axes of length 1: so view a flat array.
-    flat = torch.from_numpy(np.require(frames.ravel(), requirements="W"))
-    channels_last = flat.view(frames.shape).permute(0, 3, 1, 2)
-    resized = torch.nn.functional.interpolate(channels_last, tuple(size), mode="bicubic", antialias=True)
-    return resized.permute(0, 2, 3, 1).contiguous().numpy()
+    resized = torch.nn.functional.interpolate(_channels_last(frames), tuple(size), mode="bicubic", antialias=True)
+    return np.ascontiguousarray(resized.numpy().transpose(0, 2, 3, 1))
 
 
 def _with_pillow(frames: np.ndarray, size: Size) -> np.ndarray:

@@ -18,6 +18,7 @@ from maskwork.datasets.generated import generated_splits
 from maskwork.datasets.images import ArrayPicture
 from maskwork.datasets.planner import StepPlan
 from maskwork.datasets.regularise import drop_path_field
+from maskwork.datasets.shifts import SHIFTS
 from maskwork.datasets.source import Box
 from maskwork.geometry import IMAGENET_MEAN, IMAGENET_STD, Shape
 from tests import runs
@@ -132,6 +133,25 @@ def test_the_evaluation_crop_is_torchvisions():
         ours = evaluation_crop(ArrayPicture(pixels), Shape(32, 32, 0, 1))
         assert abs(ours.astype(int) - np.asarray(plain(Image.fromarray(pixels)))).max() <= 1
     assert evaluation_crop(ArrayPicture(np.zeros((1, 50_000, 3), np.uint8)), Shape(16, 48, 0, 1)).shape == (16, 48, 3)
+
+
+@pytest.mark.parametrize("name", SHIFTS)
+def test_shears_and_translations_are_timms(name):
+    from timm.data.auto_augment import NAME_TO_OP
+
+    options = {"fillcolor": (124, 116, 104), "resample": Image.BICUBIC}
+    for amount in (0, 0.013, -0.27, 0.41, 1.7):
+        ours, theirs = (
+            np.asarray(ops[name](Image.fromarray(NOISE), amount, **options), int) for ops in (SHIFTS, NAME_TO_OP)
+        )
+        assert abs(ours - theirs).max() <= 1
+
+
+def test_erasing_with_noise_is_standard_normal_to_the_encoder():
+    erase = Augment(AugmentSettings(aa=None, reprob=1), [0.5] * 3, [0.1] * 3)
+    erased = erase(np.zeros((200, 200, 3), np.uint8), Draws(0))
+    noise = (erased[erased.any(-1)] / 255 - 0.5) / 0.1
+    assert (noise.mean(), noise.std()) == pytest.approx((0, 1), abs=0.05)
 
 
 def test_erasing():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import signal
 from typing import Any, Callable, Generator, Iterable, Sequence
 
@@ -12,6 +13,7 @@ from maskwork.core.backends.allocator import keep_freed_memory
 from maskwork.core.methods.base import Tensors
 
 _GRACE_SECONDS = 300
+_SMALL_BYTES = 2**17
 
 
 class Tickets(Dataset):
@@ -27,6 +29,12 @@ def outlive_interrupts(worker: int) -> None:
     signal.signal(signal.SIGTERM, lambda *_: signal.alarm(_GRACE_SECONDS))
 
 
+def _for_the_journey(collate: Callable[[Sequence[Any]], Tensors], tickets: Sequence[Any]) -> dict[str, Any]:
+    """A worker sends each tensor in shared memory of its own, which for a small one costs more than a copy does."""
+    batch = collate(tickets)
+    return {name: field.numpy() if field.numpy().nbytes < _SMALL_BYTES else field for name, field in batch.items()}
+
+
 def load_batches(
     tickets: Iterable[list[Any]], collate: Callable[[Sequence[Any]], Tensors], workers: int, pinned: bool = False
 ) -> Generator[Tensors, None, None]:
@@ -35,7 +43,7 @@ def load_batches(
     loader = DataLoader(
         Tickets(),
         batch_sampler=tickets,
-        collate_fn=collate,
+        collate_fn=functools.partial(_for_the_journey, collate),
         num_workers=workers,
         pin_memory=pinned,
         worker_init_fn=outlive_interrupts,
@@ -43,7 +51,8 @@ def load_batches(
     )
     batches = iter(loader)
     try:
-        yield from batches
+        for batch in batches:
+            yield {name: torch.as_tensor(field) for name, field in batch.items()}
     finally:
         # A traceback may keep the iterator alive, and at exit Python would wait for workers that outlive its SIGTERM.
         getattr(batches, "_shutdown_workers", lambda: None)()
