@@ -54,14 +54,14 @@ def test_mistakes_are_reported_together_before_anything_is_built(cli, tmp_path):
         ("pretrain --config mae_tinny", "Did you mean mae_tiny?"),
         ("pretrain --config finetune_tiny", "not for pretrain"),
         ("pretrain --generated_data --mixup 1", "mixup is a setting of finetune"),
-        ("pretrain --generated_data --batch_size 24", "--batch_size 16 or 32, or --global_batch_size 72"),
+        ("pretrain --generated_data --batch_size 24", "--batch_size 16 or 32, or --global_batch_size 48"),
         ("pretrain --generated_data --mask_ratio 0.999", "mask_ratio 0.999 keeps 0"),
         ("pretrain --generated_data --num_heads 5", "4 would"),
         ("pretrain --generated_data --resume", "--resume needs --output"),
         ("pretrain --generated_data --half --precision float32", "only one"),
         ("pretrain --generated_data --config ijepa_tiny --min_keep 10", "min_keep"),
         ("pretrain --generated_data --config vjepa_tiny --frames 7", "tubelet_size"),
-        ("pretrain --generated_data --config mae_tiny_multiscale --batch_size 4", "--batch_multiple 16"),
+        ("pretrain --generated_data --config mae_tiny_multiscale --batch_size 2", "--batch_multiple 16"),
         ("finetune --generated_data --aa sparkle", "aa cannot be"),
         ("finetune --generated_data --finetune ./absent", "absent"),
         ("inspect --generated_data --output x.txt", ".npz or .png"),
@@ -69,7 +69,7 @@ def test_mistakes_are_reported_together_before_anything_is_built(cli, tmp_path):
 )
 def test_a_mistake_names_its_cure(words, message, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    status, _, error = cli(*words.split())
+    status, _, error = cli(*words.split(), "--max_steps", 2)
     assert status == 2 and message in error and not os.listdir()
 
 

@@ -28,9 +28,11 @@ def public_names():
 def parameters(thing):
     if inspect.isclass(thing) and issubclass(thing, Exception):
         return []
+    function = thing.__init__ if inspect.isclass(thing) else thing  # Python 3.8 would show Generic's __new__
     return [
         str(p.replace(annotation=p.empty)) if p.kind != p.KEYWORD_ONLY else f"*, {p.replace(annotation=p.empty)}"
-        for p in inspect.signature(thing).parameters.values()
+        for p in inspect.signature(function).parameters.values()
+        if p.name != "self"
     ]
 
 
