@@ -29,6 +29,7 @@ STEPS = 12
 
 def run_job(words, log):
     os.setsid()
+    multiprocessing.set_start_method("fork", force=True)  # for its workers, or it would start a server of its own
     with open(log, "a", buffering=1) as file, contextlib.redirect_stdout(file), contextlib.redirect_stderr(file):
         sys.exit(main(words))
 

@@ -19,7 +19,6 @@ SHORT_SCRIPTS = {
     "benchmarks/compare.py": ["--only", "loaders", "--rounds", 1],
     "benchmarks/scale.py": ["--files", 2000],
     "benchmarks/endurance.py": ["--steps", 20],
-    "tests.kill_runs": ["--trials", 1],
 }
 
 

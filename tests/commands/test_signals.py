@@ -56,6 +56,17 @@ def test_a_dead_worker_ends_the_run_with_a_message(tmp_path):
     assert process.exitcode == 1 and "A loader worker died" in (tmp_path / "run.log").read_text()
 
 
+def test_workers_end_with_a_killed_trainer_even_under_a_fork_server(tmp_path):
+    script = (
+        "import multiprocessing as m, sys, maskwork.cli as c; m.set_start_method('forkserver'); c.main(sys.argv[1:])"
+    )
+    process = runs.start(["-c", script, *runs.command("mae", tmp_path, num_workers=1, **ENDLESS)])
+    wait_for_a_step(tmp_path)
+    process.kill()
+    process.communicate(timeout=30)  # which returns only when every process has let go of the output
+    assert process.returncode == -signal.SIGKILL
+
+
 @pytest.mark.parametrize("kind", [signal.SIGTERM, signal.SIGKILL])
 def test_one_of_two_ranks_is_stopped(kind, tmp_path):
     shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(runs.free_port())}

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import functools
+import multiprocessing
+import os
 import signal
+import threading
 from typing import Any, Callable, Generator, Iterable, Sequence
 
 import torch
@@ -27,6 +30,14 @@ def outlive_interrupts(worker: int) -> None:
     """Ctrl-C and SIGTERM reach workers too, and they must live until the trainer has finished its step."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: signal.alarm(_GRACE_SECONDS))
+    threading.Thread(target=_end_with_the_trainer, daemon=True).start()
+
+
+def _end_with_the_trainer() -> None:
+    """torch watches a worker's parent process, but under a fork server that is the server, which outlives a kill."""
+    if trainer := multiprocessing.parent_process():
+        trainer.join()
+        os._exit(1)
 
 
 def _for_the_journey(collate: Callable[[Sequence[Any]], Tensors], tickets: Sequence[Any]) -> dict[str, Any]:
