@@ -88,6 +88,7 @@ class StepPlan:
             raise UserError(
                 f"The data has {self._epoch_length} training samples, fewer than one batch of {largest}. "
                 f"Add data, or lower the batch, as in --global_batch_size {self._fitting_batch(largest)}."
+                + " Each video can also give several samples, with --num_clips." * bool(config.frames)
             )
         if config.sampler == "multiscale":
             self._walked = self._walk()
