@@ -53,7 +53,7 @@ def test_the_seeded_split_is_stratified_repeatable_and_stable(tmp_path, caplog):
     caplog.set_level(logging.INFO)
     make_files(tmp_path, UNSPLIT)
     train, held = split()
-    assert "11 of its 53" in caplog.text
+    assert "so 11 samples are held out" in caplog.text
     assert train | held == set(UNSPLIT) and not train & held
     assert sorted(name[:3] for name in held) == ["ant"] * 8 + ["bee"] * 2 + ["cow"]
     assert split()[1] == held != split(seed=1)[1]
