@@ -24,7 +24,8 @@ LOADER_BATCH = 50
 
 def our_loader(recipe: str, data: Path, workers: int = 0) -> Work:
     """Whole batches as the trainer gets them, masks and all."""
-    settings = {"data_path": data, "device": "cpu", "global_batch_size": LOADER_BATCH, "max_steps": 10**6}
+    settings = {"data_path": data, "device": "cpu", "max_steps": 10**6}
+    settings.update(batch_size=LOADER_BATCH, global_batch_size=LOADER_BATCH)
     feed = load_job(None, recipe, settings).feed
     batches = load_batches(feed.tickets(range(feed.steps)), feed.collate, workers)
     return lambda: sum(len(next(batches)["pixels"]) for _ in range(max(1, 4 * workers)))

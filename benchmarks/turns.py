@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import multiprocessing
 import os
 import resource
@@ -44,6 +45,7 @@ def take_turns(
     context, lines = multiprocessing.get_context("spawn"), {}
     for name, build in builders.items():
         lines[name], theirs = context.Pipe()
+        atexit.register(lines[name].close)  # or a failure would wait for ever for the contestants that wait for it
         context.Process(target=_contest, args=(build, one_core, seconds, theirs)).start()
         theirs.close()
         lines[name].recv()

@@ -29,7 +29,7 @@ def belongings(tmp_path_factory):
     data = runs.make_classes(root / "my_pictures")
     shutil.copy(data / "train/red/0.jpg", root / "photo.jpg")
     shutil.copytree(data, root / "flowers")
-    runs.make_pictures(root / "photos", 24)
+    runs.make_pictures(root / "photos", 60)
     runs.train("mae", root / "runs/mae", data_path=data)
     runs.train("classifier", root / "runs/classifier", data_path=data)
     shutil.copytree(root / "runs/mae", root / "facebook/vit-mae-base")  # a small stand-in, which needs no download
