@@ -1,5 +1,5 @@
 # mae_tiny with batches that change size from step to step, from 48 to 80 px, at a near-constant pixel count.
-# It shows the sampler, and takes about as long as mae_tiny. Its accuracy was not measured.
+# It shows the sampler; its time and accuracy were not measured.
 extends: mae_tiny
 sampler: multiscale
 min_crop_size: 48
