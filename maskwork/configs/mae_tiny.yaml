@@ -14,6 +14,6 @@ global_batch_size: 32
 epochs: 70
 warmup_epochs: 5
 blr: 8.0e-3
-generated_length: 384
+generated_length: 256
 print_freq: 20
 eval_every: 800
