@@ -85,10 +85,10 @@ class StepPlan:
 
         largest = max(shape.batch for table in self._tables for shape in table)
         if self._epoch_length < largest:
+            more_clips = " Each video can also give several samples, with --num_clips." if config.frames else ""
             raise UserError(
                 f"The data has {self._epoch_length} training samples, fewer than one batch of {largest}. "
-                f"Add data, or lower the batch, as in --global_batch_size {self._fitting_batch(largest)}."
-                + " Each video can also give several samples, with --num_clips." * bool(config.frames)
+                f"Add data, or lower the batch, as in --global_batch_size {self._fitting_batch(largest)}.{more_clips}"
             )
         if config.sampler == "multiscale":
             self._walked = self._walk()
