@@ -11,8 +11,10 @@ venv=${MASKWORK_VENV:-$root/.venv}
 [[ $venv == /* ]] || venv=$PWD/$venv
 sdk=${POPLAR_SDK_ENABLED:+$(dirname -- "$POPLAR_SDK_ENABLED")}
 records=$venv/.setup
+native=$root/maskwork/datasets/native
 wanted="$root
 $(<"$root/requirements.txt")
+$(cat -- "$native"/*.[ch] 2>/dev/null || true)
 $(<"$root/pyproject.toml")"
 
 fail() {
@@ -30,8 +32,14 @@ is_sound() {
     [[ -x $venv/bin/python ]] && recorded finished "$venv" && recorded python "${PYTHON:-}" && recorded sdk "$sdk"
 }
 
+# The C kernels are built in the checkout, which may be cleaned or replaced while the environment stays.
+has_kernels() {
+    local file
+    while read -r file; do [[ -f $native/$file ]] || return 1; done <"$records/kernels"
+}
+
 is_current() {
-    is_sound && recorded wanted "$wanted"
+    is_sound && recorded wanted "$wanted" && has_kernels
 }
 
 rebuild() {
@@ -66,6 +74,9 @@ install() {
     "$venv/bin/python" -m pip install --quiet 'pip>=22' &&
         "$venv/bin/python" -m pip install ${from_sdk[@]+"${from_sdk[@]}"} -r requirements.txt -e '.[test]' ||
         fail "the installation failed. Run the same command again once the cause above is mended."
+    "$venv/bin/python" -c 'import maskwork.datasets.native._kernels' 2>/dev/null ||
+        echo "setup.sh: the C kernels were not built, so loading will be slower. \`maskwork doctor\` has the cure."
+    (cd "$native" && ls -- *.so) >"$records/kernels" 2>/dev/null || true
     [[ -z ${PYTHON:-} ]] || echo "$PYTHON" >"$records/python"
     [[ -z $sdk ]] || echo "$sdk" >"$records/sdk"
     echo "$wanted" >"$records/wanted"

@@ -52,3 +52,29 @@ def cli(capsys):
         return (status, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def drop_kernels(monkeypatch):
+    """Call it to go on as if the C kernels had not been built."""
+    from maskwork.datasets import augment, native
+
+    def drop():
+        for name in ("cut_jpeg", "resize", "mirror", "warp"):
+            monkeypatch.setattr(native, name, None)
+        augment._policy.cache_clear()
+
+    yield drop
+    augment._policy.cache_clear()
+
+
+@pytest.fixture(params=["kernels", "libraries"])
+def either_way(request, drop_kernels):
+    """Runs a test with the C kernels and without them, and says whether they are there."""
+    from maskwork.datasets import native
+
+    if request.param == "libraries":
+        drop_kernels()
+    elif not native.cut_jpeg:
+        pytest.skip("the C kernels are not built")
+    return request.param == "kernels"

@@ -48,6 +48,18 @@ def test_it_installs_once_and_leaves_standard_output_to_the_command(setup):
     assert "-r requirements.txt" in calls and "-m venv" not in calls
 
 
+def test_the_kernels_are_built_again_when_their_source_changes_or_they_are_cleaned_away(setup):
+    native = setup.clone / "maskwork/datasets/native"
+    native.mkdir(parents=True)
+    (native / "_kernels.so").touch()
+    setup()
+    for change in (lambda: (native / "cut.h").write_text("new"), (native / "_kernels.so").unlink):
+        assert setup()[1] == ""
+        change()
+        assert "-r requirements.txt" in setup()[1]
+    assert setup()[1] == ""
+
+
 def test_an_interrupted_install_is_redone_from_the_start(setup):
     done, _ = setup("echo", "ran", FAIL="1")
     assert (done.returncode, done.stdout) == (2, "")

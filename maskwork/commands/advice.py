@@ -6,6 +6,8 @@ import math
 from typing import Any, Mapping, Optional
 
 from maskwork.config.tasks import Config, PretrainConfig
+from maskwork.datasets import native
+from maskwork.geometry import evaluation_resize
 
 Measured = Optional[Mapping[str, Any]]
 
@@ -28,6 +30,8 @@ def _for_host(config: Config, cores: int, data: Mapping[str, Any], shortfall: fl
     workers, largest = config.num_workers or 0, next(iter(data["time_shares"]))
     if config.device != "cpu" and workers < cores - 1:
         return f"Raise --num_workers to {min(cores - 1, math.ceil(max(1, workers) * shortfall))}."
+    if not native.cut_jpeg and config.data_path and not config.frames:
+        return f"The loader's C kernels are not built. {native.CURE}"
     if largest == "augmentation":
         return "Augmentation takes the most time: use a lighter --aa, such as rand-m9-n1-mstd0.5-inc1, or more cores."
     if largest == "masks":
@@ -36,7 +40,8 @@ def _for_host(config: Config, cores: int, data: Mapping[str, Any], shortfall: fl
         return "Generating the data is the limit: --synthetic_data measures the device alone."
     if config.frames:
         return "Decoding is the limit: store the videos smaller and with frequent key frames, or lower --frame_stride."
-    side = max(config.input_size or ()) * 8 // 7
+    assert config.input_size is not None
+    side = max(evaluation_resize(config.input_size))
     return f"Shrink the files once with `maskwork pack DATA --output PACK --short_side {side}`, or add --memory_cache."
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from maskwork.core.backends.ipu import sdk
+from maskwork.datasets import native
 from maskwork.errors import UserError
 
 _SHARED_MEMORY = "/dev/shm"
@@ -25,7 +26,13 @@ class Finding(NamedTuple):
 def doctor() -> dict[str, Any]:
     """`checks` has a finding for each part, and `device` is what `--device auto` would take."""
     poplar = _sdk()
-    checks = {"sdk": poplar, "ipus": _ipus(poplar.ok), "cuda": _cuda(), "shared_memory": _shared_memory()}
+    checks = {
+        "sdk": poplar,
+        "ipus": _ipus(poplar.ok),
+        "cuda": _cuda(),
+        "shared_memory": _shared_memory(),
+        "loader_kernels": _loader_kernels(),
+    }
     if poplar.ok:
         checks["instances"] = _instances()
     return {
@@ -90,3 +97,9 @@ def _shared_memory() -> Finding:
     return Finding(
         free >= _ENOUGH_GIB, f"{free:.1f} GiB free in {_SHARED_MEMORY}", None if free >= _ENOUGH_GIB else advice
     )
+
+
+def _loader_kernels() -> Finding:
+    if not native.cut_jpeg:
+        return Finding(False, "not built, so loading is slower", native.CURE)
+    return Finding(True, "built" if native.resize else "built; resizing and warping need AVX2, so libraries do them")

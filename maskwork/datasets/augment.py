@@ -1,4 +1,4 @@
-"""Fine-tuning's changes to one sample's pixels, all in uint8: RandAugment, colour jitter and erasing."""
+"""Fine-tuning's changes to each sample's pixels, all in uint8: RandAugment, colour jitter and erasing."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from PIL import Image, ImageEnhance
 
 from maskwork.config.tasks import AugmentSettings
 from maskwork.datasets.draws import Draws
-from maskwork.datasets.shifts import SHIFTS
+from maskwork.datasets.warps import fast_operations
 from maskwork.errors import UserError
 
 _ERASED_AREA = (0.02, 1 / 3)
@@ -22,11 +22,9 @@ _ERASED_ASPECT = 0.3
 
 
 @contextlib.contextmanager
-def _global_seed(seed: int) -> Iterator[None]:
+def _borrowed_generators() -> Iterator[None]:
     """timm draws from Python's and NumPy's global generators, so they are seeded for it and then put back."""
     states = random.getstate(), np.random.get_state()
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
     try:
         yield
     finally:
@@ -41,9 +39,9 @@ def _policy(name: str, side: int, fill: tuple[int, ...]) -> Callable[[Image.Imag
     options = {"translate_const": int(side * 0.45), "img_mean": fill, "interpolation": Image.Resampling.BICUBIC}
     try:
         if name.startswith("rand"):
-            policy = auto_augment.rand_augment_transform(name, options)
+            policy, faster = auto_augment.rand_augment_transform(name, options), fast_operations()
             for operation in policy.ops:
-                operation.aug_fn = SHIFTS.get(operation.name, operation.aug_fn)
+                operation.aug_fn = faster.get(operation.name, operation.aug_fn)
             return policy
         if name.startswith("augmix"):
             return auto_augment.augment_and_mix_transform(name, {**options, "translate_pct": 0.3})
@@ -64,9 +62,13 @@ class Augment:
         if settings.aa:
             _policy(settings.aa, 224, self._fill)
 
-    def __call__(self, pixels: np.ndarray, draws: Draws) -> np.ndarray:
-        """`[(T,) H, W, 3]`; `draws` has one row."""
-        settings, generator = self._settings, draws.generator()
+    def __call__(self, samples: Sequence[np.ndarray], draws: Draws) -> list[np.ndarray]:
+        """`[(T,) H, W, 3]` arrays, with a row of `draws` for each."""
+        with _borrowed_generators():
+            return [self._change(pixels, draws.generator(row)) for row, pixels in enumerate(samples)]
+
+    def _change(self, pixels: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+        settings = self._settings
         if settings.aa or settings.color_jitter:
             seed = int(generator.integers(2**63))
             frames = [self._distort(frame, seed) for frame in pixels.reshape(-1, *pixels.shape[-3:])]
@@ -79,12 +81,13 @@ class Augment:
 
     def _distort(self, frame: np.ndarray, seed: int) -> np.ndarray:
         image, jitter = Image.fromarray(frame), self._settings.color_jitter
-        with _global_seed(seed):
-            if self._settings.aa:
-                image = _policy(self._settings.aa, min(image.size), self._fill)(image)
-            if jitter:
-                for enhancer in random.sample([ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color], 3):
-                    image = enhancer(image).enhance(random.uniform(1 - jitter, 1 + jitter))
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        if self._settings.aa:
+            image = _policy(self._settings.aa, min(image.size), self._fill)(image)
+        if jitter:
+            for enhancer in random.sample([ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color], 3):
+                image = enhancer(image).enhance(random.uniform(1 - jitter, 1 + jitter))
         return np.asarray(image)
 
     def _erase(self, pixels: np.ndarray, generator: np.random.Generator) -> None:

@@ -88,7 +88,6 @@ class TrainingBatches:
 
     def _load(self, shape: Shape, samples: list[int], draws: Draws) -> tuple[torch.Tensor, np.ndarray, np.ndarray]:
         crop_draws = draws.child("crop").uniform(CROP_DRAWS).tolist()
-        augment_draws = draws.child("augment")
         loaded, used, bad = [], np.array(samples) // self._clips, np.full(len(samples), -1)
         for row, sample in enumerate(samples):
             index, clip = divmod(sample, self._clips)
@@ -97,7 +96,9 @@ class TrainingBatches:
             except BadFile:
                 bad[row] = index
                 pixels, used[row] = self._replacement(shape, crop_draws[row], draws.rows(slice(row, row + 1)))
-            loaded.append(self._augment(pixels, augment_draws.rows(slice(row, row + 1))) if self._augment else pixels)
+            loaded.append(pixels)
+        if self._augment:
+            loaded = self._augment(loaded, draws.child("augment"))
         return stack_pixels(loaded), used, bad
 
     def _replacement(self, shape: Shape, crop_draws: list[float], draws: Draws) -> tuple[np.ndarray, int]:

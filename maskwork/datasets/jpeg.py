@@ -41,7 +41,8 @@ class JpegPicture:
         return resize(pixels, size)
 
     def _decode(self, region: Box, reduction: int, exact: bool) -> np.ndarray:
-        data, held, has_surplus = cut_jpeg(self._data, self._header, region, margin=2 * reduction)
+        margin = 0 if self._header.unit_size == (8, 8) else 2 * reduction  # only subsampled colour is interpolated
+        data, held, has_surplus = cut_jpeg(self._data, self._header, region, margin)
         height, width = (-(-held.height // reduction), -(-held.width // reduction)) if reduction > 1 else (0, 0)
         pixels = simplejpeg.decode_jpeg(
             data, fastdct=not exact, min_height=height, min_width=width, strict=not has_surplus

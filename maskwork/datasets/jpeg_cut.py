@@ -1,7 +1,8 @@
 """Cut a JPEG down to a smaller JPEG that holds a region, without decoding it.
 
-Most of a decoder's time goes on Huffman codes, each of which begins where the last one ends. So the rows below a
-region can always be left out, and what lies above or beside it only where the file has restart markers.
+Most of a decoder's time goes on Huffman codes, each of which begins where the last one ends. The C kernel walks
+through them to the region. Without it, the rows below a region can always be left out, and what lies above or beside it
+only where the file has restart markers.
 """
 
 from __future__ import annotations
@@ -11,10 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from maskwork.datasets import native
 from maskwork.datasets.jpeg_header import JpegHeader
 from maskwork.datasets.source import Box
 
 MIN_WIDTH = 16  # narrower files are upsampled differently, and have no single way to ask for a reduced scale
+# A walk through the codes costs a third of what decoding them does, so it pays if it leaves less than this to decode.
+_WALK_BELOW = 2 / 3
 _FIRST_RESTART, _END = 0xD0, 0xD9
 
 
@@ -25,11 +29,15 @@ class Cut(NamedTuple):
 
 
 def cut_jpeg(data: bytes, header: JpegHeader, region: Box, margin: int) -> Cut:
-    """Keep `region` and `margin` pixels around it, since colour is interpolated between neighbours."""
+    """Keep `region` and `margin` pixels around it."""
     if header.single_scan:
         top, bottom = max(region.top - margin, 0), min(region.top + region.height + margin, header.height)
         left = max(min(region.left - margin, header.width - MIN_WIDTH), 0)
         right = min(max(region.left + region.width + margin, MIN_WIDTH), header.width)
+        box = Box(top, left, bottom - top, right - left)
+        pays = header.restart_interval == 1 or box.height * box.width < _WALK_BELOW * bottom * header.width
+        if pays and native.cut_jpeg and (found := native.cut_jpeg(data, *box)):
+            return Cut(found[0], Box(*found[1]), has_surplus=False)
         if header.restart_interval and (cut := _keep_tiles(data, header, top, bottom, left, right)):
             return cut
         if bottom < header.height:

@@ -18,7 +18,6 @@ from maskwork.datasets.generated import generated_splits
 from maskwork.datasets.images import ArrayPicture
 from maskwork.datasets.planner import StepPlan
 from maskwork.datasets.regularise import drop_path_field
-from maskwork.datasets.shifts import SHIFTS
 from maskwork.datasets.source import Box
 from maskwork.geometry import IMAGENET_MEAN, IMAGENET_STD, Shape
 from tests import runs
@@ -135,28 +134,16 @@ def test_the_evaluation_crop_is_torchvisions():
     assert evaluation_crop(ArrayPicture(np.zeros((1, 50_000, 3), np.uint8)), Shape(16, 48, 0, 1)).shape == (16, 48, 3)
 
 
-@pytest.mark.parametrize("name", SHIFTS)
-def test_shears_and_translations_are_timms(name):
-    from timm.data.auto_augment import NAME_TO_OP
-
-    options = {"fillcolor": (124, 116, 104), "resample": Image.BICUBIC}
-    for amount in (0, 0.013, -0.27, 0.41, 1.7):
-        ours, theirs = (
-            np.asarray(ops[name](Image.fromarray(NOISE), amount, **options), int) for ops in (SHIFTS, NAME_TO_OP)
-        )
-        assert abs(ours - theirs).max() <= 1
-
-
 def test_erasing_with_noise_is_standard_normal_to_the_encoder():
     erase = Augment(AugmentSettings(aa=None, reprob=1), [0.5] * 3, [0.1] * 3)
-    erased = erase(np.zeros((200, 200, 3), np.uint8), Draws(0))
+    (erased,) = erase([np.zeros((200, 200, 3), np.uint8)], Draws(0))
     noise = (erased[erased.any(-1)] / 255 - 0.5) / 0.1
     assert (noise.mean(), noise.std()) == pytest.approx((0, 1), abs=0.05)
 
 
 def test_erasing():
     erase = Augment(AugmentSettings(aa=None, remode="const"), IMAGENET_MEAN, IMAGENET_STD)
-    erased = np.array([erase(np.zeros((40, 40, 3), np.uint8), Draws(n)) for n in range(400)])
+    erased = np.array(erase([np.zeros((40, 40, 3), np.uint8)] * 400, Draws(range(400))))
     shares = erased.any(-1).mean((1, 2))
     assert 0.18 < (shares > 0).mean() < 0.32 and 0.25 < shares.max() < 0.37
     assert erased.max((0, 1, 2)).tolist() == [124, 116, 104]
@@ -164,8 +151,7 @@ def test_erasing():
 
 def test_a_clips_frames_are_augmented_alike():
     augment = Augment(AugmentSettings(reprob=0, color_jitter=0.4), IMAGENET_MEAN, IMAGENET_STD)
-    for seed in range(8):
-        first, second = augment(np.stack([NOISE, NOISE]), Draws(seed))
+    for first, second in augment([np.stack([NOISE, NOISE])] * 8, Draws(range(8))):
         assert np.array_equal(first, second) and not np.array_equal(first, NOISE)
 
 

@@ -12,6 +12,8 @@ from maskwork.datasets.jpeg import JpegPicture
 from maskwork.datasets.source import BadFile, Box
 from tests.datasets.sample_files import difference, encode, noise, random_box, scene, whole
 
+pytestmark = pytest.mark.usefixtures("either_way")
+
 ENCODINGS = [
     {"subsampling": "4:4:4"},
     {"subsampling": "4:2:2"},
@@ -79,19 +81,21 @@ def test_fast_crops_are_close_to_pillows_at_every_scale(options):
 
 
 @pytest.mark.parametrize(
-    ("options", "box", "side", "decoded"),
+    ("options", "box", "side", "with_kernels", "without"),
     [
-        ({}, Box(0, 0, 256, 320), 128, (256, 320)),
-        ({}, Box(0, 0, 256, 320), 64, (128, 160)),
-        ({}, Box(0, 0, 256, 320), 8, (32, 40)),
-        ({}, Box(40, 40, 60, 60), 60, (102, 320)),
-        ({"restart_marker_rows": 1}, Box(40, 40, 60, 60), 60, (80, 320)),
-        ({"restart_marker_blocks": 1}, Box(40, 40, 60, 60), 60, (80, 80)),
+        ({}, Box(0, 0, 256, 320), 128, (256, 320), (256, 320)),
+        ({}, Box(0, 0, 256, 320), 64, (128, 160), (128, 160)),
+        ({}, Box(0, 0, 256, 320), 8, (32, 40), (32, 40)),
+        ({}, Box(40, 40, 60, 60), 60, (80, 80), (102, 320)),
+        ({}, Box(20, 20, 200, 280), 200, (222, 320), (222, 320)),
+        ({"subsampling": "4:4:4"}, Box(40, 40, 64, 64), 60, (64, 64), (104, 320)),
+        ({"restart_marker_rows": 1}, Box(40, 40, 60, 60), 60, (80, 80), (80, 320)),
+        ({"restart_marker_blocks": 1}, Box(40, 40, 60, 60), 60, (80, 80), (80, 80)),
     ],
 )
-def test_no_more_is_decoded_than_the_crop_needs(options, box, side, decoded, decoded_shapes):
+def test_no_more_is_decoded_than_the_crop_needs(options, box, side, with_kernels, without, either_way, decoded_shapes):
     decode_picture(encode(scene(256, 320), **options), "x").crop(box, (side, side))
-    assert decoded_shapes == [decoded]
+    assert decoded_shapes == [with_kernels if either_way else without]
 
 
 def test_crops_of_real_photographs_are_close_to_pillows(real_data):

@@ -5,6 +5,8 @@ from PIL import Image
 from maskwork.datasets.resize import resize
 from tests.datasets.sample_files import noise
 
+pytestmark = pytest.mark.usefixtures("either_way")
+
 
 @pytest.mark.parametrize("size", [(16, 16), (90, 70), (40, 9), (1, 1)])
 def test_resize_matches_pillow(size):

@@ -1,0 +1,26 @@
+"""The loader's kernels in C. Each is None where it could not be built, or the processor lacks AVX2.
+
+Every caller has a slower way to the same pixels. module.c documents the arguments.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import Callable, Sequence
+
+import numpy as np
+
+CURE = (
+    "Install a C compiler and Python's headers (on Debian, gcc and python3-dev), and then install maskwork again: "
+    "in a checkout, with `./setup.sh pip install -e .`."
+)
+
+try:
+    _kernels = vars(importlib.import_module(f"{__name__}._kernels"))
+except ImportError:
+    _kernels = {}
+
+cut_jpeg: Callable[[bytes, int, int, int, int], tuple[bytes, tuple[int, ...]] | None] | None = _kernels.get("cut_jpeg")
+resize: Callable[[np.ndarray, np.ndarray], None] | None = _kernels.get("resize")
+mirror: Callable[[np.ndarray, np.ndarray], None] | None = _kernels.get("mirror")
+warp: Callable[[np.ndarray, np.ndarray, Sequence[float], Sequence[int]], None] | None = _kernels.get("warp")
