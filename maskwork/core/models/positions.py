@@ -47,7 +47,8 @@ def resize_table(table: Tensor, old: Grid, new: Grid) -> Tensor:
     width = table.shape[-1]
     for axis, (before, after) in enumerate(zip(old, new)):
         if before != after:
-            table = constant(_bicubic_weights(before, after), table) @ table.reshape(math.prod(new[:axis]), before, -1)
+            table = table.reshape(math.prod(new[:axis]), before, -1)
+            table = constant(table, _bicubic_weights, before, after) @ table
     return table.reshape(1, -1, width)
 
 

@@ -45,8 +45,18 @@ def to_patches(pixels: Tensor, architecture: Architecture) -> Tensor:
 def normalise(patches: Tensor, architecture: Architecture, dtype: torch.dtype) -> Tensor:
     """Patches of values from 0 to 255, in the units that the encoder was trained on."""
     patches = patches.to(dtype)
-    mean, std = (np.tile(values, patches.shape[-1] // 3) for values in (architecture.mean, architecture.std))
-    return torch.addcmul(constant(-mean / std, patches), patches, constant(1 / (255 * std), patches))
+    mean, std, pixels = architecture.mean, architecture.std, patches.shape[-1] // 3
+    return torch.addcmul(
+        constant(patches, _offsets, mean, std, pixels), patches, constant(patches, _scales, std, pixels)
+    )
+
+
+def _offsets(mean: tuple[float, ...], std: tuple[float, ...], pixels: int) -> np.ndarray:
+    return np.tile(-np.array(mean) / np.array(std), pixels)
+
+
+def _scales(std: tuple[float, ...], pixels: int) -> np.ndarray:
+    return np.tile(1 / (255 * np.array(std)), pixels)
 
 
 class PatchEmbed(nn.Module):
@@ -92,7 +102,7 @@ class Transformer(nn.Module):
         if not self.architecture.rotary:
             return None
         as_vjepa2 = self.architecture.positions == "rotary_vjepa2"
-        return pick(constant(rotary_table(grid, self.stack.width // self.stack.heads, as_vjepa2), like))
+        return pick(constant(like, rotary_table, grid, self.stack.width // self.stack.heads, as_vjepa2))
 
 
 class VisionTransformer(Transformer):
