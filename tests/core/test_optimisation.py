@@ -7,7 +7,7 @@ import torch
 from maskwork.commands.job import load_job
 from maskwork.core.backends import open_backend
 from maskwork.core.backends.base import Steps
-from maskwork.core.backends.pytorch import capabilities
+from maskwork.core.backends.pytorch import capabilities, tuning
 from maskwork.core.parameter_groups import parameter_groups
 from maskwork.core.schedule import Rates, rates_at
 from tests import runs
@@ -96,3 +96,22 @@ def test_compiled_blocks_give_the_same_losses_and_are_not_compiled_again(plain_r
     runs.train("fast", tmp_path, compile=True)
     assert runs.losses(tmp_path) == pytest.approx(runs.losses(plain_run("fast")), abs=1e-5)
     assert len(graphs) == 3 * len(runs.job("fast").feed.shapes)  # the encoder's block, the decoder's, and its last
+
+
+@pytest.mark.parametrize(
+    ("device", "precision", "instructions", "keys", "form"),
+    [
+        ("cpu", "float32", {"avx512_bf16"}, 10, "matmul"),
+        ("cpu", "float32", {"avx512_bf16"}, 197, "fused"),
+        ("cpu", "bfloat16", {"avx512_bf16"}, 197, "matmul"),
+        ("cpu", "bfloat16", {"avx512_bf16", "amx_bf16"}, 197, "fused"),
+        ("cuda", "bfloat16", {"avx512_bf16"}, 10, "fused"),
+    ],
+)
+def test_attentions_form_follows_the_hardware_and_the_length(device, precision, instructions, keys, form, monkeypatch):
+    monkeypatch.setattr(tuning, "bfloat16_instructions", lambda: instructions)
+    for name in ("matmul", "fused"):
+        monkeypatch.setattr(tuning, f"{name}_attention", lambda *_, name=name: name)
+    job, x = runs.job("mae"), torch.empty(1, 1, keys, 8)
+    tuning.tune(method := job.build_method(), job.config.model_copy(update={"device": device, "precision": precision}))
+    assert method.encoder.blocks[0].attn.attend(x, x, x, None) == form

@@ -21,12 +21,16 @@ def native_precision(device: str) -> str:
     if device == "cuda":
         major = torch.cuda.get_device_capability()[0] if torch.cuda.is_available() else 8  # a plan needs no GPU
         return "bfloat16" if major >= 8 else "float16" if major == 7 else "float32"
+    return "bfloat16" if bfloat16_instructions() and HAS_HALF_ON_CPU else "float32"
+
+
+def bfloat16_instructions() -> set[str]:
+    """The processor's, by Linux's names for them."""
     try:
         with open("/proc/cpuinfo") as cpuinfo:
-            native = re.search(r"\b(avx512_bf16|amx_bf16)\b", cpuinfo.read(2**14))
+            return set(re.findall(r"\b(?:avx512_bf16|amx_bf16)\b", cpuinfo.read(2**14)))
     except OSError:
-        native = None
-    return "bfloat16" if native and HAS_HALF_ON_CPU else "float32"
+        return set()
 
 
 def check_capabilities(config: ExecutionConfig, problems: Problems) -> None:

@@ -9,20 +9,30 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 from maskwork.config.tasks import ExecutionConfig
+from maskwork.core.backends.pytorch.capabilities import bfloat16_instructions
 from maskwork.core.methods.base import Method
 from maskwork.core.models.blocks import Block
-from maskwork.core.models.forms import SelectByMatmul, fused_attention, matmul_attention, select_by_gather
+from maskwork.core.models.forms import Attend, SelectByMatmul, fused_attention, matmul_attention, select_by_gather
 
 _SHORT_SEQUENCE = 48  # on a CPU, plain products beat the fused kernel up to about this many keys
+# With AVX-512's bfloat16 and no AMX, a prototype's MAE was fastest with plain products. The limit itself is a guess.
+_SHORT_SEQUENCE_AVX512_BF16 = 256
 _MAX_GRAPHS = 1024  # all blocks share one function, which gets a graph for each stack, shape and mode
 
 
-def _attention_by_length(query: Tensor, key: Tensor, value: Tensor, key_bias: Tensor | None) -> Tensor:
-    return (matmul_attention if key.shape[2] <= _SHORT_SEQUENCE else fused_attention)(query, key, value, key_bias)
+def _attention_by_length(short: int, query: Tensor, key: Tensor, value: Tensor, key_bias: Tensor | None) -> Tensor:
+    return (matmul_attention if key.shape[2] <= short else fused_attention)(query, key, value, key_bias)
+
+
+def _best_attention(config: ExecutionConfig) -> Attend:
+    if config.device != "cpu":
+        return fused_attention
+    avx512_alone = config.precision == "bfloat16" and bfloat16_instructions() == {"avx512_bf16"}
+    return functools.partial(_attention_by_length, _SHORT_SEQUENCE_AVX512_BF16 if avx512_alone else _SHORT_SEQUENCE)
 
 
 def tune(method: Method, config: ExecutionConfig) -> None:
-    best = _attention_by_length if config.device == "cpu" else fused_attention
+    best = _best_attention(config)
     attend = {"auto": best, "fused": fused_attention, "matmul": matmul_attention}[config.attention]
     select = SelectByMatmul(getattr(torch, config.precision)) if config.masking == "matmul" else select_by_gather
     method.use_forms(select, attend)
