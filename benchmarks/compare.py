@@ -2,7 +2,7 @@
 
     python benchmarks/compare.py --photos FOLDER_OF_JPEGS --flowers CLASS_FOLDERS
 
-Run nothing beside it. The loaders and steps take about five minutes, and the time to accuracy half an hour.
+Run nothing beside it. The loaders and steps take about eight minutes, and the time to accuracy half an hour.
 """
 
 from __future__ import annotations
@@ -35,23 +35,24 @@ def loaders(options: argparse.Namespace, scratch: Path) -> None:
     (scratch / "labelled.csv").write_text(
         "\n".join(["path,label,split", *lines, lines[0].replace(",train", ",validation")])
     )
-    builders = {
-        "loose": partial(contestants.our_loader, "mae_base", photos),
-        "torchvision": partial(contestants.torchvision_loader, photos),
-        "pack": partial(contestants.our_loader, "mae_base", scratch / "pack"),
-        "augmented": partial(contestants.our_loader, "finetune_base", scratch / "labelled.csv"),
-        "timm": partial(contestants.timm_loader, photos),
+    ours = {
+        "Pre-training loader; torchvision": ("mae_base", photos),
+        "The same from a 256 px pack": ("mae_base", scratch / "pack"),
+        "Fine-tuning loader; timm": ("finetune_base", scratch / "labelled.csv"),
     }
-    found = take_turns(builders, options.rounds, 1.5, one_core=True)
-    row("Pre-training loader; torchvision", found["loose"], found["torchvision"])
-    row("The same from a 256 px pack", found["pack"], found["torchvision"])
-    row("Fine-tuning loader; timm", found["augmented"], found["timm"])
+    builders = {
+        "mae_base": partial(contestants.torchvision_loader, photos),
+        "finetune_base": partial(contestants.timm_loader, photos),
+        **{title: partial(contestants.our_loader, *job, kernels=options.kernels) for title, job in ours.items()},
+    }
+    found = take_turns(builders, options.rounds, 2, options.turn, one_core=True)
+    for title, (recipe, _) in ours.items():
+        row(title, found[title], found[recipe])
 
 
 def workers(options: argparse.Namespace, scratch: Path) -> None:
-    found = take_turns(
-        {str(n): partial(contestants.our_loader, "mae_base", options.photos, n) for n in (2, 1)}, options.rounds, 2
-    )
+    builders = {str(n): partial(contestants.our_loader, "mae_base", options.photos, n) for n in (2, 1)}
+    found = take_turns(builders, 3 * options.rounds, 1, None)  # workers cannot be suspended, so it takes more rounds
     row("Two workers; one", found["2"], found["1"])
 
 
@@ -70,7 +71,7 @@ def steps(options: argparse.Namespace, scratch: Path) -> None:
             "fast": partial(contestants.our_step, "mae_base_fast", settings),
             "products": partial(contestants.matrix_products, device, precision),
         }
-        found = take_turns(builders, options.rounds, 1)
+        found = take_turns(builders, options.rounds, 4, options.turn if device == "cpu" else None)
         memory = f" ({found['base'].peak_megabytes:,.0f} MB; {found['peer'].peak_megabytes:,.0f} MB)" * (
             device == "cpu"
         )
@@ -83,7 +84,7 @@ def steps(options: argparse.Namespace, scratch: Path) -> None:
 def accuracy(options: argparse.Namespace, scratch: Path) -> None:
     recipes, folder = ("mae_tiny_fast", "mae_tiny"), options.keep or scratch
     runs = [
-        [contestants.train_and_probe(name, options.flowers, seed, folder / f"{name}-{seed}") for name in recipes]
+        [contestants.train_and_probe(name, options.flowers, folder / f"{name}-{seed}", seed=seed) for name in recipes]
         for seed in options.seeds
     ]
     fast, plain = (Timing([run[which][0] for run in runs], 0) for which in (0, 1))
@@ -97,6 +98,8 @@ def main() -> None:
     parser.add_argument("--flowers", type=Path, help="class folders in train and validation")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--turn", type=lambda text: float(text) or None, default=0.1, help="seconds; 0 for no limit")
+    parser.add_argument("--no_kernels", dest="kernels", action="store_false", help="load as without a C compiler")
     parser.add_argument("--batch", type=int, default=8, help="of the steps")
     parser.add_argument("--compile", action="store_true", help="compile maskwork's steps")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])

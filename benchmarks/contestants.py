@@ -12,18 +12,22 @@ from PIL import Image
 from torch.utils.data import DataLoader
 from turns import Work
 
+import maskwork
 from maskwork.commands.job import load_job
 from maskwork.core.backends import open_backend
 from maskwork.core.backends.base import Steps
 from maskwork.core.backends.loading import load_batches
 from maskwork.core.schedule import rates_at
+from maskwork.datasets import native
 from maskwork.geometry import IMAGENET_MEAN, IMAGENET_STD
 
 LOADER_BATCH = 50
 
 
-def our_loader(recipe: str, data: Path, workers: int = 0) -> Work:
+def our_loader(recipe: str, data: Path, workers: int = 0, kernels: bool = True) -> Work:
     """Whole batches as the trainer gets them, masks and all."""
+    if not kernels:
+        native.cut_jpeg = native.resize = native.mirror = native.warp = None
     settings = {"data_path": data, "device": "cpu", "max_steps": 10**6}
     settings.update(batch_size=LOADER_BATCH, global_batch_size=LOADER_BATCH)
     feed = load_job(None, recipe, settings).feed
@@ -124,13 +128,14 @@ def mae_base_gigaflop() -> float:
     return counter.get_total_flops() / 1e9
 
 
-def train_and_probe(recipe: str, data: Path, seed: int, output: Path) -> tuple[float, float]:
-    """The processor seconds of a whole run on one thread, without checks on the way, and its linear probe."""
-    import maskwork
-
+def train_for_seconds(recipe: str, data: Path, output: Path, **settings: Any) -> float:
+    """The processor seconds of a whole run on one thread, loading included, without checks on the way."""
     torch.set_num_threads(1)
+    quiet = {"device": "cpu", "num_workers": 0, "eval_every": 0, "print_freq": 1000}
     started = time.process_time()
-    maskwork.pretrain(
-        recipe, data_path=data, seed=seed, output=output, device="cpu", num_workers=0, eval_every=0, print_freq=1000
-    )
-    return time.process_time() - started, maskwork.probe(output, data)["linear_top1"]
+    maskwork.pretrain(recipe, data_path=data, output=output, **quiet, **settings)
+    return time.process_time() - started
+
+
+def train_and_probe(recipe: str, data: Path, output: Path, **settings: Any) -> tuple[float, float]:
+    return train_for_seconds(recipe, data, output, **settings), maskwork.probe(output, data)["linear_top1"]

@@ -27,7 +27,7 @@ from maskwork.datasets.discover import open_splits
 from maskwork.datasets.source import Box, Source
 
 LINKS_PER_FILE = 10_000  # file systems limit this
-ROUNDS = 5
+ROUNDS = 100
 
 
 def build(root: Path, files: int, folders: int) -> None:
@@ -93,7 +93,7 @@ def read_rates(roots: list[Path], cache: Path, reads: int) -> list[float]:
         return reads / (time.process_time() - clock)
 
     rounds = [[rate(source) for source in sources] for _ in range(1 + ROUNDS)][1:]  # the first warms up
-    return [statistics.median(rates) for rates in zip(*rounds)]
+    return [statistics.harmonic_mean(rates) for rates in zip(*rounds)]
 
 
 def in_fresh_process(function: Callable[..., Any], *args: Any) -> Any:
@@ -116,7 +116,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--files", type=int, default=1_300_000, help="files in the larger data set")
     parser.add_argument("--folders", type=int, default=1000, help="class folders in both")
-    parser.add_argument("--reads", type=int, default=300, help="crops per timed round")
+    parser.add_argument("--reads", type=int, default=30, help="crops per timed round")
     parser.add_argument("--scratch", help="where to build the data; by default the temporary folder")
     args = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
