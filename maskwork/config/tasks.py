@@ -29,6 +29,8 @@ from maskwork.config.values import (
     setting,
 )
 
+VALIDATION_SHARE = 0.1
+
 
 class PretrainSettings(Settings):
     """Pre-training"""
@@ -98,7 +100,9 @@ class FinetuneSettings(Settings):
     finetune: Optional[str] = setting(None, "the MODEL to start from; from scratch if not given")
     eval: bool = setting(False, "only validate the classifier that --resume or --finetune names")
     nb_classes: Optional[int] = setting(None, "the number of classes; from the data if not given", ge=2, le=10**6)
-    validation_share: float = setting(0.1, "the share held out where the data has no validation split", gt=0, lt=1)
+    validation_share: float = setting(
+        VALIDATION_SHARE, "the share held out where the data has no validation split", gt=0, lt=1
+    )
     global_pool: bool = setting(True, "classify the mean of the patches; --cls_token takes the class token instead")
     drop_path: float = setting(0.1, "the chance that the last block skips a branch", ge=0, lt=1)
     layer_decay: PositiveShare = setting(0.65, "each layer's rate, as a share of the next one's")
@@ -119,6 +123,10 @@ class AugmentSettings(Settings):
     mixup_prob: Share = setting(1.0, "the chance of mixing at all")
     mixup_switch_prob: Share = setting(0.5, "the chance of cutmix, when both are on")
     mixup_mode: Literal["batch", "pair", "elem"] = setting("batch", "draw the mix once per step, pair or sample")
+
+    @property
+    def has_mixup_or_cutmix(self) -> bool:
+        return bool(self.mixup or self.cutmix or self.cutmix_minmax)
 
 
 class ExecutionConfig(SourceSettings, DeviceSettings, TorchSettings, IpuSettings):

@@ -61,6 +61,5 @@ def mention_unused(config: ExecutionConfig, typed: Collection[str] = ()) -> None
         only(config.method == "vjepa", by_method, VjepaSettings.model_fields)
     elif isinstance(config, FinetuneConfig):
         only(False, "in fine-tuning", ["device_masks", "ema_every", *{"masking"} & {*typed}])
-        mixing = bool(config.mixup or config.cutmix or config.cutmix_minmax)
-        only(mixing, "without mixup or cutmix", ["mixup_prob", "mixup_switch_prob", "mixup_mode"])
+        only(config.has_mixup_or_cutmix, "without mixup or cutmix", ["mixup_prob", "mixup_switch_prob", "mixup_mode"])
         only(config.reprob > 0, "without erasing", ["remode", "recount"])

@@ -9,6 +9,7 @@ from typing import Callable, Sequence
 
 import numpy as np
 
+from maskwork.config.tasks import VALIDATION_SHARE
 from maskwork.datasets.catalog import TRAIN, UNUSED, VALIDATION, Catalog, LooseFiles
 from maskwork.datasets.draws import Draws
 from maskwork.datasets.folders import read_class_folders, read_folder
@@ -29,7 +30,7 @@ def open_splits(
     video: bool = False,
     labelled: bool = False,
     cache_dir: Path | None = None,
-    validation_share: float = 0.1,
+    validation_share: float = VALIDATION_SHARE,
     split_seed: int = 0,
 ) -> Splits:
     """The training and validation samples, labelled by the training samples' classes.
@@ -51,6 +52,8 @@ def open_splits(
         if len(validation):
             validation = _labelled_rows(catalog, validation, f"The validation split of {path}")
             _check_classes(catalog, validation, classes, "the training split")
+            if validation_share != VALIDATION_SHARE:
+                log.info("Not used where the data has a validation split: validation_share.")
         else:
             train, validation = _hold_out(catalog, train, validation_share, split_seed)
             log.info("The data has no validation split, so %d samples are held out, evenly by class.", len(validation))

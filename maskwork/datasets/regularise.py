@@ -12,7 +12,7 @@ from maskwork.geometry import Shape
 
 
 def mixes(settings: AugmentSettings) -> bool:
-    return bool(settings.mixup or settings.cutmix or settings.cutmix_minmax) and settings.mixup_prob > 0
+    return settings.has_mixup_or_cutmix and settings.mixup_prob > 0
 
 
 def mix_fields(settings: AugmentSettings, shape: Shape, step: Draws, offsets: np.ndarray) -> dict[str, np.ndarray]:

@@ -71,6 +71,15 @@ def test_evaluation_maps_labels_on_to_the_models_classes(tmp_path):
         open_validation(tmp_path, classes=["a", "b"])
 
 
+def test_a_share_gets_a_notice_where_there_is_a_validation_split(tmp_path, caplog):
+    caplog.set_level(logging.INFO)
+    make_files(tmp_path, ["train/a/0.jpg", "train/b/0.jpg", "validation/a/0.jpg"])
+    open_splits(tmp_path, labelled=True)
+    assert "validation_share" not in caplog.text
+    open_splits(tmp_path, labelled=True, validation_share=0.3)
+    assert "validation_share" in caplog.text
+
+
 def test_files_without_a_class_are_left_out_of_labelled_data_with_a_notice(tmp_path, caplog):
     make_files(tmp_path, [*UNSPLIT, "preview.jpg", "ant/phone.HEIC"])
     assert sum(map(len, open_splits(tmp_path, labelled=True))) == len(UNSPLIT)
