@@ -85,7 +85,7 @@ class _VideoFile:
             for frame in self._frames(container, stream, wanted):
                 pixels = converter.reformat(frame, width, height, "rgb24").to_ndarray()
                 cut = np.rot90(pixels, self._turns)[box.top : box.top + box.height, box.left : box.left + box.width]
-                crops.append(resize(np.ascontiguousarray(cut), size))
+                crops.append(resize(cut, size))
         return np.stack([crops[position] for position in positions])
 
     def _frames(self, container: InputContainer, stream: VideoStream, wanted: np.ndarray) -> Iterator[av.VideoFrame]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from pathlib import Path
 
+from maskwork.core import checkpoints
 from maskwork.core.weights import Weights, read_model_file
 from maskwork.errors import NewerFormat, UserError
 
@@ -13,7 +14,7 @@ log = logging.getLogger(__name__)
 
 def is_run(folder: Path) -> bool:
     return not (folder / "config.json").exists() and (
-        (folder / "config.yaml").is_file() or (folder / "checkpoints").is_dir()
+        (folder / "config.yaml").is_file() or (folder / checkpoints.FOLDER).is_dir()
     )
 
 
@@ -21,7 +22,7 @@ def read_run(folder: Path) -> Weights:
     """The final model, or the newest checkpoint that can be read while there is none."""
     if (folder / "model.safetensors").is_file():
         return read_model_file(folder / "model.safetensors")[0]
-    for path in sorted(folder.glob("checkpoints/step-*.safetensors"), reverse=True):
+    for path in reversed(checkpoints.list_checkpoints(folder)):
         try:
             weights = read_model_file(path)[0]
         except NewerFormat:

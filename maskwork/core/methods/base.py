@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Callable, Collection, Dict, NamedTuple
+from typing import Callable, Collection, Dict, Iterable, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +28,13 @@ class Segment(NamedTuple):
         return any(tensor_name == name or tensor_name.startswith(name + ".") for name in self.modules)
 
 
+def run_segments(segments: Iterable[Segment], batch: Tensors, received: Tensors | None = None) -> Tensors:
+    carried = received or {}
+    for segment in segments:
+        carried = segment.run(batch, carried)
+    return carried
+
+
 class Method(nn.Module):
     """The last segment returns `{"output": ...}`: the loss, or a classifier's logits in evaluation mode."""
 
@@ -46,10 +53,7 @@ class Method(nn.Module):
         return [name for name in fields if name not in ("index", "bad", "valid")]
 
     def forward(self, batch: Tensors) -> Tensor:
-        carried: Tensors = {}
-        for segment in self.segments():
-            carried = segment.run(batch, carried)
-        return carried["output"]
+        return run_segments(self.segments(), batch)["output"]
 
     def feature_encoder(self) -> VisionTransformer:
         """The encoder to use downstream."""

@@ -12,7 +12,15 @@ from typing import Collection
 import torch
 from torch import Tensor, nn
 
-from maskwork.core.methods.base import Method, Segment, Tensors, at_least_float32, block_segments, embedding_modules
+from maskwork.core.methods.base import (
+    Method,
+    Segment,
+    Tensors,
+    at_least_float32,
+    block_segments,
+    embedding_modules,
+    run_segments,
+)
 from maskwork.core.models.initialise import initialise
 from maskwork.core.models.spec import Architecture, ModelSpec, Stack
 from maskwork.core.models.vit import Pick, Transformer, grid_of, normalise, to_patches
@@ -56,10 +64,7 @@ class MAE(Method):
 
     def predict(self, batch: Tensors) -> Tensor:
         """`[B, hidden, values]` for the hidden patches, in the order of `ids_shuffle` and the units of `targets`."""
-        carried: Tensors = {}
-        for segment in self.segments()[:-1]:
-            carried = segment.run(batch, carried)
-        return carried["x"]
+        return run_segments(self.segments()[:-1], batch)["x"]
 
     def targets(self, batch: Tensors) -> Tensor:
         """What `predict` should give, in float32."""

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from maskwork.core.backends.base import Group
-from maskwork.core.methods.base import Method, Segment, Tensors
+from maskwork.core.methods.base import Method, Segment, Tensors, run_segments
 
 Autocast = Callable[[], ContextManager[Any]]
 
@@ -117,9 +117,7 @@ class Pipeline:
 
     def _run(self, segments: Sequence[Segment], micro: int, carried: Tensors) -> Tensors:
         with self._autocast():
-            for segment in segments:
-                carried = segment.run(self._batches[micro], carried)
-        return carried
+            return run_segments(segments, self._batches[micro], carried)
 
     def _schedule(self, count: int, device: torch.device) -> Any:
         """A pipeline's buffers have fixed sizes, so each shape has its own."""

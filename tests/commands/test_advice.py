@@ -1,0 +1,28 @@
+"""What `benchmark` makes of the rates that it measured."""
+
+import pytest
+
+from maskwork.commands.advice import advise
+from maskwork.datasets import native
+from tests import runs
+
+
+def advice(largest="decoding", data=100, step=300, **changes):
+    config = runs.job("mae").config.model_copy(update={"data_path": "photos", "input_size": (224, 224), **changes})
+    found = advise(config, 16, {"samples_per_s": data, "time_shares": {largest: 0.9}}, {"samples_per_s": step})
+    return f"{found['limit']}: {found['advice']}"
+
+
+def test_the_slower_side_is_the_limit():
+    assert advice(data=301).startswith("device: Try --compile")
+    assert advice(data=299, device="cuda", num_workers=2) == "host: Raise --num_workers to 3."
+    assert advice(data=1, device="cuda", num_workers=2) == "host: Raise --num_workers to 15."
+
+
+@pytest.mark.parametrize(("largest", "cure"), [("decoding", "--short_side 256"), ("augmentation", "--aa")])
+def test_the_cure_follows_the_largest_stage_once_the_kernels_are_built(largest, cure, either_way):
+    assert (cure if either_way else native.CURE) in advice(largest)
+
+
+def test_doctor_says_whether_the_kernels_are_built(either_way, cli):
+    assert ("python3-dev" in "".join(cli("doctor")[1:])) != either_way
