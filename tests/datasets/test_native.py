@@ -79,6 +79,13 @@ def test_a_cut_keeps_the_colour_space_and_drops_the_metadata():
     assert b"a remark" not in cut(data, Box(0, 0, 8, 8))[0]
 
 
+def test_a_scan_header_with_zeros_for_its_range_is_mended():
+    data, box = encode(PICTURES["scene"]), Box(8, 8, 40, 40)
+    end = data.index(b"\xff\xda") + 14
+    assert data[end - 3 : end] == bytes([0, 63, 0])
+    assert cut(data[: end - 3] + bytes(3) + data[end:], box) == cut(data, box) is not None
+
+
 def test_real_photographs_are_cut_exactly(real_data):
     for path in sorted((real_data / "photos").iterdir()):
         assert_cuts_are_exact(path.read_bytes(), np.random.default_rng(0), 2)

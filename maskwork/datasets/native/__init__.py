@@ -1,6 +1,7 @@
 """The loader's kernels in C. Each is None where it could not be built, or the processor lacks AVX2.
 
-Every caller has a slower way to the same pixels. module.c documents the arguments.
+Every caller has a slower way, which gives the same pixels for well-formed files (on torch 2.0, resizing differs by up
+to two levels). module.c documents the arguments.
 """
 
 from __future__ import annotations

@@ -107,7 +107,9 @@ bool read_layout(Layout *layout, const uint8_t *data, size_t size, uint8_t *head
                 return false;
             if (layout->tiled)
                 append(layout, header, (uint8_t[]){0xFF, RESTARTS, 0, 4, 0, 1}, 6);
-            append(layout, header, data + at, 2 + length);
+            /* Some cameras write zeros for the range of coefficients, which is always the whole block here. */
+            append(layout, header, data + at, 2 + length - 3);
+            append(layout, header, (uint8_t[]){0, 63, 0}, 3);
             layout->scan_offset = at + 2 + length;
             return true;
         case RESTARTS:
