@@ -55,7 +55,7 @@ rebuild() {
 }
 
 install() {
-    local python=${PYTHON:-python3} from_sdk=()
+    local python=${PYTHON:-python3} from_sdk=() suffix
     if [[ -n $sdk ]]; then
         from_sdk=("$sdk"/poptorch-*.whl)
         [[ -f ${from_sdk[0]} ]] || fail "the enabled SDK, $sdk, has no poptorch wheel."
@@ -70,6 +70,9 @@ install() {
     fi
     mkdir -p "$records" && rm -f "$records/finished"
     cd "$root"
+    # pip goes on if the kernels fail to build, and those of older sources must not be left in use then.
+    suffix=$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_config_var("EXT_SUFFIX"))')
+    rm -f -- "$native/_kernels$suffix"
     # The pip that comes with Python 3.8 may be too old for an editable pyproject.toml project.
     "$venv/bin/python" -m pip install --quiet 'pip>=22' &&
         "$venv/bin/python" -m pip install ${from_sdk[@]+"${from_sdk[@]}"} -r requirements.txt -e '.[test]' ||

@@ -60,6 +60,14 @@ def test_the_kernels_are_built_again_when_their_source_changes_or_they_are_clean
     assert setup()[1] == ""
 
 
+def test_kernels_of_older_sources_do_not_outlive_a_build_that_fails(setup):
+    native = setup.clone / "maskwork/datasets/native"
+    native.mkdir(parents=True)
+    for suffix in ("noise", ".another-python.so"):  # the stand-in answers "noise" when asked for its suffix
+        (native / f"_kernels{suffix}").touch()
+    assert setup()[0].returncode == 0 and os.listdir(native) == ["_kernels.another-python.so"]
+
+
 def test_an_interrupted_install_is_redone_from_the_start(setup):
     done, _ = setup("echo", "ran", FAIL="1")
     assert (done.returncode, done.stdout) == (2, "")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from maskwork.config.tasks import Config, FinetuneConfig
-from maskwork.datasets import discover
+from maskwork.datasets import discover, native
 from maskwork.datasets.generated import generated_splits
 from maskwork.datasets.memory import MemoryCached
 from maskwork.datasets.source import Splits
@@ -41,6 +41,8 @@ def open_data(config: Config) -> tuple[Config, Splits]:
         splits = discover.open_splits(
             update["data_path"], video=video, labelled=finetuning, cache_dir=cache_path(config.cache_dir), **share
         )
+        if not native.cut_jpeg:
+            log.info("The loader's C kernels are not built, so loading is slower. %s", native.CURE)
         if config.memory_cache and not video:
             splits = splits._replace(train=MemoryCached(splits.train))
     else:

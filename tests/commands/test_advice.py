@@ -1,5 +1,7 @@
 """What `benchmark` makes of the rates that it measured."""
 
+import logging
+
 import pytest
 
 from maskwork.commands.advice import advise
@@ -26,3 +28,9 @@ def test_the_cure_follows_the_largest_stage_once_the_kernels_are_built(largest, 
 
 def test_doctor_says_whether_the_kernels_are_built(either_way, cli):
     assert ("python3-dev" in "".join(cli("doctor")[1:])) != either_way
+
+
+def test_a_run_on_files_says_once_that_the_kernels_are_missing(either_way, tmp_path, caplog):
+    caplog.set_level(logging.INFO)
+    runs.job("mae", data_path=runs.make_pictures(tmp_path, 16))
+    assert caplog.text.count(native.CURE) == (not either_way)
