@@ -51,7 +51,7 @@ def loaders(options: argparse.Namespace, scratch: Path) -> None:
 
 
 def workers(options: argparse.Namespace, scratch: Path) -> None:
-    builders = {str(n): partial(contestants.our_loader, "mae_base", options.photos, n) for n in (2, 1)}
+    builders = {str(n): partial(contestants.our_loader, "mae_base", options.photos, n, options.kernels) for n in (2, 1)}
     found = take_turns(builders, 3 * options.rounds, 1, None)  # workers cannot be suspended, so it takes more rounds
     row("Two workers; one", found["2"], found["1"])
 

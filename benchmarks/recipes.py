@@ -30,9 +30,9 @@ VARIANTS = {RECIPE: {}, **UNDONE, "all three": {key: value for one in UNDONE.val
 TRIAL_STEPS, TRIALS = 45, 7
 
 
-def relative_speeds(data: Path, scratch: Path) -> dict[str, float]:
+def relative_speeds(data: Path, scratch: Path, steps: int) -> dict[str, float]:
     def seconds(name: str, trial: int) -> float:
-        return train_for_seconds(RECIPE, data, scratch / f"{name} {trial}", max_steps=TRIAL_STEPS, **VARIANTS[name])
+        return train_for_seconds(RECIPE, data, scratch / f"{name} {trial}", max_steps=steps, **VARIANTS[name])
 
     trials = [{name: seconds(name, trial) for name in VARIANTS} for trial in range(1 + TRIALS)][1:]  # one warms up
     return {name: statistics.median(trial[RECIPE] / trial[name] for trial in trials) for name in VARIANTS}
@@ -42,11 +42,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, help="class folders in train and validation")
     parser.add_argument("--seeds", type=int, nargs="+", default=[3, 4, 5, 6, 7])
+    parser.add_argument("--steps", type=int, help="of the recipe itself, in place of its own length")
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time, on one thread each")
     options = parser.parse_args()
-    steps = load_job(None, RECIPE, {"data_path": options.data, "device": "cpu"}).feed.steps
+    steps = options.steps or load_job(None, RECIPE, {"data_path": options.data, "device": "cpu"}).feed.steps
     with tempfile.TemporaryDirectory() as scratch:
-        lengths = {name: round(steps * speed) for name, speed in relative_speeds(options.data, Path(scratch)).items()}
+        speeds = relative_speeds(options.data, Path(scratch), min(steps, TRIAL_STEPS))
+        lengths = {name: round(steps * speed) for name, speed in speeds.items()}
         with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
             runs = {
                 (name, seed): pool.submit(

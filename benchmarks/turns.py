@@ -1,7 +1,7 @@
 """Timing contestants in turn, each in a process of its own, so that none inherits another's memory or settings.
 
 A shared machine's speed changes from second to second, which is quicker than a large model's step. So a contestant is
-suspended when its turn is over, in the middle of its work, and all of them see the same mix of fast and slow moments.
+suspended when its turn is over, in the middle of its work, and all see much the same mix of fast and slow moments.
 """
 
 from __future__ import annotations

@@ -17,6 +17,7 @@ RUN_BY_CI = ("./setup.sh pytest", "source .venv/bin/activate", "pip install .") 
 SHORT = ["--max_steps", 2, "--global_batch_size", 8, "--batch_size", 4, "--generated_length", 16]
 SHORT_SCRIPTS = {
     "benchmarks/compare.py": ["--only", "loaders", "--rounds", 1],
+    "benchmarks/recipes.py": ["--steps", 1, "--seeds", 0, "--jobs", 1],
     "benchmarks/scale.py": ["--files", 2000, "--folders", 10, "--reads", 10],
     "benchmarks/endurance.py": ["--steps", 20],
 }
@@ -28,7 +29,7 @@ def belongings(tmp_path_factory):
     root = tmp_path_factory.mktemp("reader")
     data = runs.make_classes(root / "my_pictures")
     shutil.copy(data / "train/red/0.jpg", root / "photo.jpg")
-    shutil.copytree(data, root / "flowers")
+    runs.make_classes(root / "flowers", train=16)
     runs.make_pictures(root / "photos", 60)
     runs.train("mae", root / "runs/mae", data_path=data)
     runs.train("classifier", root / "runs/classifier", data_path=data)

@@ -58,7 +58,7 @@ class Augment:
         normal = [statistics.NormalDist().inv_cdf((n + 0.5) / 256) for n in range(256)]
         levels = 255 * (np.array(mean)[:, None] + np.outer(std, normal))
         self._noise_levels = levels.round().clip(0, 255).astype(np.uint8)
-        self._fill = tuple(round(255 * value) for value in mean)
+        self._fill = tuple(min(max(round(255 * value), 0), 255) for value in mean)
         if settings.aa:
             _policy(settings.aa, 224, self._fill)
 
