@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import sys
 import time
 from pathlib import Path
 from typing import Any, Callable
@@ -72,7 +74,7 @@ def timm_loader(photos: Path) -> Work:
 
 
 def our_step(recipe: str, settings: dict[str, Any]) -> Work:
-    """One step of each shape. The recipes here spend an equal share of the run on each."""
+    """One step of each shape, which is the average over a run that spends an equal share on each."""
     job = load_job(None, recipe, {"synthetic_data": True, "max_steps": 1000, **settings})
     backend, rates = open_backend(job.build_method(), job.config, job.group), rates_at(job.config, 0.5)
 
@@ -133,7 +135,8 @@ def train_for_seconds(recipe: str, data: Path, output: Path, **settings: Any) ->
     torch.set_num_threads(1)
     quiet = {"device": "cpu", "num_workers": 0, "eval_every": 0, "print_freq": 1000}
     started = time.process_time()
-    maskwork.pretrain(recipe, data_path=data, output=output, **quiet, **settings)
+    with contextlib.redirect_stdout(sys.stderr):  # standard output is for the tables
+        maskwork.pretrain(recipe, data_path=data, output=output, **quiet, **settings)
     return time.process_time() - started
 
 

@@ -39,7 +39,7 @@ KINDS = {
         "batch_multiple": 4,
         **DECODER,
     },
-    "fast": {"config": "mae_tiny_fast", "input_size": 32, **DECODER},
+    "fast": {"config": "mae_tiny_fast", "input_size": 32, "sampler": "rising", "rising_scales": [0.5, 0.75], **DECODER},
     "ijepa": {"config": "ijepa_tiny", **DECODER},
     "vjepa": {"config": "vjepa_tiny", "rotary": True, **DECODER},
     "views": {"config": "vjepa_tiny_views", **DECODER},

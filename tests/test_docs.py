@@ -17,7 +17,7 @@ RUN_BY_CI = ("./setup.sh pytest", "source .venv/bin/activate", "pip install .") 
 SHORT = ["--max_steps", 2, "--global_batch_size", 8, "--batch_size", 4, "--generated_length", 16]
 SHORT_SCRIPTS = {
     "benchmarks/compare.py": ["--only", "loaders", "--rounds", 1],
-    "benchmarks/recipes.py": ["--steps", 1, "--seeds", 0, "--jobs", 1],
+    "benchmarks/recipes.py": ["--length", 0.001, "--seeds", 0],
     "benchmarks/scale.py": ["--files", 2000, "--folders", 10, "--reads", 10],
     "benchmarks/endurance.py": ["--steps", 20],
 }

@@ -75,7 +75,8 @@ def test_growth_and_repeats():
 
 @pytest.mark.parametrize("steps", [1, 2, 7, 100])
 def test_a_rising_run_ends_at_full_size_however_long_it_is(steps):
-    job = runs.load_job(None, "mae_base_fast", {"generated_data": True, "max_steps": steps, "device": "cpu"})
+    settings = {"generated_data": True, "max_steps": steps, "device": "cpu", "sampler": "rising"}
+    job = runs.load_job(None, "mae_base_fast", settings)
     sides = [job.feed.step(number).shape.height for number in range(steps)]
     assert sides == sorted(sides) and sides[-1] == 224 and (steps < 7 or sides[0] < 160)
 
