@@ -17,11 +17,11 @@ CURE = (
 )
 
 try:
-    _kernels = vars(importlib.import_module(f"{__name__}._kernels"))
+    _found = vars(importlib.import_module(f"{__name__}._kernels"))
 except ImportError:
-    _kernels = {}
+    _found = {}
 
-cut_jpeg: Callable[[bytes, int, int, int, int], tuple[bytes, tuple[int, ...]] | None] | None = _kernels.get("cut_jpeg")
-resize: Callable[[np.ndarray, np.ndarray], None] | None = _kernels.get("resize")
-mirror: Callable[[np.ndarray, np.ndarray], None] | None = _kernels.get("mirror")
-warp: Callable[[np.ndarray, np.ndarray, Sequence[float], Sequence[int]], None] | None = _kernels.get("warp")
+cut_jpeg: Callable[[bytes, int, int, int, int], tuple[bytes, tuple[int, ...]] | None] | None = _found.get("cut_jpeg")
+resize: Callable[[np.ndarray, np.ndarray], None] | None = _found.get("resize")
+mirror: Callable[[np.ndarray, np.ndarray], None] | None = _found.get("mirror")
+warp: Callable[[np.ndarray, np.ndarray, Sequence[float], Sequence[int]], None] | None = _found.get("warp")
