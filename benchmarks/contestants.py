@@ -74,20 +74,14 @@ def timm_loader(photos: Path) -> Work:
 
 
 def our_step(recipe: str, settings: dict[str, Any]) -> Work:
-    """One step of each shape, which is the average over a run that spends an equal share on each."""
-    job = load_job(None, recipe, {"synthetic_data": True, "max_steps": 1000, **settings})
+    job = load_job(None, recipe, {"synthetic_data": True, "max_steps": 10**6, **settings})
     backend, rates = open_backend(job.build_method(), job.config, job.group), rates_at(job.config, 0.5)
-
-    class InTurn(Steps):
-        def __iter__(self) -> Any:
-            return itertools.cycle({job.feed.step(number).shape: number for number in range(1000)}.values())
-
-    backend.begin(job.feed, InTurn(0, 0))
+    (shape,) = job.feed.shapes
+    backend.begin(job.feed, Steps(0, job.feed.steps))
 
     def work() -> float:
-        losses = [backend.step(rates) for _ in job.feed.shapes]
-        float(losses[-1])
-        return sum(shape.batch for shape in job.feed.shapes)
+        float(backend.step(rates))
+        return shape.batch
 
     return work
 
@@ -130,15 +124,11 @@ def mae_base_gigaflop() -> float:
     return counter.get_total_flops() / 1e9
 
 
-def train_for_seconds(recipe: str, data: Path, output: Path, **settings: Any) -> float:
-    """The processor seconds of a whole run on one thread, loading included, without checks on the way."""
+def train_and_probe(recipe: str, data: Path, output: Path, **settings: Any) -> tuple[float, float]:
+    """A whole run's processor seconds on one thread, with loading and no checks on the way; and its linear probe."""
     torch.set_num_threads(1)
     quiet = {"device": "cpu", "num_workers": 0, "eval_every": 0, "print_freq": 1000}
     started = time.process_time()
     with contextlib.redirect_stdout(sys.stderr):  # standard output is for the tables
         maskwork.pretrain(recipe, data_path=data, output=output, **quiet, **settings)
-    return time.process_time() - started
-
-
-def train_and_probe(recipe: str, data: Path, output: Path, **settings: Any) -> tuple[float, float]:
-    return train_for_seconds(recipe, data, output, **settings), maskwork.probe(output, data)["linear_top1"]
+    return time.process_time() - started, maskwork.probe(output, data)["linear_top1"]
