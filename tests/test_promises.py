@@ -11,7 +11,8 @@ import torch
 import maskwork
 import maskwork.datasets
 from maskwork.config.tasks import TASKS
-from tests import runs
+from maskwork.datasets import native
+from tests import runs, surface
 
 FIXTURES = runs.ROOT / "tests/fixtures"
 RELEASED = json.loads((FIXTURES / "api.json").read_text())
@@ -45,6 +46,30 @@ def test_the_public_api_is_as_released_and_documented():
 @pytest.mark.parametrize("task", TASKS)
 def test_no_released_setting_is_gone(task):
     assert set(RELEASED[task]) <= set(TASKS[task].model_fields)
+
+
+@pytest.mark.parametrize("command", RELEASED["flags"])
+def test_a_command_keeps_its_flags_with_their_defaults_and_choices(command):
+    now = surface.flags_of(command)
+    assert {name: now.get(name) for name in RELEASED["flags"][command]} == RELEASED["flags"][command]
+    assert set(RELEASED["choices"][command]) <= set(surface.choices_of(command))
+
+
+@pytest.mark.parametrize("recipe", RELEASED["recipes"])
+def test_a_recipe_keeps_its_values(recipe):
+    assert surface.recipe_values(recipe) == RELEASED["recipes"][recipe]
+
+
+def test_json_results_keep_their_keys(tmp_path):
+    now = surface.result_keys(tmp_path)
+    assert [(name, key) for name, keys in RELEASED["results"].items() for key in keys if key not in now[name]] == []
+
+
+@pytest.mark.parametrize(("kind", "losses"), json.loads((FIXTURES / "losses.json").read_text()).items())
+def test_each_method_gives_the_released_losses(kind, losses, plain_run):
+    """Processors round differently. Without the C kernels, torch 2.0 also resizes differently."""
+    same_pixels = native.resize or torch.__version__ >= "2.1"
+    assert runs.losses(plain_run(kind)) == pytest.approx(losses, abs=2e-5 if same_pixels else 2e-3)
 
 
 @pytest.mark.parametrize("kind", ["mae", "vjepa", "classifier"])
