@@ -11,7 +11,7 @@ venv=${MASKWORK_VENV:-$root/.venv}
 [[ $venv == /* ]] || venv=$PWD/$venv
 sdk=${POPLAR_SDK_ENABLED:+$(dirname -- "$POPLAR_SDK_ENABLED")}
 records=$venv/.setup
-native=$root/maskwork/datasets/native
+native=$root/maskwork/datasets/decode/native
 wanted="$root
 $(<"$root/requirements.txt")
 $(cat -- "$native"/*.[ch] 2>/dev/null || true)
@@ -77,7 +77,7 @@ install() {
     "$venv/bin/python" -m pip install --quiet 'pip>=22' &&
         "$venv/bin/python" -m pip install ${from_sdk[@]+"${from_sdk[@]}"} -r requirements.txt -e '.[test]' ||
         fail "the installation failed. Run the same command again once the cause above is mended."
-    "$venv/bin/python" -c 'import maskwork.datasets.native._kernels' 2>/dev/null ||
+    "$venv/bin/python" -c 'import maskwork.datasets.decode.native._kernels' 2>/dev/null ||
         echo "setup.sh: the C kernels were not built, so loading will be slower. \`maskwork doctor\` has the cure."
     (cd "$native" && ls -- *.so) >"$records/kernels" 2>/dev/null || true
     [[ -z ${PYTHON:-} ]] || echo "$PYTHON" >"$records/python"

@@ -15,13 +15,13 @@ from torch.utils.data import DataLoader
 from turns import Work
 
 import maskwork
-from maskwork.commands.job import load_job
 from maskwork.core.backends import open_backend
 from maskwork.core.backends.base import Steps
 from maskwork.core.backends.loading import load_batches
-from maskwork.core.schedule import rates_at
-from maskwork.datasets import native
+from maskwork.core.optim.schedule import rates_at
+from maskwork.datasets.decode import native
 from maskwork.geometry import IMAGENET_MEAN, IMAGENET_STD
+from maskwork.jobs.job import load_job
 
 LOADER_BATCH = 50
 

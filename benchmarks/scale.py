@@ -23,8 +23,9 @@ from typing import Any, Callable
 import numpy as np
 from PIL import Image
 
-from maskwork.datasets.discover import open_splits
-from maskwork.datasets.source import Box, Source
+from maskwork.datasets.decode.base import Box
+from maskwork.datasets.sources.base import Source
+from maskwork.datasets.sources.discover import open_splits
 
 LINKS_PER_FILE = 10_000  # file systems limit this
 ROUNDS = 100

@@ -14,7 +14,7 @@ __getattr__ = lazy_names(
     "maskwork.commands",
     evaluate="evaluate",
     finetune="train",
-    load_encoder="encoder",
+    load_encoder="load_encoder",
     pretrain="train",
     probe="features",
 )

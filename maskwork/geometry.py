@@ -7,6 +7,7 @@ from typing import NamedTuple, Tuple
 
 from maskwork.errors import UserError
 
+Size = Tuple[int, int]  # height, width
 Grid = Tuple[int, ...]  # (rows, columns), or (slices, rows, columns) for video
 
 MAX_TOKENS = 2**17  # in one sample

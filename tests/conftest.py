@@ -57,7 +57,8 @@ def cli(capsys):
 @pytest.fixture
 def drop_kernels(monkeypatch):
     """Call it to go on as if the C kernels had not been built."""
-    from maskwork.datasets import augment, native
+    from maskwork.datasets.decode import native
+    from maskwork.datasets.transforms import augment
 
     def drop():
         for name in ("cut_jpeg", "resize", "mirror", "warp"):
@@ -71,7 +72,7 @@ def drop_kernels(monkeypatch):
 @pytest.fixture(params=["kernels", "libraries"])
 def either_way(request, drop_kernels):
     """Runs a test with the C kernels and without them, and says whether they are there."""
-    from maskwork.datasets import native
+    from maskwork.datasets.decode import native
 
     if request.param == "libraries":
         drop_kernels()

@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 
 import maskwork
-from maskwork.commands.job import load_job
+from maskwork.jobs.job import load_job
 
 ROOT = Path(__file__).parents[1]
 SMALL = {

@@ -9,8 +9,8 @@ import typing
 
 from maskwork.cli import main
 from maskwork.cli.parser import COMMANDS, build_parser
-from maskwork.config.loading import load_config
-from maskwork.config.tasks import TASK_DEFAULTS, TASKS, EvaluateConfig, InferenceSettings
+from maskwork.config.loading.layers import load_config
+from maskwork.config.schema.tasks import TASK_DEFAULTS, TASKS, EvaluateConfig, InferenceSettings
 from maskwork.errors import Problems
 from tests import runs
 

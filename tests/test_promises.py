@@ -10,8 +10,8 @@ import torch
 
 import maskwork
 import maskwork.datasets
-from maskwork.config.tasks import TASKS
-from maskwork.datasets import native
+from maskwork.config.schema.tasks import TASKS
+from maskwork.datasets.decode import native
 from tests import runs, surface
 
 FIXTURES = runs.ROOT / "tests/fixtures"

@@ -49,7 +49,7 @@ def test_it_installs_once_and_leaves_standard_output_to_the_command(setup):
 
 
 def test_the_kernels_are_built_again_when_their_source_changes_or_they_are_cleaned_away(setup):
-    native = setup.clone / "maskwork/datasets/native"
+    native = setup.clone / "maskwork/datasets/decode/native"
     native.mkdir(parents=True)
     (native / "_kernels.so").touch()
     setup()
@@ -61,7 +61,7 @@ def test_the_kernels_are_built_again_when_their_source_changes_or_they_are_clean
 
 
 def test_kernels_of_older_sources_do_not_outlive_a_build_that_fails(setup):
-    native = setup.clone / "maskwork/datasets/native"
+    native = setup.clone / "maskwork/datasets/decode/native"
     native.mkdir(parents=True)
     for suffix in ("noise", ".another-python.so"):  # the stand-in answers "noise" when asked for its suffix
         (native / f"_kernels{suffix}").touch()

@@ -6,9 +6,9 @@ import argparse
 import typing
 from typing import Any, Collection, Sequence
 
-from maskwork.config import graphcore
-from maskwork.config.tasks import TASK_DEFAULTS, groups_of
-from maskwork.config.values import Settings
+from maskwork.config.loading import graphcore
+from maskwork.config.schema.tasks import TASK_DEFAULTS, groups_of
+from maskwork.config.schema.values import Settings
 
 
 class _Words(argparse.Action):

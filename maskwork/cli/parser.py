@@ -7,8 +7,8 @@ from typing import Callable, Dict, NamedTuple, Sequence
 
 from maskwork import __version__
 from maskwork.cli.flags import add_settings
-from maskwork.config.loading import DEFAULT_RECIPES, recipe_names
-from maskwork.config.tasks import TASKS, EvaluateConfig, InferenceSettings
+from maskwork.config.loading.layers import DEFAULT_RECIPES, recipe_names
+from maskwork.config.schema.tasks import TASKS, EvaluateConfig, InferenceSettings
 
 Parser = argparse.ArgumentParser
 _MODEL = "a run folder, a weights file, a timm or transformers folder, or a Hugging Face id"

@@ -1,1 +1,1 @@
-"""One function per user action, each wiring `maskwork.datasets` to `maskwork.core`."""
+"""One module for each user action, with a function of the same name."""

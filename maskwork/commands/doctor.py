@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from maskwork.core.backends.ipu import sdk
-from maskwork.datasets import native
+from maskwork.datasets.decode import native
 from maskwork.errors import UserError
 
 _SHARED_MEMORY = "/dev/shm"

@@ -8,25 +8,25 @@ from typing import Any, Sequence
 
 import torch
 
-from maskwork.commands.data import cache_path, check_one_source
-from maskwork.commands.inference import Outputs, inference_settings, per_sample, run_on_host
-from maskwork.commands.specs import input_of
-from maskwork.config import layout
-from maskwork.config.loading import load_config, merge
-from maskwork.config.tasks import EvaluateConfig, FinetuneConfig
-from maskwork.config.unused import mention_unused
-from maskwork.core import run_folder
+from maskwork.config.loading.layers import load_config, merge
+from maskwork.config.resolving import layout
+from maskwork.config.resolving.unused import mention_unused
+from maskwork.config.schema.tasks import EvaluateConfig, FinetuneConfig
 from maskwork.core.backends import choose_device, describe_machine, join_group, open_backend
 from maskwork.core.backends.base import Backend
 from maskwork.core.backends.pytorch.capabilities import check_capabilities
-from maskwork.core.failures import explaining_failures
 from maskwork.core.interchange import open_weights
-from maskwork.core.weights import Weights
-from maskwork.datasets import discover
+from maskwork.core.run import run_folder
+from maskwork.core.run.failures import explaining_failures
+from maskwork.core.weights.model_file import Weights
 from maskwork.datasets.feeds import EvaluationFeed
-from maskwork.datasets.generated import generated_splits
-from maskwork.datasets.source import Source
+from maskwork.datasets.sources import discover
+from maskwork.datasets.sources.base import Source
+from maskwork.datasets.sources.generated import generated_splits
 from maskwork.errors import Problems, UserError
+from maskwork.jobs.data import cache_path, check_one_source
+from maskwork.jobs.inference import Outputs, inference_settings, per_sample, run_on_host
+from maskwork.jobs.specs import input_of
 
 _MISTAKES = 24
 _IPU_LAYOUT = ("pipeline", "batch_size", "precision", "memory_proportion")

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from maskwork.commands.data import cache_path, check_one_source
-from maskwork.commands.inference import Outputs, inference_settings, run_on_host
-from maskwork.config.tasks import InferenceSettings
-from maskwork.core import probes
+from maskwork.config.schema.tasks import InferenceSettings
 from maskwork.core.interchange import open_weights
+from maskwork.core.measure import probes
 from maskwork.core.models.vit import VisionTransformer
-from maskwork.datasets import discover
-from maskwork.datasets.generated import generated_splits
-from maskwork.datasets.source import Source
+from maskwork.datasets.sources import discover
+from maskwork.datasets.sources.base import Source
+from maskwork.datasets.sources.generated import generated_splits
 from maskwork.errors import UserError
 from maskwork.files import atomic_path, output_file
+from maskwork.jobs.data import cache_path, check_one_source
+from maskwork.jobs.inference import Outputs, inference_settings, run_on_host
 
 
 def check_pool(encoder: VisionTransformer, pool: str) -> None:

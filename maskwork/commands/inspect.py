@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from maskwork.commands.drawing import patch_map, save_picture, sheet, showing_only
-from maskwork.commands.job import load_job
 from maskwork.core.methods.base import Tensors
 from maskwork.core.methods.classifier import mix_pixels
 from maskwork.core.models.spec import Architecture
 from maskwork.core.models.vit import grid_of
 from maskwork.errors import UserError
 from maskwork.files import atomic_path, output_file
+from maskwork.jobs.drawing import patch_map, save_picture, sheet, showing_only
+from maskwork.jobs.job import load_job
 
 _MAX_IMAGES, _MAX_CLIPS = 8, 2  # drawn of each micro-batch
 _MAX_FRAMES = 4

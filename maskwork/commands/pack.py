@@ -9,10 +9,10 @@ from typing import Any
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from maskwork.datasets.catalog import TRAIN, VALIDATION
-from maskwork.datasets.discover import read_catalog
-from maskwork.datasets.pack_writer import write_pack
-from maskwork.datasets.packs import PackedFiles, read_pack
+from maskwork.datasets.sources.catalog import TRAIN, VALIDATION
+from maskwork.datasets.sources.discover import read_catalog
+from maskwork.datasets.sources.packs.reader import PackedFiles, read_pack
+from maskwork.datasets.sources.packs.writer import write_pack
 from maskwork.errors import Problems, RunFailed
 
 

@@ -7,16 +7,16 @@ import os
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
-from maskwork.commands.costing import cost_job
-from maskwork.commands.job import Job, prepare_job
-from maskwork.commands.specs import input_of
-from maskwork.config.layout import least_accumulation
-from maskwork.config.loading import load_config
-from maskwork.config.tasks import Config
+from maskwork.config.loading.layers import load_config
+from maskwork.config.resolving.layout import least_accumulation
+from maskwork.config.schema.tasks import Config
 from maskwork.core.backends.ipu import memory
 from maskwork.core.backends.ipu.placement import Stage, reserved_ipus, stages_of
-from maskwork.core.costs import Cost
+from maskwork.core.measure.costs import Cost
 from maskwork.errors import Problems
+from maskwork.jobs.costing import cost_job
+from maskwork.jobs.job import Job, prepare_job
+from maskwork.jobs.specs import input_of
 
 log = logging.getLogger(__name__)
 

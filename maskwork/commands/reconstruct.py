@@ -9,18 +9,18 @@ import numpy as np
 import torch
 from PIL import Image
 
-from maskwork.commands.drawing import patch_map, save_picture, sheet, showing_only
-from maskwork.commands.specs import input_of
 from maskwork.core.interchange import open_weights
 from maskwork.core.methods.mae import MAE
 from maskwork.core.models.vit import to_patches
-from maskwork.datasets import discover
 from maskwork.datasets.draws import Draws
 from maskwork.datasets.feeds import EvaluationFeed
 from maskwork.datasets.masks.mae import RandomMasker
-from maskwork.datasets.source import Source
+from maskwork.datasets.sources import discover
+from maskwork.datasets.sources.base import Source
 from maskwork.errors import UserError
 from maskwork.files import output_file
+from maskwork.jobs.drawing import patch_map, save_picture, sheet, showing_only
+from maskwork.jobs.specs import input_of
 
 BORROWED = (
     "Each predicted patch borrows the original patch's mean and spread,\nsince the model predicts normalised pixels."

@@ -10,23 +10,23 @@ import time
 from pathlib import Path
 from typing import Any, Mapping
 
-from maskwork.commands import resume
-from maskwork.commands.checks import FeatureCheck, Validation
-from maskwork.commands.job import Job, prepare_job
-from maskwork.config.loading import DEFAULT_RECIPES, dump_config, load_config
-from maskwork.config.tasks import FinetuneConfig
-from maskwork.core import run_folder
+from maskwork.config.loading.layers import DEFAULT_RECIPES, dump_config, load_config
+from maskwork.config.schema.tasks import FinetuneConfig
 from maskwork.core.backends import open_backend
 from maskwork.core.backends.base import Backend
-from maskwork.core.checkpoints import Checkpoint, Progress
-from maskwork.core.display import Display
-from maskwork.core.failures import explaining_failures
-from maskwork.core.run_folder import RunFolder
-from maskwork.core.trackers import Trackers, check_trackers
-from maskwork.core.trainer import Trainer
-from maskwork.core.weights import Weights, write_model_file
+from maskwork.core.run import run_folder
+from maskwork.core.run.checkpoints import Checkpoint, Progress
+from maskwork.core.run.display import Display
+from maskwork.core.run.failures import explaining_failures
+from maskwork.core.run.run_folder import RunFolder
+from maskwork.core.run.trackers import Trackers, check_trackers
+from maskwork.core.run.trainer import Trainer
+from maskwork.core.weights.model_file import Weights, write_model_file
 from maskwork.errors import Interrupted, Problems, UserError
 from maskwork.files import write_text
+from maskwork.jobs import resume
+from maskwork.jobs.checks import FeatureCheck, Validation
+from maskwork.jobs.job import Job, prepare_job
 
 log = logging.getLogger(__name__)
 

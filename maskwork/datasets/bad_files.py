@@ -5,7 +5,8 @@ from __future__ import annotations
 import logging
 from typing import Iterable
 
-from maskwork.datasets.source import BadFile, Box, Source
+from maskwork.datasets.decode.base import BadFile, Box
+from maskwork.datasets.sources.base import Source
 from maskwork.errors import UserError
 
 log = logging.getLogger(__name__)

@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from maskwork.config.tasks import FinetuneConfig, TrainConfig
-from maskwork.datasets.augment import Augment
-from maskwork.datasets.crops import CROP_DRAWS, Clips, TrainingCrop
+from maskwork.config.schema.tasks import FinetuneConfig, TrainConfig
+from maskwork.datasets.decode.base import BadFile
 from maskwork.datasets.draws import Draws
 from maskwork.datasets.planner import Step
-from maskwork.datasets.regularise import drop_path_field, mix_fields, mixes
-from maskwork.datasets.source import BadFile, Source
+from maskwork.datasets.sources.base import Source
+from maskwork.datasets.transforms.augment import Augment
+from maskwork.datasets.transforms.crops import CROP_DRAWS, Clips, TrainingCrop
+from maskwork.datasets.transforms.regularise import drop_path_field, mix_fields, mixes
 from maskwork.geometry import Shape
 
 Batch = Dict[str, torch.Tensor]

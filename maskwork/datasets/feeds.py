@@ -8,18 +8,19 @@ from typing import Iterable, Iterator, Sequence
 import numpy as np
 import torch
 
-from maskwork.config.tasks import FinetuneConfig, IjepaSettings, PretrainConfig, TrainConfig
-from maskwork.datasets.augment import Augment
+from maskwork.config.schema.tasks import FinetuneConfig, IjepaSettings, PretrainConfig, TrainConfig
 from maskwork.datasets.bad_files import BadFiles
 from maskwork.datasets.batches import Batch, Masker, Ticket, TrainingBatches, blank_pixels, stack_pixels
-from maskwork.datasets.crops import Clips, evaluation_crop
+from maskwork.datasets.decode.base import BadFile
 from maskwork.datasets.draws import Draws
 from maskwork.datasets.masks.mae import RandomMasker
 from maskwork.datasets.masks.multiblock import MultiBlockMasker
 from maskwork.datasets.masks.multiblock3d import MultiBlock3DMasker
 from maskwork.datasets.planner import Step, StepPlan
-from maskwork.datasets.regularise import mixes
-from maskwork.datasets.source import BadFile, Source
+from maskwork.datasets.sources.base import Source
+from maskwork.datasets.transforms.augment import Augment
+from maskwork.datasets.transforms.crops import Clips, evaluation_crop
+from maskwork.datasets.transforms.regularise import mixes
 from maskwork.geometry import IMAGENET_MEAN, IMAGENET_STD, Shape
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from maskwork.config.tasks import TrainConfig
+from maskwork.config.schema.tasks import TrainConfig
 from maskwork.datasets.draws import Draws
 from maskwork.datasets.samplers.multiscale import grown_range, shape_table
 from maskwork.datasets.samplers.order import epoch_order

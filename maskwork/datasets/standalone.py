@@ -12,13 +12,13 @@ from PIL import Image
 from torch.utils.data import Dataset
 
 from maskwork.datasets.arguments import Sides, sides, whole
-from maskwork.datasets.crops import CROP_DRAWS, TrainingCrop
-from maskwork.datasets.discover import index_folder
+from maskwork.datasets.decode.images import ArrayPicture, load_image
 from maskwork.datasets.draws import Draws
-from maskwork.datasets.generated import GeneratedImages, class_names
-from maskwork.datasets.images import ArrayPicture, load_image
 from maskwork.datasets.masks.mae import RandomMasker
-from maskwork.datasets.source import Source
+from maskwork.datasets.sources.base import Source
+from maskwork.datasets.sources.discover import index_folder
+from maskwork.datasets.sources.generated import GeneratedImages, class_names
+from maskwork.datasets.transforms.crops import CROP_DRAWS, TrainingCrop
 from maskwork.errors import UserError
 from maskwork.geometry import Shape, token_grid
 

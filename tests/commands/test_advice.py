@@ -4,8 +4,8 @@ import logging
 
 import pytest
 
-from maskwork.commands.advice import advise
-from maskwork.datasets import native
+from maskwork.commands.benchmark.advice import advise
+from maskwork.datasets.decode import native
 from tests import runs
 
 

@@ -10,11 +10,12 @@ import pytest
 from PIL import Image
 
 from maskwork.commands.pack import pack
-from maskwork.datasets import pack_samples, pack_writer
-from maskwork.datasets.archive import read_archive, write_archive
-from maskwork.datasets.discover import open_all, open_splits
-from maskwork.datasets.packs import INDEX_NAME, UNFINISHED_NAME, VERSION
-from maskwork.datasets.source import BadFile
+from maskwork.datasets.decode.base import BadFile
+from maskwork.datasets.sources.archive import read_archive, write_archive
+from maskwork.datasets.sources.discover import open_all, open_splits
+from maskwork.datasets.sources.packs import samples as pack_samples
+from maskwork.datasets.sources.packs import writer as pack_writer
+from maskwork.datasets.sources.packs.reader import INDEX_NAME, UNFINISHED_NAME, VERSION
 from maskwork.errors import NewerFormat, RunFailed, UserError
 from tests.datasets.sample_files import difference, encode, listed, make_files, scene, whole
 

@@ -14,7 +14,7 @@ import maskwork
 from maskwork.commands.reconstruct import fill_in
 from maskwork.core.interchange import open_weights
 from maskwork.core.methods.mae import MAE
-from maskwork.core.weights import write_model_file
+from maskwork.core.weights.model_file import write_model_file
 from tests import runs
 
 MARKUP = "<img src=x onerror=alert(1)>[bold]&\"'"

@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from maskwork import UserError
-from maskwork.commands.job import load_job
-from maskwork.config.loading import RECIPES, dump_config, load_config, recipe_names
-from maskwork.config.tasks import TASKS
+from maskwork.config.loading.layers import RECIPES, dump_config, load_config, recipe_names
+from maskwork.config.schema.tasks import TASKS
 from maskwork.errors import Problems
+from maskwork.jobs.job import load_job
 
 quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 TEXT = "# caf\u00e9\nextends: mae_tiny\nblr: 5e-4\nseed: 010\nwandb_run_name: no\ninput_size:\n  - 32\n  - 48\n"

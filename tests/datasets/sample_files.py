@@ -5,7 +5,7 @@ import io
 import numpy as np
 from PIL import Image
 
-from maskwork.datasets.source import Box
+from maskwork.datasets.decode.base import Box
 
 
 def scene(height=48, width=64, seed=0):

@@ -10,15 +10,15 @@ from hypothesis import strategies as st
 from PIL import Image
 from torchvision import transforms
 
-from maskwork.config.tasks import AugmentSettings
-from maskwork.datasets.augment import Augment
-from maskwork.datasets.crops import CROP_DRAWS, TrainingCrop, evaluation_crop, random_box
+from maskwork.config.schema.tasks import AugmentSettings
+from maskwork.datasets.decode.base import Box
+from maskwork.datasets.decode.images import ArrayPicture
 from maskwork.datasets.draws import Draws
-from maskwork.datasets.generated import generated_splits
-from maskwork.datasets.images import ArrayPicture
 from maskwork.datasets.planner import StepPlan
-from maskwork.datasets.regularise import drop_path_field
-from maskwork.datasets.source import Box
+from maskwork.datasets.sources.generated import generated_splits
+from maskwork.datasets.transforms.augment import Augment
+from maskwork.datasets.transforms.crops import CROP_DRAWS, TrainingCrop, evaluation_crop, random_box
+from maskwork.datasets.transforms.regularise import drop_path_field
 from maskwork.geometry import IMAGENET_MEAN, IMAGENET_STD, Shape
 from tests import runs
 

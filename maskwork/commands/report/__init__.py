@@ -9,8 +9,8 @@ from typing import Any, Sequence
 
 from maskwork.commands.report import sections
 from maskwork.commands.report.charts import COLOURS
-from maskwork.config.loading import load_config
-from maskwork.core import run_folder
+from maskwork.config.loading.layers import load_config
+from maskwork.core.run import run_folder
 from maskwork.errors import Problems, UserError
 from maskwork.files import output_file, write_text
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Iterable, NamedTuple, Sequence
 
 from maskwork.commands.report.charts import Line, line_chart
-from maskwork.core.run_folder import PICTURES
+from maskwork.core.run.run_folder import PICTURES
 
 _MAX_MATRIX_CLASSES = 30
 _CONFUSIONS_LISTED = 20

@@ -7,8 +7,8 @@ import os
 
 import torch
 
-from maskwork.config.layout import Machine
-from maskwork.config.tasks import ExecutionConfig
+from maskwork.config.resolving.layout import Machine
+from maskwork.config.schema.tasks import ExecutionConfig
 from maskwork.core.backends.base import Backend, Group
 from maskwork.core.backends.pytorch.backend import PyTorchBackend
 from maskwork.core.backends.pytorch.capabilities import native_precision

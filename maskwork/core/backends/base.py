@@ -9,10 +9,10 @@ from typing import Any, Callable, Iterable, Iterator, Protocol, Sequence, TypeVa
 
 from torch import Tensor
 
-from maskwork.config.tasks import ExecutionConfig
+from maskwork.config.schema.tasks import ExecutionConfig
 from maskwork.core.backends.allocator import keep_freed_memory
 from maskwork.core.methods.base import Method, Tensors
-from maskwork.core.schedule import Rates
+from maskwork.core.optim.schedule import Rates
 from maskwork.errors import RunFailed, UserError
 from maskwork.geometry import Shape
 

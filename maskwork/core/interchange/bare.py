@@ -18,7 +18,7 @@ from maskwork.core.interchange.folders import read_json, read_tensors
 from maskwork.core.interchange.naming import class_names, timm_naming, to_ours
 from maskwork.core.methods.base import Tensors
 from maskwork.core.models.spec import Architecture, ModelSpec, Stack
-from maskwork.core.weights import Weights
+from maskwork.core.weights.model_file import Weights
 from maskwork.errors import UserError
 
 log = logging.getLogger(__name__)

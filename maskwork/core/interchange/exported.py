@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from maskwork.core.methods.base import Tensors
-from maskwork.core.weights import Weights
+from maskwork.core.weights.model_file import Weights
 
 
 class Exported(NamedTuple):

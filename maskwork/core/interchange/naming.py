@@ -12,7 +12,7 @@ from maskwork.core.methods import build_method
 from maskwork.core.methods.base import Tensors
 from maskwork.core.models.positions import sincos_table
 from maskwork.core.models.spec import ModelSpec
-from maskwork.core.weights import Weights
+from maskwork.core.weights.model_file import Weights
 from maskwork.errors import UserError
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from maskwork.core.interchange.runs import is_run, read_run
 from maskwork.core.interchange.timm_format import from_timm
 from maskwork.core.interchange.transformers_import import from_transformers
 from maskwork.core.methods.base import Tensors
-from maskwork.core.weights import Weights, is_model_file, read_model_file
+from maskwork.core.weights.model_file import Weights, is_model_file, read_model_file
 from maskwork.errors import UserError
 
 _CHOICES = "Give a run folder, a weights file, a timm or transformers folder, or a Hugging Face id (owner/name)."

@@ -5,8 +5,8 @@ from __future__ import annotations
 import logging
 from pathlib import Path
 
-from maskwork.core import checkpoints
-from maskwork.core.weights import Weights, read_model_file
+from maskwork.core.run import checkpoints
+from maskwork.core.weights.model_file import Weights, read_model_file
 from maskwork.errors import NewerFormat, UserError
 
 log = logging.getLogger(__name__)

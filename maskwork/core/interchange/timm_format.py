@@ -15,7 +15,7 @@ from maskwork.core.interchange.folders import Folder
 from maskwork.core.interchange.naming import class_names, floor_safe_ratio, timm_naming, to_ours, to_theirs
 from maskwork.core.methods.base import Tensors
 from maskwork.core.models.spec import Architecture, ModelSpec
-from maskwork.core.weights import Weights
+from maskwork.core.weights.model_file import Weights
 from maskwork.errors import UserError
 from maskwork.geometry import evaluation_resize
 

@@ -12,7 +12,7 @@ from maskwork.core.interchange.naming import floor_safe_ratio, to_theirs
 from maskwork.core.interchange.transformers_names import GELU_FORMS, SETTINGS, vit_naming, vjepa2_naming
 from maskwork.core.models.positions import resize_table
 from maskwork.core.models.spec import Architecture
-from maskwork.core.weights import Weights
+from maskwork.core.weights.model_file import Weights
 from maskwork.errors import UserError
 from maskwork.geometry import evaluation_resize
 

@@ -14,7 +14,7 @@ from maskwork.core.interchange.transformers_names import GELU_FORMS, SETTINGS, v
 from maskwork.core.methods.base import Tensors
 from maskwork.core.models.positions import resize_table
 from maskwork.core.models.spec import Architecture, ModelSpec, Stack
-from maskwork.core.weights import Weights
+from maskwork.core.weights.model_file import Weights
 from maskwork.errors import UserError
 from maskwork.geometry import IMAGENET_MEAN, IMAGENET_STD
 

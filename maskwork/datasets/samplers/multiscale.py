@@ -11,8 +11,8 @@ import numpy as np
 from maskwork.datasets.arguments import Sides, rank_in, sides, whole
 from maskwork.datasets.draws import Draws
 from maskwork.datasets.samplers.order import epoch_order
-from maskwork.datasets.source import Size
 from maskwork.errors import UserError
+from maskwork.geometry import Size
 
 Shape = Tuple[int, int, int]  # height, width, batch size
 

@@ -5,7 +5,7 @@ import torch
 
 from maskwork.core.methods import build_method
 from maskwork.core.models.spec import Architecture, ModelSpec, Stack
-from maskwork.core.weights import Weights
+from maskwork.core.weights.model_file import Weights
 
 ENCODER = Architecture(width=48, depth=2, heads=3, patch_size=4, input_size=(16, 16))
 DECODER = Stack(width=24, depth=2, heads=2)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from maskwork.core.interchange import open_weights
-from maskwork.core.weights import with_prefix
+from maskwork.core.weights.model_file import with_prefix
 from maskwork.errors import UserError
 from tests.core.interchange.small import CLASSES, VIDEO, small_weights
 

@@ -13,7 +13,7 @@ from typing import Any, Generator
 import torch
 from torch import Tensor
 
-from maskwork.config.tasks import ExecutionConfig, TrainConfig
+from maskwork.config.schema.tasks import ExecutionConfig, TrainConfig
 from maskwork.core.backends.base import Backend, EvaluationFeed, Group, Steps, TrainingFeed
 from maskwork.core.backends.ipu.checks import check_ipus, mention_limits
 from maskwork.core.backends.ipu.executables import DeviceState, InferenceExecutable, TrainingExecutable
@@ -22,8 +22,8 @@ from maskwork.core.backends.ipu.options import executable_cache
 from maskwork.core.backends.ipu.teacher import TeacherAverage
 from maskwork.core.backends.loading import load_batches
 from maskwork.core.methods.base import Method, Tensors
-from maskwork.core.schedule import Rates
-from maskwork.core.weights import with_prefix
+from maskwork.core.optim.schedule import Rates
+from maskwork.core.weights.model_file import with_prefix
 from maskwork.geometry import Shape
 
 _OPTIMISER = "popart/"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 
-from maskwork.config.tasks import ExecutionConfig, TrainConfig
+from maskwork.config.schema.tasks import ExecutionConfig, TrainConfig
 from maskwork.core.backends.base import Group
 from maskwork.core.backends.ipu import sdk
 from maskwork.core.backends.ipu.placement import reserved_ipus

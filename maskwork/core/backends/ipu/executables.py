@@ -13,14 +13,14 @@ import poptorch
 import torch
 from torch import Tensor
 
-from maskwork.config.tasks import ExecutionConfig, TrainConfig
+from maskwork.config.schema.tasks import ExecutionConfig, TrainConfig
 from maskwork.core.backends.base import Group
 from maskwork.core.backends.ipu.graph import Graph
 from maskwork.core.backends.ipu.options import inference_options, training_options
 from maskwork.core.backends.ipu.placement import is_pipelined, stages_of
 from maskwork.core.methods.base import Method, Tensors
-from maskwork.core.parameter_groups import apply_rates, parameter_groups
-from maskwork.core.schedule import Rates
+from maskwork.core.optim.parameter_groups import apply_rates, parameter_groups
+from maskwork.core.optim.schedule import Rates
 from maskwork.errors import RunFailed, UserError
 from maskwork.geometry import Shape
 

@@ -13,7 +13,7 @@ import poptorch
 import torch
 from torch import Tensor, nn
 
-from maskwork.config.tasks import ExecutionConfig
+from maskwork.config.schema.tasks import ExecutionConfig
 from maskwork.core.backends.ipu.placement import Stage, device_copy, is_pipelined, stages_of
 from maskwork.core.backends.ipu.routing import fields_by_stage
 from maskwork.core.methods.base import Method, Tensors

@@ -9,7 +9,7 @@ from typing import Any, Callable, Generator, Iterator, Sequence
 import poptorch
 import torch
 
-from maskwork.config.tasks import TrainConfig
+from maskwork.config.schema.tasks import TrainConfig
 from maskwork.core.backends.base import Group, Steps, TrainingFeed
 from maskwork.core.backends.loading import Tickets, outlive_interrupts
 from maskwork.core.methods.base import Tensors

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Mapping, NamedTuple, Sequence
 
-from maskwork.config.tasks import TrainConfig
+from maskwork.config.schema.tasks import TrainConfig
 from maskwork.core.backends.ipu.placement import Stage, is_pipelined
-from maskwork.core.costs import Cost
+from maskwork.core.measure.costs import Cost
 
 HOW = (
     "Memory is an estimate: weights, gradient accumulators, AdamW's moments, and the activations of the micro-batches "

@@ -8,7 +8,7 @@ from pathlib import Path
 import poptorch
 import torch
 
-from maskwork.config.tasks import ExecutionConfig, TrainConfig
+from maskwork.config.schema.tasks import ExecutionConfig, TrainConfig
 from maskwork.core.backends.base import Group
 from maskwork.core.backends.ipu.placement import is_pipelined, reserved_ipus, stages_of
 from maskwork.core.methods.base import Method

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from maskwork.config.pipeline import block_devices
-from maskwork.config.tasks import ExecutionConfig
+from maskwork.config.resolving.pipeline import block_devices
+from maskwork.config.schema.tasks import ExecutionConfig
 from maskwork.core.methods.base import Method, Segment
 from maskwork.core.models.forms import SelectByMatmul, matmul_attention, select_by_gather
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from types import ModuleType
 
-from maskwork.config.tasks import ExecutionConfig
+from maskwork.config.schema.tasks import ExecutionConfig
 from maskwork.core.backends.ipu.pod import under_poprun
 from maskwork.errors import UserError
 

@@ -10,15 +10,15 @@ from typing import Any, ContextManager, Iterator
 import torch
 from torch import Tensor
 
-from maskwork.config.layout import DEFAULT_BATCH
-from maskwork.config.tasks import ExecutionConfig, TrainConfig
+from maskwork.config.resolving.layout import DEFAULT_BATCH
+from maskwork.config.schema.tasks import ExecutionConfig, TrainConfig
 from maskwork.core.backends.base import Backend, EvaluationFeed, Group, Steps, TrainingFeed
 from maskwork.core.backends.loading import load_batches
 from maskwork.core.backends.pytorch.optimiser import Optimiser
 from maskwork.core.backends.pytorch.runners import Pipeline, WholeModel
 from maskwork.core.backends.pytorch.tuning import tune
 from maskwork.core.methods.base import Method, Tensors
-from maskwork.core.schedule import Rates
+from maskwork.core.optim.schedule import Rates
 
 
 class PyTorchBackend(Backend):

@@ -6,7 +6,7 @@ import re
 
 import torch
 
-from maskwork.config.tasks import ExecutionConfig
+from maskwork.config.schema.tasks import ExecutionConfig
 from maskwork.errors import Problems
 
 TORCH_VERSION = tuple(int(part) for part in re.findall(r"\d+", torch.__version__)[:2])

@@ -8,11 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from maskwork.config.tasks import TrainConfig
+from maskwork.config.schema.tasks import TrainConfig
 from maskwork.core.backends.pytorch.capabilities import HAS_FUSED_CPU_OPTIMISER
 from maskwork.core.methods.base import Method, Tensors
-from maskwork.core.parameter_groups import apply_rates, parameter_groups
-from maskwork.core.schedule import Rates
+from maskwork.core.optim.parameter_groups import apply_rates, parameter_groups
+from maskwork.core.optim.schedule import Rates
 
 _GROWTH_INTERVAL = 2000
 _SLOTS = ("step", "exp_avg", "exp_avg_sq")

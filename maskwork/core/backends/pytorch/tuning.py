@@ -8,7 +8,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
-from maskwork.config.tasks import ExecutionConfig
+from maskwork.config.schema.tasks import ExecutionConfig
 from maskwork.core.backends.pytorch.capabilities import bfloat16_instructions
 from maskwork.core.methods.base import Method
 from maskwork.core.models.blocks import Block

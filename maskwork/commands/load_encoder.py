@@ -1,0 +1,74 @@
+"""`load_encoder`: trained weights as a plain module, for code of your own."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Callable, Union
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from maskwork.commands.features import check_pool
+from maskwork.core.interchange import open_weights
+from maskwork.core.models.spec import Architecture
+from maskwork.core.models.vit import VisionTransformer
+from maskwork.datasets.decode.images import ArrayPicture, to_rgb
+from maskwork.datasets.sources import discover
+from maskwork.datasets.transforms.crops import evaluation_crop
+from maskwork.errors import UserError
+from maskwork.jobs.specs import input_of
+
+Input = Union[str, "os.PathLike[str]", Image.Image]
+
+
+def _channels(values: tuple[float, ...], like: Tensor, axes_after: int) -> Tensor:
+    return like.new_tensor(values).reshape(3, *[1] * axes_after)
+
+
+class Encoder(nn.Module):
+    """Takes normalised floats `[B, 3, (T,) H, W]` of any size that the patches divide, and gives `[B, width]`."""
+
+    def __init__(self, vit: VisionTransformer, pool: str) -> None:
+        super().__init__()
+        self.vit, self.pool, self.width = vit, pool, vit.architecture.width
+
+    def forward_features(self, x: Tensor) -> Tensor:
+        """All the normed tokens, `[B, tokens, width]`, with the class token first if there is one."""
+        known, axes = self.vit.architecture, x.ndim - 2
+        patch = [known.tubelet_size] * known.video + [known.patch_size] * 2
+        if not x.is_floating_point() or axes != len(patch) or any(n % p for n, p in zip(x.shape[2:], patch) if p):
+            raise UserError(
+                f"The encoder takes a batch of floats, in whole patches of {patch}; not {x.dtype} {list(x.shape)}."
+            )
+        return self.vit(255 * (x * _channels(known.std, x, axes) + _channels(known.mean, x, axes)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.vit.pool(self.forward_features(x), self.pool)
+
+
+class Transform:
+    """The evaluation crop and normalisation, of a Pillow image or a path. A video encoder's takes a video's path."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        self._architecture = architecture
+
+    def __call__(self, item: Input) -> Tensor:
+        known = self._architecture
+        if not isinstance(item, Image.Image):
+            opened = discover.open_files([os.fspath(item)], video=known.video).open(0)
+        elif known.video:
+            raise UserError("This encoder reads video. Give the path of a video, or of a folder of frames.")
+        else:
+            opened = ArrayPicture(np.asarray(to_rgb(item)))
+        x = torch.from_numpy(evaluation_crop(opened, *input_of(known)).astype(np.float32)).movedim(-1, 0) / 255
+        return ((x - _channels(known.mean, x, x.ndim - 1)) / _channels(known.std, x, x.ndim - 1)).contiguous()
+
+
+def load_encoder(model: str | Path, *, pool: str = "mean") -> tuple[nn.Module, Callable[[Input], Tensor]]:
+    """The encoder of any MODEL, on the CPU and in evaluation mode, and the transform that makes its input."""
+    vit = open_weights(model).build().feature_encoder().requires_grad_()
+    check_pool(vit, pool)
+    return Encoder(vit, pool).eval(), Transform(vit.architecture)

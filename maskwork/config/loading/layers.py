@@ -1,0 +1,190 @@
+"""From a recipe or file, and the user's overrides, to one validated configuration."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+import logging
+import math
+import os
+import reprlib
+from pathlib import Path
+from typing import Any, Iterable, Mapping, TypeVar
+
+import pydantic
+import yaml
+
+from maskwork.config.loading import graphcore
+from maskwork.config.loading.yaml_file import read_yaml
+from maskwork.config.schema.tasks import TASK_DEFAULTS, TASKS, Config, FinetuneConfig, PretrainConfig
+from maskwork.config.schema.values import Settings
+from maskwork.errors import Problems, UserError, check_version
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+RECIPES = Path(__file__).parents[2] / "configs"
+DEFAULT_RECIPES = {"pretrain": "mae_tiny", "finetune": "finetune_tiny"}
+SIZE_OVERRIDES = ("patch_size", "embed_dim", "depth", "num_heads", "mlp_ratio")
+_SOURCES = ("data_path", "generated_data", "synthetic_data")
+_MAX_EXTENDS = 16
+
+# Giving a setting withdraws these from the layers below, where they would otherwise win over it.
+_WITHDRAWS = {
+    "blr": ("lr",),
+    "epochs": ("max_steps",),
+    "global_batch_size": ("gradient_accumulation_count",),
+    "model": SIZE_OVERRIDES,
+    "pipeline": ("ipus",),
+    "frame_stride": ("fps",),
+    **dict.fromkeys(_SOURCES, _SOURCES),
+}
+
+_S = TypeVar("_S", bound=Settings)
+Values = Mapping[str, Any]
+
+
+def recipe_names() -> list[str]:
+    return sorted(path.stem for path in RECIPES.glob("*.yaml"))
+
+
+def nearest(name: str, valid: Iterable[str]) -> str:
+    """A sentence that suggests the closest valid name, or nothing."""
+    matches = difflib.get_close_matches(name.lower().replace("-", "_")[:100], list(valid), n=1, cutoff=0.5)
+    return f" Did you mean {matches[0]}?" if matches else ""
+
+
+def load_config(task: str | None, source: str | Path | None, overrides: Values, problems: Problems) -> Config:
+    """`source` is a recipe's name, a YAML file or FILE:NAME. Without `task`, the source says which it is.
+
+    Mistakes go to `problems` and their settings keep the value below, so that later checks can still report theirs.
+    """
+    layers = [*_layers(str(source or DEFAULT_RECIPES[task or _task_of(overrides)]), Path.cwd()), overrides]
+    task = task or _task_of({name: value for layer in layers for name, value in layer.items()})
+    layers = [
+        {**graphcore.DEFAULTS[task], **layer} if isinstance(layer, _GraphcoreDefaults) else layer for layer in layers
+    ]
+    for layer in layers:
+        if layer.get("task", task) != task:
+            raise UserError(f"{source} is a configuration for {reprlib.repr(layer['task'])}, not for {task}.")
+    return merge(TASKS[task], [TASK_DEFAULTS[task], *layers], problems)
+
+
+def merge(kind: type[_S], layers: Iterable[Values], problems: Problems) -> _S:
+    """Validate each layer and put it over the ones before."""
+    layers = [graphcore.translate(dict(layer), problems) for layer in layers]
+    graphcore.mention_obsolete({name for layer in layers for name in layer})
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        values = _validated(kind, {k: v for k, v in layer.items() if k not in graphcore.OBSOLETE}, problems)
+        _make_way(merged, values)
+        merged.update(values)
+    return kind.model_construct(**merged)
+
+
+def _make_way(below: dict[str, Any], above: Values) -> None:
+    """Take from the lower layers whatever would defeat the purpose of the upper one."""
+    for name, value in above.items():
+        if value is not None and value is not False:
+            for other in _WITHDRAWS.get(name, ()):
+                below.pop(other, None)
+    if (above.get("global_batch_size") or math.inf) < (below.get("batch_size") or 0):
+        del below["batch_size"]
+    warmup = below.get("warmup_epochs", 0)
+    if "warmup_epochs" not in above and above.get("epochs", math.inf) <= warmup < below.get("epochs", 0):
+        below["warmup_epochs"] = warmup * above["epochs"] / below["epochs"]
+        log.info("Warm-up would fill the run, so it keeps its share instead: %.3g epochs.", below["warmup_epochs"])
+
+
+def _validated(kind: type[Settings], layer: Values, problems: Problems) -> dict[str, Any]:
+    values = {}
+    for name, value in layer.items():
+        if name in kind.model_fields:
+            is_none = isinstance(value, str) and value.strip().lower() in ("none", "null", "") and name != "lr_decay"
+            values[name] = None if is_none else os.fspath(value) if isinstance(value, os.PathLike) else value
+        elif owners := [task for task, other in TASKS.items() if name in other.model_fields]:
+            problems.add(f"{name} is a setting of {' and '.join(owners)}, not of this command.")
+        else:
+            problems.add(f"{name[:100]} is not a setting.{nearest(name, [*kind.model_fields, *graphcore.ALIASES])}")
+    try:
+        valid = kind.model_validate(values)
+    except pydantic.ValidationError as failure:
+        for name, error in {str(error["loc"][0]): error for error in failure.errors()}.items():
+            inner = f" ({error['loc'][-1]})" if error["type"] == "extra_forbidden" else ""
+            reason = "it takes two values" if error["type"] == "missing" else error["msg"].replace("Value error, ", "")
+            problems.add(f"{name} cannot be {reprlib.repr(values.pop(name))}: {reason[0].lower()}{reason[1:]}{inner}.")
+        valid = kind.model_validate(values)
+    return {name: getattr(valid, name) for name in values}
+
+
+def _task_of(values: Values) -> str:
+    if str(values.get("task")) in TASKS:
+        return str(values["task"])
+    return (
+        "finetune" if values.keys() & FinetuneConfig.model_fields - PretrainConfig.model_fields.keys() else "pretrain"
+    )
+
+
+class _GraphcoreDefaults(dict):
+    """Stands for the layer under an entry of Graphcore's file, until the task is known."""
+
+
+def _layers(source: str, folder: Path, depth: int = 0) -> list[Values]:
+    """The settings in `source`, after those of whatever it extends. Paths are relative to `folder`."""
+    if depth > _MAX_EXTENDS:
+        raise UserError(f"{source} extends itself.")
+    path = folder / os.path.expanduser(source)
+    file, _, entry = source.rpartition(":")
+    local = folder / "configs.yml"
+    if source.isidentifier() and depth == 0 and os.path.isfile(local) and source in read_yaml(local):
+        log.info("Using %s from %s.", source, local)
+        return [_GraphcoreDefaults(), _entry(local, source)]
+    if source in recipe_names():
+        path = RECIPES / f"{source}.yaml"
+    elif os.path.isfile(path / "config.yaml"):
+        path /= "config.yaml"
+    elif file and not os.path.isfile(path):
+        return [_GraphcoreDefaults(), _entry(folder / os.path.expanduser(file), entry)]
+    elif not os.path.exists(path):
+        names = recipe_names()
+        raise UserError(
+            f"{source} is neither a file nor a recipe.{nearest(source, names)} Recipes: {', '.join(names)}."
+        )
+    values = read_yaml(path)
+    if values and all(isinstance(value, dict) for value in values.values()) and "popart_options" not in values:
+        raise UserError(
+            f"{path} holds several configurations. Choose one, as in --config {source}:{next(iter(values))}"
+        )
+    if "format_version" in values:
+        version = str(values.pop("format_version"))
+        check_version(int(version) if version.isdecimal() and len(version) < 9 else version, FORMAT_VERSION, str(path))
+        _forget_derived(values)
+    parent = values.pop("extends", None)
+    return [*(_layers(str(parent), path.parent, depth + 1) if parent else []), values]
+
+
+def _entry(path: Path, name: str) -> Values:
+    entries = read_yaml(path)
+    if not isinstance(entries.get(name), dict):
+        raise UserError(f"{path} has no configuration called {name}. It has: {', '.join(list(entries)[:20])}.")
+    return {str(key): value for key, value in entries[name].items()}
+
+
+def _forget_derived(values: dict[str, Any]) -> None:
+    """A run's config.yaml shows what was derived. Unless it was edited it is derived again, so that overrides work."""
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        total = int(values["global_batch_size"])
+        if values["lr"] is not None and math.isclose(float(values["lr"]), float(values["blr"]) * total / 256):
+            del values["lr"]
+        if math.prod(int(values[name]) for name in ("batch_size", "gradient_accumulation_count", "replica")) == total:
+            if values.pop("gradient_accumulation_count") == "1":
+                del values["batch_size"]
+            if not values["device"].startswith("ipu"):
+                del values["replica"]
+
+
+def dump_config(config: Config) -> str:
+    """YAML that is valid as --config. It names no output, so that using it never aims at the same run."""
+    values = config.model_dump(mode="json", exclude={"output", "resume"})
+    ordered = {"format_version": FORMAT_VERSION, "task": config.task, **dict(sorted(values.items()))}
+    return yaml.safe_dump(ordered, sort_keys=False, default_flow_style=None, allow_unicode=True)

@@ -1,0 +1,1 @@
+"""The settings as people give them: flat, in titled groups, with their types, limits and defaults."""

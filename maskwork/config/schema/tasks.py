@@ -1,0 +1,192 @@
+"""The settings of each method, and the whole flat configuration of each task."""
+
+from __future__ import annotations
+
+from typing import Literal, Optional, Union
+
+from maskwork.config.schema.execution import DeviceSettings, IpuSettings, RunSettings, TorchSettings
+from maskwork.config.schema.training import (
+    ModelSettings,
+    MultiScaleSettings,
+    RisingSettings,
+    SampleSettings,
+    ScheduleSettings,
+    ShapeSettings,
+    SourceSettings,
+    VideoSettings,
+    ViewSettings,
+)
+from maskwork.config.schema.values import (
+    Count,
+    MaskConfig,
+    MaskConfigs,
+    PositiveShare,
+    Range,
+    Settings,
+    Share,
+    SharePair,
+    ShareRange,
+    setting,
+)
+
+VALIDATION_SHARE = 0.1
+
+
+class PretrainSettings(Settings):
+    """Pre-training"""
+
+    method: Literal["mae", "ijepa", "vjepa"] = setting("mae", "what is predicted: pixels, or a teacher's features")
+    init_from: Optional[str] = setting(None, "a MODEL whose weights pre-training continues from")
+    decoder_embed_dim: Optional[int] = setting(
+        None, "the decoder's width (512), or the predictor's (384)", gt=0, le=2**14
+    )
+    decoder_depth: Optional[int] = setting(None, "the decoder's blocks (8), or the predictor's (12)", gt=0, le=1000)
+    decoder_num_heads: Optional[Count] = setting(None, "the decoder's heads (16), or the predictor's (the encoder's)")
+    eval_samples: int = setting(2048, "the most samples of each split that a check of the features uses", ge=2)
+
+
+class MaeSettings(Settings):
+    """MAE"""
+
+    mask_ratio: float = setting(0.75, "the share of the patches that is hidden", gt=0, lt=1)
+    norm_pix_loss: bool = setting(False, "predict each patch with its own mean and spread taken out")
+    decode_ratio: PositiveShare = setting(1.0, "the share of the hidden patches that is decoded")
+
+
+class JepaSettings(Settings):
+    """I-JEPA and V-JEPA"""
+
+    ema: SharePair = setting((0.996, 1.0), "the teacher's momentum at the start and at the end")
+    init: Literal["normal", "xavier"] = setting(
+        "normal", "the papers' spread of 0.02, or Xavier's; in a narrow model the first lets positions drown the pixels"
+    )
+    rescale_blocks: bool = setting(False, "start deeper blocks with smaller outputs, as V-JEPA 2 does")
+
+
+class IjepaSettings(Settings):
+    """I-JEPA's masks"""
+
+    enc_mask_scale: ShareRange = setting(
+        (0.85, 1.0), "a context block's share of the image, before targets are cut out"
+    )
+    pred_mask_scale: ShareRange = setting((0.15, 0.2), "a target block's share of the image")
+    aspect_ratio: Range = setting((0.75, 1.5), "a target block's height over its width")
+    nenc: Count = setting(1, "context blocks per image")
+    npred: Count = setting(4, "target blocks per image")
+    min_keep: int = setting(10, "a block has more tokens than this", ge=0)
+    allow_overlap: bool = setting(False, "leave target tokens in the context")
+    context_budget: Optional[Count] = setting(
+        None, "the fixed length of a context; from the mask settings if not given"
+    )
+    target_budget: Optional[Count] = setting(None, "the fixed length of a target; from the mask settings if not given")
+
+
+class VjepaSettings(Settings):
+    """V-JEPA's masks"""
+
+    cfgs_mask: MaskConfigs = setting(
+        [
+            MaskConfig(spatial_scale=(0.15, 0.15), aspect_ratio=(0.75, 1.5), num_blocks=8),
+            MaskConfig(spatial_scale=(0.7, 0.7), aspect_ratio=(0.75, 1.5), num_blocks=2),
+        ],
+        "a YAML list of mask configs; by default the short-range and the long-range one",
+        min_length=1,
+    )
+
+
+class FinetuneSettings(Settings):
+    """Fine-tuning"""
+
+    finetune: Optional[str] = setting(None, "the MODEL to start from; from scratch if not given")
+    eval: bool = setting(False, "only validate the classifier that --resume or --finetune names")
+    nb_classes: Optional[int] = setting(None, "the number of classes; from the data if not given", ge=2, le=10**6)
+    validation_share: float = setting(
+        VALIDATION_SHARE, "the share held out where the data has no validation split", gt=0, lt=1
+    )
+    global_pool: bool = setting(True, "classify the mean of the patches; --cls_token takes the class token instead")
+    drop_path: float = setting(0.1, "the chance that the last block skips a branch", ge=0, lt=1)
+    layer_decay: PositiveShare = setting(0.65, "each layer's rate, as a share of the next one's")
+    smoothing: float = setting(0.1, "label smoothing", ge=0, lt=1)
+
+
+class AugmentSettings(Settings):
+    """Augmentation"""
+
+    aa: Optional[str] = setting("rand-m9-mstd0.5-inc1", "timm's RandAugment, AutoAugment or AugMix policy, or none")
+    color_jitter: Optional[Share] = setting(None, "how far brightness, contrast and saturation may change")
+    reprob: Share = setting(0.25, "the chance of erasing")
+    remode: Literal["pixel", "rand", "const"] = setting("pixel", "erase with noise, a random colour or the mean colour")
+    recount: Count = setting(1, "erased regions")
+    mixup: float = setting(0.0, "mixup's alpha; 0 for none", ge=0)
+    cutmix: float = setting(0.0, "cutmix's alpha; 0 for none", ge=0)
+    cutmix_minmax: Optional[ShareRange] = setting(None, "the range of a cutmix box's sides, in place of alpha")
+    mixup_prob: Share = setting(1.0, "the chance of mixing at all")
+    mixup_switch_prob: Share = setting(0.5, "the chance of cutmix, when both are on")
+    mixup_mode: Literal["batch", "pair", "elem"] = setting("batch", "draw the mix once per step, pair or sample")
+
+    @property
+    def has_mixup_or_cutmix(self) -> bool:
+        return bool(self.mixup or self.cutmix or self.cutmix_minmax)
+
+
+class ExecutionConfig(SourceSettings, DeviceSettings, TorchSettings, IpuSettings):
+    """What a back end needs to run a model."""
+
+
+class ClipSettings(Settings):
+    """Video"""
+
+    num_clips: Count = setting(1, "clips per video, whose outputs are averaged")
+
+
+class EvaluateConfig(ExecutionConfig, ClipSettings):
+    """The configuration of `evaluate`."""
+
+
+class InferenceSettings(Settings):
+    """Running the model"""
+
+    device: Literal["auto", "cpu", "cuda"] = setting("auto", "auto takes CUDA where there is one")
+    batch_size: Count = setting(32, "samples in one pass")
+    num_workers: Optional[int] = setting(None, "loader processes; chosen from the cores if not given", ge=0, le=1024)
+    num_clips: Count = setting(1, "clips per video, whose outputs are averaged")
+    max_bad_share: Share = setting(0.1, "stop when more than this share of the files is unreadable")
+    cache_dir: Optional[str] = setting(None, "where file indexes are kept; ~/.cache/maskwork if not given")
+
+
+class TrainConfig(
+    ExecutionConfig,
+    RunSettings,
+    SampleSettings,
+    ModelSettings,
+    ScheduleSettings,
+    VideoSettings,
+    ShapeSettings,
+    MultiScaleSettings,
+    ViewSettings,
+    RisingSettings,
+):
+    """What both tasks have."""
+
+
+class PretrainConfig(PretrainSettings, MaeSettings, TrainConfig, JepaSettings, IjepaSettings, VjepaSettings):
+    task: Literal["pretrain"] = "pretrain"
+
+
+class FinetuneConfig(FinetuneSettings, AugmentSettings, TrainConfig):
+    task: Literal["finetune"] = "finetune"
+
+
+Config = Union[PretrainConfig, FinetuneConfig]
+TASKS: dict[str, type[Config]] = {"pretrain": PretrainConfig, "finetune": FinetuneConfig}
+
+# Where a task's default differs from that of the shared setting.
+TASK_DEFAULTS: dict[str, dict[str, object]] = {
+    "pretrain": {"betas": (0.9, 0.95)},
+    "finetune": {"crop_scale": (0.08, 1.0), "min_lr": 1e-6},
+}
+
+
+def groups_of(*configs: type[Settings]) -> list[type[Settings]]:
+    """The titled groups of settings that these configurations are made of."""
+    return list(dict.fromkeys(group for config in configs for group in config.__mro__ if Settings in group.__bases__))

@@ -1,0 +1,131 @@
+"""Settings that pre-training and fine-tuning share: data, model, schedule and batch shapes."""
+
+from __future__ import annotations
+
+from typing import Literal, Optional
+
+from maskwork.config.schema.values import (
+    Count,
+    Counts,
+    Positive,
+    Positives,
+    Range,
+    Settings,
+    Share,
+    SharePair,
+    ShareRange,
+    Shares,
+    Size,
+    Sizes,
+    setting,
+)
+
+
+class SourceSettings(Settings):
+    """Data"""
+
+    data_path: Optional[str] = setting(None, "a folder of images or videos, a CSV list, or a pack")
+    generated_data: bool = setting(False, "use data that the host generates, with labels that can be learned")
+    generated_length: int = setting(1_000_000, "generated samples in an epoch", gt=0, le=10**8)
+    cache_dir: Optional[str] = setting(
+        None, "where file indexes and executables are kept; ~/.cache/maskwork if not given"
+    )
+    max_bad_share: Share = setting(0.1, "stop when more than this share of the files is unreadable")
+
+
+class SampleSettings(Settings):
+    """Samples"""
+
+    synthetic_data: bool = setting(False, "measure throughput without loading: no data is needed and nothing is saved")
+    memory_cache: bool = setting(False, "keep a small data set's decoded images in memory")
+    crop_scale: ShareRange = setting((0.2, 1.0), "the random crop's area, as a share of the picture")
+    crop_ratio: Range = setting((3 / 4, 4 / 3), "the random crop's aspect ratio, relative to the input's")
+    hflip: Share = setting(0.5, "the chance of a horizontal flip")
+
+
+class ModelSettings(Settings):
+    """Encoder"""
+
+    model: str = setting(
+        "vit_base_patch16", "[mae_]vit_SIZE_patchN, where SIZE is mini, tiny, small, base, large, huge or giant"
+    )
+    input_size: Optional[Size] = setting(
+        None, "one side, or height and width; by default that of the starting weights, or 224 (64 for mini)"
+    )
+    patch_size: Optional[Count] = setting(None, "overrides the model's patch size")
+    embed_dim: Optional[int] = setting(None, "overrides the model's width", gt=0, le=2**14)
+    depth: Optional[int] = setting(None, "overrides the model's number of blocks", gt=0, le=1000)
+    num_heads: Optional[Count] = setting(None, "overrides the model's number of heads")
+    mlp_ratio: Optional[float] = setting(None, "overrides the model's MLP ratio", ge=1, le=64)
+    gelu_type: Literal["erf", "tanh"] = setting("erf", "the form of GELU; it is stored with the weights")
+
+
+class VideoSettings(Settings):
+    """Video"""
+
+    frames: Counts = setting([], "clip lengths, or view counts; each step takes one. Empty for still images")
+    tubelet_size: Count = setting(2, "frames in one token")
+    frame_stride: Count = setting(4, "take every n-th frame")
+    fps: Optional[Positive] = setting(None, "take this many frames a second instead, where a video states its rate")
+    num_clips: Count = setting(1, "clips per video, each from its own part of it")
+    rotary: bool = setting(False, "3D rotary attention in place of a position table")
+
+
+class ScheduleSettings(Settings):
+    """Length and optimiser"""
+
+    seed: int = setting(0, "decides the starting weights, the order, the crops and the masks", ge=0, lt=2**32)
+    epochs: Count = setting(100, "passes over the data")
+    max_steps: Optional[int] = setting(None, "the length in steps, in place of epochs; warm-up keeps its share", ge=0)
+    global_batch_size: Optional[Count] = setting(None, "samples per step, over all replicas")
+    blr: Positive = setting(1e-3, "the peak rate for a global batch of 256; it is scaled in proportion")
+    lr: Optional[float] = setting(None, "the peak rate itself, in place of blr", ge=0)
+    start_lr: float = setting(0.0, "the rate that warm-up starts from", ge=0)
+    min_lr: float = setting(0.0, "the rate at the end", ge=0)
+    warmup_epochs: float = setting(5.0, "epochs of linear warm-up", ge=0)
+    lr_decay: Literal["cosine", "linear", "none"] = setting("cosine", "the rate's course after warm-up")
+    schedule_stretch: float = setting(1.0, "lay the schedules out over this many times the run's length", ge=1)
+    weight_decay: float = setting(0.05, "AdamW's decay; 1-D parameters have none", ge=0)
+    final_weight_decay: Optional[float] = setting(None, "the decay moves to this along a cosine", ge=0)
+    betas: SharePair = setting((0.9, 0.999), "AdamW's two averaging factors")
+    clip_grad: Optional[Positive] = setting(None, "the limit on the gradient's norm")
+    clip_in_warmup: bool = setting(True, "apply that limit during warm-up too; an IPU always does")
+
+
+class ShapeSettings(Settings):
+    """Order and batch shapes"""
+
+    sampler: Literal["fixed", "multiscale", "views", "rising"] = setting("fixed", "how the shape changes between steps")
+    shape_steps: Count = setting(1, "steps for which a shape is held; make it long on an IPU")
+    num_repeats: Count = setting(1, "use each sample this many times in a row, with different crops")
+    truncated_repeat_aug_sampler: bool = setting(False, "cut an epoch with repeats back to the data's length")
+    start_shuffling_from_epoch: int = setting(0, "earlier epochs keep the data's order", ge=0)
+
+
+class MultiScaleSettings(Settings):
+    """With --sampler multiscale"""
+
+    min_crop_size: Size = setting((160, 160), "the smallest input")
+    max_crop_size: Size = setting((320, 320), "the largest input")
+    max_n_scales: int = setting(5, "sizes across that range", gt=0, le=1000)
+    check_scale: Count = setting(32, "every side is a multiple of this")
+    batch_multiple: Count = setting(8, "every global batch is a multiple of this, so that it can be split")
+    scale_inc: bool = setting(False, "grow the range during the run")
+    ep_intervals: Counts = setting([40], "the epochs at which it grows")
+    min_scale_inc_factor: float = setting(1.0, "the share by which the smallest size grows", ge=0)
+    max_scale_inc_factor: float = setting(1.0, "the share by which the largest size grows", ge=0)
+
+
+class ViewSettings(Settings):
+    """With --sampler views"""
+
+    resolutions: Sizes = setting([], "one HEIGHTxWIDTH per aspect ratio; each step takes one, and one of --frames")
+    ratio_weights: Optional[Positives] = setting(None, "their odds; by default the first half has twice the rest's")
+
+
+class RisingSettings(Settings):
+    """With --sampler rising"""
+
+    rising_scales: Shares = setting(
+        [0.5, 0.75], "shares of input_size for equal parts of the run; it ends at full size"
+    )

@@ -1,0 +1,1 @@
+"""What optimisation has in common on every back end."""

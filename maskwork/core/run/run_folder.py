@@ -1,0 +1,138 @@
+"""A run's folder: its files, and the lock that keeps two jobs from sharing it."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import itertools
+import json
+import logging
+import os
+import time
+from pathlib import Path
+from typing import Any, Mapping
+
+from maskwork.config.loading.yaml_file import read_yaml
+from maskwork.core.run.checkpoints import list_checkpoints, step_of
+from maskwork.errors import UserError, check_version
+from maskwork.files import PARTIAL_SUFFIX, write_json, write_text
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1  # of the folder's layout and its JSON files; summary.json and config.yaml carry it
+CONFIG = "config.yaml"
+METRICS = "metrics.jsonl"
+EVALUATIONS = "evaluations.jsonl"
+VALIDATION = "validation.json"
+SUMMARY = "summary.json"
+MODEL = "model.safetensors"
+PICTURES = "pictures"
+_LOCK = ".lock"
+
+_held_here: set[Path] = set()  # a process does not conflict with its own POSIX locks
+
+
+def holds_run(path: Path) -> bool:
+    return any(os.path.exists(path / name) for name in (CONFIG, METRICS, SUMMARY, MODEL, "checkpoints"))
+
+
+def run_of(path: Path) -> Path | None:
+    """The run folder that `path` is, or whose model file, checkpoint or folder of checkpoints it is."""
+    place = path.parent if path.is_file() else path
+    place = place.parent if place.name == "checkpoints" else place
+    stored = place / CONFIG
+    return place if os.path.isfile(stored) and "format_version" in read_yaml(stored) else None
+
+
+def new_run_path(name: str) -> Path:
+    """Make a folder under runs/ that no other job has."""
+    stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
+    for number in itertools.count(1):
+        path = Path("runs") / (stem if number == 1 else f"{stem}-{number}")
+        with contextlib.suppress(FileExistsError):
+            path.parent.mkdir(exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            path.mkdir()
+            break
+    return path
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """The records of a JSON-lines file, without one that was cut short."""
+    records = []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        with contextlib.suppress(ValueError):
+            record = json.loads(line)
+            if isinstance(record, dict) and isinstance(record.get("step"), int):
+                records.append(record)
+    return records
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """One of a run's versioned JSON files; empty if the run has not written it yet."""
+    if not path.exists():
+        return {}
+    try:
+        record = dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{path} is damaged: {error}") from None
+    check_version(record.get("format_version"), FORMAT_VERSION, str(path))
+    return record
+
+
+class RunFolder:
+    """Holds the lock from construction until `close`. The system drops it when the process dies, however it dies."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        path.mkdir(parents=True, exist_ok=True)
+        busy = UserError(f"Another job is using {path}. Wait for it to end, or choose another --output.")
+        self._key = path.resolve()
+        if self._key in _held_here:
+            raise busy
+        self._lock = os.open(path / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, loader workers do not inherit it
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                os.close(self._lock)
+                raise busy from None
+            log.warning("This file system cannot lock %s, so take care that no other job uses it.", path)
+        _held_here.add(self._key)
+
+    def close(self) -> None:
+        os.close(self._lock)
+        _held_here.discard(self._key)
+
+    def rewind(self, step: int) -> None:
+        """Forget what was logged after `step`, and clear away what an interrupted write left behind."""
+        for name in (METRICS, EVALUATIONS):
+            self._keep_until(name, step)
+        for damaged in (path for path in list_checkpoints(self.path) if step_of(path) > step):
+            damaged.rename(damaged.with_suffix(".damaged"))  # or it would count among those that are kept
+        for pattern in (f".*{PARTIAL_SUFFIX}", f"*/.*{PARTIAL_SUFFIX}", "checkpoints/.tmp*"):
+            for leftover in self.path.glob(pattern):
+                leftover.unlink()
+
+    def reopen(self) -> None:
+        """A run that goes on is not finished, and its earlier end must not pass for its result."""
+        if (self.path / MODEL).exists():
+            (self.path / MODEL).replace(self.path / "earlier-model.safetensors")
+        for name in (SUMMARY, VALIDATION):
+            (self.path / name).unlink(missing_ok=True)
+
+    def forget_evaluation(self, step: int) -> None:
+        """The last evaluation follows the last checkpoint, so a resumed run makes it again."""
+        self._keep_until(EVALUATIONS, step - 1)
+
+    def _keep_until(self, name: str, step: int) -> None:
+        kept = [json.dumps(record) + "\n" for record in read_lines(self.path / name) if record["step"] <= step]
+        write_text(self.path / name, "".join(kept))
+
+    def append(self, name: str, record: Mapping[str, Any]) -> None:
+        with open(self.path / name, "a", encoding="utf-8") as file:
+            file.write(json.dumps(record) + "\n")
+
+    def write(self, name: str, record: Mapping[str, Any]) -> None:
+        write_json(self.path / name, {"format_version": FORMAT_VERSION, **record})

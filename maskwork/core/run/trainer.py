@@ -1,0 +1,209 @@
+"""The one training loop, for every method and back end: schedules, logging, checks, checkpoints and recovery."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from pathlib import Path
+from typing import Any, Callable
+
+import torch
+
+from maskwork.config.schema.tasks import TrainConfig
+from maskwork.core.backends.base import Backend, Steps, TrainingFeed
+from maskwork.core.optim.schedule import rates_at
+from maskwork.core.run import run_folder
+from maskwork.core.run.checkpoints import Checkpoint, Progress, list_checkpoints, newest_checkpoint, write_checkpoint
+from maskwork.core.run.interrupts import Interrupts
+from maskwork.core.run.meter import Meter
+from maskwork.core.run.run_folder import RunFolder
+from maskwork.core.weights.model_file import Weights
+from maskwork.errors import RunFailed, UserError
+
+log = logging.getLogger(__name__)
+
+MAX_RECOVERIES = 3
+CHECKPOINT_SECONDS = 600
+_ADVICE = (
+    "Lower --lr or --loss_scale, lengthen --warmup_epochs, or try --clip_grad 1 or --precision float32, in a new run. "
+    "The checkpoints hold only finite weights."
+)
+
+
+class Trainer:
+    """`path` is the run folder, or None to save nothing; only the process that writes has it open as `folder`.
+
+    `report` gets each logged record. `evaluate` gets the step, in every process, at each multiple of `eval_every`.
+    """
+
+    def __init__(
+        self,
+        config: TrainConfig,
+        backend: Backend,
+        feed: TrainingFeed,
+        progress: Progress,
+        path: Path | None = None,
+        folder: RunFolder | None = None,
+        report: Callable[[dict[str, Any]], None] = lambda record: None,
+        evaluate: Callable[[int], object] = lambda step: None,
+    ) -> None:
+        self.config, self.backend, self.feed, self.progress = config, backend, feed, progress
+        self._path, self._folder, self._report, self._evaluate = path, folder, report, evaluate
+        self._losses: list[torch.Tensor] = []  # of the latest steps, left on the device until they are needed
+        self._saved_at = time.monotonic()
+        self.meter = Meter(backend)
+
+    def run(self) -> int:
+        """Train to the end. Returns 0, or the signal that stopped the run once it was saved."""
+        self.feed.bad_files.indices.update(self.progress.bad_files)
+        try:
+            with Interrupts() as interrupts:
+                if self._needs_first_checkpoint():
+                    self._save()
+                self._begin()
+                self.meter = Meter(self.backend)
+                while self.progress.step < self.feed.steps:
+                    if stopped_by := self._advance(interrupts):
+                        return stopped_by
+        finally:
+            self.backend.end()
+        return 0
+
+    def _needs_first_checkpoint(self) -> bool:
+        """To go back to, or because the run starts from another run's checkpoint, or will take no step at all."""
+        wanted = not self.backend.skips_bad_steps or self.progress.step > 0 or not self.feed.steps
+        path = self._path
+        return wanted and path is not None and self.backend.group.on_writer(lambda: not list_checkpoints(path))
+
+    def _begin(self) -> None:
+        if self.progress.step < self.feed.steps:
+            self.backend.begin(
+                self.feed, Steps(self.progress.step, self.feed.steps, frozenset(self.progress.skipped_steps))
+            )
+
+    def _advance(self, interrupts: Interrupts) -> int:
+        """One call of the back end, and whatever falls due after it."""
+        config, backend, first = self.config, self.backend, self.progress.step
+        planned, done = self.feed.step(first), first + backend.steps_per_call
+        rates = rates_at(config, planned.progress)
+        if first in self.progress.skipped_steps:
+            self._losses.append(torch.full([backend.steps_per_call], math.nan))
+        else:
+            self._losses.append(backend.step(rates))
+            self.meter.samples += planned.shape.batch * backend.steps_per_call
+        self.progress.step = done
+
+        def passed(every: int | None) -> bool:
+            return bool(every) and done // (every or 1) > first // (every or 1)
+
+        stop, overdue = self._confer(interrupts.signal)
+        last = done == self.feed.steps
+        logs = first == 0 or last or passed(config.print_freq)
+        evaluates = passed(config.eval_every) and not last
+        saves = last or stop or overdue or passed(config.checkpoint_steps) or self._ends_saved_epoch(planned.epoch)
+        if not (logs or evaluates or saves or not self.meter.has_lapped or not backend.skips_bad_steps):
+            return 0
+        if not self._settle_losses():
+            return self._go_back(first)
+        if logs or not self.meter.has_lapped:
+            figures = self.meter.lap()
+            loss = None if first in self.progress.skipped_steps else self.progress.last_loss
+            if logs:
+                self._log({"step": done, "epoch": planned.epoch, "loss": loss, "lr": rates.lr, **figures})
+        with self.meter.paused():
+            if evaluates:
+                self._evaluate(done)
+            if stop:
+                backend.end()
+            if saves and not self._save():
+                return self._go_back(first)
+        return 0 if last else stop
+
+    def _confer(self, signal: int) -> tuple[int, bool]:
+        """Agree with the other processes on bad files, on stopping, and on whether a timed checkpoint is due."""
+        backend, timed = self.backend, not (self.config.checkpoint_steps or self.config.saveckp_freq)
+        overdue = timed and time.monotonic() - self._saved_at > CHECKPOINT_SECONDS
+        signals, overdues, bad, gave_up = zip(
+            *backend.group.gather((signal, overdue, backend.bad_files, backend.gave_up_loading))
+        )
+        self.feed.bad_files.add(index for part in bad for index in part)
+        backend.bad_files = []
+        if any(gave_up):
+            raise UserError("Almost none of the files can be read. Check that the data is still there, then --resume.")
+        return max(signals), any(overdues)
+
+    def _ends_saved_epoch(self, epoch: int) -> bool:
+        every = self.config.saveckp_freq
+        return bool(every and (epoch + 1) % every == 0 and self.feed.step(self.progress.step).epoch > epoch)
+
+    def _settle_losses(self) -> bool:
+        """Fetch the waiting losses and account for non-finite ones. False means that the weights are spoilt."""
+        progress, losses = self.progress, torch.cat([loss.float() for loss in self._losses]).tolist()
+        self._losses = []
+        for number, loss in enumerate(losses, progress.step - len(losses)):
+            if math.isfinite(loss):
+                progress.first_loss = loss if progress.first_loss is None else progress.first_loss
+                progress.last_loss = loss
+            elif number not in progress.skipped_steps and not self.config.synthetic_data:
+                if not self.backend.skips_bad_steps:
+                    return False
+                log.warning("Step %d had a non-finite loss or gradient, and was skipped.", number + 1)
+                progress.skipped_steps.append(number)
+                streak = min(MAX_RECOVERIES + 1, self.feed.steps)
+                if progress.skipped_steps[-streak:] == list(range(number - streak + 1, number + 1)):
+                    raise RunFailed(f"{streak} steps in a row were non-finite. {_ADVICE}")
+        return True
+
+    def _go_back(self, first: int) -> int:
+        """The update has already happened, so return to the last checkpoint and leave those samples out."""
+        spoilt = self.progress
+        if (
+            spoilt.rollbacks == MAX_RECOVERIES
+            or self._path is None
+            or not (checkpoint := newest_checkpoint(self._path))
+        ):
+            raise RunFailed(f"Step {first + 1} was non-finite, after {spoilt.rollbacks} recoveries. {_ADVICE}")
+        log.warning("Step %d was non-finite. Going back to step %d, to skip it.", first + 1, checkpoint.progress.step)
+        suspects = [*range(first, spoilt.step)]
+        if first - 1 in spoilt.skipped_steps:  # skipping did not help: the update before those steps was the bad one
+            taken = Steps(checkpoint.progress.step, first, frozenset(spoilt.skipped_steps))
+            suspects += list(taken)[-self.backend.steps_per_call :]
+        skipped = sorted({*spoilt.skipped_steps, *suspects})
+        update = {"settings": spoilt.settings, "skipped_steps": skipped, "rollbacks": spoilt.rollbacks + 1}
+        self.progress = checkpoint.progress.model_copy(update=update)
+        self.backend.end()
+        self.backend.restore(checkpoint.weights.tensors, checkpoint.state)
+        if self._folder:
+            self._folder.rewind(self.progress.step)
+        self._begin()
+        return 0
+
+    def _log(self, record: dict[str, Any]) -> None:
+        if self._folder:
+            self._folder.append(run_folder.METRICS, record)
+        self._report({**record, "loss": None} if self.config.synthetic_data else record)
+
+    def _save(self) -> bool:
+        """False means that the weights or the optimiser's state are not finite, and nothing was written."""
+        if (path := self._path) is None:
+            return True
+        weights, state = self.backend.weights(), self.backend.state()
+        self.progress.bad_files = sorted(self.feed.bad_files.indices)
+        checkpoint = Checkpoint(Weights(self.backend.method.spec, weights), state, self.progress)
+
+        def write() -> bool:
+            if not all(tensor.isfinite().all() for tensor in (*weights.values(), *state.values())):
+                return False
+            try:
+                write_checkpoint(path, checkpoint, self.config.keep_checkpoints)
+            except OSError as error:
+                raise RunFailed(
+                    f"The checkpoint of step {self.progress.step} could not be written ({error}). Earlier checkpoints "
+                    f"are intact: free some space for {path}, and run the same command with --resume."
+                ) from None
+            return True
+
+        written = self.backend.group.on_writer(write)
+        self._saved_at = time.monotonic()
+        return written

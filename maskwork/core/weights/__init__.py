@@ -1,0 +1,1 @@
+"""Trained weights: storing them, and starting another model from them."""

@@ -1,0 +1,61 @@
+"""What every source of samples offers: an index leads to a label, and to a picture or a video."""
+
+from __future__ import annotations
+
+import hashlib
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import numpy as np
+
+from maskwork.datasets.decode.base import Picture, Video
+
+
+class Source(ABC):
+    """Samples in a fixed order. A source is picklable, and holds no Python object per sample."""
+
+    classes: list[str]  # sorted names; empty when there are no labels
+    labels: np.ndarray  # per sample, its position in `classes`, or -1
+    fingerprint: str  # changes when the samples, their order or their labels do; not when the data is moved
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @abstractmethod
+    def name(self, index: int) -> str:
+        """What to call the sample in messages and results: usually its path."""
+
+    @abstractmethod
+    def open(self, index: int) -> Picture | Video:
+        """Opening a sample, like cropping it, raises BadFile if it cannot be read."""
+
+
+class Splits(NamedTuple):
+    """A data set. Both sources have the same `classes`."""
+
+    train: Source
+    validation: Source | None
+
+
+def fingerprint(*parts: np.ndarray | str | list[str]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(np.ascontiguousarray(part).data if isinstance(part, np.ndarray) else ascii(part).encode())
+    return digest.hexdigest()[:16]
+
+
+class Subset(Source):
+    """Those samples of `source`, in that order, with its classes."""
+
+    def __init__(self, source: Source, indices: np.ndarray) -> None:
+        self._source = source
+        self._indices = indices
+        self.classes = source.classes
+        self.labels = source.labels[indices]
+        self.fingerprint = fingerprint(source.fingerprint, indices)
+
+    def name(self, index: int) -> str:
+        return self._source.name(int(self._indices[index]))
+
+    def open(self, index: int) -> Picture | Video:
+        return self._source.open(int(self._indices[index]))

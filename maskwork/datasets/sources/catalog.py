@@ -1,0 +1,124 @@
+"""What a folder, a list or a pack holds: every sample with its class and split, from which sources are cut."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import Protocol, Sequence
+
+import numpy as np
+
+from maskwork.datasets.decode.base import BadFile, Picture, Video
+from maskwork.datasets.sources.base import Source, fingerprint
+from maskwork.datasets.sources.names import IMAGE, Names, is_litter, kind_of, natural_order
+
+TRAIN, VALIDATION, UNUSED = range(3)
+SPLIT_OF_NAME = {
+    **dict.fromkeys(["train", "training"], TRAIN),
+    **dict.fromkeys(["validation", "val", "valid"], VALIDATION),
+    **dict.fromkeys(["test", "testing"], UNUSED),
+}
+
+
+class Store(Protocol):
+    """Where the samples' bytes are."""
+
+    @property
+    def root(self) -> str:
+        """What names are relative to."""
+
+    @property
+    def variant(self) -> str:
+        """How the pixels differ from the original files'; empty if they do not."""
+
+    def open(self, row: int, path: str) -> Picture | Video: ...
+
+    def read(self, row: int, path: str) -> bytes:
+        """An image's encoded bytes."""
+
+
+@dataclass(frozen=True)
+class LooseFiles:
+    """Samples that are files of their own, or folders of frames. Decoders load on first use: they import torch."""
+
+    root: str
+    video: bool
+    variant = ""
+
+    def open(self, row: int, path: str) -> Picture | Video:
+        if not self.video:
+            from maskwork.datasets.decode.images import open_picture
+
+            return open_picture(path)
+        from maskwork.datasets.decode.video import open_frames, open_video
+
+        return open_frames(_frames_in(path)) if os.path.isdir(path) else open_video(path)
+
+    def read(self, row: int, path: str) -> bytes:
+        from maskwork.datasets.decode.images import read_image_file
+
+        return read_image_file(path)
+
+
+def _frames_in(folder: str) -> list[str]:
+    try:
+        names = [name for name in os.listdir(folder) if kind_of(name) == IMAGE and not is_litter(name)]
+    except OSError as error:
+        raise BadFile(f"Cannot read {folder}: {error.strerror}.") from None
+    if not names:
+        raise BadFile(f"Cannot read {folder}: the folder holds no frames.")
+    return [os.path.join(folder, name) for name in sorted(names, key=natural_order)]
+
+
+@dataclass(frozen=True)
+class Catalog:
+    store: Store
+    names: Names
+    classes: list[str]  # sorted, over all splits
+    labels: np.ndarray  # int32; -1 for none
+    splits: np.ndarray  # uint8
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def path(self, row: int) -> str:
+        name = self.names[row]
+        return os.path.join(self.store.root, name) if name else self.store.root
+
+    def rows(self, split: int) -> np.ndarray:
+        return np.flatnonzero(self.splits == split)
+
+    def classes_in(self, rows: np.ndarray) -> list[str]:
+        counts = np.bincount(self.labels[rows] + 1)
+        return [self.classes[label] for label in np.flatnonzero(counts[1:])]
+
+    def source(self, rows: np.ndarray, classes: Sequence[str]) -> Source:
+        """Those rows, with labels matched by name to `classes`."""
+        return _CatalogSource(self, rows, list(classes))
+
+
+def number_classes(names: Sequence[str]) -> tuple[list[str], np.ndarray]:
+    """The sorted classes, and the position of each name among them. An empty name is no class, and gets -1."""
+    classes = sorted(set(names) - {""})
+    return classes, _positions(names, classes)
+
+
+def _positions(names: Sequence[str], classes: Sequence[str]) -> np.ndarray:
+    position = {name: i for i, name in enumerate(classes)}
+    return np.fromiter((position.get(name, -1) for name in names), np.int32, len(names))
+
+
+class _CatalogSource(Source):
+    def __init__(self, catalog: Catalog, rows: np.ndarray, classes: list[str]) -> None:
+        self._catalog = catalog
+        self._rows = rows
+        self.classes = classes
+        self.labels = np.append(_positions(catalog.classes, classes), -1).astype(np.int64)[catalog.labels[rows]]
+        self.fingerprint = fingerprint(catalog.names.keys[rows], self.labels, classes, catalog.store.variant)
+
+    def name(self, index: int) -> str:
+        return self._catalog.path(self._rows[index])
+
+    def open(self, index: int) -> Picture | Video:
+        row = self._rows[index]
+        return self._catalog.store.open(row, self._catalog.path(row))

@@ -1,0 +1,208 @@
+"""From the path that a user gives (a folder, a CSV list or a pack) to sources."""
+
+from __future__ import annotations
+
+import logging
+import os
+from pathlib import Path
+from typing import Callable, Sequence
+
+import numpy as np
+
+from maskwork.config.schema.tasks import VALIDATION_SHARE
+from maskwork.datasets.draws import Draws
+from maskwork.datasets.sources.base import Source, Splits
+from maskwork.datasets.sources.catalog import TRAIN, UNUSED, VALIDATION, Catalog, LooseFiles
+from maskwork.datasets.sources.folders import read_class_folders, read_folder
+from maskwork.datasets.sources.lists import LIST_SUFFIXES, read_list
+from maskwork.datasets.sources.names import IMAGE, OTHER, VIDEO, Names, kind_of
+from maskwork.datasets.sources.packs.reader import is_pack, read_pack
+from maskwork.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_HOW_TO_LABEL = "Put the files in one folder per class, or give a CSV list of paths and labels."
+
+
+def open_splits(
+    path: str | Path,
+    *,
+    video: bool = False,
+    labelled: bool = False,
+    cache_dir: Path | None = None,
+    validation_share: float = VALIDATION_SHARE,
+    split_seed: int = 0,
+) -> Splits:
+    """The training and validation samples, labelled by the training samples' classes.
+
+    With `labelled`, labels are required, and data without a validation split gets a seeded one. Without it nothing
+    is held out or refused, and a validation split whose labels do not fit the training split's is left out.
+    """
+    catalog = read_catalog(path, video=video, cache_dir=cache_dir)
+    train, validation = catalog.rows(TRAIN), catalog.rows(VALIDATION)
+    if not len(train):
+        raise UserError(f"{path} has no training split, only others ({catalog.path(0)}). Add one named `train`.")
+    if len(unused := catalog.rows(UNUSED)):
+        log.info("Not using %d samples outside the two splits, such as %s.", len(unused), catalog.path(unused[0]))
+    classes = catalog.classes_in(train)
+    if labelled:
+        train = _labelled_rows(catalog, train, str(path))
+        if len(classes) < 2:
+            raise UserError(f"{path} has only one class, {classes[0]!r}, and two are needed. {_HOW_TO_LABEL}")
+        if len(validation):
+            validation = _labelled_rows(catalog, validation, f"The validation split of {path}")
+            _check_classes(catalog, validation, classes, "the training split")
+            if validation_share != VALIDATION_SHARE:
+                log.info("Not used where the data has a validation split: validation_share.")
+        else:
+            train, validation = _hold_out(catalog, train, validation_share, split_seed)
+            log.info("The data has no validation split, so %d samples are held out, evenly by class.", len(validation))
+    held_out = catalog.source(validation, classes)
+    usable = len(held_out) > 0 and (not classes or held_out.labels.min() >= 0)
+    return Splits(catalog.source(train, classes), held_out if usable else None)
+
+
+def open_validation(
+    path: str | Path,
+    *,
+    classes: Sequence[str],
+    video: bool = False,
+    cache_dir: Path | None = None,
+    validation_share: float | None = None,
+    split_seed: int = 0,
+    trained_on: str | None = None,
+) -> Source:
+    """What to evaluate a classifier of `classes` on.
+
+    That is the validation split if there is one; otherwise the seeded split if `validation_share` is given, and
+    every sample if not. With `trained_on`, the seeded split is used only if its training part has that fingerprint.
+    """
+    catalog = read_catalog(path, video=video, cache_dir=cache_dir)
+    if len(rows := catalog.rows(VALIDATION)):
+        rows = _labelled_rows(catalog, rows, f"The validation split of {path}")
+    elif (held := _held_out(catalog, classes, validation_share, split_seed, trained_on)) is not None:
+        log.info("%s has no validation split, so the %d samples that fine-tuning held out are used.", path, len(held))
+        rows = held
+    else:
+        rows = _labelled_rows(catalog, np.arange(len(catalog)), str(path))
+        log.info("%s has no validation split, so all its samples are used, whether or not they were trained on.", path)
+    _check_classes(catalog, rows, classes, "the model")
+    return catalog.source(rows, classes)
+
+
+def _held_out(
+    catalog: Catalog, classes: Sequence[str], share: float | None, seed: int, trained_on: str | None
+) -> np.ndarray | None:
+    rows = catalog.rows(TRAIN)
+    if share is None or not len(rows := rows[catalog.labels[rows] >= 0]):
+        return None
+    train, held = _hold_out(catalog, rows, share, seed)
+    return held if trained_on in (None, catalog.source(train, classes).fingerprint) else None
+
+
+def open_all(path: str | Path, *, video: bool = False, cache_dir: Path | None = None) -> Source:
+    """Every sample of every split. A single image or video file works too."""
+    return _whole(read_catalog(path, video=video, cache_dir=cache_dir))
+
+
+def open_files(paths: Sequence[str], *, video: bool = False) -> Source:
+    """Those files in that order, without labels. With `video`, a folder of frames counts as a file."""
+    return _whole(_files_catalog([os.fspath(path) for path in paths], video))
+
+
+def index_folder(
+    root: str | Path, *, is_valid_file: Callable[[str], bool] | None = None, cache_dir: Path | None = None
+) -> Source:
+    """Images whose class is their top-level folder. `is_valid_file` gets each path, and replaces the suffix test."""
+    return _whole(read_class_folders(_existing(root), is_valid_file, cache_dir))
+
+
+def read_catalog(path: str | Path, *, video: bool = False, cache_dir: Path | None = None) -> Catalog:
+    path = _existing(path)
+    if is_pack(path):
+        if video:
+            raise UserError(f"{path} is a pack of images, but videos are wanted. Give a folder of videos or frames.")
+        return read_pack(path)
+    if path.is_dir():
+        return read_folder(path, video, cache_dir)
+    if kind_of(path.name) != OTHER:
+        return _files_catalog([str(path)], video)
+    if path.suffix.lower() not in LIST_SUFFIXES:
+        raise UserError(f"{path} is not a folder or a list. Unpack an archive first, and save a spreadsheet as .csv.")
+    return read_list(path, video)
+
+
+def _existing(path: str | Path) -> Path:
+    """Made absolute, so that a source still works after the process changes directory."""
+    if not os.fspath(path):
+        raise UserError("The data path is empty. Give a folder, a CSV list or a pack.")
+    absolute = Path(os.path.expanduser(path)).absolute()
+    try:
+        absolute.stat()
+    except FileNotFoundError:
+        raise UserError(f"{path} does not exist. Check the path.") from None
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    return absolute
+
+
+def _files_catalog(paths: Sequence[str], video: bool) -> Catalog:
+    if not paths:
+        raise UserError("No files were given. Name at least one.")
+    for path in paths:
+        if _existing(path).is_dir():
+            if not video:
+                raise UserError(f"{path} is a folder. Name the image files in it.")
+        elif kind_of(path) == (IMAGE if video else VIDEO):
+            found, wanted = ("an image", "videos") if video else ("a video", "images")
+            raise UserError(f"{path} is {found}, but this model takes {wanted}. Give {wanted}, or use another model.")
+    names = Names.of(map(os.path.expanduser, paths))
+    return Catalog(LooseFiles("", video), names, [], np.full(len(names), -1, np.int32), np.zeros(len(names), np.uint8))
+
+
+def _whole(catalog: Catalog) -> Source:
+    return catalog.source(np.arange(len(catalog)), catalog.classes)
+
+
+def _labelled_rows(catalog: Catalog, rows: np.ndarray, what: str) -> np.ndarray:
+    has_label = catalog.labels[rows] >= 0
+    strays = rows[~has_label]
+    if len(strays) == len(rows):
+        raise UserError(f"{what} has no labels: files such as {catalog.path(rows[0])} have no class. {_HOW_TO_LABEL}")
+    if len(strays):
+        log.warning("Leaving out %d samples that have no class, such as %s.", len(strays), catalog.path(strays[0]))
+    return rows[has_label]
+
+
+def _check_classes(catalog: Catalog, rows: np.ndarray, classes: Sequence[str], owner: str) -> None:
+    unknown = sorted(set(catalog.classes_in(rows)) - set(classes))
+    if unknown:
+        example = rows[catalog.labels[rows] == catalog.classes.index(unknown[0])][0]
+        raise UserError(
+            f"The validation data has classes that {owner} lacks: {_some(unknown)} (see {catalog.path(example)}). "
+            f"Classes are matched by name, so sort those files into {_some(classes)}, or remove them."
+        )
+
+
+def _some(names: Sequence[str], limit: int = 5) -> str:
+    return ", ".join(map(repr, names[:limit])) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+
+
+def _hold_out(catalog: Catalog, rows: np.ndarray, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Split each class, leaving a sample on both sides where it has two.
+
+    Samples are ranked by a hash of their names, so adding a file moves at most one other across the split.
+    """
+    if not 0 < share < 1:
+        raise UserError(f"validation_share is {share}, but must lie between 0 and 1. Try 0.1.")
+    labels = catalog.labels[rows]
+    draws = Draws("validation split", seed, catalog.names.keys[rows]).bits() >> np.uint64(32)
+    order = np.argsort(labels.astype(np.uint64) << np.uint64(32) | draws, kind="stable")
+    sizes = np.bincount(labels)
+    quotas = np.minimum(np.maximum(np.round(sizes * share), 1), sizes - 1)
+    rank = np.arange(len(rows)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    held = np.empty(len(rows), bool)
+    held[order] = rank < np.repeat(quotas, sizes)
+    if not held.any():
+        raise UserError("There is no validation split, and no class has a second sample to hold out. Add more data.")
+    return rows[~held], rows[held]

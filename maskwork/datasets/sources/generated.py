@@ -1,0 +1,90 @@
+"""Data that needs no files. Every sample differs, and has structure and a label that can be learned."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+import numpy as np
+
+from maskwork.datasets.decode.base import Box, Picture, Video
+from maskwork.datasets.decode.images import ArrayPicture
+from maskwork.datasets.decode.resize import resize
+from maskwork.datasets.draws import Draws
+from maskwork.datasets.sources.base import Source, Splits
+from maskwork.geometry import Size
+
+DIRECTIONS = ("0_east", "1_southeast", "2_south", "3_southwest", "4_west", "5_northwest", "6_north", "7_northeast")
+_SIDE = 48
+_VALIDATION = 1024
+
+
+class _Generated(Source):
+    def __init__(self, length: int, classes: Sequence[str], split: str, seed: int = 0) -> None:
+        self.classes = list(classes)
+        self.labels = np.arange(length, dtype=np.int32) % len(classes)
+        self.fingerprint = f"{type(self).__name__}-{split}-{length}-{len(classes)}-{seed}"
+        self._split, self._seed = split, seed
+
+    def name(self, index: int) -> str:
+        return f"generated/{self._split}/{index}"
+
+    def _draws(self, index: int) -> Draws:
+        return Draws(self._seed, "generated", self._split, int(index))
+
+
+class GeneratedImages(_Generated):
+    """Waves between two colours. A class has its own pair of colours and its own pattern: rows, columns or rings."""
+
+    def open(self, index: int) -> Picture:
+        label, u = int(self.labels[index]), self._draws(index).uniform(11)[0].astype(np.float32)
+        y, x = np.linspace(0, 1, _SIDE, dtype=np.float32)[:, None], np.linspace(0, 1, _SIDE, dtype=np.float32)
+        tilt = (u[0] - 0.5) * 0.6
+        distance = (y + tilt * x, x + tilt * y, np.hypot(y - u[1], x - u[2]))[label % 3]
+        wave = 0.5 + 0.5 * np.sin(2 * np.pi * ((1 + 1.5 * u[3]) * distance + u[4]))
+        colours = 195 * Draws("class colours", label).uniform(2, 3)[0] + 60 * u[5:].reshape(2, 3)
+        return ArrayPicture((colours[0] + wave[:, :, None] * (colours[1] - colours[0])).astype(np.uint8))
+
+
+class _DriftingTexture:
+    """A grey texture that wraps around the frame, under fresh noise in every frame."""
+
+    height = width = 32
+    frame_count = 64
+    fps: float | None = 16.0
+
+    def __init__(self, direction: int, draws: Draws) -> None:
+        self._draws = draws
+        angle, speed = direction * np.pi / 4, 0.2 + 0.4 * draws.child("speed").uniform()[0]
+        self._velocity = speed * np.array([np.sin(angle), np.cos(angle)])  # pixels a frame, down and to the right
+
+    def crop(self, frames: Sequence[int], box: Box, size: Size) -> np.ndarray:
+        # Waves of a few lengths with random phases. Turning the phases moves them, by any fraction of a pixel.
+        down, across = np.fft.fftfreq(self.height)[:, None], np.fft.rfftfreq(self.width)
+        in_band = abs(np.hypot(down, across) - 0.1) < 0.04
+        turns = (down * self._velocity[0] + across * self._velocity[1])[in_band]
+        phases = self._draws.uniform(len(turns)) - np.outer(frames, turns)
+        spectrum = np.zeros((len(frames), *in_band.shape), np.complex64)
+        spectrum[:, in_band] = np.exp(2j * np.pi * phases)
+        texture = np.fft.irfft2(spectrum, norm="forward") / np.sqrt(2 * len(turns))
+        noise = self._draws.child("noise", list(frames)).uniform(self.height, self.width) - 0.5
+        grey = (128 + 50 * texture + 40 * noise).clip(0, 255).astype(np.uint8)
+        return resize(
+            grey[:, box.top : box.top + box.height, box.left : box.left + box.width, None].repeat(3, -1), size
+        )
+
+
+class GeneratedVideos(_Generated):
+    """Noisy textures that drift at random speeds. The label is the direction, which no single frame reveals."""
+
+    def open(self, index: int) -> Video:
+        return _DriftingTexture(int(self.labels[index]), self._draws(index))
+
+
+def class_names(count: int) -> list[str]:
+    return [f"class_{label:0{len(str(count - 1))}}" for label in range(count)]
+
+
+def generated_splits(length: int, video: bool, classes: int | None = None) -> Splits:
+    """`classes` applies to images; videos always have the eight directions."""
+    kind, names = (GeneratedVideos, list(DIRECTIONS)) if video else (GeneratedImages, class_names(classes or 8))
+    return Splits(kind(length, names, "train"), kind(min(4 * length, _VALIDATION), names, "validation"))

@@ -1,0 +1,81 @@
+"""Decoded images held in memory, for data sets so small that decoding them every epoch is a waste."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
+
+from maskwork.datasets.decode.base import BadFile, Box, Picture, Video
+from maskwork.datasets.sources.base import Source
+from maskwork.errors import UserError
+from maskwork.geometry import Size
+
+log = logging.getLogger(__name__)
+
+
+class MemoryCached(Source):
+    """`source`, with as many of its images as fit in `max_bytes` decoded now, so that forked workers share them.
+
+    Set `exact` if the crops will be exact, as in evaluation; otherwise such crops go to the files. Crops equal the
+    uncached ones, with one exception: where a JPEG would be decoded at a reduced scale (the box is at least three
+    times the output on both sides), they come from the full-size pixels instead.
+    """
+
+    def __init__(self, source: Source, max_bytes: int = 4 * 2**30, exact: bool = False) -> None:
+        self.classes, self.labels, self.fingerprint = source.classes, source.labels, source.fingerprint
+        self._source = source
+        self._exact = exact
+        self._places = np.zeros((len(source), 3), np.int64)  # offset, height and width; zeros if not held
+        self._pixels = bytearray()
+        for index in range(len(source)):
+            try:
+                if not self._add(index, max_bytes):
+                    log.warning(
+                        "The memory cache is full at %d MiB, with %d of %d images; the rest are read from their files.",
+                        max_bytes >> 20,
+                        index,
+                        len(source),
+                    )
+                    break
+            except BadFile:
+                continue  # it is raised again when the sample is used
+
+    def _add(self, index: int, max_bytes: int) -> bool:
+        picture = self._source.open(index)
+        if hasattr(picture, "frame_count"):
+            raise UserError("The memory cache holds images only. Turn it off for videos.")
+        size = (picture.height, picture.width)
+        if len(self._pixels) + 3 * picture.height * picture.width > max_bytes:
+            return False
+        pixels = picture.crop(Box(0, 0, *size), size, self._exact)
+        self._places[index] = (len(self._pixels), *size)
+        self._pixels += pixels.tobytes()
+        return True
+
+    def name(self, index: int) -> str:
+        return self._source.name(index)
+
+    def open(self, index: int) -> Picture | Video:
+        from maskwork.datasets.decode.images import ArrayPicture  # on first use, since it imports torch
+
+        offset, height, width = self._places[index].tolist()
+        if not height:
+            return self._source.open(index)
+        held = ArrayPicture(np.ndarray((height, width, 3), np.uint8, self._pixels, offset))
+        return held if self._exact else _InexactPicture(height, width, held, self._source, index)
+
+
+@dataclass
+class _InexactPicture:
+    height: int
+    width: int
+    held: Picture
+    source: Source
+    index: int
+
+    def crop(self, box: Box, size: Size, exact: bool = False) -> np.ndarray:
+        picture = cast(Picture, self.source.open(self.index)) if exact else self.held
+        return picture.crop(box, size, exact)

@@ -1,0 +1,1 @@
+"""Packs: tar shards with an index. docs/data.md describes the format."""

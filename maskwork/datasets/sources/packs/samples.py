@@ -1,0 +1,67 @@
+"""Turning a sample into what a pack stores: checked, and scaled down if asked."""
+
+from __future__ import annotations
+
+import collections
+import io
+import os
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Generator, Iterable, NamedTuple
+
+from PIL import Image
+
+from maskwork.datasets.decode.base import BadFile, Box
+from maskwork.datasets.decode.images import decode_picture
+from maskwork.datasets.sources.catalog import Catalog
+from maskwork.datasets.sources.names import IMAGE, kind_of
+
+_QUALITY = 90
+_MAX_JPEG_SIDE = 65500
+
+
+class PackedSample(NamedTuple):
+    row: int
+    data: bytes = b""
+    suffix: str = ""
+    problem: str = ""  # for a bad file, which has no data
+
+
+def prepare_samples(
+    catalog: Catalog, rows: Iterable[int], short_side: int | None, num_workers: int
+) -> Generator[PackedSample, None, None]:
+    """In order, a few samples ahead. Threads suffice, since decoding and resizing release the interpreter's lock."""
+    pending: collections.deque[Future[PackedSample]] = collections.deque()
+    with ThreadPoolExecutor(num_workers) as pool:
+        for row in rows:
+            pending.append(pool.submit(_prepare, catalog, int(row), short_side))
+            if len(pending) >= 4 * num_workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+def _prepare(catalog: Catalog, row: int, short_side: int | None) -> PackedSample:
+    path = catalog.path(row)
+    try:
+        data = catalog.store.read(row, path)
+        picture = decode_picture(data, path)
+        whole = Box(0, 0, picture.height, picture.width)
+        scale = short_side / min(whole.height, whole.width) if short_side else 1
+        size = (round(whole.height * scale), round(whole.width * scale))
+        if scale >= 1 or max(size) > _MAX_JPEG_SIDE:
+            picture.crop(whole, (1, 1))  # the cheapest way to read all of it
+            return PackedSample(row, data, _suffix(data, path))
+        pixels = picture.crop(whole, size)
+    except BadFile as error:
+        return PackedSample(row, problem=str(error))
+    encoded = io.BytesIO()
+    # A restart marker after every unit costs a few per cent in size, and lets a crop skip all that lies outside it.
+    Image.fromarray(pixels).save(encoded, "JPEG", quality=_QUALITY, subsampling="4:2:0", restart_marker_blocks=1)
+    return PackedSample(row, encoded.getvalue(), "jpg")
+
+
+def _suffix(data: bytes, path: str) -> str:
+    """Other readers choose a decoder by the suffix, and expect one spelling for JPEG."""
+    if data.startswith(b"\xff\xd8"):
+        return "jpg"
+    return os.path.splitext(path)[1][1:].lower() if kind_of(path) == IMAGE else "img"

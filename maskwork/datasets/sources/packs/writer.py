@@ -1,0 +1,163 @@
+"""Writing packs. Each finished shard leaves a receipt, so an interrupted run goes on from the last one."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import json
+import logging
+import os
+import shutil
+import tarfile
+from pathlib import Path
+from typing import Any, Callable, Iterator, NamedTuple
+
+import filelock
+import numpy as np
+
+from maskwork.datasets.draws import Draws
+from maskwork.datasets.sources.archive import read_archive, write_archive
+from maskwork.datasets.sources.base import fingerprint
+from maskwork.datasets.sources.catalog import TRAIN, UNUSED, VALIDATION, Catalog
+from maskwork.datasets.sources.names import Names
+from maskwork.datasets.sources.packs.reader import INDEX_NAME, UNFINISHED_NAME, VERSION, is_pack
+from maskwork.datasets.sources.packs.samples import PackedSample, prepare_samples
+from maskwork.errors import UserError
+from maskwork.files import PARTIAL_SUFFIX, atomic_path
+
+log = logging.getLogger(__name__)
+
+SHARD_SAMPLES = 5000
+SHARD_BYTES = 2**29
+_SHARD_PREFIXES = {TRAIN: "train", VALIDATION: "validation", UNUSED: "other"}
+
+
+class _Shard(NamedTuple):
+    name: str
+    size: int
+    bad_files: dict[str, str]  # by row
+    offsets: np.ndarray
+    sizes: np.ndarray
+
+
+def write_pack(
+    catalog: Catalog, output: Path, short_side: int | None, num_workers: int, advance: Callable[[int], None]
+) -> None:
+    """Make or finish the pack in `output`. `advance` is told of each further count of samples done."""
+    variant = catalog.store.variant + (f"short side {short_side};" if short_side else "")
+    origin = fingerprint(catalog.names.keys, catalog.labels, catalog.splits, catalog.classes, variant)
+    with _claimed(output, origin) as work:
+        if not (output / INDEX_NAME).exists():
+            # Shards are shuffled for readers that stream them. The index restores the catalog's order.
+            order = np.lexsort((Draws("pack").bits(len(catalog))[0], catalog.splits))
+            shards: list[_Shard] = []
+            for split, prefix in _SHARD_PREFIXES.items():
+                rows, number = order[catalog.splits[order] == split], 0
+                while len(rows):
+                    path = output / f"{prefix}-{number:06d}.tar"
+                    if shard := _finished_shard(path, work, int(rows[0])):
+                        advance(len(shard.sizes))
+                    else:
+                        samples = prepare_samples(catalog, rows[:SHARD_SAMPLES], short_side, num_workers)
+                        with contextlib.closing(samples):
+                            shard = _write_shard(path, work, catalog, samples, advance)
+                    shards.append(shard)
+                    rows, number = rows[len(shard.sizes) :], number + 1
+            _write_index(output, catalog, order, shards, {"variant": variant, "origin": origin})
+
+
+@contextlib.contextmanager
+def _claimed(output: Path, origin: str) -> Iterator[Path]:
+    """The folder for receipts, once `output` is known to be free or to hold this same pack. It goes on success."""
+    if output.exists() and not is_pack(output) and (not output.is_dir() or any(output.iterdir())):
+        raise UserError(f"{output} already exists and is not a pack. Give a new or empty folder as --output.")
+    work = output / UNFINISHED_NAME
+    plan = work / "plan.npz"
+    _check_origin(output / INDEX_NAME, origin, output)
+    work.mkdir(parents=True, exist_ok=True)
+    try:
+        with filelock.FileLock(work / "lock", timeout=0):
+            _check_origin(plan, origin, output)
+            write_archive(plan, VERSION, {"origin": origin}, {})
+            for leftover in output.glob(f".*{PARTIAL_SUFFIX}"):
+                leftover.unlink()
+            yield work
+    except filelock.Timeout:
+        raise UserError(f"Another process is writing {output}. Wait for it, or give another --output.") from None
+    shutil.rmtree(work)
+
+
+def _check_origin(archive: Path, origin: str, output: Path) -> None:
+    if archive.exists() and read_archive(archive, VERSION, {})[0].get("origin") != origin:
+        raise UserError(
+            f"{output} holds a pack of other files or with another --short_side. Delete it, or give another --output."
+        )
+
+
+def _write_shard(
+    path: Path, work: Path, catalog: Catalog, samples: Iterator[PackedSample], advance: Callable[[int], None]
+) -> _Shard:
+    """Take samples until they end or the shard is full."""
+    rows, offsets, sizes, bad_files = [], [], [], {}
+    with atomic_path(path) as partial, tarfile.open(partial, "w", format=tarfile.USTAR_FORMAT) as tar:
+        for row, data, suffix, problem in samples:
+            rows.append(row)
+            offsets.append(tar.offset + tarfile.BLOCKSIZE)
+            sizes.append(len(data))
+            if problem:
+                log.warning("%s", problem)
+                bad_files[str(row)] = problem
+            else:
+                _add(tar, f"{row:09d}.{suffix}", data)
+                _add(tar, f"{row:09d}.json", json.dumps({"path": catalog.names[row]}).encode())
+                if catalog.labels[row] >= 0:
+                    _add(tar, f"{row:09d}.cls", str(catalog.labels[row]).encode())
+            advance(1)
+            if tar.offset >= SHARD_BYTES:
+                break
+    shard = _Shard(path.name, path.stat().st_size, bad_files, np.array(offsets, np.int64), np.array(sizes, np.int64))
+    receipt = {"first_row": rows[0], "bytes": shard.size, "bad_files": bad_files}
+    write_archive(work / f"{path.stem}.npz", VERSION, receipt, {"offsets": shard.offsets, "sizes": shard.sizes})
+    return shard
+
+
+def _add(tar: tarfile.TarFile, name: str, data: bytes) -> None:
+    member = tarfile.TarInfo(name)
+    member.size = len(data)
+    tar.addfile(member, io.BytesIO(data))
+
+
+def _finished_shard(path: Path, work: Path, first_row: int) -> _Shard | None:
+    try:
+        header, arrays = read_archive(work / f"{path.stem}.npz", VERSION, {"offsets": "int64", "sizes": "int64"})
+    except UserError:
+        return None
+    if header["first_row"] != first_row or not path.exists() or os.path.getsize(path) != header["bytes"]:
+        return None
+    return _Shard(path.name, header["bytes"], header["bad_files"], **arrays)
+
+
+def _write_index(
+    output: Path, catalog: Catalog, order: np.ndarray, shards: list[_Shard], about: dict[str, Any]
+) -> None:
+    bad_files = {row: problem for shard in shards for row, problem in shard.bad_files.items()}
+    if len(bad_files) == len(catalog):
+        for shard in shards:  # so that the same command tries again
+            (output / shard.name).unlink()
+        raise UserError(f"None of the {len(catalog)} files can be read. {next(iter(bad_files.values()))}")
+    header = {
+        **about,
+        "classes": catalog.classes,
+        "shards": [{"name": shard.name, "bytes": shard.size} for shard in shards],
+        "bad_files": bad_files,
+    }
+    position = np.argsort(order)
+    arrays = {
+        **Names.of(catalog.names[row] for row in range(len(catalog))).to_arrays(),
+        "labels": catalog.labels,
+        "splits": catalog.splits,
+        "shards": np.arange(len(shards), dtype=np.int32).repeat([len(shard.sizes) for shard in shards])[position],
+        "offsets": np.concatenate([shard.offsets for shard in shards])[position],
+        "sizes": np.concatenate([shard.sizes for shard in shards])[position],
+    }
+    write_archive(output / INDEX_NAME, VERSION, header, arrays)

@@ -1,0 +1,1 @@
+"""Which pixels a sample gives, and how training changes them."""

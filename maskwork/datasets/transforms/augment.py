@@ -1,0 +1,110 @@
+"""Fine-tuning's changes to each sample's pixels, all in uint8: RandAugment, colour jitter and erasing."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import random
+import statistics
+from typing import Callable, Iterator, Sequence
+
+import numpy as np
+from PIL import Image, ImageEnhance
+
+from maskwork.config.schema.tasks import AugmentSettings
+from maskwork.datasets.draws import Draws
+from maskwork.datasets.transforms.warps import fast_operations
+from maskwork.errors import UserError
+
+_ERASED_AREA = (0.02, 1 / 3)
+_ERASED_ASPECT = 0.3
+
+
+@contextlib.contextmanager
+def _borrowed_generators() -> Iterator[None]:
+    """timm draws from Python's and NumPy's global generators, so they are seeded for it and then put back."""
+    states = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+
+
+@functools.lru_cache(maxsize=None)
+def _policy(name: str, side: int, fill: tuple[int, ...]) -> Callable[[Image.Image], Image.Image]:
+    from timm.data import auto_augment
+
+    options = {"translate_const": int(side * 0.45), "img_mean": fill, "interpolation": Image.Resampling.BICUBIC}
+    try:
+        if name.startswith("rand"):
+            policy, faster = auto_augment.rand_augment_transform(name, options), fast_operations()
+            for operation in policy.ops:
+                operation.aug_fn = faster.get(operation.name, operation.aug_fn)
+            return policy
+        if name.startswith("augmix"):
+            return auto_augment.augment_and_mix_transform(name, {**options, "translate_pct": 0.3})
+        return auto_augment.auto_augment_transform(name, options)
+    except (AssertionError, ValueError):
+        raise UserError(f"aa cannot be {name!r}: give a policy such as rand-m9-mstd0.5-inc1, or none.") from None
+
+
+class Augment:
+    """The frames of a clip all get the same changes."""
+
+    def __init__(self, settings: AugmentSettings, mean: Sequence[float], std: Sequence[float]) -> None:
+        self._settings = settings
+        normal = [statistics.NormalDist().inv_cdf((n + 0.5) / 256) for n in range(256)]
+        levels = 255 * (np.array(mean)[:, None] + np.outer(std, normal))
+        self._noise_levels = levels.round().clip(0, 255).astype(np.uint8)
+        self._fill = tuple(min(max(round(255 * value), 0), 255) for value in mean)
+        if settings.aa:
+            _policy(settings.aa, 224, self._fill)
+
+    def __call__(self, samples: Sequence[np.ndarray], draws: Draws) -> list[np.ndarray]:
+        """`[(T,) H, W, 3]` arrays, with a row of `draws` for each."""
+        with _borrowed_generators():
+            return [self._change(pixels, draws.generator(row)) for row, pixels in enumerate(samples)]
+
+    def _change(self, pixels: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+        settings = self._settings
+        if settings.aa or settings.color_jitter:
+            seed = int(generator.integers(2**63))
+            frames = [self._distort(frame, seed) for frame in pixels.reshape(-1, *pixels.shape[-3:])]
+            pixels = np.stack(frames) if pixels.ndim == 4 else frames[0]
+        if generator.random() < settings.reprob:
+            pixels = pixels.copy()
+            for _ in range(settings.recount):
+                self._erase(pixels, generator)
+        return pixels
+
+    def _distort(self, frame: np.ndarray, seed: int) -> np.ndarray:
+        image, jitter = Image.fromarray(frame), self._settings.color_jitter
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        if self._settings.aa:
+            image = _policy(self._settings.aa, min(image.size), self._fill)(image)
+        if jitter:
+            for enhancer in random.sample([ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color], 3):
+                image = enhancer(image).enhance(random.uniform(1 - jitter, 1 + jitter))
+        return np.asarray(image)
+
+    def _erase(self, pixels: np.ndarray, generator: np.random.Generator) -> None:
+        height, width = pixels.shape[-3:-1]
+        for _ in range(10):
+            area = generator.uniform(*_ERASED_AREA) * height * width / self._settings.recount
+            aspect = _ERASED_ASPECT ** generator.uniform(-1, 1)
+            h, w = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+            if h < height and w < width:
+                top, left = generator.integers(height - h + 1), generator.integers(width - w + 1)
+                region = pixels[..., top : top + h, left : left + w, :]
+                region[...] = self._filling(region.shape, generator)
+                return
+
+    def _filling(self, shape: tuple[int, ...], generator: np.random.Generator) -> np.ndarray:
+        """Standard normal values in the encoder's units, as bytes: one for each pixel, one for all, or just zero."""
+        if self._settings.remode == "const":
+            return np.array(self._fill, np.uint8)
+        quantiles = generator.integers(256, size=shape if self._settings.remode == "pixel" else 3, dtype=np.uint8)
+        return np.stack([levels.take(quantiles[..., c]) for c, levels in enumerate(self._noise_levels)], axis=-1)

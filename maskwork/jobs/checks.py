@@ -1,0 +1,173 @@
+"""Looking at a model while it trains. The checks work on copies and draw from no shared generator."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any, Callable
+
+import numpy as np
+import torch
+from PIL import Image
+
+from maskwork.commands.evaluate import classify, score
+from maskwork.commands.features import extract
+from maskwork.commands.reconstruct import draw_reconstructions
+from maskwork.config.schema.tasks import InferenceSettings, PretrainConfig
+from maskwork.core.backends.base import Backend
+from maskwork.core.measure import probes
+from maskwork.core.methods.base import Method
+from maskwork.core.methods.mae import MAE
+from maskwork.core.run import run_folder
+from maskwork.core.run.run_folder import RunFolder
+from maskwork.core.weights.model_file import Weights
+from maskwork.datasets.draws import Draws
+from maskwork.datasets.feeds import EvaluationFeed
+from maskwork.datasets.sources.base import Source, Subset
+from maskwork.files import atomic_path
+from maskwork.geometry import Shape
+from maskwork.jobs.job import Job
+from maskwork.jobs.specs import input_of, untrained_method
+
+log = logging.getLogger(__name__)
+
+_THUMBNAIL = 128
+_RECONSTRUCTIONS = 6
+
+
+class _Check:
+    """Every process calls `during` and `at_end`; only the one that writes has a `folder`."""
+
+    def __init__(
+        self, job: Job, backend: Backend, folder: RunFolder | None, track: Callable[[dict[str, Any]], None]
+    ) -> None:
+        self._job, self._backend, self._folder, self._track = job, backend, folder, track
+
+    def _record(self, step: int, figures: dict[str, Any]) -> None:
+        shown = ", ".join(f"{name} {value:.4g}" for name, value in figures.items() if isinstance(value, float))
+        log.info("Step %d: %s.", step, shown)
+        if self._folder:
+            self._folder.append(run_folder.EVALUATIONS, {"step": step, **figures})
+            self._track({"step": step, **figures})
+
+    def _save_picture(self, name: str, picture: Image.Image) -> str:
+        assert self._folder is not None
+        with atomic_path(self._folder.path / run_folder.PICTURES / name) as partial:
+            picture.save(partial, "JPEG", quality=90)
+        return f"{run_folder.PICTURES}/{name}"
+
+
+class Validation(_Check):
+    """A classifier's accuracy, on the back end that trains it."""
+
+    def __init__(self, job: Job, *rest: Any) -> None:
+        super().__init__(job, *rest)
+        self._feed = self.feed_of(job)
+
+    @staticmethod
+    def feed_of(job: Job) -> EvaluationFeed | None:
+        if job.config.task != "finetune" or job.config.synthetic_data or job.splits.validation is None:
+            return None
+        return EvaluationFeed(
+            job.splits.validation, *input_of(job.spec.encoder, job.config.num_clips), job.config.max_bad_share
+        )
+
+    def during(self, step: int) -> dict[str, Any]:
+        if self._feed is None:
+            return {}
+        result = score(classify(self._backend, self._feed), self._job.spec.classes, self._feed.source)
+        self._record(step, {name: result[name] for name in ("top1", "top5", "count")})
+        return result
+
+    def at_end(self, step: int) -> dict[str, Any]:
+        result = self.during(step)
+        if self._feed is None:
+            return {}
+        if self._folder:
+            frames = self._job.spec.encoder.frames
+            thumbnails = EvaluationFeed(self._feed.source, Shape(_THUMBNAIL, _THUMBNAIL, min(frames, 1), 1))
+            for place, mistake in enumerate(result["mistakes"]):
+                pixels = thumbnails.collate([mistake["index"]])["pixels"].reshape(3, _THUMBNAIL, _THUMBNAIL)
+                mistake["picture"] = self._save_picture(
+                    f"mistake-{place:02}.jpg", Image.fromarray(pixels.permute(1, 2, 0).numpy())
+                )
+            self._folder.write(run_folder.VALIDATION, result)
+        bad_files = self._job.feed.bad_files.names() + result["bad_files"]
+        return {**{name: result[name] for name in ("top1", "top5", "count")}, "bad_files": bad_files}
+
+
+class FeatureCheck(_Check):
+    """The quality of an encoder's features. It is measured on the host, so an IPU needs no second executable."""
+
+    _untrained_knn: float | None = None
+
+    def during(self, step: int) -> dict[str, Any]:
+        if self._job.config.synthetic_data:
+            return {}
+        weights = Weights(self._job.spec, self._backend.weights())
+        return self._backend.group.on_writer(lambda: self._measure(step, weights.build()))
+
+    def at_end(self, step: int) -> dict[str, Any]:
+        config = self._job.config
+        figures = self.during(step) if 0 < config.eval_every <= step else {}
+        if isinstance(self._backend.method, MAE):
+            figures["mean_predictor_loss"] = self._mean_predictor_loss()
+        return figures
+
+    def _measure(self, step: int, method: Method) -> dict[str, Any]:
+        figures, held = self._judge(method)
+        if "knn_top1" in figures:
+            if self._untrained_knn is None:
+                self._untrained_knn = self._judge(untrained_method(self._job.config, self._job.spec))[0]["knn_top1"]
+            figures["untrained_knn_top1"] = self._untrained_knn
+        if isinstance(method, MAE) and self._folder:
+            shown = Subset(held, np.linspace(0, len(held) - 1, min(len(held), _RECONSTRUCTIONS)).astype(int))
+            picture = draw_reconstructions(method.cpu(), shown, columns=2, quiet=True)
+            figures["reconstruction"] = self._save_picture(f"step-{step:08}.jpg", picture)
+        self._record(step, figures)
+        if figures["collapsed"]:
+            log.warning(
+                "The features have collapsed: they barely differ between samples. Lower --lr or, for JEPA, raise --ema."
+            )
+        return figures
+
+    def _judge(self, method: Method) -> tuple[dict[str, Any], Source]:
+        """The figures, and the samples that were held out for them."""
+        config = self._job.config
+        settings = InferenceSettings(max_bad_share=1.0, batch_size=min(config.batch_size or 1, 64))
+        settings = settings.model_copy(update={"device": self._backend.host_device, "num_workers": config.num_workers})
+        memory, held = self._samples()
+        queries = extract(method.feature_encoder(), held, settings)
+        figures: dict[str, Any] = probes.feature_health(queries.values)
+        if memory is not None:
+            known = extract(method.feature_encoder(), memory, settings)
+            figures["knn_top1"] = probes.accuracy(
+                probes.knn_predict(known.values, known.labels, queries.values), queries.labels
+            )
+        return figures, held
+
+    def _samples(self) -> tuple[Source | None, Source]:
+        """Labelled samples to remember, if there are any, and others to judge on."""
+        config, (train, validation) = self._job.config, self._job.splits
+        assert isinstance(config, PretrainConfig)
+
+        def some(source: Source, candidates: np.ndarray) -> Source:
+            return Subset(source, np.sort(candidates[: config.eval_samples]))
+
+        def shuffled(source: Source) -> np.ndarray:
+            return Draws("feature check").permutation(len(source))[0]
+
+        order = shuffled(train)
+        labelled = order[train.labels[order] >= 0]
+        if len(train.classes) < 2 or len(labelled) < 4:
+            return None, some(train, order)
+        if validation is not None and (validation.labels >= 0).all():
+            return some(train, labelled), some(validation, shuffled(validation))
+        return some(train, labelled[len(labelled) // 4 :]), some(train, labelled[: len(labelled) // 4])
+
+    def _mean_predictor_loss(self) -> float:
+        """The loss of always answering the mean target, on one micro-batch: what learning nothing would score."""
+        with torch.device("meta"):
+            plain = MAE(self._job.spec)
+        batch = self._job.feed.example(self._job.feed.shapes[0])
+        targets = plain.targets({name: batch[name] for name in ("pixels", "ids_shuffle")})
+        return float((targets - targets.mean((0, 1))).square().mean())

@@ -1,0 +1,104 @@
+"""Finding what a training command continues from, and making sure that it overwrites nothing."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any, Mapping
+
+from maskwork.config.resolving.resuming import check_resumable
+from maskwork.config.schema.tasks import Config
+from maskwork.core.run import run_folder
+from maskwork.core.run.checkpoints import Checkpoint, list_checkpoints, newest_checkpoint, read_checkpoint, step_of
+from maskwork.errors import Problems, UserError
+from maskwork.jobs.job import Job
+
+
+def stored_config(settings: Mapping[str, Any]) -> Path | None:
+    """The settings of the run that is to be resumed, for a command that names no --config."""
+    resume = settings.get("resume")
+    if str(resume).lower() in ("none", "false", "no", "off", "0"):
+        return None
+    named = isinstance(resume, (str, os.PathLike)) and os.path.exists(os.path.expanduser(resume))
+    place = resume if named else settings.get("output")
+    run = run_folder.run_of(Path(place).expanduser()) if place else None
+    return run / run_folder.CONFIG if run else None
+
+
+def output_of(config: Config) -> Path | None:
+    if config.output:
+        return Path(config.output).expanduser()
+    named = Path(config.resume).expanduser() if isinstance(config.resume, str) else None
+    return run_folder.run_of(named) if named and named.is_dir() else None
+
+
+def check_output(config: Config) -> None:
+    output = output_of(config)
+    if output is None:
+        if config.resume is True:
+            raise UserError("--resume needs --output RUN, or a checkpoint after the flag.")
+    elif output.exists() and not output.is_dir():
+        raise UserError(f"output {output} is a file. Name a folder.")
+    elif run_folder.holds_run(output) and not config.resume:
+        raise UserError(f"{output} already holds a run. Add --resume to continue it, or choose another --output.")
+    elif (output / run_folder.CONFIG).exists() and not run_folder.run_of(output):
+        raise UserError(
+            f"{output / run_folder.CONFIG} is not a run's, and would be overwritten. Choose another --output."
+        )
+    elif (output / run_folder.MODEL).exists() and not list_checkpoints(output):
+        raise UserError(f"{output} holds a finished model but no checkpoint to continue from. Choose another --output.")
+
+
+def find_checkpoint(config: Config) -> Checkpoint | None:
+    output = output_of(config)
+    if not config.resume:
+        return None
+    if not isinstance(config.resume, str):
+        if output and not run_folder.holds_run(output) and (foreign := next(output.glob("*.pth"), None)):
+            raise _not_ours(config, foreign)
+        return newest_checkpoint(output) if output else None
+    named = Path(config.resume).expanduser()
+    if not named.exists():
+        raise UserError(f"The checkpoint {named} does not exist.")
+    run = run_folder.run_of(named)
+    if named.is_dir():
+        checkpoint = newest_checkpoint(run) if run else None
+    else:
+        checkpoint = read_checkpoint(named) if named.suffix == ".safetensors" else None
+    if checkpoint is None:
+        raise _not_ours(config, named)
+    if output and (newest := list_checkpoints(output)[-1:]):
+        is_own = run is not None and run.resolve() == output.resolve()
+        if not is_own or (named.is_file() and step_of(newest[0]) > checkpoint.progress.step):
+            raise UserError(
+                f"Resuming from {named} would overwrite work in {output}. Give --resume alone to continue that run, "
+                "or choose a new --output."
+            )
+    return checkpoint
+
+
+def _not_ours(config: Config, path: Path) -> UserError:
+    flag = "--finetune" if config.task == "finetune" else "--init_from"
+    return UserError(
+        f"{path} is no maskwork checkpoint to resume from. To start a run from weights, use {flag} instead."
+    )
+
+
+def checkpoints_in_output(config: Config) -> list[Path]:
+    output = output_of(config)
+    return list_checkpoints(output) if output else []
+
+
+def check_continues(job: Job, checkpoint: Checkpoint) -> None:
+    problems, progress = Problems(), checkpoint.progress
+    check_resumable(job.config, progress.settings, problems)
+    if progress.fingerprint != job.feed.fingerprint:
+        problems.add(
+            f"The training data has changed: it had {progress.samples} samples and now has {len(job.splits.train)}, "
+            "with other names or labels. Put it back as it was, or start a new run from this one's weights."
+        )
+    if progress.step > job.feed.steps:
+        problems.add(f"The run is at step {progress.step}, past the {job.feed.steps} steps that are now asked for.")
+    if len(set(job.group.gather(progress.step))) > 1:
+        problems.add("The processes see different checkpoints. Put the run folder on a file system that they share.")
+    problems.raise_any()

@@ -1,0 +1,177 @@
+"""The whole IPU path, against the double."""
+
+import pytest
+import torch
+
+from maskwork.commands.evaluate import evaluate
+from maskwork.core.run.checkpoints import list_checkpoints, newest_checkpoint, read_checkpoint
+from maskwork.errors import RunFailed, UserError
+from tests.core.backends.ipu.runs import (
+    CLASSIFIER,
+    IJEPA,
+    LOOPED,
+    MAE,
+    SHAPES,
+    STRAIGHT,
+    VJEPA,
+    assert_identical,
+    losses,
+    on_cpu,
+    train,
+    train_in_two_parts,
+    weights,
+)
+
+HALF = {"precision": "float16"}
+JOBS = {
+    "mae on a pipeline": {**MAE, **LOOPED},
+    "mae with replicas and schedules": {
+        **MAE,
+        "replica": 2,
+        "clip_grad": 0.1,
+        "weight_decay": 1,
+        "final_weight_decay": 9,
+    },
+    "changing shapes": {**MAE, **SHAPES, "max_steps": 6},
+    "ijepa on a pipeline": {**IJEPA, **LOOPED, "max_steps": 3},
+    "vjepa": {**VJEPA, "max_steps": 3},
+    "classifier": {**CLASSIFIER, **STRAIGHT, "eval_every": 2},
+}
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_the_losses_are_the_cpu_back_ends(machine, tmp_path, name):
+    ipu, cpu = train(tmp_path / "ipu", JOBS[name]), on_cpu(tmp_path / "cpu", JOBS[name])
+    assert losses(tmp_path / "ipu") == pytest.approx(losses(tmp_path / "cpu"), rel=2e-4)
+    assert [ipu.get(key) for key in ("top1", "count")] == [cpu.get(key) for key in ("top1", "count")]
+    assert ipu["compile_seconds"] > 0 and not machine.holders
+
+
+def test_half_precision_stays_close_and_keeps_the_tables_whole(machine, tmp_path):
+    train(tmp_path / "ipu", MAE, **HALF)
+    on_cpu(tmp_path / "cpu", MAE)
+    assert losses(tmp_path / "ipu") == pytest.approx(losses(tmp_path / "cpu"), rel=2e-2)
+    ours, theirs = weights(tmp_path / "ipu"), weights(tmp_path / "cpu")
+    assert {tensor.dtype for tensor in ours.values()} == {torch.float32}
+    assert torch.equal(ours["encoder.pos_embed"], theirs["encoder.pos_embed"])
+    sent = {name: tensor.dtype for name, tensor in machine.calls[0][0].items()}
+    assert sent == {"pixels_0": torch.uint8, "keep_mat_0": torch.float16, "restore_mat_0": torch.float16}
+
+
+def test_the_first_update_has_the_warm_up_rate(machine, tmp_path):
+    train(tmp_path, MAE)
+    assert [rate for _, rate in machine.calls[:2]] == pytest.approx([MAE["start_lr"], MAE["lr"]])
+
+
+def test_device_iterations_report_each_steps_loss(machine, tmp_path):
+    flat = {**MAE, "warmup_epochs": 0, "lr_decay": "none", "gradient_accumulation_count": 2}
+    summary = train(tmp_path / "ipu", flat, device_iterations=2)
+    on_cpu(tmp_path / "cpu", flat)
+    expected = losses(tmp_path / "cpu")
+    assert [summary["first_loss"], *losses(tmp_path / "ipu")] == pytest.approx([expected[i] for i in (0, 1, 3)], 1e-4)
+    assert len(machine.calls) == 2
+
+
+@pytest.mark.parametrize(
+    "job",
+    [{**MAE, **SHAPES, "max_steps": 6}, {**IJEPA, "ema_every": 3}, {**CLASSIFIER, "eval_every": 1}],
+    ids=["changing shapes", "between updates of the teacher", "with validation"],
+)
+def test_a_resume_is_exact(machine, tmp_path, job):
+    train(tmp_path / "whole", job, **HALF)
+    train_in_two_parts(tmp_path / "parts", {**job, **HALF}, stop=2)
+    assert_identical(tmp_path / "whole", tmp_path / "parts")
+
+
+def test_a_resume_may_change_the_replicas(machine, tmp_path):
+    train(tmp_path / "whole", MAE)
+    train_in_two_parts(tmp_path / "parts", MAE, stop=2, replica=2, batch_size=1)
+    assert losses(tmp_path / "parts") == pytest.approx(losses(tmp_path / "whole"), rel=1e-4)
+
+
+def test_optimiser_state_that_does_not_fit_is_refused(machine, tmp_path, monkeypatch):
+    from maskwork.core.backends.ipu.backend import IpuBackend
+
+    state = IpuBackend.state
+    monkeypatch.setattr(IpuBackend, "state", lambda self: dict(list(state(self).items())[1:]))
+    with pytest.raises(UserError, match="does not fit this graph"):
+        train_in_two_parts(tmp_path, MAE, stop=1)
+
+
+@pytest.mark.parametrize("mode", ["async", "rebatch"])
+def test_the_loader_modes_agree_and_resume(machine, tmp_path, mode):
+    job = {**CLASSIFIER, "gradient_accumulation_count": 2, "device_iterations": 2}
+    train(tmp_path / "normal", job)
+    train_in_two_parts(tmp_path / mode, {**job, "async_type": mode, "rebatched_worker_size": 3}, stop=1)
+    assert_identical(tmp_path / "normal", tmp_path / mode)
+    assert [(loader.worker_size, loader.terminated) for loader in machine.loaders] == [(8, True), (3, True), (3, True)]
+
+
+def test_each_shape_is_compiled_once(machine, tmp_path):
+    train(tmp_path, MAE, **SHAPES, max_steps=6)
+    widths = [inputs["pixels_0"].shape[-1] for inputs, _ in machine.calls]
+    changes = sum(a != b for a, b in zip(widths, widths[1:]))
+    assert changes >= 2 and len(machine.compiled) == 2 and len(machine.loaders) == changes + 1
+
+
+def test_the_teacher_moves_in_float32_by_the_compounded_momentum(machine, tmp_path):
+    train(tmp_path, IJEPA, **HALF, ema=(0.999, 0.999), ema_every=2, max_steps=2)
+
+    start, end = (read_checkpoint(path).weights.tensors for path in list_checkpoints(tmp_path))
+    name = "blocks.0.mlp.fc1.weight"
+    expected = torch.lerp(start[f"teacher.{name}"], end[f"encoder.{name}"], 1 - 0.999**2)
+    torch.testing.assert_close(end[f"teacher.{name}"], expected, rtol=0, atol=1e-8)
+    assert not torch.equal(expected, start[f"teacher.{name}"])
+
+
+def test_pretrained_weights_are_fine_tuned_and_evaluated_anywhere(machine, tmp_path):
+    train(tmp_path / "mae", MAE, **HALF, max_steps=1)
+    summary = train(tmp_path / "tuned", CLASSIFIER, **STRAIGHT, finetune=str(tmp_path / "mae"), max_steps=1)
+    ipu, cpu = (evaluate(tmp_path / "tuned", generated_data=True, device=d, num_workers=0) for d in ("ipu", "cpu"))
+    assert ipu["confusion"] == cpu["confusion"] and ipu["count"] == summary["count"]
+    assert [ipu for _, ipu in machine.compiled[-1].trace.stages] == [0, 1]
+
+
+def spoil_call(machine, number, what):
+    """That call's samples go wrong whenever they come."""
+
+    def sabotage(inputs):
+        spoilt = len(machine.calls) > number and torch.equal(inputs["pixels_0"], machine.calls[number][0]["pixels_0"])
+        return what if spoilt else None
+
+    machine.sabotage = sabotage
+
+
+def test_a_non_finite_loss_goes_back_to_the_last_checkpoint_whichever_it_is(machine, tmp_path):
+    spoil_call(machine, 2, "loss")
+    first = train(tmp_path / "to the start", IJEPA, **HALF)
+    second = train(tmp_path / "one step", IJEPA, **HALF, checkpoint_steps=1)
+    assert first["skipped_steps"] == second["skipped_steps"] == [3]
+    assert [loss is None for loss in losses(tmp_path / "one step")] == [False, False, True, False]
+    assert_identical(tmp_path / "to the start", tmp_path / "one step")
+
+
+def test_a_non_finite_gradient_is_found_although_it_shows_a_step_late(machine, tmp_path):
+    spoil_call(machine, 1, "gradient")
+    summary = train(tmp_path, MAE, max_steps=6)
+    assert summary["status"] == "finished" and 2 in summary["skipped_steps"]
+
+
+def test_the_run_stops_after_three_recoveries(machine, tmp_path):
+    machine.sabotage = lambda inputs: "loss"
+    with pytest.raises(RunFailed, match=r"after 3 recoveries.*--loss_scale"):
+        train(tmp_path, MAE, max_steps=6)
+    assert all(tensor.isfinite().all() for tensor in newest_checkpoint(tmp_path).weights.tensors.values())
+    assert not machine.holders
+
+
+def test_synthetic_data_loads_nothing_saves_nothing_and_ignores_the_loss(machine, tmp_path):
+    summary = train(tmp_path / "run", MAE, synthetic_data=True, generated_data=False)
+    assert summary["samples_per_s"] > 0 and "final_loss" not in summary
+    assert len(machine.calls) == 4 and not machine.loaders and not (tmp_path / "run").exists()
+
+
+def test_global_random_state_is_left_alone(machine, tmp_path):
+    before = torch.get_rng_state()
+    train(tmp_path, CLASSIFIER, max_steps=1, seed=7)
+    assert torch.equal(torch.get_rng_state(), before)

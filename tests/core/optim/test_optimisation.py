@@ -1,0 +1,117 @@
+import copy
+import math
+
+import pytest
+import torch
+
+from maskwork.core.backends import open_backend
+from maskwork.core.backends.base import Steps
+from maskwork.core.backends.pytorch import capabilities, tuning
+from maskwork.core.optim.parameter_groups import parameter_groups
+from maskwork.core.optim.schedule import Rates, rates_at
+from maskwork.jobs.job import load_job
+from tests import runs
+
+
+def recipe(name, **changes):
+    return load_job(None, name, {"generated_data": True, "generated_length": 8192, "device": "cpu", **changes}).config
+
+
+def test_maes_rate():
+    config, peak = recipe("mae_base"), 1.5e-4 * 4096 / 256
+    found = [rates_at(config, epoch / 800).lr for epoch in (0, 10, 40, 420, 800)]
+    assert found == pytest.approx([0, peak / 4, peak, peak / 2, 0])
+
+
+def test_max_steps_keeps_the_warm_ups_share():
+    assert rates_at(recipe("mae_base", max_steps=100), 0.05).lr == pytest.approx(2.4e-3)
+
+
+def test_jepas_schedules():
+    config = recipe("ijepa_huge")
+    assert rates_at(config, 0)[:3] == pytest.approx((2e-4, 0.04, 0.996))
+    assert rates_at(config, 0.5)[1:3] == pytest.approx((0.22, 0.998))
+    assert rates_at(config, 1)[:3] == pytest.approx((1e-6, 0.4, 1))
+    stretched = recipe("vjepa_large")
+    assert rates_at(stretched, 1).weight_decay == pytest.approx(0.4 - 0.18 * (1 + math.cos(0.8 * math.pi)))
+    assert rates_at(stretched, 1).momentum == pytest.approx(0.9996)
+    assert [rates_at(stretched, at).clip_grad for at in (0.1, 0.2)] == [None, 10]
+
+
+def test_layer_decay_and_weight_decay():
+    job = runs.job("classifier", layer_decay=0.5)
+    method = job.build_method()
+    of = {p: (g["lr_scale"], g["decays"]) for g in parameter_groups(method, job.config) for p in g["params"]}
+    expected = {
+        "encoder.pos_embed": (0.125, False),
+        "encoder.cls_token": (0.125, False),
+        "encoder.patch_embed.proj.weight": (0.125, True),
+        "encoder.blocks.0.attn.qkv.weight": (0.25, True),
+        "encoder.blocks.1.mlp.fc1.bias": (0.5, False),
+        "encoder.norm.weight": (1, False),
+        "head.weight": (1, True),
+    }
+    assert {name: of[method.get_parameter(name)] for name in expected} == expected
+
+
+def test_steps_equal_plain_adamw_with_clipping_and_a_moving_average():
+    job, rates = runs.job("ijepa", batch_size=4), Rates(lr=1e-2, weight_decay=0.3, momentum=0.7, clip_grad=0.01)
+    backend = open_backend(job.build_method(), job.config, job.group)
+    plain = copy.deepcopy(backend.method)
+    trained = [p for p in plain.parameters() if p.requires_grad]
+    groups = [{"params": [p for p in trained if (p.ndim > 1) == on], "weight_decay": 0.3 * on} for on in (True, False)]
+    adamw = torch.optim.AdamW(groups, lr=1e-2, betas=job.config.betas, foreach=False)
+    backend.begin(job.feed, Steps(0, 3))
+    for step in range(3):
+        loss = plain(job.feed.collate([ticket for micro in job.feed.tickets([step]) for ticket in micro]))
+        assert backend.step(rates).item() == pytest.approx(loss.item(), abs=1e-5)
+        adamw.zero_grad()
+        loss.backward()
+        assert torch.nn.utils.clip_grad_norm_(trained, 0.01) > 0.01
+        adamw.step()
+        for teacher, student in zip(plain.teacher.parameters(), plain.encoder.parameters()):
+            teacher.data = 0.7 * teacher + 0.3 * student.detach()
+    torch.testing.assert_close(backend.weights(), dict(plain.state_dict()), rtol=0, atol=2e-4)
+
+
+@pytest.mark.skipif(not capabilities.HAS_HALF_ON_CPU, reason="this torch has no half precision on the CPU")
+def test_an_overflow_lowers_the_loss_scale_and_is_no_fault(tmp_path):
+    summary = runs.train("mae", tmp_path, precision="float16", loss_scale=2**24, max_steps=12, lr=0.01)
+    assert summary["skipped_steps"] == [] and summary["final_loss"] < 0.95 * summary["first_loss"]
+    state = runs.safetensors.torch.load_file(tmp_path / "checkpoints/step-00000012.safetensors")
+    assert state["state/loss_scale"] == 2 ** (24 - 12 + state["state/adamw/encoder.cls_token/step"]) < 2**24
+
+
+@pytest.mark.skipif(not capabilities.HAS_COMPILE, reason="this torch is too old to compile blocks")
+def test_compiled_blocks_give_the_same_losses_and_are_not_compiled_again(plain_run, tmp_path, monkeypatch):
+    graphs, compile_for_real = [], torch.compile
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(
+        torch, "compile", lambda function, **options: compile_for_real(function, backend=counting, **options)
+    )
+    runs.train("fast", tmp_path, compile=True)
+    assert runs.losses(tmp_path) == pytest.approx(runs.losses(plain_run("fast")), abs=1e-5)
+    assert len(graphs) == 3 * len(runs.job("fast").feed.shapes)  # the encoder's block, the decoder's, and its last
+
+
+@pytest.mark.parametrize(
+    ("device", "precision", "instructions", "keys", "form"),
+    [
+        ("cpu", "float32", {"avx512_bf16"}, 10, "matmul"),
+        ("cpu", "float32", {"avx512_bf16"}, 197, "fused"),
+        ("cpu", "bfloat16", {"avx512_bf16"}, 197, "matmul"),
+        ("cpu", "bfloat16", {"avx512_bf16", "amx_bf16"}, 197, "fused"),
+        ("cuda", "bfloat16", {"avx512_bf16"}, 10, "fused"),
+    ],
+)
+def test_attentions_form_follows_the_hardware_and_the_length(device, precision, instructions, keys, form, monkeypatch):
+    monkeypatch.setattr(tuning, "bfloat16_instructions", lambda: instructions)
+    for name in ("matmul", "fused"):
+        monkeypatch.setattr(tuning, f"{name}_attention", lambda *_, name=name: name)
+    job, x = runs.job("mae"), torch.empty(1, 1, keys, 8)
+    tuning.tune(method := job.build_method(), job.config.model_copy(update={"device": device, "precision": precision}))
+    assert method.encoder.blocks[0].attn.attend(x, x, x, None) == form
