@@ -58,7 +58,7 @@ def workers(options: argparse.Namespace, scratch: Path) -> None:
 
 def steps(options: argparse.Namespace, scratch: Path) -> None:
     device, gigaflop = host_device(), contestants.mae_base_gigaflop()
-    for precision in ["float32", *["bfloat16"] * (native_precision(device) == "bfloat16")]:
+    for precision in ["float32", "bfloat16"] if native_precision(device) == "bfloat16" else ["float32"]:
         settings = {
             "device": device,
             "precision": precision,
@@ -72,9 +72,8 @@ def steps(options: argparse.Namespace, scratch: Path) -> None:
             "products": partial(contestants.matrix_products, device, precision),
         }
         found = take_turns(builders, options.rounds, 4, options.turn if device == "cpu" else None)
-        memory = f" ({found['base'].peak_megabytes:,.0f} MB; {found['peer'].peak_megabytes:,.0f} MB)" * (
-            device == "cpu"
-        )
+        peaks = f" ({found['base'].peak_megabytes:,.0f} MB; {found['peer'].peak_megabytes:,.0f} MB)"
+        memory = peaks if device == "cpu" else ""
         row(f"`mae_base` step, {precision}; transformers{memory}", found["base"], found["peer"], ".2f")
         row(f"`mae_base_fast` step, {precision}; transformers", found["fast"], found["peer"], ".2f")
         achieved = Timing([rate * gigaflop for rate in found["base"].rates], 0)

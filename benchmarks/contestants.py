@@ -15,10 +15,8 @@ from torch.utils.data import DataLoader
 from turns import Work
 
 import maskwork
-from maskwork.core.backends import open_backend
 from maskwork.core.backends.base import Steps
 from maskwork.core.backends.loading import load_batches
-from maskwork.core.optim.schedule import rates_at
 from maskwork.datasets.decode import native
 from maskwork.geometry import IMAGENET_MEAN, IMAGENET_STD
 from maskwork.jobs.job import load_job
@@ -75,7 +73,7 @@ def timm_loader(photos: Path) -> Work:
 
 def our_step(recipe: str, settings: dict[str, Any]) -> Work:
     job = load_job(None, recipe, {"synthetic_data": True, "max_steps": 10**6, **settings})
-    backend, rates = open_backend(job.build_method(), job.config, job.group), rates_at(job.config, 0.5)
+    backend, rates = job.open_backend(), job.schedule.at(0.5)
     (shape,) = job.feed.shapes
     backend.begin(job.feed, Steps(0, job.feed.steps))
 

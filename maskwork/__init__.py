@@ -10,11 +10,4 @@ from maskwork.lazy import lazy_names
 __version__ = "0.1.0"
 __all__ = ["RunFailed", "UserError", "evaluate", "finetune", "load_encoder", "pretrain", "probe"]
 
-__getattr__ = lazy_names(
-    "maskwork.commands",
-    evaluate="evaluate",
-    finetune="train",
-    load_encoder="load_encoder",
-    pretrain="train",
-    probe="features",
-)
+__getattr__ = lazy_names("maskwork.commands", **{name: name for name in __all__ if name.islower()})

@@ -1,16 +1,22 @@
-"""Reading text however it was saved, and writing files so that they are whole or absent."""
+"""Reading text however it was saved, and writing files so that they are whole, and by one job at a time."""
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import json
+import logging
+import math
 import os
 import uuid
 from pathlib import Path
 from typing import Any, Iterable, Iterator
 
+import charset_normalizer
+import filelock
+
 from maskwork.errors import UserError
+
+log = logging.getLogger(__name__)
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -47,22 +53,32 @@ def read_text(path: Path, max_bytes: int) -> str:
                 raise UserError(f"{path} is larger than the limit of {max_bytes / 2**20:g} MiB. Is it the right file?")
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif b"\0" in data[:2]:
-        encodings = ["utf-16-be" if data[0] == 0 else "utf-16-le"]
-    else:
-        encodings = ["utf-8-sig", "cp1252"]
-    for encoding in encodings:
-        with contextlib.suppress(UnicodeDecodeError):
-            text = data.decode(encoding)
-            if "\0" not in text:
-                return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
-    raise UserError(f"{path} is not a text file. Save it as UTF-8 text.")
+    # The library's own ranking is by what looks like language, and takes some UTF-8 for Windows-1252. The right
+    # reading is the one with the fewest characters beyond ASCII.
+    encodings = ["utf_16", "utf_16_le", "utf_16_be"] if b"\0" in data else ["utf_8", "cp1252"]
+    readings = charset_normalizer.from_bytes(data, cp_isolation=encodings, threshold=math.inf)
+    text = min(map(str, readings), key=lambda text: len(text) - len(text.encode("ascii", "ignore")), default="\0")
+    if "\0" in text:
+        raise UserError(f"{path} is not a text file. Save it as UTF-8 text.")
+    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
 
 
-def default_cache_dir() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "maskwork"
+@contextlib.contextmanager
+def locked(lock: Path, folder: Path) -> Iterator[None]:
+    """Keep other jobs out of `folder`. A killed job's loader workers hold its lock for a moment, so that is waited."""
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(filelock.FileLock(lock, timeout=2))
+        except filelock.Timeout:
+            raise UserError(f"Another job is using {folder}. Wait for it to end, or choose another --output.") from None
+        except (NotImplementedError, OSError):
+            log.warning("This file system cannot lock %s, so take care that no other job uses it.", folder)
+        yield
+
+
+def cache_folder(cache_dir: str | Path | None) -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "maskwork"
+    return Path(cache_dir).expanduser() if cache_dir else usual
 
 
 def output_file(path: str | Path, *suffixes: str, inputs: Iterable[str | Path] = ()) -> Path:

@@ -23,11 +23,20 @@ class Shape(NamedTuple):
     frames: int  # 0 for still images
     batch: int
 
-    def grid(self, patch_size: int, tubelet_size: int | None) -> Grid:
-        return token_grid((self.height, self.width), patch_size, self.frames, tubelet_size)
+    @property
+    def axes(self) -> tuple[int, ...]:
+        """Of one sample's pixels, apart from the channels."""
+        return (self.frames, self.height, self.width) if self.frames else (self.height, self.width)
 
     def __str__(self) -> str:
-        return f"{self.frames}x" * bool(self.frames) + f"{self.height}x{self.width}"
+        return "x".join(map(str, self.axes))
+
+
+class Step(NamedTuple):
+    epoch: int
+    position: int  # of its first sample in the epoch
+    shape: Shape
+    progress: float  # the share of the run's samples that came before
 
 
 def token_grid(size: tuple[int, int], patch_size: int, frames: int = 0, tubelet_size: int | None = None) -> Grid:

@@ -8,17 +8,17 @@ import json
 import typing
 
 from maskwork.cli import main
-from maskwork.cli.parser import COMMANDS, build_parser
-from maskwork.config.loading.layers import load_config
-from maskwork.config.schema.tasks import TASK_DEFAULTS, TASKS, EvaluateConfig, InferenceSettings
+from maskwork.cli.parser import build_parser
+from maskwork.config.schema.tasks import TASK_DEFAULTS, EvaluateConfig, InferenceSettings
 from maskwork.errors import Problems
+from maskwork.jobs.settings import load_config, schemas
 from tests import runs
 
-SCHEMAS = {**TASKS, "evaluate": EvaluateConfig, **dict.fromkeys(["probe", "embed", "predict"], InferenceSettings)}
+SCHEMAS = {**schemas(), "evaluate": EvaluateConfig, **dict.fromkeys(["probe", "embed", "predict"], InferenceSettings)}
 
 
 def defaults_of(command):
-    function = getattr(importlib.import_module(f"maskwork.commands.{COMMANDS[command].module}"), command)
+    function = getattr(importlib.import_module(f"maskwork.commands.{command}"), command)
     own = {p.name: p.default for p in inspect.signature(function).parameters.values() if p.default is not p.empty}
     schema = SCHEMAS[command](**TASK_DEFAULTS.get(command, {})).model_dump(mode="json") if command in SCHEMAS else {}
     return {**schema, **own}
@@ -26,18 +26,18 @@ def defaults_of(command):
 
 def flags_of(command):
     """By flag or place: how many words it takes, whether it is required, and its default."""
-    parser, defaults = build_parser(command)._subparsers._group_actions[0].choices[command], defaults_of(command)
+    parser, defaults = build_parser([command])[1], defaults_of(command)
     places = [action for action in parser._actions if not action.option_strings]
     return {
         name: json.dumps([action.nargs, action.required, defaults.get(action.dest)])
         for action in parser._actions
         for name in action.option_strings or [f"argument {places.index(action) + 1}"]
-        if action.dest != "help"
+        if not action.dest.startswith("help")
     }
 
 
 def choices_of(command):
-    parser = build_parser(command)._subparsers._group_actions[0].choices[command]
+    parser = build_parser([command])[1]
     fields = SCHEMAS[command].model_fields if command in SCHEMAS else {}
     named = {action.dest: action.choices for action in parser._actions if action.choices}
     for name, field in fields.items():

@@ -10,8 +10,8 @@ import torch
 
 import maskwork
 import maskwork.datasets
-from maskwork.config.schema.tasks import TASKS
 from maskwork.datasets.decode import native
+from maskwork.jobs.settings import schemas
 from tests import runs, surface
 
 FIXTURES = runs.ROOT / "tests/fixtures"
@@ -43,9 +43,9 @@ def test_the_public_api_is_as_released_and_documented():
     assert [name for name in public_names() if f"`{name.rpartition('.')[2]}" not in docs] == []
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", schemas())
 def test_no_released_setting_is_gone(task):
-    assert set(RELEASED[task]) <= set(TASKS[task].model_fields)
+    assert set(RELEASED[task]) <= set(schemas()[task].model_fields)
 
 
 @pytest.mark.parametrize("command", RELEASED["flags"])
@@ -91,6 +91,9 @@ def test_a_newer_run_is_refused(tmp_path, cli):
     assert "Upgrade maskwork" in cli("report", run)[2]
 
 
+ABOVE = ("maskwork.jobs", "maskwork.commands", "maskwork.cli")
+
+
 def imports_in(path):
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, (ast.Import, ast.ImportFrom)):
@@ -100,8 +103,11 @@ def imports_in(path):
 @pytest.mark.parametrize(
     ("folder", "forbidden"),
     [
-        ("core", ("maskwork.datasets", "maskwork.commands")),
-        ("datasets", ("maskwork.core", "maskwork.commands")),
+        ("config", ("maskwork.core", "maskwork.datasets", *ABOVE)),
+        ("core", ("maskwork.datasets", *ABOVE)),
+        ("datasets", ("maskwork.core", *ABOVE)),
+        ("jobs", ABOVE[1:]),
+        ("commands", ABOVE[2:]),
         ("", ("poptorch", "popdist")),
     ],
 )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import importlib
 import io
@@ -10,10 +9,9 @@ import json
 import logging
 import os
 import sys
-from typing import Any, Iterator, Sequence
+from typing import Iterator, Sequence
 
-from maskwork.cli.flags import unknown_settings
-from maskwork.cli.parser import COMMANDS, build_parser
+from maskwork.cli.parser import parse
 from maskwork.cli.results import in_words, printable
 from maskwork.errors import Interrupted, RunFailed, UserError
 
@@ -45,28 +43,14 @@ def _showing_notices() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def _parse(words: Sequence[str]) -> dict[str, Any]:
-    chosen = next((word for word in words if word in COMMANDS), None)
-    if chosen and words[0] == "--json":
-        words = [*words[1:], "--json"]
-    parser = build_parser(chosen)
-    known, rest = parser.parse_known_args(words)
-    if rest and not COMMANDS[known.command].takes_settings:
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    try:
-        return {**unknown_settings(rest), **vars(known)}
-    except argparse.ArgumentError as error:
-        parser.error(str(error))
-
-
 def main(words: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale cannot spell is no reason to fail
-    arguments = _parse(sys.argv[1:] if words is None else words)
-    name, as_json, status = arguments.pop("command"), arguments.pop("json", False), 0
+    arguments = parse(sys.argv[1:] if words is None else words)
+    name, as_json, status = arguments.pop("command"), arguments.pop("json"), 0
     try:
         with _showing_notices(), contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
-            result = getattr(importlib.import_module(f"maskwork.commands.{COMMANDS[name].module}"), name)(**arguments)
+            result = getattr(importlib.import_module(f"maskwork.commands.{name}"), name)(**arguments)
     except Interrupted as stop:
         result, status = stop.summary, 128 + stop.signal
     except KeyboardInterrupt:

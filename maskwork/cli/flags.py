@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import argparse
 import typing
-from typing import Any, Collection, Sequence
+from typing import Any, Collection, Mapping, Sequence
+
+from pydantic.fields import FieldInfo
 
 from maskwork.config.loading import graphcore
-from maskwork.config.schema.tasks import TASK_DEFAULTS, groups_of
+from maskwork.config.schema.execution import IpuSettings
 from maskwork.config.schema.values import Settings
 
 
-class _Words(argparse.Action):
-    """Keeps one word as text and several as a list, for the setting's own type to convert."""
+class Words(argparse.Action):
+    """Keeps one word as text and several as a list, for the setting's own type to convert. None means yes."""
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, words: Any, option: str | None = None) -> None:
-        setattr(namespace, self.dest, words[0] if len(words) == 1 else words)
+        setattr(namespace, self.dest, words[0] if len(words) == 1 else words or True)
 
 
-def _parts(annotation: Any) -> list[Any]:
-    return [annotation, *(part for inner in typing.get_args(annotation) for part in _parts(inner))]
+def _takes_several(annotation: Any) -> bool:
+    kind = typing.get_origin(annotation)
+    return kind in (list, tuple) or (kind is not dict and any(map(_takes_several, typing.get_args(annotation))))
 
 
 def _add_switch(group: Any, name: str, description: str, value: str = "yes|no") -> None:
@@ -27,57 +30,51 @@ def _add_switch(group: Any, name: str, description: str, value: str = "yes|no") 
     group.add_argument(f"--no_{name}", f"--no-{name}", dest=name, action="store_false", help=argparse.SUPPRESS)
 
 
-def describe(group: type[Settings], name: str, task: str | None = None) -> tuple[str, str, str]:
-    """A setting's description, its choices and its default, as they are shown to people."""
-    field = group.model_fields[name]
-    default = TASK_DEFAULTS.get(task or "", {}).get(name, field.default)
+def _in_words(default: Any) -> str:
+    if isinstance(default, (list, tuple)):
+        return " ".join(filter(None, map(_in_words, default)))
+    if isinstance(default, bool):
+        return "on" if default else "off"
+    return f"{default:g}" if isinstance(default, float) else str(default) if isinstance(default, (int, str)) else ""
+
+
+def _add_setting(group: Any, name: str, field: FieldInfo, default: Any, shown: bool) -> None:
+    text = f"{field.description} [{_in_words(default)}]".replace(" []", "").replace("%", "%%")
+    text = text if shown else argparse.SUPPRESS
     is_choice = typing.get_origin(field.annotation) is typing.Literal
-    values = default if isinstance(default, (list, tuple)) else [default]
-    plain = [value for value in values if isinstance(value, (int, float, str))]
-    shown = " ".join(
-        ("on" if v else "off") if isinstance(v, bool) else f"{v:g}" if isinstance(v, float) else str(v) for v in plain
-    )
-    return field.description or "", "|".join(typing.get_args(field.annotation)) if is_choice else "", shown
+    if field.annotation is bool or name == "resume":
+        _add_switch(group, name, text, "CHECKPOINT" if name == "resume" else "yes|no")
+    elif _takes_several(field.annotation):
+        group.add_argument(f"--{name}", nargs="+", action=Words, metavar="X", help=text)
+    else:
+        choices = "|".join(typing.get_args(field.annotation)) if is_choice else "X"
+        group.add_argument(f"--{name}", metavar=choices, help=text)
 
 
 def add_settings(
     parser: argparse.ArgumentParser,
-    configs: Sequence[type[Settings]],
-    task: str | None = None,
+    kinds: Sequence[type[Settings]],
+    everyday: Sequence[str],
+    everything: bool,
+    defaults: Mapping[str, Any] = {},
     without: Collection[str] = (),
 ) -> None:
-    for settings in groups_of(*configs):
-        group = parser.add_argument_group(settings.__doc__)
-        for name, field in settings.model_fields.items():
-            if name in without:
-                continue
-            description, choices, default = describe(settings, name, task)
-            text = (description + (f" [{default}]" if default else "")).replace("%", "%%")
-            parts = _parts(field.annotation)
-            if field.annotation is bool or name == "resume":
-                _add_switch(group, name, text, "CHECKPOINT" if name == "resume" else "yes|no")
-            elif name != "popart_options" and any(typing.get_origin(part) in (list, tuple) for part in parts):
-                group.add_argument(f"--{name}", nargs="+", action=_Words, metavar="X", help=text)
-            else:
-                group.add_argument(f"--{name}", metavar=choices or "X", help=text)
-    names = {name for config in configs for name in config.model_fields}
+    """The `everyday` settings come first. With `everything`, the others are shown too, under their groups' titles."""
+    fields = {
+        name: field for kind in kinds for name, field in kind.model_fields.items() if name not in (*without, "task")
+    }
+    titles = dict.fromkeys((name for name in everyday if name in fields), "Everyday settings")
+    groups = [group for kind in kinds for group in kind.__mro__ if issubclass(group, Settings)]
+    for group in sorted(groups, key=lambda group: group is IpuSettings):
+        inherited = {name for base in group.__bases__ for name in getattr(base, "model_fields", ())}
+        for name in (name for name in group.model_fields if name in fields and name not in inherited):
+            titles.setdefault(name, group.__doc__ or "")
+    sections = {title: parser.add_argument_group(title) for title in dict.fromkeys(titles.values())}
+    for name, title in titles.items():
+        default = defaults.get(name, fields[name].default)
+        _add_setting(sections[title], name, fields[name], default, shown=everything or name in everyday)
     for alias, (name, _, _) in graphcore.ALIASES.items():
-        if name in names:
+        if name in fields:
             _add_switch(parser, alias, argparse.SUPPRESS)
-    for name in graphcore.OBSOLETE if "epochs" in names else ():
+    for name in graphcore.OBSOLETE if "epochs" in fields else ():
         parser.add_argument(f"--{name}", nargs="?", const=True, help=argparse.SUPPRESS)
-
-
-def unknown_settings(words: Sequence[str]) -> dict[str, Any]:
-    """Flags that argparse does not know, for the configuration to accept or to report beside its other mistakes."""
-    found: dict[str, list[str]] = {}
-    values: list[str] = []
-    for word in words:
-        if word.startswith("--"):
-            name, equals, value = word[2:].partition("=")
-            values = found[name] = [value] if equals else []
-        elif not found:
-            raise argparse.ArgumentError(None, f"unexpected argument: {word}")
-        else:
-            values.append(word)
-    return {name: values[0] if len(values) == 1 else values or True for name, values in found.items()}

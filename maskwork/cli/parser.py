@@ -1,25 +1,41 @@
-"""The commands and their arguments. Each names a function, which is imported only when it is run."""
+"""The commands and their arguments. Each is a function in the module of its name, imported only when it is run."""
 
 from __future__ import annotations
 
 import argparse
-from typing import Callable, Dict, NamedTuple, Sequence
+from typing import Any, Callable, Dict, NamedTuple, Sequence
 
 from maskwork import __version__
-from maskwork.cli.flags import add_settings
+from maskwork.cli.flags import Words, add_settings
 from maskwork.config.loading.layers import DEFAULT_RECIPES, recipe_names
-from maskwork.config.schema.tasks import TASKS, EvaluateConfig, InferenceSettings
+from maskwork.config.schema.tasks import (
+    TASK_DEFAULTS,
+    EvaluateConfig,
+    InferenceSettings,
+)
+from maskwork.jobs.settings import entries_of, schemas
 
-Parser = argparse.ArgumentParser
 _MODEL = "a run folder, a weights file, a timm or transformers folder, or a Hugging Face id"
 _SWITCHES = "Defaults in brackets apply where the recipe is silent. Turn any switch off with --no_NAME."
+_EVERYDAY = (
+    *("data_path", "generated_data", "output", "resume", "method", "init_from", "finetune", "model", "input_size"),
+    *("epochs", "max_steps", "global_batch_size", "batch_size", "blr", "lr", "seed", "eval_every"),
+    *("device", "precision", "num_workers"),
+)
+
+
+class Parser(argparse.ArgumentParser):
+    everything = False  # whether the help shows every setting
+
+    def add_settings(self, *kinds: Any, **options: Any) -> None:
+        self.add_argument("--help_all", action="help", help="show every setting, and exit")
+        add_settings(self, kinds, _EVERYDAY, self.everything, **options)
 
 
 class Command(NamedTuple):
-    module: str  # in maskwork.commands; its function has the command's name
     summary: str
     add_arguments: Callable[[Parser], None]
-    takes_settings: bool = True  # and so reports unknown flags itself
+    takes_settings: bool = True  # and so reports unknown flags itself, beside the other mistakes
 
 
 def _recipe(parser: Parser, task: str | None = None, without: Sequence[str] = ()) -> None:
@@ -29,12 +45,13 @@ def _recipe(parser: Parser, task: str | None = None, without: Sequence[str] = ()
     )
     parser.add_argument("--config", help=about)
     parser.epilog = _SWITCHES
-    add_settings(parser, [TASKS[task]] if task else list(TASKS.values()), task, without)
+    kinds = [kind for each in ([task] if task else schemas()) for kind in (*entries_of(each).values(), schemas()[each])]
+    parser.add_settings(*kinds, defaults=TASK_DEFAULTS.get(task or "", {}), without=without)
 
 
 def _evaluate(parser: Parser) -> None:
     parser.add_argument("model", metavar="RUN", help=_MODEL)
-    add_settings(parser, [EvaluateConfig])
+    parser.add_settings(EvaluateConfig)
 
 
 def _features(parser: Parser) -> None:
@@ -42,7 +59,7 @@ def _features(parser: Parser) -> None:
     parser.add_argument(
         "--pool", choices=["mean", "cls"], help="the mean of the normed patch tokens, or the class token [mean]"
     )
-    add_settings(parser, [InferenceSettings])
+    add_settings(parser, [InferenceSettings], (), everything=True)
 
 
 def _probe(parser: Parser) -> None:
@@ -62,7 +79,7 @@ def _predict(parser: Parser) -> None:
     parser.add_argument("model", metavar="RUN", help=_MODEL)
     parser.add_argument("files", metavar="FILE", nargs="+")
     parser.add_argument("--top", type=int, help="how many classes to give [5]")
-    add_settings(parser, [InferenceSettings])
+    add_settings(parser, [InferenceSettings], (), everything=True)
 
 
 def _reconstruct(parser: Parser) -> None:
@@ -105,28 +122,30 @@ def _report(parser: Parser) -> None:
 
 
 COMMANDS: Dict[str, Command] = {
-    "pretrain": Command("train", "pre-train an encoder without labels", lambda parser: _recipe(parser, "pretrain")),
-    "finetune": Command("train", "train a classifier", lambda parser: _recipe(parser, "finetune")),
-    "evaluate": Command("evaluate", "a classifier's accuracy, overall and per class", _evaluate),
-    "probe": Command("features", "nearest-neighbour and linear accuracy of frozen features", _probe),
-    "embed": Command("features", "write the features of a folder", _embed),
-    "predict": Command("evaluate", "classify files", _predict),
-    "reconstruct": Command("reconstruct", "draw what an MAE makes of masked pictures", _reconstruct, False),
-    "export": Command("export", "write a folder that timm or transformers loads", _export, False),
-    "inspect": Command("inspect", "see the first batches just as the model gets them", _inspect),
-    "plan": Command("plan", "stages, memory, graphs, batch and rate, without an SDK or data", _recipe),
-    "doctor": Command("doctor", "check the SDK, the devices and shared memory", lambda parser: None, False),
-    "pack": Command("pack", "turn a data set into tar shards", _pack, False),
-    "benchmark": Command("benchmark", "measure throughput and find what limits it", _benchmark),
-    "report": Command("report", "one HTML page for one run or several", _report, False),
+    "pretrain": Command("pre-train an encoder without labels", lambda parser: _recipe(parser, "pretrain")),
+    "finetune": Command("train a classifier", lambda parser: _recipe(parser, "finetune")),
+    "evaluate": Command("a classifier's accuracy, overall and per class", _evaluate),
+    "probe": Command("nearest-neighbour and linear accuracy of frozen features", _probe),
+    "embed": Command("write the features of a folder", _embed),
+    "predict": Command("classify files", _predict),
+    "reconstruct": Command("draw what an MAE makes of masked pictures", _reconstruct, False),
+    "export": Command("write a folder that timm or transformers loads", _export, False),
+    "inspect": Command("see the first batches just as the model gets them", _inspect),
+    "plan": Command("stages, memory, graphs, batch and rate, without an SDK or data", _recipe),
+    "doctor": Command("check the SDK, the devices and shared memory", lambda parser: None, False),
+    "pack": Command("turn a data set into tar shards", _pack, False),
+    "benchmark": Command("measure throughput and find what limits it", _benchmark),
+    "report": Command("one HTML page for one run or several", _report, False),
 }
 
 
-def build_parser(chosen: str | None) -> Parser:
-    """Only the chosen command gets its arguments."""
-    parser = Parser(prog="maskwork", description="Pre-train vision transformers by hiding part of the input.")
+def build_parser(words: Sequence[str]) -> tuple[Parser, Parser]:
+    """The whole parser, and that of the command among `words`. No other command gets its arguments."""
+    parser = own = Parser(prog="maskwork", description="Pre-train vision transformers by hiding part of the input.")
     parser.add_argument("--version", action="version", version=f"maskwork {__version__}")
+    parser.add_argument("--json", action="store_true", help=argparse.SUPPRESS)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    chosen = next((word for word in words if word in COMMANDS), None)
     for name, command in COMMANDS.items():
         subparser = commands.add_parser(
             name,
@@ -136,8 +155,18 @@ def build_parser(chosen: str | None) -> Parser:
             allow_abbrev=False,
         )
         if name == chosen:
-            subparser.add_argument("--json", action="store_true", help="print one JSON object, and nothing else")
-            command.add_arguments(subparser)
-            positional = [a.metavar or "|".join(a.choices or ()) for a in subparser._actions if not a.option_strings]
-            subparser.usage = " ".join(["maskwork", name, *map(str, positional), "[options]"])
-    return parser
+            own, own.everything = subparser, "--help_all" in words
+            own.add_argument("--json", action="store_true", help="print one JSON object, and nothing else")
+            command.add_arguments(own)
+            positional = [a.metavar or "|".join(a.choices or ()) for a in own._actions if not a.option_strings]
+            own.usage = " ".join(["maskwork", name, *map(str, positional), "[options]"])
+    return parser, own
+
+
+def parse(words: Sequence[str]) -> dict[str, Any]:
+    parser, own = build_parser(words)
+    known, rest = parser.parse_known_args(words)
+    for flag in {word.partition("=")[0] for word in rest if word.startswith("--") and word.strip("-=")}:
+        if COMMANDS[known.command].takes_settings:
+            own.add_argument(flag, dest=flag[2:], nargs="*", action=Words)
+    return vars(parser.parse_args(words))

@@ -6,6 +6,10 @@ import datetime
 import re
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
 Result = Mapping[str, Any]
 _MAX_CONFUSION_CLASSES = 20
 
@@ -16,12 +20,12 @@ def printable(text: str) -> str:
 
 def table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> Iterator[str]:
     """The first column is set to the left, and the others to the right."""
-    cells = [[str(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells)]
-    for first, *rest in cells:
-        yield "  ".join(
-            [first.ljust(widths[0]), *(cell.rjust(width) for cell, width in zip(rest, widths[1:]))]
-        ).rstrip()
+    columns = (Column(Text(printable(title)), justify="right" if n else "left") for n, title in enumerate(header))
+    grid, console = Table(*columns, box=None, pad_edge=False), Console(width=10**6)
+    for row in rows:
+        grid.add_row(*(Text(printable(str(cell))) for cell in row))
+    for line in console.render_lines(grid, pad=False):
+        yield "".join(segment.text for segment in line).rstrip()
 
 
 def _percent(value: float | None) -> str:
@@ -76,7 +80,7 @@ def _predictions(result: Result) -> Iterator[str]:
 
 def _plan(result: Result) -> Iterator[str]:
     unit = "IPU" if result["ipus"] else "device"
-    where = f"{result['ipus']} IPU{'s' * (result['ipus'] > 1)}" if result["ipus"] else result["device"]
+    where = f"{result['ipus']} IPU{'s' if result['ipus'] > 1 else ''}" if result["ipus"] else result["device"]
     pipeline = f", with --pipeline {' '.join(map(str, result['pipeline']))}" if result["pipeline"] else ""
     yield f"{result['parameters']:,} parameters in {result['precision']} on {where}{pipeline}."
     steps = f" The run has {result['steps']:,} steps." if result["steps"] else ""

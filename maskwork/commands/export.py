@@ -5,20 +5,17 @@ from __future__ import annotations
 import json
 import logging
 import os
-import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
 
-import safetensors
-import safetensors.torch
-
-from maskwork.core.interchange import open_weights
 from maskwork.core.interchange.exported import Exported
 from maskwork.core.interchange.timm_format import to_timm
 from maskwork.core.interchange.transformers_export import to_transformers
+from maskwork.core.weights.model_file import write_safetensors
 from maskwork.errors import UserError
-from maskwork.files import PARTIAL_SUFFIX, atomic_path, write_json
+from maskwork.files import PARTIAL_SUFFIX, write_json
+from maskwork.jobs.models import downstream, entry_of, open_model
 
 log = logging.getLogger(__name__)
 
@@ -35,19 +32,19 @@ def export(model: str, format: str, output: str) -> dict[str, Any]:
     folder = Path(output).expanduser()
     if os.path.lexists(folder) and (not os.path.isdir(folder) or any(folder.iterdir())):
         raise UserError(f"{folder} exists already. Remove it, or give a new or empty folder as --output.")
-    weights = open_weights(model)
-    exported = FORMATS[format](weights)
+    weights = open_model(model)
+    exported = FORMATS[format](downstream(weights))
     if weights.spec.decoder:
-        kept = "the teacher" if weights.spec.method == "jepa" else "the encoder"
-        log.info("Exporting %s of %s; what served only pre-training is left out.", kept, weights.origin)
+        kept = entry_of(weights).downstream
+        log.info("Exporting the %s of %s; what served only pre-training is left out.", kept, weights.origin)
     try:
         _write_folder(folder, exported)
-    except (OSError, safetensors.SafetensorError) as error:
+    except OSError as error:
         raise UserError(f"Cannot write {folder}: {error}. Make room, or give another --output.") from None
     return {
         "output": str(folder),
         "format": format,
-        "kind": "classifier" if weights.spec.method == "classifier" else "encoder",
+        "kind": "classifier" if weights.spec.classes else "encoder",
         "model_class": exported.model_class,
         "parameters": sum(tensor.numel() for tensor in exported.tensors.values()),
         "files": sorted(path.name for path in folder.iterdir()),
@@ -63,11 +60,9 @@ def _write_folder(folder: Path, exported: Exported) -> None:
         staged = Path(scratch, "export")
         for name, value in exported.json_files.items():
             write_json(staged / name, value)
-        with atomic_path(staged / "model.safetensors") as partial:
-            # Queries, keys and values are slices of one tensor, and safetensors refuses shared memory.
-            tensors = {name: tensor.contiguous().clone() for name, tensor in exported.tensors.items()}
-            safetensors.torch.save_file(tensors, str(partial), {"format": "pt"})
-            shutil.copymode(staged / "config.json", partial)  # safetensors makes it private to its owner
+        # Queries, keys and values are slices of one tensor, and safetensors refuses shared memory.
+        tensors = {name: tensor.contiguous().clone() for name, tensor in exported.tensors.items()}
+        write_safetensors(staged / "model.safetensors", tensors, {"format": "pt"})
         if home != folder:
             staged.rename(folder)
         else:

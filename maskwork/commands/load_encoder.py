@@ -11,15 +11,14 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from maskwork.commands.features import check_pool
-from maskwork.core.interchange import open_weights
 from maskwork.core.models.spec import Architecture
 from maskwork.core.models.vit import VisionTransformer
 from maskwork.datasets.decode.images import ArrayPicture, to_rgb
 from maskwork.datasets.sources import discover
 from maskwork.datasets.transforms.crops import evaluation_crop
 from maskwork.errors import UserError
-from maskwork.jobs.specs import input_of
+from maskwork.jobs.inference import check_pool, input_of
+from maskwork.jobs.models import open_encoder
 
 Input = Union[str, "os.PathLike[str]", Image.Image]
 
@@ -38,8 +37,8 @@ class Encoder(nn.Module):
     def forward_features(self, x: Tensor) -> Tensor:
         """All the normed tokens, `[B, tokens, width]`, with the class token first if there is one."""
         known, axes = self.vit.architecture, x.ndim - 2
-        patch = [known.tubelet_size] * known.video + [known.patch_size] * 2
-        if not x.is_floating_point() or axes != len(patch) or any(n % p for n, p in zip(x.shape[2:], patch) if p):
+        patch = list(known.patch_shape)
+        if not x.is_floating_point() or axes != len(patch) or any(n % p for n, p in zip(x.shape[2:], patch)):
             raise UserError(
                 f"The encoder takes a batch of floats, in whole patches of {patch}; not {x.dtype} {list(x.shape)}."
             )
@@ -49,7 +48,7 @@ class Encoder(nn.Module):
         return self.vit.pool(self.forward_features(x), self.pool)
 
 
-class Transform:
+class EvaluationTransform:
     """The evaluation crop and normalisation, of a Pillow image or a path. A video encoder's takes a video's path."""
 
     def __init__(self, architecture: Architecture) -> None:
@@ -69,6 +68,6 @@ class Transform:
 
 def load_encoder(model: str | Path, *, pool: str = "mean") -> tuple[nn.Module, Callable[[Input], Tensor]]:
     """The encoder of any MODEL, on the CPU and in evaluation mode, and the transform that makes its input."""
-    vit = open_weights(model).build().feature_encoder().requires_grad_()
+    vit = open_encoder(model).requires_grad_()
     check_pool(vit, pool)
-    return Encoder(vit, pool).eval(), Transform(vit.architecture)
+    return Encoder(vit, pool).eval(), EvaluationTransform(vit.architecture)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from maskwork.config.resolving.execution import usable_cores
 from maskwork.datasets.sources.catalog import TRAIN, VALIDATION
 from maskwork.datasets.sources.discover import read_catalog
 from maskwork.datasets.sources.packs.reader import PackedFiles, read_pack
@@ -33,11 +33,11 @@ def pack(
     if num_workers is not None and num_workers < 0:
         problems.add(f"--num_workers is {num_workers}. Give a count, or leave it out to use every core.")
     with problems.collect():
-        catalog = read_catalog(data_path, cache_dir=Path(cache_dir).expanduser() if cache_dir else None)
+        catalog = read_catalog(data_path, cache_dir=cache_dir)
     problems.raise_any()
 
     folder = Path(output).expanduser().absolute()
-    workers = _cores() if num_workers is None else max(num_workers, 1)
+    workers = usable_cores() if num_workers is None else max(num_workers, 1)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     try:
         with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as progress:
@@ -63,7 +63,3 @@ def pack(
         "bad_count": len(bad_rows),
         "bad_files": [catalog.path(row) for row in bad_rows],
     }
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -7,16 +7,15 @@ import os
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
-from maskwork.config.loading.layers import load_config
-from maskwork.config.resolving.layout import least_accumulation
-from maskwork.config.schema.tasks import Config
+from maskwork.config.resolving.execution import Execution
 from maskwork.core.backends.ipu import memory
 from maskwork.core.backends.ipu.placement import Stage, reserved_ipus, stages_of
 from maskwork.core.measure.costs import Cost
 from maskwork.errors import Problems
-from maskwork.jobs.costing import cost_job
+from maskwork.jobs.costing import costs_of
+from maskwork.jobs.inference import input_of
 from maskwork.jobs.job import Job, prepare_job
-from maskwork.jobs.specs import input_of
+from maskwork.jobs.settings import load_config
 
 log = logging.getLogger(__name__)
 
@@ -29,10 +28,11 @@ def plan(config: str | Path | None = None, **settings: Any) -> dict[str, Any]:
     With `--device auto` the plan is for IPUs. The data is looked at only if it is there, to count the steps.
     """
     job = _job(config, settings)
-    resolved, (method, costs) = job.config, cost_job(job.config, job.spec)
-    stages = stages_of(method, resolved)
-    devices = [_device(number, stages, costs, resolved) for number in range(resolved.ipus or 1)]
-    capacity = memory.capacity(resolved) if resolved.on_ipu else None
+    execution = job.execution
+    method, costs = costs_of(execution, job.method, job.spec, job.feed.plan.menu.shapes, job.maskers)
+    stages = stages_of(method, execution.placement)
+    devices = [_device(number, stages, costs, execution) for number in range(execution.placement.devices)]
+    capacity = memory.CAPACITY[execution.ipu.ipu_version] if execution.on_ipu else None
     fullest = max(devices, key=lambda device: device["memory_bytes"])
     if capacity and fullest["memory_bytes"] > _ROOMY * capacity:
         log.warning(
@@ -41,11 +41,11 @@ def plan(config: str | Path | None = None, **settings: Any) -> dict[str, Any]:
         )
     shown = ("task", "device", "precision", "pipeline", "batch_size", "gradient_accumulation_count", "replica", "lr")
     return {
-        **{name: getattr(resolved, name) for name in (*shown, "global_batch_size")},
-        "least_accumulation": least_accumulation(resolved),
-        "steps": job.feed.steps if resolved.data_path else None,
+        **{name: job.settings[name] for name in (*shown, "global_batch_size")},
+        "least_accumulation": execution.placement.least_accumulation,
+        "steps": job.feed.steps if job.settings["data_path"] else None,
         "parameters": sum(cost.trained for cost in costs.values()),
-        "ipus": reserved_ipus(resolved, resolved.replica) if resolved.on_ipu else 0,
+        "ipus": reserved_ipus(execution, execution.batch.replicas) if execution.on_ipu else 0,
         "stages": [{"device": stage.ipu, "segments": [s.name for s in stage.segments]} for stage in stages],
         "devices": devices,
         "ipu_memory_bytes": capacity,
@@ -63,12 +63,12 @@ def _job(source: str | Path | None, settings: Mapping[str, Any]) -> Job:
         if config.data_path:
             log.info("%s is not here, so the plan is made without it.", config.data_path)
         update.update(data_path=None, generated_data=True, memory_cache=False)
-    return prepare_job(config.model_copy(update=update), settings, problems, needs_hardware=False, cycle=not has_data)
+    return prepare_job(config.replace(**update), settings, problems, needs_hardware=False, cycle=not has_data)
 
 
-def _device(number: int, stages: Sequence[Stage], costs: Mapping[str, Cost], config: Config) -> dict[str, Any]:
+def _device(number: int, stages: Sequence[Stage], costs: Mapping[str, Cost], execution: Execution) -> dict[str, Any]:
     own = [costs[segment.name] for stage in stages if stage.ipu == number for segment in stage.segments]
-    parts = memory.estimate(number, stages, costs, config)
+    parts = memory.estimate(number, stages, costs, execution)
     return {
         "device": number,
         "parameters": sum(cost.trained for cost in own),
@@ -79,14 +79,12 @@ def _device(number: int, stages: Sequence[Stage], costs: Mapping[str, Cost], con
 
 
 def _graphs(job: Job) -> list[dict[str, Any]]:
-    config = job.config
-    assert config.replica and config.gradient_accumulation_count
-    pieces = config.replica * config.gradient_accumulation_count
+    pieces = job.execution.batch.micro_batches
     graphs = [
         {"use": "training", "shape": str(shape), "batch_size": shape.batch // pieces, "global_batch_size": shape.batch}
         for shape in job.feed.shapes
     ]
-    if config.task == "finetune" and not config.synthetic_data:
-        shape = str(input_of(job.spec.encoder)[0])
-        graphs.append({"use": "validation", "shape": shape, "batch_size": config.batch_size, "global_batch_size": None})
+    if job.spec.classes and not job.execution.synthetic:
+        shape, size = str(input_of(job.spec.encoder)[0]), job.execution.batch.size
+        graphs.append({"use": "validation", "shape": shape, "batch_size": size, "global_batch_size": None})
     return graphs

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import itertools
-from typing import Callable, Dict, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Dict, Mapping, NamedTuple, Sequence
 
 import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from maskwork.config.schema.tasks import FinetuneConfig, TrainConfig
 from maskwork.datasets.decode.base import BadFile
 from maskwork.datasets.draws import Draws
-from maskwork.datasets.planner import Step
 from maskwork.datasets.sources.base import Source
 from maskwork.datasets.transforms.augment import Augment
-from maskwork.datasets.transforms.crops import CROP_DRAWS, Clips, TrainingCrop
-from maskwork.datasets.transforms.regularise import drop_path_field, mix_fields, mixes
-from maskwork.geometry import Shape
+from maskwork.datasets.transforms.crops import CROP_DRAWS, TrainingCrop
+from maskwork.datasets.transforms.regularise import drop_path_field, mix_fields
+from maskwork.geometry import Shape, Step
 
 Batch = Dict[str, torch.Tensor]
 Masker = Callable[[Draws, Draws], Dict[str, np.ndarray]]
@@ -51,66 +49,90 @@ class TrainingBatches:
     used, or -1 if no replacement could be read either.
     """
 
-    def __init__(
-        self, config: TrainConfig, source: Source, maskers: Mapping[Shape, Masker], augment: Augment | None
-    ) -> None:
-        self._config, self._source, self._maskers, self._augment = config, source, maskers, augment
-        self._clips = config.num_clips if config.frames else 1
-        clips = Clips(config.frame_stride, config.fps, self._clips)
-        self._crop = TrainingCrop(config.crop_scale, config.crop_ratio, config.hflip, clips)
+    mixes = False  # whether each sample needs its neighbour
+
+    def __init__(self, source: Source, crop: TrainingCrop, seed: int) -> None:
+        self.source, self._crop, self._seed = source, crop, seed
 
     def __call__(self, tickets: Sequence[Ticket]) -> Batch:
         parts = [self._one_step(list(group)) for _, group in itertools.groupby(tickets, lambda t: t.number)]
         return parts[0] if len(parts) == 1 else {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
     def _one_step(self, tickets: list[Ticket]) -> Batch:
-        config, step = self._config, tickets[0].step
-        offsets = np.array([ticket.offset for ticket in tickets])
-        step_draws, draws = Draws(config.seed, "step", tickets[0].number), self._draws(step, offsets)
-        pixels, index, bad = self._load(step.shape, [ticket.sample for ticket in tickets], draws)
-        batch, fields = {"pixels": pixels}, {"index": index, "bad": bad}
-        if isinstance(config, FinetuneConfig):
-            assert config.depth is not None
-            fields["label"] = self._source.labels[index].astype(np.int64)
-            if config.drop_path:
-                fields["drop_path"] = drop_path_field(config.drop_path, config.depth, draws)
-            if mixes(config):
-                fields.update(mix_fields(config, step.shape, step_draws, offsets))
-            if partners := [ticket.partner for ticket in tickets if ticket.partner]:
-                offsets, samples = np.array(partners).T
-                batch["partner_pixels"], index, _ = self._load(step.shape, samples.tolist(), self._draws(step, offsets))
-                fields["partner_label"] = self._source.labels[index].astype(np.int64)
-        else:
-            fields.update(self._maskers[step.shape](step_draws, draws.child("mask")))
-        return {**batch, **{name: torch.from_numpy(values) for name, values in fields.items()}}
+        step = tickets[0].step
+        draws = self._draws(step, np.array([ticket.offset for ticket in tickets]))
+        pixels, index, bad = self.load(step.shape, [ticket.sample for ticket in tickets], draws)
+        fields = self.fields(tickets, index, Draws(self._seed, "step", tickets[0].number), draws)
+        return {
+            name: torch.as_tensor(field) for name, field in dict(pixels=pixels, index=index, bad=bad, **fields).items()
+        }
+
+    def fields(self, tickets: list[Ticket], index: np.ndarray, step_draws: Draws, draws: Draws) -> Mapping[str, Any]:
+        """What the method needs beside the pixels."""
+        raise NotImplementedError
+
+    def _augmented(self, samples: list[np.ndarray], draws: Draws) -> list[np.ndarray]:
+        return samples
 
     def _draws(self, step: Step, offsets: np.ndarray) -> Draws:
-        return Draws(self._config.seed, "sample", step.epoch, step.position + offsets)
+        return Draws(self._seed, "sample", step.epoch, step.position + offsets)
 
-    def _load(self, shape: Shape, samples: list[int], draws: Draws) -> tuple[torch.Tensor, np.ndarray, np.ndarray]:
-        crop_draws = draws.child("crop").uniform(CROP_DRAWS).tolist()
-        loaded, used, bad = [], np.array(samples) // self._clips, np.full(len(samples), -1)
+    def load(self, shape: Shape, samples: list[int], draws: Draws) -> tuple[torch.Tensor, np.ndarray, np.ndarray]:
+        crop_draws, clips = draws.child("crop").uniform(CROP_DRAWS).tolist(), self._crop.clips.per_video
+        loaded, used, bad = [], np.array(samples) // clips, np.full(len(samples), -1)
         for row, sample in enumerate(samples):
-            index, clip = divmod(sample, self._clips)
+            index, clip = divmod(sample, clips)
             try:
-                pixels = self._crop(self._source.open(index), shape, crop_draws[row], clip)
+                pixels = self._crop(self.source.open(index), shape, crop_draws[row], clip)
             except BadFile:
                 bad[row] = index
                 pixels, used[row] = self._replacement(shape, crop_draws[row], draws.rows(slice(row, row + 1)))
             loaded.append(pixels)
-        if self._augment:
-            loaded = self._augment(loaded, draws.child("augment"))
-        return stack_pixels(loaded), used, bad
+        return stack_pixels(self._augmented(loaded, draws)), used, bad
 
     def _replacement(self, shape: Shape, crop_draws: list[float], draws: Draws) -> tuple[np.ndarray, int]:
         for u in draws.child("replace").uniform(_REPLACEMENT_TRIES)[0]:
-            index = int(u * len(self._source))
+            index = int(u * len(self.source))
             try:
-                return self._crop(self._source.open(index), shape, crop_draws), index
+                return self._crop(self.source.open(index), shape, crop_draws), index
             except BadFile:
                 continue
         return blank_pixels(shape), -1
 
 
+class MaskedBatches(TrainingBatches):
+    def __init__(self, source: Source, crop: TrainingCrop, seed: int, maskers: Mapping[Shape, Masker]) -> None:
+        super().__init__(source, crop, seed)
+        self._maskers = {shape.axes: masker for shape, masker in maskers.items()}
+
+    def fields(self, tickets: list[Ticket], index: np.ndarray, step_draws: Draws, draws: Draws) -> Mapping[str, Any]:
+        return self._maskers[tickets[0].step.shape.axes](step_draws, draws.child("mask"))
+
+
+class LabelledBatches(TrainingBatches):
+    def __init__(
+        self, source: Source, crop: TrainingCrop, seed: int, augment: Augment, drop_path: float, depth: int
+    ) -> None:
+        super().__init__(source, crop, seed)
+        self._augment, self._drop_path, self._depth, self.mixes = augment, drop_path, depth, augment.settings.mixes
+
+    def fields(self, tickets: list[Ticket], index: np.ndarray, step_draws: Draws, draws: Draws) -> Mapping[str, Any]:
+        step, labels = tickets[0].step, self.source.labels
+        fields: dict[str, Any] = {"label": labels[index].astype(np.int64)}
+        if self._drop_path:
+            fields["drop_path"] = drop_path_field(self._drop_path, self._depth, draws)
+        if self.mixes:
+            offsets = np.array([ticket.offset for ticket in tickets])
+            fields.update(mix_fields(self._augment.settings, step.shape, step_draws, offsets))
+        if partners := [ticket.partner for ticket in tickets if ticket.partner]:
+            offsets, samples = np.array(partners).T
+            pixels, index, _ = self.load(step.shape, samples.tolist(), self._draws(step, offsets))
+            fields.update(partner_pixels=pixels, partner_label=labels[index].astype(np.int64))
+        return fields
+
+    def _augmented(self, samples: list[np.ndarray], draws: Draws) -> list[np.ndarray]:
+        return self._augment(samples, draws.child("augment"))
+
+
 def blank_pixels(shape: Shape) -> np.ndarray:
-    return np.zeros((*[shape.frames] * bool(shape.frames), shape.height, shape.width, 3), np.uint8)
+    return np.zeros((*shape.axes, 3), np.uint8)

@@ -109,7 +109,7 @@ class MaskedImageFolder(_MaskedImages):
     ) -> None:
         if target_transform and pretrain:
             raise UserError("target_transform needs items that have a label. Pass pretrain=False, or leave it out.")
-        source = index_folder(root, is_valid_file=is_valid_file, cache_dir=Path(cache_dir) if cache_dir else None)
+        source = index_folder(root, is_valid_file=is_valid_file, cache_dir=cache_dir)
         if not pretrain and not source.classes:
             raise UserError(f"pretrain=False needs labels, and {root} has no class folders.")
         super().__init__(source, input_size, patch_size, mask_ratio, use_half, pretrain, seed)

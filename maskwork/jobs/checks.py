@@ -6,17 +6,10 @@ import logging
 from typing import Any, Callable
 
 import numpy as np
-import torch
 from PIL import Image
 
-from maskwork.commands.evaluate import classify, score
-from maskwork.commands.features import extract
-from maskwork.commands.reconstruct import draw_reconstructions
-from maskwork.config.schema.tasks import InferenceSettings, PretrainConfig
 from maskwork.core.backends.base import Backend
 from maskwork.core.measure import probes
-from maskwork.core.methods.base import Method
-from maskwork.core.methods.mae import MAE
 from maskwork.core.run import run_folder
 from maskwork.core.run.run_folder import RunFolder
 from maskwork.core.weights.model_file import Weights
@@ -25,8 +18,11 @@ from maskwork.datasets.feeds import EvaluationFeed
 from maskwork.datasets.sources.base import Source, Subset
 from maskwork.files import atomic_path
 from maskwork.geometry import Shape
+from maskwork.jobs import models
+from maskwork.jobs.inference import Inference, extract, input_of
 from maskwork.jobs.job import Job
-from maskwork.jobs.specs import input_of, untrained_method
+from maskwork.jobs.reconstruction import draw_reconstructions, mean_predictor_loss
+from maskwork.jobs.scoring import classify, score
 
 log = logging.getLogger(__name__)
 
@@ -65,11 +61,10 @@ class Validation(_Check):
 
     @staticmethod
     def feed_of(job: Job) -> EvaluationFeed | None:
-        if job.config.task != "finetune" or job.config.synthetic_data or job.splits.validation is None:
+        if not job.spec.classes or job.execution.synthetic or job.splits.validation is None:
             return None
-        return EvaluationFeed(
-            job.splits.validation, *input_of(job.spec.encoder, job.config.num_clips), job.config.max_bad_share
-        )
+        shown = input_of(job.spec.encoder, job.settings["num_clips"])
+        return EvaluationFeed(job.splits.validation, *shown, job.settings["max_bad_share"])
 
     def during(self, step: int) -> dict[str, Any]:
         if self._feed is None:
@@ -101,27 +96,29 @@ class FeatureCheck(_Check):
     _untrained_knn: float | None = None
 
     def during(self, step: int) -> dict[str, Any]:
-        if self._job.config.synthetic_data:
+        if self._job.execution.synthetic:
             return {}
         weights = Weights(self._job.spec, self._backend.weights())
-        return self._backend.group.on_writer(lambda: self._measure(step, weights.build()))
+        return self._backend.group.on_writer(lambda: self._measure(step, weights))
 
     def at_end(self, step: int) -> dict[str, Any]:
-        config = self._job.config
-        figures = self.during(step) if 0 < config.eval_every <= step else {}
-        if isinstance(self._backend.method, MAE):
-            figures["mean_predictor_loss"] = self._mean_predictor_loss()
+        job = self._job
+        figures = self.during(step) if 0 < job.run.eval_every <= step else {}
+        if job.method.reconstructs:
+            figures["mean_predictor_loss"] = mean_predictor_loss(job.spec, job.feed.example(job.feed.shapes[0]))
         return figures
 
-    def _measure(self, step: int, method: Method) -> dict[str, Any]:
-        figures, held = self._judge(method)
+    def _measure(self, step: int, weights: Weights) -> dict[str, Any]:
+        job = self._job
+        figures, held = self._judge(weights)
         if "knn_top1" in figures:
             if self._untrained_knn is None:
-                self._untrained_knn = self._judge(untrained_method(self._job.config, self._job.spec))[0]["knn_top1"]
+                fresh = models.untrained(job.method, job.spec, job.execution.seed).state_dict()
+                self._untrained_knn = self._judge(Weights(job.spec, fresh))[0]["knn_top1"]
             figures["untrained_knn_top1"] = self._untrained_knn
-        if isinstance(method, MAE) and self._folder:
+        if job.method.reconstructs and self._folder:
             shown = Subset(held, np.linspace(0, len(held) - 1, min(len(held), _RECONSTRUCTIONS)).astype(int))
-            picture = draw_reconstructions(method.cpu(), shown, columns=2, quiet=True)
+            picture = draw_reconstructions(weights, shown, columns=2, quiet=True)
             figures["reconstruction"] = self._save_picture(f"step-{step:08}.jpg", picture)
         self._record(step, figures)
         if figures["collapsed"]:
@@ -130,16 +127,15 @@ class FeatureCheck(_Check):
             )
         return figures
 
-    def _judge(self, method: Method) -> tuple[dict[str, Any], Source]:
+    def _judge(self, weights: Weights) -> tuple[dict[str, Any], Source]:
         """The figures, and the samples that were held out for them."""
-        config = self._job.config
-        settings = InferenceSettings(max_bad_share=1.0, batch_size=min(config.batch_size or 1, 64))
-        settings = settings.model_copy(update={"device": self._backend.host_device, "num_workers": config.num_workers})
+        execution, encoder = self._job.execution, models.build(models.downstream(weights)).encoder
+        settings = Inference(self._backend.host_device, execution.workers, min(execution.batch.size, 64))
         memory, held = self._samples()
-        queries = extract(method.feature_encoder(), held, settings)
+        queries = extract(encoder, held, settings)
         figures: dict[str, Any] = probes.feature_health(queries.values)
         if memory is not None:
-            known = extract(method.feature_encoder(), memory, settings)
+            known = extract(encoder, memory, settings)
             figures["knn_top1"] = probes.accuracy(
                 probes.knn_predict(known.values, known.labels, queries.values), queries.labels
             )
@@ -147,11 +143,10 @@ class FeatureCheck(_Check):
 
     def _samples(self) -> tuple[Source | None, Source]:
         """Labelled samples to remember, if there are any, and others to judge on."""
-        config, (train, validation) = self._job.config, self._job.splits
-        assert isinstance(config, PretrainConfig)
+        train, validation = self._job.splits
 
         def some(source: Source, candidates: np.ndarray) -> Source:
-            return Subset(source, np.sort(candidates[: config.eval_samples]))
+            return Subset(source, np.sort(candidates[: self._job.settings["eval_samples"]]))
 
         def shuffled(source: Source) -> np.ndarray:
             return Draws("feature check").permutation(len(source))[0]
@@ -163,11 +158,3 @@ class FeatureCheck(_Check):
         if validation is not None and (validation.labels >= 0).all():
             return some(train, labelled), some(validation, shuffled(validation))
         return some(train, labelled[len(labelled) // 4 :]), some(train, labelled[: len(labelled) // 4])
-
-    def _mean_predictor_loss(self) -> float:
-        """The loss of always answering the mean target, on one micro-batch: what learning nothing would score."""
-        with torch.device("meta"):
-            plain = MAE(self._job.spec)
-        batch = self._job.feed.example(self._job.feed.shapes[0])
-        targets = plain.targets({name: batch[name] for name in ("pixels", "ids_shuffle")})
-        return float((targets - targets.mean((0, 1))).square().mean())

@@ -2,51 +2,48 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import math
+from typing import Mapping, Sequence
 
 import numpy as np
 import torch
 
+from maskwork.config.resolving.execution import Execution
 from maskwork.config.resolving.pipeline import balanced_pipeline
-from maskwork.config.schema.tasks import Config, PretrainConfig
 from maskwork.core.backends.ipu.placement import device_copy
 from maskwork.core.measure.costs import Cost, segment_costs
 from maskwork.core.methods.base import Method
 from maskwork.core.models.spec import ModelSpec
+from maskwork.datasets.batches import Masker
 from maskwork.datasets.draws import Draws
-from maskwork.datasets.feeds import make_masker
-from maskwork.datasets.planner import shape_tables
-from maskwork.jobs.specs import untrained_method
+from maskwork.geometry import Shape
+from maskwork.jobs.methods import Entry
+from maskwork.jobs.models import untrained
 
 
-class Costing(NamedTuple):
-    method: Method  # on the meta device
-    costs: dict[str, Cost]
-
-
-def cost_job(config: Config, spec: ModelSpec) -> Costing:
-    """For a micro-batch of the shape that has the most pixels. `config` is resolved."""
-    assert config.replica and config.gradient_accumulation_count
-    shapes = (shape for table in shape_tables(config) for shape in table)
-    shape = max(shapes, key=lambda s: s.batch * s.height * s.width * max(1, s.frames))
-    size = shape.batch // (config.replica * config.gradient_accumulation_count)
-    fields = {"label": np.zeros(1, np.int64)}
-    if isinstance(config, PretrainConfig):
-        fields = make_masker(config, shape)(Draws("step"), Draws("sample", np.arange(1)))
+def costs_of(
+    execution: Execution, entry: Entry, spec: ModelSpec, shapes: Sequence[Shape], maskers: Mapping[Shape, Masker]
+) -> tuple[Method, dict[str, Cost]]:
+    """The method on the meta device, and its costs for a micro-batch of the shape that has the most pixels."""
+    shape = max(shapes, key=lambda shape: shape.batch * math.prod(shape.axes))
+    size = shape.batch // execution.batch.micro_batches
+    fields = maskers[shape](Draws("step"), Draws("sample", [0])) if maskers else {"label": np.zeros(1, np.int64)}
     with torch.device("meta"):
-        method = untrained_method(config, spec)
-        pixels = torch.empty(
-            size, 3, *[shape.frames] * bool(shape.frames), shape.height, shape.width, dtype=torch.uint8
-        )
+        method, pixels = untrained(entry, spec), torch.empty(size, 3, *shape.axes, dtype=torch.uint8)
     batch = {name: torch.from_numpy(one).to("meta").expand(size, *one.shape[1:]) for name, one in fields.items()}
-    method = device_copy(method.to("meta"), config)
-    return Costing(method, segment_costs(method, {"pixels": pixels, **batch}))
+    method = device_copy(method.to("meta"), execution)
+    return method, segment_costs(method, {"pixels": pixels, **batch})
 
 
-def balance(config: Config, spec: ModelSpec) -> Config:
+def balanced(
+    execution: Execution, entry: Entry, spec: ModelSpec, shapes: Sequence[Shape], maskers: Mapping[Shape, Masker]
+) -> Execution:
     """Move blocks between the devices of an even pipeline until their arithmetic is as equal as it gets."""
-    assert isinstance(config.pipeline, list) and config.ipus
-    loads = [0] * sum(config.pipeline)
-    for cost in cost_job(config, spec).costs.values():
+    even = execution.placement
+    if not even.pipeline:
+        return execution
+    loads = [0] * sum(even.pipeline)
+    for cost in costs_of(execution, entry, spec, shapes, maskers)[1].values():
         loads[cost.block] += cost.flops
-    return config.model_copy(update={"pipeline": balanced_pipeline(config.pipeline, config.ipus, loads)})
+    pipeline = balanced_pipeline(even.pipeline, even.devices, loads)
+    return execution._replace(placement=even._replace(pipeline=tuple(pipeline)))

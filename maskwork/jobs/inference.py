@@ -11,19 +11,20 @@ from rich.console import Console
 from rich.progress import track
 from torch import Tensor
 
-from maskwork.config.loading.layers import merge
-from maskwork.config.resolving.layout import default_workers
 from maskwork.config.schema.tasks import InferenceSettings
 from maskwork.core.backends import describe_machine, host_device
 from maskwork.core.backends.base import Group
 from maskwork.core.backends.loading import load_batches
 from maskwork.core.methods.base import Tensors
 from maskwork.core.models.spec import Architecture
+from maskwork.core.models.vit import VisionTransformer
 from maskwork.core.run.failures import explaining_failures
 from maskwork.datasets.feeds import EvaluationFeed
 from maskwork.datasets.sources.base import Source
-from maskwork.errors import Problems
-from maskwork.jobs.specs import input_of
+from maskwork.datasets.transforms.crops import Clips
+from maskwork.errors import Problems, UserError
+from maskwork.geometry import Shape
+from maskwork.jobs.settings import load_settings
 
 
 class Outputs(NamedTuple):
@@ -35,15 +36,31 @@ class Outputs(NamedTuple):
     bad_files: list[str]
 
 
-def inference_settings(given: Mapping[str, Any]) -> InferenceSettings:
+class Inference(NamedTuple):
+    device: str
+    workers: int
+    batch_size: int
+    num_clips: int = 1
+    max_bad_share: float = 1.0
+    cache_dir: str | None = None
+
+
+def resolve_inference(given: Mapping[str, Any]) -> Inference:
     problems = Problems()
-    settings = merge(InferenceSettings, [given], problems)
+    settings = load_settings(InferenceSettings, given, problems)
     problems.raise_any()
-    device = host_device(settings.device)
-    workers = (
-        default_workers(describe_machine(device, Group())) if settings.num_workers is None else settings.num_workers
-    )
-    return settings.model_copy(update={"device": device, "num_workers": workers})
+    machine = describe_machine(host_device(settings.device), Group())
+    rest = settings.model_dump(exclude={"device", "num_workers"})
+    return Inference(machine.device, machine.workers(settings.num_workers), **rest)
+
+
+def clips_of(encoder: Architecture, num_clips: int = 1) -> Clips:
+    return Clips(encoder.frame_stride, encoder.fps, num_clips if encoder.video else 1)
+
+
+def input_of(encoder: Architecture, num_clips: int = 1) -> tuple[Shape, Clips]:
+    """What the encoder is shown in evaluation."""
+    return Shape(*encoder.input_size, encoder.frames, 1), clips_of(encoder, num_clips)
 
 
 def per_sample(feed: EvaluationFeed, batches: Sequence[Tensors]) -> Outputs:
@@ -63,16 +80,16 @@ def run_on_host(
     model: Callable[[Tensor], Tensor],
     encoder: Architecture,
     source: Source,
-    settings: InferenceSettings,
+    settings: Inference,
     title: str | None = None,
 ) -> Outputs:
     """`model` takes uint8 pixels on `settings.device`. With a `title`, progress and bad files are shown."""
     feed = EvaluationFeed(source, *input_of(encoder, settings.num_clips), settings.max_bad_share, quiet=not title)
-    tickets = feed.tickets(settings.batch_size)
-    loaded = load_batches(tickets, feed.collate, min(settings.num_workers or 0, len(tickets) - 1))
+    numbers = feed.batches(settings.batch_size)
+    loaded = load_batches(numbers, feed.collate, min(settings.workers, len(numbers) - 1))
     batches: Iterable[Tensors] = loaded
     if title and sys.stderr.isatty():
-        batches = track(batches, title, len(tickets), console=Console(stderr=True), transient=True)
+        batches = track(batches, title, len(numbers), console=Console(stderr=True), transient=True)
     results = []
     with torch.no_grad(), explaining_failures(), contextlib.closing(loaded):
         for batch in batches:
@@ -80,3 +97,21 @@ def run_on_host(
             # Copies, or each batch would keep a worker's shared memory open and each class token all the tokens.
             results.append({name: tensor.clone() for name, tensor in {"output": output, **batch}.items()})
     return per_sample(feed, results)
+
+
+def check_pool(encoder: VisionTransformer, pool: str) -> None:
+    if pool not in ("mean", "cls"):
+        raise UserError(f"pool cannot be {pool!r}: it is mean or cls.")
+    if pool == "cls" and not encoder.prefix:
+        raise UserError("This encoder has no class token. Use the pool mean.")
+
+
+def extract(
+    encoder: VisionTransformer, source: Source, settings: Inference, pool: str = "mean", title: str | None = None
+) -> Outputs:
+    """Features from every patch of the evaluation crop, in float32, so they are the same each time."""
+    check_pool(encoder, pool)
+    encoder.to(settings.device)
+    return run_on_host(
+        lambda pixels: encoder.pool(encoder(pixels), pool), encoder.architecture, source, settings, title
+    )

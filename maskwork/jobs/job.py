@@ -2,48 +2,63 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import json
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Mapping, NamedTuple, Sequence
 
-import numpy as np
-
-from maskwork.config.loading.layers import load_config
-from maskwork.config.resolving import layout
-from maskwork.config.resolving.sizes import check_geometry, resolve_sizes
+from maskwork.config.resolving.batch import check_shapes
+from maskwork.config.resolving.execution import Execution, Machine, resolve_execution
+from maskwork.config.resolving.sizes import Sizes, check_geometry, resolve_sizes
 from maskwork.config.resolving.unused import mention_unused
-from maskwork.config.schema.tasks import Config, FinetuneConfig, PretrainConfig
-from maskwork.core.backends import choose_device, describe_machine, host_device, join_group
-from maskwork.core.backends.base import Group
+from maskwork.config.schema.execution import RunSettings
+from maskwork.config.schema.tasks import STARTING_WEIGHTS, AugmentSettings, Config, FinetuneConfig, SamplerSettings
+from maskwork.config.schema.training import ScheduleSettings
+from maskwork.core.backends import choose_device, describe_machine, host_device, join_group, open_backend
+from maskwork.core.backends.base import Backend, Group
 from maskwork.core.backends.pytorch.capabilities import check_capabilities
-from maskwork.core.interchange import open_weights
 from maskwork.core.methods.base import Method
 from maskwork.core.models.spec import ModelSpec
+from maskwork.core.optim.schedule import Schedule, resolve_schedule
 from maskwork.core.weights.model_file import Weights
 from maskwork.core.weights.transfer import start_from
-from maskwork.datasets.feeds import TrainingFeed, make_masker
-from maskwork.datasets.planner import StepPlan, shape_tables
-from maskwork.datasets.sources.base import Splits, Subset
+from maskwork.datasets.batches import LabelledBatches, MaskedBatches, Masker, TrainingBatches
+from maskwork.datasets.feeds import TrainingFeed
+from maskwork.datasets.planner import StepPlan
+from maskwork.datasets.samplers.shapes import ShapeMenu
+from maskwork.datasets.sources.base import Source, Splits
+from maskwork.datasets.transforms.augment import Augment
+from maskwork.datasets.transforms.crops import TrainingCrop
 from maskwork.errors import Problems
-from maskwork.jobs.costing import balance
+from maskwork.geometry import Shape
+from maskwork.jobs import models
+from maskwork.jobs.costing import balanced
 from maskwork.jobs.data import open_data
-from maskwork.jobs.specs import settings_of, spec_of, untrained_method
+from maskwork.jobs.inference import clips_of
+from maskwork.jobs.methods import METHODS, Entry
+from maskwork.jobs.settings import load_config, of_other_methods
 
 
-@dataclass
-class Job:
-    config: Config  # resolved: no `auto` and no missing size is left
+class Job(NamedTuple):
+    settings: dict[str, Any]  # all of them, resolved, as a run stores them
+    method: Entry
     spec: ModelSpec
     start: Weights | None
+    execution: Execution
+    schedule: Schedule
+    run: RunSettings
     splits: Splits
     feed: TrainingFeed
+    maskers: Mapping[Shape, Masker]
     group: Group
 
     def build_method(self) -> Method:
-        method = untrained_method(self.config, self.spec)
+        method = models.untrained(self.method, self.spec, self.execution.seed)
         if self.start:
-            start_from(method, self.start)
+            start_from(method, self.start, models.downstream(self.start))
         return method
+
+    def open_backend(self) -> Backend:
+        return open_backend(self.build_method(), self.execution, self.group, self.schedule)
 
 
 def prepare_job(
@@ -60,51 +75,30 @@ def prepare_job(
     Without `needs_hardware` the device is taken on trust. With `cycle`, a small data set is repeated, not refused.
     `start` stands in for the starting weights that `config` names.
     """
-    group, device = Group(), host_device() if config.device == "auto" else config.device
+    method = config.part(METHODS[config.method])
+    machine, group = _find_machine(config, needs_hardware, problems)
+    start = _open_start(config, start, problems)
+    sizes, sound = _sizes(config, method, start, typed, problems)
+    execution = resolve_execution(config, sizes.depths, machine, problems)
     if needs_hardware:
-        with problems.collect():
-            device = choose_device(config)
-            group = join_group(device)
-    machine = describe_machine(device, group)
-
-    origin = config.finetune if isinstance(config, FinetuneConfig) else config.init_from
+        check_capabilities(execution, problems)
+    menu, maskers = _shapes(config, method, sizes, execution, sound, problems)
     with problems.collect():
-        start = (start or open_weights(origin)) if origin else None
-    config = resolve_sizes(config, settings_of(start.spec, config) if start else {}, typed, problems)
-    known = len(problems.messages)
-    check_geometry(config, problems)
-    sound_geometry = len(problems.messages) == known
-    chose_pipeline = isinstance(config.pipeline, list)
-    config = _lay_out(config, machine, problems)
-    if needs_hardware and not config.on_ipu:
-        check_capabilities(config, problems)
-
-    largest = None
-    with problems.collect():
-        largest = _check_shapes(config) if sound_geometry and config.global_batch_size else config.global_batch_size
-    if largest and "generated_length" not in typed:
-        enough = max(config.generated_length, largest * config.device_iterations)
-        config = config.model_copy(update={"generated_length": enough})
-    splits = None
-    with problems.collect():
-        config, splits = open_data(config)
-        if cycle and largest and len(splits.train) < largest * config.device_iterations:
-            repeated = np.arange(largest * config.device_iterations) % len(splits.train)
-            splits = splits._replace(train=Subset(splits.train, repeated))
-        if largest and problems.messages:  # with no other problem, the feed below makes this check
-            StepPlan(config.model_copy(update={"sampler": "fixed"}), len(splits.train) * config.num_clips)
-    has_class_token = start.spec.encoder.class_token if start else not (config.frames and config.rotary)
-    if isinstance(config, FinetuneConfig) and not (config.global_pool or has_class_token):
-        problems.add("This encoder has no class token to classify. Use --global_pool.")
+        splits, plan, decided = _plan(config, menu, execution, typed, cycle)
     problems.raise_any()
 
-    assert splits is not None
-    spec = spec_of(config, splits.train.classes, start.spec if start else None)
-    if config.pipeline and not chose_pipeline:
-        config = balance(config, spec)
-    feed = TrainingFeed(config, splits.train, spec.encoder.mean, spec.encoder.std)
-    mention_unused(config, typed)
-    return Job(config, spec, start, splits, feed, group)
+    spec = models.spec_of(method, sizes, splits.train.classes if config.task == "finetune" else (), start)
+    if not isinstance(config.pipeline, list):
+        execution = balanced(execution, method, spec, menu.shapes, maskers)
+    schedule = resolve_schedule(config, execution.batch.total, **method.optimisation())
+    batches = _batches(config, spec, splits.train, maskers, decided["hflip"])
+    feed = TrainingFeed(plan, batches, execution.batch.micro_batches, config.max_bad_share)
+    mention_unused(config, execution, sizes.frames, typed, of_other_methods(method))
+
+    resolved = {**sizes.as_settings(), **execution.as_settings(), **decided, "lr": schedule.peak_lr}
+    settings = json.loads(json.dumps({**config.model_dump(), **resolved}))
+    run = config.part(RunSettings)
+    return Job(settings, method, spec, start, execution, schedule, run, splits, feed, maskers, group)
 
 
 def load_job(task: str | None, source: str | Path | None, settings: Mapping[str, Any], **options: Any) -> Job:
@@ -113,24 +107,72 @@ def load_job(task: str | None, source: str | Path | None, settings: Mapping[str,
     return prepare_job(load_config(task, source, settings, problems), settings, problems, **options)
 
 
-def _lay_out(config: Config, machine: layout.Machine, problems: Problems) -> Config:
-    asked = config.replica
-    depths = [config.depth or 1, *([config.decoder_depth or 1] if isinstance(config, PretrainConfig) else [])]
-    with problems.collect():
-        config = layout.resolve_device_settings(config, machine)
-    placed = config.model_copy(update={"pipeline": None, "replica": 1})  # if placing fails, the batch is still checked
-    with problems.collect():
-        placed = layout.resolve_placement(config, depths, machine)
-    with problems.collect():
-        return layout.resolve_batch(placed, asked)
-    return placed.model_copy(update={"gradient_accumulation_count": 1, "replica": 1})
+def _find_machine(config: Config, needs_hardware: bool, problems: Problems) -> tuple[Machine, Group]:
+    group, device = Group(), host_device() if config.device == "auto" else config.device
+    if needs_hardware:
+        with problems.collect():
+            device = choose_device(config)
+            group = join_group(device)
+    return describe_machine(device, group), group
 
 
-def _check_shapes(config: Config) -> int:
-    """Returns the largest global batch."""
-    shapes = {shape for table in shape_tables(config) for shape in table}
-    if isinstance(config, PretrainConfig):
-        for shape in sorted(shapes):
-            make_masker(config, shape)
-    layout.check_shapes(config, [shape.batch for shape in shapes])
-    return max(shape.batch for shape in shapes)
+def _open_start(config: Config, start: Weights | None, problems: Problems) -> Weights | None:
+    if origin := getattr(config, STARTING_WEIGHTS[config.task]):
+        with problems.collect():
+            return start or models.open_model(origin)
+    return None
+
+
+def _sizes(
+    config: Config, method: Entry, start: Weights | None, typed: Mapping[str, Any], problems: Problems
+) -> tuple[Sizes, bool]:
+    """The sizes, and whether masks can be made for them."""
+    stored = models.settings_of(start.spec, method) if start else {}
+    sizes = resolve_sizes(config, stored, method.usual_decoder, typed, problems)
+    sound = check_geometry(sizes, config, problems)
+    if isinstance(config, FinetuneConfig):
+        has_class_token = start.spec.encoder.class_token if start else not (sizes.frames and sizes.rotary)
+        if not (config.global_pool or has_class_token):
+            problems.add("This encoder has no class token to classify. Use --global_pool.")
+    elif bool(sizes.frames) != method.video:
+        video = " or ".join(name for name, entry in METHODS.items() if entry.video)
+        wanted = "needs frames, as in --frames 16" if method.video else f"takes images; for video use {video}"
+        problems.add(f"method {config.method} {wanted}.")
+        sound = False
+    return sizes, sound
+
+
+def _shapes(
+    config: Config, method: Entry, sizes: Sizes, execution: Execution, sound: bool, problems: Problems
+) -> tuple[ShapeMenu, dict[Shape, Masker]]:
+    """Where the geometry or the shapes are wrong, one plain shape stands in, so that the data can still be checked."""
+    sampler, batch = config.part(SamplerSettings), execution.batch
+    if sound:
+        with problems.collect():
+            menu = ShapeMenu(sampler, sizes, batch.total)
+            masked: Sequence[Shape] = menu.shapes if config.task == "pretrain" else ()
+            maskers = {shape: method.masker(sizes.grid(shape), execution) for shape in masked}
+            check_shapes(batch, sampler, [shape.batch for shape in menu.shapes])
+            return menu, maskers
+    return ShapeMenu(sampler.replace(sampler="fixed"), sizes, batch.total), {}
+
+
+def _plan(
+    config: Config, menu: ShapeMenu, execution: Execution, typed: Mapping[str, Any], cycle: bool
+) -> tuple[Splits, StepPlan, dict[str, Any]]:
+    video, one_call = bool(menu.shapes[0].frames), menu.largest_batch * config.device_iterations
+    length = config.generated_length if "generated_length" in typed else max(config.generated_length, one_call)
+    splits, decided = open_data(config, video, length, least=one_call if cycle else 0)
+    samples = len(splits.train) * (config.num_clips if video else 1)
+    return splits, StepPlan(menu, config.part(ScheduleSettings), samples, execution.batch.steps_per_call), decided
+
+
+def _batches(
+    config: Config, spec: ModelSpec, source: Source, maskers: Mapping[Shape, Masker], hflip: float
+) -> TrainingBatches:
+    encoder = spec.encoder
+    crop = TrainingCrop(config.crop_scale, config.crop_ratio, hflip, clips_of(encoder, config.num_clips))
+    if not isinstance(config, FinetuneConfig):
+        return MaskedBatches(source, crop, config.seed, maskers)
+    augment = Augment(config.part(AugmentSettings), encoder.mean, encoder.std)
+    return LabelledBatches(source, crop, config.seed, augment, config.drop_path, encoder.depth)

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, Mapping
 
 from maskwork.config.resolving.resuming import check_resumable
-from maskwork.config.schema.tasks import Config
+from maskwork.config.schema.execution import RunSettings
+from maskwork.config.schema.tasks import STARTING_WEIGHTS, Config
 from maskwork.core.run import run_folder
 from maskwork.core.run.checkpoints import Checkpoint, list_checkpoints, newest_checkpoint, read_checkpoint, step_of
 from maskwork.errors import Problems, UserError
@@ -25,14 +26,14 @@ def stored_config(settings: Mapping[str, Any]) -> Path | None:
     return run / run_folder.CONFIG if run else None
 
 
-def output_of(config: Config) -> Path | None:
+def output_of(config: RunSettings) -> Path | None:
     if config.output:
         return Path(config.output).expanduser()
     named = Path(config.resume).expanduser() if isinstance(config.resume, str) else None
     return run_folder.run_of(named) if named and named.is_dir() else None
 
 
-def check_output(config: Config) -> None:
+def check_output(config: RunSettings) -> None:
     output = output_of(config)
     if output is None:
         if config.resume is True:
@@ -78,21 +79,21 @@ def find_checkpoint(config: Config) -> Checkpoint | None:
 
 
 def _not_ours(config: Config, path: Path) -> UserError:
-    flag = "--finetune" if config.task == "finetune" else "--init_from"
+    flag = f"--{STARTING_WEIGHTS[config.task]}"
     return UserError(
         f"{path} is no maskwork checkpoint to resume from. To start a run from weights, use {flag} instead."
     )
 
 
-def checkpoints_in_output(config: Config) -> list[Path]:
+def checkpoints_in_output(config: RunSettings) -> list[Path]:
     output = output_of(config)
     return list_checkpoints(output) if output else []
 
 
 def check_continues(job: Job, checkpoint: Checkpoint) -> None:
     problems, progress = Problems(), checkpoint.progress
-    check_resumable(job.config, progress.settings, problems)
-    if progress.fingerprint != job.feed.fingerprint:
+    check_resumable(job.settings, progress.settings, problems)
+    if progress.fingerprint != job.splits.train.fingerprint:
         problems.add(
             f"The training data has changed: it had {progress.samples} samples and now has {len(job.splits.train)}, "
             "with other names or labels. Put it back as it was, or start a new run from this one's weights."

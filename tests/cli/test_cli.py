@@ -10,6 +10,7 @@ import sys
 import pytest
 
 from maskwork.cli.parser import COMMANDS
+from maskwork.jobs.settings import schemas
 from tests import runs
 
 
@@ -20,8 +21,30 @@ def test_help(command, cli, capsys):
     assert f"usage: maskwork {command}" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("task", schemas())
+def test_help_shows_the_everyday_settings_and_the_rest_on_request(task, cli, capsys):
+    def shown(flag):
+        with pytest.raises(SystemExit, match="0"):
+            cli(task, flag)
+        return re.findall(r"^  --(\w+)", capsys.readouterr().out, re.MULTILINE)
+
+    everyday, everything = shown("--help"), shown("--help_all")
+    assert {"data_path", "epochs", "help_all"} <= set(everyday) and len(everyday) < 25
+    assert everything[: len(everyday)] == everyday and everything[-1] == "popart_options"
+    assert set(everything) >= schemas()[task].model_fields.keys() - {"task"}
+
+
+def test_flags_outside_the_help_are_taken_or_reported(cli, capsys):
+    assert json.loads(cli("--json", "plan", "--task=finetune", "--dist_eval")[1])["task"] == "finetune"
+    assert "Did you mean batch_size?" in cli("plan", "--batch-size", 4, 5, "--json")[2]
+    for words in (["doctor", "--epochs", 1], ["plan", "stray"]):
+        with pytest.raises(SystemExit, match="2"):
+            cli(*words)
+        assert "unrecognized arguments" in capsys.readouterr().err
+
+
 def test_help_imports_nothing_heavy():
-    script = "import sys, maskwork.cli as c; c.build_parser('plan').format_help();"
+    script = "import sys, maskwork.cli as c; c.parser.build_parser(['plan'])[1].format_help();"
     script += "print({'torch', 'numpy'} & set(sys.modules))"
     assert runs.start(["-c", script]).communicate()[0] == "set()\n"
 

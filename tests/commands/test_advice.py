@@ -10,15 +10,16 @@ from tests import runs
 
 
 def advice(largest="decoding", data=100, step=300, **changes):
-    config = runs.job("mae").config.model_copy(update={"data_path": "photos", "input_size": (224, 224), **changes})
-    found = advise(config, 16, {"samples_per_s": data, "time_shares": {largest: 0.9}}, {"samples_per_s": step})
+    job = runs.job("mae", input_size=224)
+    job = job._replace(settings={"data_path": "photos"}, execution=job.execution._replace(**changes))
+    found = advise(job, 16, {"samples_per_s": data, "time_shares": {largest: 0.9}}, {"samples_per_s": step})
     return f"{found['limit']}: {found['advice']}"
 
 
 def test_the_slower_side_is_the_limit():
     assert advice(data=301).startswith("device: Try --compile")
-    assert advice(data=299, device="cuda", num_workers=2) == "host: Raise --num_workers to 3."
-    assert advice(data=1, device="cuda", num_workers=2) == "host: Raise --num_workers to 15."
+    assert advice(data=299, device="cuda", workers=2) == "host: Raise --num_workers to 3."
+    assert advice(data=1, device="cuda", workers=2) == "host: Raise --num_workers to 15."
 
 
 @pytest.mark.parametrize(("largest", "cure"), [("decoding", "--short_side 256"), ("augmentation", "--aa")])

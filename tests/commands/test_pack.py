@@ -137,7 +137,7 @@ def test_nothing_else_is_overwritten(data, out):
 
 def test_two_writers_cannot_share_a_pack(data, out):
     (out / UNFINISHED_NAME).mkdir(parents=True)
-    with filelock.FileLock(out / UNFINISHED_NAME / "lock"), pytest.raises(UserError, match="Another process"):
+    with filelock.FileLock(out / UNFINISHED_NAME / "lock"), pytest.raises(UserError, match="Another job"):
         pack(str(data), str(out))
 
 

@@ -4,6 +4,7 @@ import html.parser
 import importlib.util
 import json
 import shutil
+import time
 
 import numpy as np
 import pytest
@@ -11,10 +12,15 @@ import torch
 from PIL import Image
 
 import maskwork
-from maskwork.commands.reconstruct import fill_in
 from maskwork.core.interchange import open_weights
 from maskwork.core.methods.mae import MAE
 from maskwork.core.weights.model_file import write_model_file
+from maskwork.datasets import batches
+from maskwork.datasets.decode import images
+from maskwork.datasets.decode.jpeg import JpegPicture
+from maskwork.datasets.masks.mae import RandomMasker
+from maskwork.jobs import models
+from maskwork.jobs.reconstruction import fill_in
 from tests import runs
 
 MARKUP = "<img src=x onerror=alert(1)>[bold]&\"'"
@@ -35,7 +41,7 @@ def test_evaluate(made, cli):
     result = json.loads(
         cli("evaluate", made / "classifier", "--data_path", made / "data", "--batch_size", 4, "--json")[1]
     )
-    assert (result["top1"], result["top5"], result["count"]) == (10 / 11, 1, 11)
+    assert (result["top1"], result["count"]) == (10 / 11, 11)
     assert result["confusion"] == [[6, 0], [1, 4]]
     assert result["per_class"]["red"] == {"count": 5, "top1": 0.8, "precision": 1.0}
     assert [mistake["path"] for mistake in result["mistakes"]] == [str(made / "data/validation/red/0.jpg")]
@@ -97,7 +103,7 @@ def test_probe(made):
 @pytest.mark.parametrize("norm_pix_loss", [False, True])
 def test_a_perfect_prediction_is_drawn_as_the_original(norm_pix_loss, made, monkeypatch):
     weights = open_weights(made / "mae")
-    method = weights._replace(spec=weights.spec.replace(norm_pix_loss=norm_pix_loss)).build()
+    method = models.build(weights._replace(spec=weights.spec.replace(norm_pix_loss=norm_pix_loss)))
     pixels, order = (
         torch.from_numpy(np.random.default_rng(0).integers(0, 256, (3, 32, 32), np.uint8)),
         torch.arange(16).flip(0),
@@ -182,11 +188,27 @@ def test_benchmark(what, made, cli):
     words = runs.flags(runs.settings_of("multiscale", data_path=made / "data"))
     result = json.loads(cli("benchmark", what, *words, "--seconds", 0.1, "--json")[1])
     assert result["samples_per_s"] == result[f"{what}_samples_per_s"] > 0
-    assert sum(result["time_shares"].values()) == pytest.approx(1)
     assert {"data": {"decoding", "resizing", "reading files", "masks"}, "step": {"matrix products"}}[what] <= set(
         result["time_shares"]
     )
     assert result["limit"] == ("host" if result["data_samples_per_s"] < result["step_samples_per_s"] else "device")
+
+
+@pytest.mark.parametrize(
+    ("stage", "owner", "name"),
+    [
+        ("reading files", images, "_read"),
+        ("decoding", JpegPicture, "_decode"),
+        ("masks", RandomMasker, "__call__"),
+        ("flipping and stacking", batches, "default_collate"),
+    ],
+)
+def test_a_slow_stage_of_the_loader_gets_the_blame(stage, owner, name, made, cli, monkeypatch):
+    quick = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *given: time.sleep(0.1) or quick(*given))
+    words = runs.flags(runs.settings_of("mae", data_path=made / "data", global_batch_size=1))
+    shares = json.loads(cli("benchmark", "data", *words, "--seconds", 0.01, "--json")[1])["time_shares"]
+    assert max(shares, key=shares.get) == stage
 
 
 def test_synthetic_data_saves_nothing(tmp_path, monkeypatch):

@@ -1,4 +1,5 @@
 import logging
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -6,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from maskwork import UserError
-from maskwork.config.loading.layers import RECIPES, dump_config, load_config, recipe_names
-from maskwork.config.schema.tasks import TASKS
+from maskwork.config.loading.layers import RECIPES, dump_config, recipe_names
 from maskwork.errors import Problems
 from maskwork.jobs.job import load_job
+from maskwork.jobs.settings import load_config, schemas
 
 quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 TEXT = "# caf\u00e9\nextends: mae_tiny\nblr: 5e-4\nseed: 010\nwandb_run_name: no\ninput_size:\n  - 32\n  - 48\n"
@@ -23,18 +24,17 @@ def load(source=None, task=None, **overrides):
 
 
 def resolve(source, **overrides):
-    return load_job(
-        None, source, {"generated_data": True, "generated_length": 10_000, **overrides}, needs_hardware=False
-    ).config
+    given = {"generated_data": True, "generated_length": 10_000, **overrides}
+    return SimpleNamespace(**load_job(None, source, given, needs_hardware=False).settings)
 
 
 @pytest.mark.parametrize("name", recipe_names())
 def test_every_recipe_resolves_and_survives_being_stored(name, tmp_path):
     assert (RECIPES / f"{name}.yaml").read_text().startswith("# ")
     config = resolve(name)
-    (tmp_path / "config.yaml").write_text(dump_config(config))
+    (tmp_path / "config.yaml").write_text(dump_config(vars(config)))
     assert "auto" not in (config.device, config.precision, config.masking, config.pipeline)
-    assert resolve(tmp_path / "config.yaml").model_dump() == config.model_dump()
+    assert resolve(tmp_path / "config.yaml") == config
 
 
 @pytest.mark.parametrize(
@@ -54,6 +54,12 @@ def test_a_file_reads_the_same_however_it_was_saved(saved, tmp_path):
     config = load(tmp_path / "my config.yml")
     assert (config.blr, config.seed, config.wandb_run_name, config.input_size) == (5e-4, 10, "no", (32, 48))
     assert config.model == "vit_mini_patch8"
+
+
+def test_a_tab_in_quotes_is_part_of_the_value_and_long_blanks_are_no_burden(tmp_path):
+    (tmp_path / "c.yml").write_text(f'wandb_run_name:\t"a\tb"\t# c\nlog: a{" " * 300_000}b\n')
+    config = load(tmp_path / "c.yml")
+    assert (config.wandb_run_name, len(config.log)) == ("a\tb", 300_002)
 
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
@@ -88,7 +94,7 @@ def test_the_upper_layer_wins(tmp_path):
     assert load("mae_base", epochs=20).warmup_epochs == 1
     assert load("finetune_base", aa="none").aa is None
     assert load(half=True).precision == "float16" and load("finetune_tiny", cls_token=True).global_pool is False
-    (tmp_path / "c.yaml").write_text(dump_config(resolve("mae_base", batch_size=16)))
+    (tmp_path / "c.yaml").write_text(dump_config(vars(resolve("mae_base", batch_size=16))))
     again = resolve(tmp_path / "c.yaml", batch_size=32, model="vit_small_patch16")
     assert (again.global_batch_size, again.gradient_accumulation_count, again.embed_dim) == (4096, 128, 384)
     assert resolve(tmp_path / "c.yaml", global_batch_size=256).lr == pytest.approx(1.5e-4)
@@ -134,13 +140,13 @@ values = scalars | st.lists(scalars, max_size=4) | st.dictionaries(st.text("ab",
 
 
 @quick
-@given(st.sampled_from(sorted(TASKS)), st.data())
+@given(st.sampled_from(sorted(schemas())), st.data())
 def test_any_values_give_a_configuration_or_a_clear_error(task, data):
-    names = st.sampled_from(sorted(set(TASKS[task].model_fields) - {"finetune", "init_from", "data_path"}))
+    names = st.sampled_from(sorted(set(schemas()[task].model_fields) - {"finetune", "init_from", "data_path"}))
     overrides = data.draw(st.dictionaries(names, values, min_size=1, max_size=2))
     try:
         job = load_job(task, None, {"generated_data": True, **overrides}, needs_hardware=False)
     except UserError as error:
         assert len(str(error)) > 20
     else:
-        assert yaml.safe_load(dump_config(job.config))["task"] == task
+        assert yaml.safe_load(dump_config(job.settings))["task"] == task

@@ -14,7 +14,6 @@ from maskwork.config.schema.tasks import AugmentSettings
 from maskwork.datasets.decode.base import Box
 from maskwork.datasets.decode.images import ArrayPicture
 from maskwork.datasets.draws import Draws
-from maskwork.datasets.planner import StepPlan
 from maskwork.datasets.sources.generated import generated_splits
 from maskwork.datasets.transforms.augment import Augment
 from maskwork.datasets.transforms.crops import CROP_DRAWS, TrainingCrop, evaluation_crop, random_box
@@ -31,8 +30,8 @@ NOISE = np.random.default_rng(0).integers(0, 256, (90, 70, 3), np.uint8)
     st.sampled_from(["mae", "multiscale", "views", "fast"]), st.integers(32, 90), st.integers(0, 99), st.integers(1, 4)
 )
 def test_a_plan_covers_each_epoch_and_can_be_entered_anywhere(kind, samples, seed, hold):
-    config = runs.job(kind, seed=seed, max_steps=None, epochs=3, warmup_epochs=1, shape_steps=hold).config
-    plan = StepPlan(config, samples)
+    changes = {"max_steps": None, "epochs": 3, "warmup_epochs": 1, "shape_steps": hold, "generated_length": samples}
+    plan = runs.job(kind, seed=seed, **changes).feed.plan
     steps = [plan.step(number) for number in range(plan.steps)]
     for epoch in range(3):
         seen = np.concatenate([plan.indices(step) for step in steps if step.epoch == epoch])

@@ -7,13 +7,15 @@ import resource
 import shutil
 import signal
 
+import filelock
 import pytest
 import torch
 
 from maskwork import RunFailed, UserError
-from maskwork.commands import train
 from maskwork.core.methods.mae import MAE
-from maskwork.core.run.run_folder import RunFolder
+from maskwork.core.run.run_folder import LOCK
+from maskwork.files import locked
+from maskwork.jobs import training
 from tests import runs
 
 LAST = "checkpoints/step-00000006.safetensors"
@@ -47,13 +49,20 @@ def test_someones_own_config_is_not_taken_for_a_run(tmp_path):
 
 
 def test_two_jobs_cannot_share_a_folder(run):
-    held = RunFolder(run)
-    with pytest.raises(UserError, match="Another job"):
-        runs.train("mae", run, resume=True)
-    other = runs.start(["-m", "maskwork", *runs.command("mae", run, resume=True)])
-    assert "Another job" in other.communicate()[0] and other.returncode == 2
-    held.close()
+    with locked(run / LOCK, run):
+        with pytest.raises(UserError, match="Another job"):
+            runs.train("mae", run, resume=True)
+        other = runs.start(["-m", "maskwork", *runs.command("mae", run, resume=True)])
+        assert "Another job" in other.communicate()[0] and other.returncode == 2
     assert runs.train("mae", run, resume=True)["steps"] == 6
+
+
+def test_a_file_system_without_locks_gets_a_warning(run, monkeypatch, caplog):
+    def refuse(*arguments, **options):
+        raise NotImplementedError
+
+    monkeypatch.setattr(filelock.FileLock, "acquire", refuse)
+    assert runs.train("mae", run, resume=True)["steps"] == 6 and "cannot lock" in caplog.text
 
 
 def test_resume_starts_a_run_that_is_not_there_and_continues_from_a_named_checkpoint(run, tmp_path):
@@ -74,9 +83,9 @@ def test_resume_never_quietly_starts_afresh(run, tmp_path):
 
 
 def test_a_checkpoint_that_appears_during_start_up_is_kept(run, monkeypatch):
-    late, prepare = (run / LAST).rename(run / "late"), train.prepare_job
+    late, prepare = (run / LAST).rename(run / "late"), training.prepare_job
     monkeypatch.setattr(
-        train, "prepare_job", lambda *given, **named: late.rename(run / LAST) and prepare(*given, **named)
+        training, "prepare_job", lambda *given, **named: late.rename(run / LAST) and prepare(*given, **named)
     )
     with pytest.raises(UserError, match="Another job saved"):
         runs.train("mae", run, resume=True)

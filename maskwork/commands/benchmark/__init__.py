@@ -4,33 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import cProfile
-import dataclasses
 import functools
 import itertools
-import pstats
 import time
 from pathlib import Path
-from typing import Any, Callable, Iterator, Mapping
+from typing import Any, Callable, Iterator
 
 from maskwork.commands.benchmark.advice import advise
-from maskwork.config.loading.layers import load_config
-from maskwork.core.backends import describe_machine, open_backend
+from maskwork.config.resolving.batch import BatchLayout
+from maskwork.core.backends import describe_machine
 from maskwork.core.backends.base import Steps
 from maskwork.core.backends.loading import load_batches
 from maskwork.core.measure.profiling import time_by_kind
-from maskwork.core.optim.schedule import rates_at
 from maskwork.core.run.failures import explaining_failures
-from maskwork.datasets.batches import TrainingBatches, stack_pixels
+from maskwork.datasets.batches import MaskedBatches, TrainingBatches, stack_pixels
 from maskwork.datasets.decode import images, resize, video
-from maskwork.datasets.feeds import TrainingFeed
-from maskwork.datasets.masks.mae import RandomMasker
-from maskwork.datasets.masks.multiblock import MultiBlockMasker
-from maskwork.datasets.masks.multiblock3d import MultiBlock3DMasker
+from maskwork.datasets.feeds import SteadyFeed
 from maskwork.datasets.sources.packs.reader import PackedFiles
 from maskwork.datasets.transforms.augment import Augment
 from maskwork.errors import Problems, UserError
-from maskwork.geometry import Shape
 from maskwork.jobs.job import Job, prepare_job
+from maskwork.jobs.settings import load_config
 
 _PREFETCH = 2  # batches that each worker has ready, which must be used up before timing starts
 
@@ -45,19 +39,16 @@ def benchmark(what: str, config: str | Path | None = None, *, seconds: float = 1
     problems = Problems()
     loaded = load_config(None, config, settings, problems)
     has_data = bool(loaded.data_path or loaded.generated_data)
-    changes = {
-        "memory_cache": "memory_cache" in settings and loaded.memory_cache,
-        "synthetic_data": what == "step" and not has_data,
-    }
-    job = prepare_job(loaded.model_copy(update=changes), settings, problems, needs_hardware=what == "step", cycle=True)
+    loaded = loaded.replace(
+        memory_cache="memory_cache" in settings and loaded.memory_cache, synthetic_data=what == "step" and not has_data
+    )
+    job = prepare_job(loaded, settings, problems, needs_hardware=what == "step", cycle=True)
     if not job.feed.steps:
         raise UserError("The run has no steps to measure. Leave out --max_steps 0.")
     with contextlib.closing(job.group), explaining_failures():
         data = _measure_data(job, seconds if what == "data" else seconds / 4) if has_data else None
-        step = (
-            _measure_step(job, seconds, not job.config.on_ipu) if what == "step" else _estimate_step(job, seconds / 4)
-        )
-        cores = describe_machine(job.config.device, job.group).cores
+        step = _measure_step(job, seconds, job.execution.batch) if what == "step" else _estimate_step(job, seconds / 4)
+        cores = describe_machine(job.execution.device, job.group).cores
     own = data if what == "data" else step
     assert own is not None
     rates = {
@@ -65,10 +56,10 @@ def benchmark(what: str, config: str | Path | None = None, *, seconds: float = 1
     }
     return {
         **own,
-        "device": job.config.device,
-        "num_workers": job.config.num_workers,
+        "device": job.execution.device,
+        "num_workers": job.execution.workers,
         **rates,
-        **advise(job.config, cores, data, step),
+        **advise(job, cores, data, step),
     }
 
 
@@ -83,7 +74,7 @@ def _rate(seconds: float, work: Callable[[], int], agree: Callable[[bool], list[
 
 
 def _measure_data(job: Job, seconds: float) -> dict[str, Any]:
-    feed, workers = job.feed, job.config.num_workers or 0
+    feed, workers = job.feed, job.execution.workers
 
     def tickets() -> Iterator[list[Any]]:
         return feed.tickets(itertools.chain.from_iterable(itertools.repeat(range(feed.steps))))
@@ -124,34 +115,32 @@ def _loader_shares(profile: cProfile.Profile) -> dict[str, float]:
         "augmentation": spent(Augment.__call__),
         "flipping and stacking": spent(resize.mirror, stack_pixels),
     }
-    seconds["decoding"] = spent(TrainingBatches._load) - sum(seconds.values())
-    seconds["masks"] = spent(RandomMasker.__call__, MultiBlockMasker.__call__, MultiBlock3DMasker.__call__)
+    seconds["decoding"] = spent(TrainingBatches.load) - sum(seconds.values())
+    seconds["masks"] = spent(MaskedBatches.fields)
     total = spent(TrainingBatches.__call__)
     seconds["other"] = total - sum(seconds.values())
     return {stage: value / total for stage, value in sorted(seconds.items(), key=lambda item: -item[1]) if value > 0}
 
 
-def _measure_step(job: Job, seconds: float, profile: bool) -> dict[str, Any]:
+def _measure_step(job: Job, seconds: float, batch: BatchLayout, profile: bool = True) -> dict[str, Any]:
     """Each shape is timed alone, and counts by how often the run has it."""
-    config = job.config.model_copy(update={"synthetic_data": True})
+    execution = job.execution._replace(synthetic=True, batch=batch)
     shapes = [job.feed.step(number).shape for number in itertools.islice(_spread(job.feed.steps), 1000)]
-    rates = {}
-    with contextlib.closing(open_backend(job.build_method(), config, job.group)) as backend:
+    rates, shares = {}, {}
+    with contextlib.closing(job._replace(execution=execution).open_backend()) as backend:
 
-        def call(shape: Shape) -> int:
-            float(backend.step(rates_at(config, 0.0))[-1])  # reading the loss waits for the device
-            return shape.batch * backend.steps_per_call
+        def call(samples: int) -> int:
+            float(backend.step(job.schedule.at(0.0))[-1])  # reading the loss waits for the device
+            return samples * backend.steps_per_call
 
         for shape in sorted(set(shapes)):
-            feed = job.feed.holding(shape)
+            samples = max(1, shape.batch * batch.size // job.execution.batch.total) * batch.micro_batches
+            feed, work = SteadyFeed(job.feed, shape, samples, batch.micro_batches), functools.partial(call, samples)
             backend.begin(feed, Steps(0, feed.steps))
-            call(shape)
-            rates[shape] = _rate(seconds / len(set(shapes)), functools.partial(call, shape), job.group.gather)
-            shares = (
-                time_by_kind(functools.partial(call, shape), config.device == "cuda")
-                if profile and shape == max(shapes)
-                else {}
-            )
+            work()
+            rates[shape] = _rate(seconds / len(set(shapes)), work, job.group.gather)
+            if profile and not execution.on_ipu and shape == max(shapes):
+                shares = time_by_kind(work, execution.device == "cuda")
             backend.end()
     mean_rate = sum(shape.batch for shape in shapes) / sum(shape.batch / rates[shape] for shape in shapes)
     return {"samples_per_s": mean_rate, "compile_seconds": backend.compile_seconds, "time_shares": shares}
@@ -159,11 +148,7 @@ def _measure_step(job: Job, seconds: float, profile: bool) -> dict[str, Any]:
 
 def _estimate_step(job: Job, seconds: float) -> dict[str, Any] | None:
     """The step's rate from a few samples at a time, where that takes no compilation and so little time."""
-    if job.config.on_ipu or job.config.compile:
+    if job.execution.on_ipu or job.execution.torch.compile:
         return None
-    size = min(job.config.batch_size or 1, 64 if job.config.device == "cuda" or job.spec.encoder.width <= 192 else 2)
-    small = {"batch_size": size, "global_batch_size": size, "gradient_accumulation_count": 1, "batch_multiple": 1}
-    config = job.config.model_copy(update={**small, "max_steps": min(job.feed.steps, 1000)})
-    return _measure_step(
-        dataclasses.replace(job, config=config, feed=TrainingFeed(config, job.splits.train)), seconds, False
-    )
+    most = 64 if job.execution.device == "cuda" or job.spec.encoder.width <= 192 else 2
+    return _measure_step(job, seconds, BatchLayout(min(job.execution.batch.size, most)), profile=False)

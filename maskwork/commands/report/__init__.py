@@ -9,10 +9,10 @@ from typing import Any, Sequence
 
 from maskwork.commands.report import sections
 from maskwork.commands.report.charts import COLOURS
-from maskwork.config.loading.layers import load_config
 from maskwork.core.run import run_folder
 from maskwork.errors import Problems, UserError
 from maskwork.files import output_file, write_text
+from maskwork.jobs.settings import load_config
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 

@@ -56,7 +56,7 @@ def line_chart(title: str, lines: Sequence[Line], percent: bool = False) -> str:
     parts += [f'<text x="{x_of(x)}" y="{_HEIGHT - 18}" text-anchor="middle">{x:,.0f}</text>' for x in xs]
     for line, points in drawn:
         path = " ".join(f"{x_of(x)},{y_of(y)}" for x, y in points)
-        dashes = ' stroke-dasharray="5 4"' * line.dashed
+        dashes = ' stroke-dasharray="5 4"' if line.dashed else ""
         parts.append(
             f'<polyline points="{path}" stroke="{line.colour}"{dashes}><title>{escape(line.name)}</title></polyline>'
         )

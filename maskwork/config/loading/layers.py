@@ -9,14 +9,14 @@ import math
 import os
 import reprlib
 from pathlib import Path
-from typing import Any, Iterable, Mapping, TypeVar
+from typing import Any, Iterable, Mapping, Type, TypeVar
 
 import pydantic
 import yaml
 
 from maskwork.config.loading import graphcore
 from maskwork.config.loading.yaml_file import read_yaml
-from maskwork.config.schema.tasks import TASK_DEFAULTS, TASKS, Config, FinetuneConfig, PretrainConfig
+from maskwork.config.schema.tasks import TASK_DEFAULTS, Config
 from maskwork.config.schema.values import Settings
 from maskwork.errors import Problems, UserError, check_version
 
@@ -42,6 +42,7 @@ _WITHDRAWS = {
 
 _S = TypeVar("_S", bound=Settings)
 Values = Mapping[str, Any]
+Schemas = Mapping[str, Type[Config]]  # by task
 
 
 def recipe_names() -> list[str]:
@@ -54,35 +55,37 @@ def nearest(name: str, valid: Iterable[str]) -> str:
     return f" Did you mean {matches[0]}?" if matches else ""
 
 
-def load_config(task: str | None, source: str | Path | None, overrides: Values, problems: Problems) -> Config:
+def read_config(
+    schemas: Schemas, task: str | None, source: str | Path | None, overrides: Values, problems: Problems
+) -> Config:
     """`source` is a recipe's name, a YAML file or FILE:NAME. Without `task`, the source says which it is.
 
     Mistakes go to `problems` and their settings keep the value below, so that later checks can still report theirs.
     """
-    layers = [*_layers(str(source or DEFAULT_RECIPES[task or _task_of(overrides)]), Path.cwd()), overrides]
-    task = task or _task_of({name: value for layer in layers for name, value in layer.items()})
+    layers = [*_layers(str(source or DEFAULT_RECIPES[task or _task_of(schemas, overrides)]), Path.cwd()), overrides]
+    task = task or _task_of(schemas, {name: value for layer in layers for name, value in layer.items()})
     layers = [
         {**graphcore.DEFAULTS[task], **layer} if isinstance(layer, _GraphcoreDefaults) else layer for layer in layers
     ]
     for layer in layers:
         if layer.get("task", task) != task:
             raise UserError(f"{source} is a configuration for {reprlib.repr(layer['task'])}, not for {task}.")
-    return merge(TASKS[task], [TASK_DEFAULTS[task], *layers], problems)
+    return merge(schemas, schemas[task], [TASK_DEFAULTS[task], *layers], problems)
 
 
-def merge(kind: type[_S], layers: Iterable[Values], problems: Problems) -> _S:
+def merge(schemas: Schemas, kind: type[_S], layers: Iterable[Values], problems: Problems) -> _S:
     """Validate each layer and put it over the ones before."""
     layers = [graphcore.translate(dict(layer), problems) for layer in layers]
     graphcore.mention_obsolete({name for layer in layers for name in layer})
     merged: dict[str, Any] = {}
     for layer in layers:
-        values = _validated(kind, {k: v for k, v in layer.items() if k not in graphcore.OBSOLETE}, problems)
-        _make_way(merged, values)
+        values = _validated(schemas, kind, {k: v for k, v in layer.items() if k not in graphcore.OBSOLETE}, problems)
+        _drop_overridden(merged, values)
         merged.update(values)
     return kind.model_construct(**merged)
 
 
-def _make_way(below: dict[str, Any], above: Values) -> None:
+def _drop_overridden(below: dict[str, Any], above: Values) -> None:
     """Take from the lower layers whatever would defeat the purpose of the upper one."""
     for name, value in above.items():
         if value is not None and value is not False:
@@ -96,13 +99,13 @@ def _make_way(below: dict[str, Any], above: Values) -> None:
         log.info("Warm-up would fill the run, so it keeps its share instead: %.3g epochs.", below["warmup_epochs"])
 
 
-def _validated(kind: type[Settings], layer: Values, problems: Problems) -> dict[str, Any]:
+def _validated(schemas: Schemas, kind: type[Settings], layer: Values, problems: Problems) -> dict[str, Any]:
     values = {}
     for name, value in layer.items():
         if name in kind.model_fields:
             is_none = isinstance(value, str) and value.strip().lower() in ("none", "null", "") and name != "lr_decay"
             values[name] = None if is_none else os.fspath(value) if isinstance(value, os.PathLike) else value
-        elif owners := [task for task, other in TASKS.items() if name in other.model_fields]:
+        elif owners := [task for task, other in schemas.items() if name in other.model_fields]:
             problems.add(f"{name} is a setting of {' and '.join(owners)}, not of this command.")
         else:
             problems.add(f"{name[:100]} is not a setting.{nearest(name, [*kind.model_fields, *graphcore.ALIASES])}")
@@ -117,12 +120,11 @@ def _validated(kind: type[Settings], layer: Values, problems: Problems) -> dict[
     return {name: getattr(valid, name) for name in values}
 
 
-def _task_of(values: Values) -> str:
-    if str(values.get("task")) in TASKS:
+def _task_of(schemas: Schemas, values: Values) -> str:
+    if str(values.get("task")) in schemas:
         return str(values["task"])
-    return (
-        "finetune" if values.keys() & FinetuneConfig.model_fields - PretrainConfig.model_fields.keys() else "pretrain"
-    )
+    only_finetuning = schemas["finetune"].model_fields.keys() - schemas["pretrain"].model_fields
+    return "finetune" if only_finetuning & values.keys() else "pretrain"
 
 
 class _GraphcoreDefaults(dict):
@@ -183,8 +185,8 @@ def _forget_derived(values: dict[str, Any]) -> None:
                 del values["replica"]
 
 
-def dump_config(config: Config) -> str:
+def dump_config(settings: Values) -> str:
     """YAML that is valid as --config. It names no output, so that using it never aims at the same run."""
-    values = config.model_dump(mode="json", exclude={"output", "resume"})
-    ordered = {"format_version": FORMAT_VERSION, "task": config.task, **dict(sorted(values.items()))}
+    values = {name: settings[name] for name in sorted(settings.keys() - {"output", "resume"})}
+    ordered = {"format_version": FORMAT_VERSION, "task": settings["task"], **values}
     return yaml.safe_dump(ordered, sort_keys=False, default_flow_style=None, allow_unicode=True)

@@ -46,7 +46,8 @@ def _check_tree(root: yaml.Node, path: Path) -> None:
 
 def read_yaml(path: Path) -> dict[str, Any]:
     text = read_text(path, MAX_BYTES).replace("\N{NO-BREAK SPACE}", " ")
-    text = re.sub(r"(?m)(?:^|(?<=:))[ \t]+|[ \t]+(?=#|$)", lambda blank: blank[0].replace("\t", "    "), text)
+    # YAML forbids tabs between values, and people type them all the same. Those in quotes are part of the value.
+    text = re.sub(r"""("[^"\n]*"|'[^'\n]*')|\t""", lambda found: found[1] or "    ", text)
     try:
         loader = _Loader(text)
         root = loader.get_single_node()

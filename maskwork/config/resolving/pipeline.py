@@ -3,9 +3,27 @@
 from __future__ import annotations
 
 import itertools
-from typing import Sequence
+from typing import NamedTuple, Sequence
 
 from maskwork.errors import UserError
+
+
+class Placement(NamedTuple):
+    """Where one replica's blocks are. On a single device there is no pipeline."""
+
+    pipeline: tuple[int, ...] = ()
+    devices: int = 1
+    ipu_pipeline: bool = False  # whether the devices are IPUs that work at the same time
+
+    @property
+    def block_devices(self) -> list[int]:
+        """The device of each block, counting through the encoder and then the decoder."""
+        return [entry % self.devices for entry, blocks in enumerate(self.pipeline) for _ in range(blocks)]
+
+    @property
+    def least_accumulation(self) -> int:
+        """An IPU pipeline of N stages needs 2N - 1 micro-batches to fill and drain."""
+        return 2 * len(list(itertools.groupby(self.block_devices))) - 1 if self.ipu_pipeline else 1
 
 
 def even_pipeline(depths: Sequence[int], devices: int) -> list[int]:
@@ -25,7 +43,7 @@ def balanced_pipeline(pipeline: Sequence[int], devices: int, loads: Sequence[int
 
     def busiest_first(candidate: Sequence[int]) -> list[int]:
         totals = [0] * devices
-        for device, load in zip(block_devices(candidate, devices), loads):
+        for device, load in zip(Placement(tuple(candidate), devices).block_devices, loads):
             totals[device] += load
         return sorted(totals, reverse=True)
 
@@ -47,25 +65,12 @@ def check_pipeline(pipeline: Sequence[int], depths: Sequence[int]) -> None:
     laps = [pipeline[lap * devices : (lap + 1) * devices] for lap in range(len(depths))]
     if odd or [sum(lap) for lap in laps] != list(depths):
         parts = " and then ".join(f"the {name}'s {depth}" for name, depth in zip(("encoder", "decoder"), depths))
-        fault = f"must share out {parts} blocks" + " over the same devices" * (len(depths) > 1)
+        fault = f"must share out {parts} blocks" + (" over the same devices" if len(depths) > 1 else "")
         devices = len(pipeline) if sum(pipeline) == depths[0] else devices
     elif not pipeline[0] or not all(map(sum, zip(*laps))):
         fault = "must start on the first device and leave no device without a block"
     else:
         return
     works = even_pipeline(depths, max(1, min(devices, depths[0])))
-    raise UserError(f"pipeline {spell(pipeline)} {fault}. --pipeline {spell(works)} would work.")
-
-
-def block_devices(pipeline: Sequence[int], devices: int) -> list[int]:
-    """The device of each block, counting through the encoder and then the decoder."""
-    return [entry % devices for entry, blocks in enumerate(pipeline) for _ in range(blocks)]
-
-
-def stage_count(pipeline: Sequence[int], devices: int) -> int:
-    """One more than the number of times that the device changes along the model."""
-    return len(list(itertools.groupby(block_devices(pipeline, devices))))
-
-
-def spell(pipeline: Sequence[int]) -> str:
-    return " ".join(map(str, pipeline))
+    given, better = (" ".join(map(str, blocks)) for blocks in (pipeline, works))
+    raise UserError(f"pipeline {given} {fault}. --pipeline {better} would work.")

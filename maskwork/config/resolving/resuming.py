@@ -6,7 +6,7 @@ import logging
 from typing import Any, Mapping
 
 from maskwork.config.schema.execution import DeviceSettings, IpuSettings, RunSettings, TorchSettings
-from maskwork.config.schema.tasks import Config
+from maskwork.config.schema.tasks import STARTING_WEIGHTS
 from maskwork.errors import Problems
 
 log = logging.getLogger(__name__)
@@ -17,24 +17,22 @@ _QUIET = {*RunSettings.model_fields, "cache_dir", "eval_samples", "max_bad_share
 _MENTIONED = {*_EXECUTION, "data_path", "memory_cache", "epochs", "max_steps"}
 
 
-def check_resumable(config: Config, stored: Mapping[str, Any], problems: Problems) -> None:
+def check_resumable(now: Mapping[str, Any], stored: Mapping[str, Any], problems: Problems) -> None:
     """Say what differs from the `stored` settings, and refuse whatever would alter the result unannounced."""
-    if stored.get("task") != config.task:
+    if stored.get("task") != now["task"]:
         problems.add(
-            f"The run to resume is a {stored.get('task')} run, not a {config.task} one. Choose another --output."
+            f"The run to resume is a {stored.get('task')} run, not a {now['task']} one. Choose another --output."
         )
         return
-    now = config.model_dump(mode="json")
     changed = {
         name: f"{name} was {stored[name]} and is now {now[name]}"
         for name in now
         if stored.get(name, now[name]) != now[name]
     }
-    if str(stored.get("device")).startswith("ipu") != config.on_ipu:
-        flag = "--finetune" if config.task == "finetune" else "--init_from"
+    if str(stored.get("device")).startswith("ipu") != now["device"].startswith("ipu"):
         problems.add(
             f"{changed.pop('device')}, and an optimiser's state cannot move between an IPU and other hardware. "
-            f"Start a new run from these weights with {flag}."
+            f"Start a new run from these weights with --{STARTING_WEIGHTS[now['task']]}."
         )
     new_length = bool(changed.keys() & {"epochs", "max_steps"})
     allowed = _MENTIONED | ({"warmup_epochs"} if new_length else set())
@@ -44,4 +42,4 @@ def check_resumable(config: Config, stored: Mapping[str, Any], problems: Problem
             "another --output."
         )
     elif mentioned := [text for name, text in changed.items() if name in allowed]:
-        log.info("%s.%s", "; ".join(mentioned), " The schedules now span the new length." * new_length)
+        log.info("%s.%s", "; ".join(mentioned), " The schedules now span the new length." if new_length else "")

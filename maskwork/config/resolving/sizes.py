@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import logging
 import re
-from typing import Any, Collection, Mapping, TypeVar
+from typing import Any, Callable, Collection, Mapping, NamedTuple
 
 from maskwork.config.loading.layers import nearest
-from maskwork.config.schema.tasks import PretrainConfig, TrainConfig
+from maskwork.config.schema.tasks import SamplerSettings, TrainConfig
 from maskwork.errors import Problems
-from maskwork.geometry import MAX_TOKENS
+from maskwork.geometry import MAX_TOKENS, Grid, Shape, Size, token_grid
 
 log = logging.getLogger(__name__)
-
-_C = TypeVar("_C", bound=TrainConfig)
 
 # Width, depth, heads, MLP ratio and input size.
 SIZES = {
@@ -26,6 +24,35 @@ SIZES = {
     "giant": (1408, 40, 22, 48 / 11, 224),
 }
 _FROM_WEIGHTS_UNLESS_SET = ("input_size", "frames", "frame_stride", "fps")
+DECODER_SIZES = ("decoder_embed_dim", "decoder_depth", "decoder_num_heads")
+
+
+class Sizes(NamedTuple):
+    """Under the settings' own names. `frames` is empty for still images, and `decoder` for a classifier."""
+
+    embed_dim: int
+    depth: int
+    num_heads: int
+    mlp_ratio: float
+    patch_size: int
+    input_size: Size
+    gelu_type: str
+    frames: list[int]
+    tubelet_size: int
+    frame_stride: int
+    fps: float | None
+    rotary: bool
+    decoder: tuple[int, ...] = ()  # width, depth and heads
+
+    @property
+    def depths(self) -> list[int]:
+        return [self.depth, *self.decoder[1:2]]
+
+    def grid(self, shape: Shape) -> Grid:
+        return token_grid(shape[:2], self.patch_size, shape.frames, self.tubelet_size if shape.frames else None)
+
+    def as_settings(self) -> dict[str, Any]:
+        return {**dict(zip(self._fields[:-1], self)), **dict(zip(DECODER_SIZES, self.decoder))}
 
 
 def _named_sizes(name: str, problems: Problems) -> dict[str, Any]:
@@ -41,17 +68,23 @@ def _named_sizes(name: str, problems: Problems) -> dict[str, Any]:
     return {**sizes, "patch_size": int(match[2]), "input_size": (side, side)}
 
 
-def resolve_sizes(config: _C, start: Mapping[str, Any], typed: Collection[str], problems: Problems) -> _C:
+def resolve_sizes(
+    config: TrainConfig,
+    start: Mapping[str, Any],
+    usual_decoder: Callable[[int], tuple[int, ...]],
+    typed: Collection[str],
+    problems: Problems,
+) -> Sizes:
     """`start` has the settings that describe the starting weights, if any; `typed` names what the user gave directly.
 
     The weights win over a recipe, but contradicting them directly is a mistake.
     """
     named = _named_sizes(config.model, problems)
-    sizes = {name: getattr(config, name) or value for name, value in named.items()}
+    sizes = {**dict(config), **{name: getattr(config, name) or value for name, value in named.items()}}
     replaced = []
     for name, value in start.items():
-        own = sizes.get(name, getattr(config, name))
-        if name in _FROM_WEIGHTS_UNLESS_SET or name.startswith("decoder_"):
+        own = sizes[name]
+        if name in _FROM_WEIGHTS_UNLESS_SET or name in DECODER_SIZES:
             chosen = name in config.model_fields_set and getattr(config, name)
             sizes[name] = own if chosen or (name == "fps" and "frame_stride" in typed) else value
             continue
@@ -64,50 +97,36 @@ def resolve_sizes(config: _C, start: Mapping[str, Any], typed: Collection[str], 
         log.info("The starting weights decide the architecture: %s.", ", ".join(replaced))
     if start and config.frames and not start.get("frames"):
         problems.add("The starting weights are an image encoder's, which cannot read video. Leave out frames.")
-    config = config.model_copy(update=sizes)
-    if isinstance(config, PretrainConfig):
-        defaults = (512, 8, 16) if config.method == "mae" else (384, 12, config.num_heads)
-        names = ("decoder_embed_dim", "decoder_depth", "decoder_num_heads")
-        config = config.model_copy(update={n: getattr(config, n) or value for n, value in zip(names, defaults)})
-    return config
+    decoder = tuple(sizes[name] or usual for name, usual in zip(DECODER_SIZES, usual_decoder(sizes["num_heads"])))
+    return Sizes._make([*(sizes[name] for name in Sizes._fields[:-1]), decoder])
 
 
-def check_geometry(config: TrainConfig, problems: Problems) -> None:
-    """`config` has its sizes resolved."""
-    assert config.patch_size and config.input_size
-    for prefix in ("", "decoder_") if isinstance(config, PretrainConfig) else ("",):
-        width, heads = getattr(config, f"{prefix}embed_dim"), getattr(config, f"{prefix}num_heads")
+def check_geometry(sizes: Sizes, sampler: SamplerSettings, problems: Problems) -> bool:
+    """Whether it is sound."""
+    known, patch = len(problems.messages), sizes.patch_size
+    for prefix, stack in (("", sizes[:3]), ("decoder_", sizes.decoder))[: len(sizes.depths)]:
+        width, _, heads = stack
         if width % heads:
             fits = max(n for n in range(1, min(heads, width) + 1) if width % n == 0)
             problems.add(f"{prefix}num_heads {heads} does not divide {prefix}embed_dim {width}; {fits} would.")
-        elif config.rotary and config.frames and (width // heads < 6 or width // heads % 2):
+        elif sizes.rotary and sizes.frames and (width // heads < 6 or width // heads % 2):
             problems.add(
                 f"rotary needs an even head width of 6 or more, and {prefix}num_heads leaves {width // heads}."
             )
-
-    sizes = [("input_size", config.input_size)]
-    sizes += [("resolutions", size) for size in config.resolutions if config.sampler == "views"]
-    for name, (height, width) in sizes:
-        if height % config.patch_size or width % config.patch_size:
-            near = "x".join(
-                str(max(1, round(side / config.patch_size)) * config.patch_size) for side in (height, width)
-            )
-            problems.add(f"{name} {height}x{width} is not a multiple of patch_size {config.patch_size}; {near} is.")
-        if (
-            height * width // config.patch_size**2 * max(1, max(config.frames, default=0) // config.tubelet_size)
-            > MAX_TOKENS
-        ):
+    views = sampler.resolutions if sampler.sampler == "views" else []
+    slices = max(1, max(sizes.frames, default=0) // sizes.tubelet_size)
+    for name, (height, width) in [("input_size", sizes.input_size), *(("resolutions", size) for size in views)]:
+        if height % patch or width % patch:
+            near = "x".join(str(max(1, round(side / patch)) * patch) for side in (height, width))
+            problems.add(f"{name} {height}x{width} is not a multiple of patch_size {patch}; {near} is.")
+        if height * width // patch**2 * slices > MAX_TOKENS:
             problems.add(f"{name} {height}x{width} gives more than {MAX_TOKENS:,} patches. Use a larger patch_size.")
-    if config.sampler == "multiscale" and config.check_scale % config.patch_size:
-        problems.add(f"check_scale {config.check_scale} must be a multiple of patch_size {config.patch_size}.")
-    if config.sampler == "views" and not config.resolutions:
+    if sampler.sampler == "multiscale" and sampler.check_scale % patch:
+        problems.add(f"check_scale {sampler.check_scale} must be a multiple of patch_size {patch}.")
+    if sampler.sampler == "views" and not views:
         problems.add("sampler views needs resolutions, as in --resolutions 224x224 192x256.")
-    if config.sampler == "views" and config.ratio_weights and len(config.ratio_weights) != len(config.resolutions):
-        problems.add(f"ratio_weights needs one weight for each of the {len(config.resolutions)} resolutions.")
-    if odd := [length for length in config.frames if length % config.tubelet_size]:
-        problems.add(f"frames {odd[0]} is not a multiple of tubelet_size {config.tubelet_size}.")
-    if isinstance(config, PretrainConfig) and bool(config.frames) != (config.method == "vjepa"):
-        wanted = "needs frames, as in --frames 16" if config.method == "vjepa" else "takes images; for video use vjepa"
-        problems.add(f"method {config.method} {wanted}.")
-    if max(config.betas) >= 1:
-        problems.add("betas must both be below 1.")
+    if sampler.sampler == "views" and sampler.ratio_weights and len(sampler.ratio_weights) != len(views):
+        problems.add(f"ratio_weights needs one weight for each of the {len(views)} resolutions.")
+    if odd := [length for length in sizes.frames if length % sizes.tubelet_size]:
+        problems.add(f"frames {odd[0]} is not a multiple of tubelet_size {sizes.tubelet_size}.")
+    return len(problems.messages) == known

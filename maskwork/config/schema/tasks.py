@@ -1,8 +1,8 @@
-"""The settings of each method, and the whole flat configuration of each task."""
+"""The settings of each task, and its whole flat configuration. The table of methods adds theirs."""
 
 from __future__ import annotations
 
-from typing import Literal, Optional, Union
+from typing import ClassVar, Literal, Optional, Union
 
 from maskwork.config.schema.execution import DeviceSettings, IpuSettings, RunSettings, TorchSettings
 from maskwork.config.schema.training import (
@@ -18,13 +18,9 @@ from maskwork.config.schema.training import (
 )
 from maskwork.config.schema.values import (
     Count,
-    MaskConfig,
-    MaskConfigs,
     PositiveShare,
-    Range,
     Settings,
     Share,
-    SharePair,
     ShareRange,
     setting,
 )
@@ -35,7 +31,7 @@ VALIDATION_SHARE = 0.1
 class PretrainSettings(Settings):
     """Pre-training"""
 
-    method: Literal["mae", "ijepa", "vjepa"] = setting("mae", "what is predicted: pixels, or a teacher's features")
+    method: str = setting("mae", "what is predicted: pixels, or a teacher's features")
     init_from: Optional[str] = setting(None, "a MODEL whose weights pre-training continues from")
     decoder_embed_dim: Optional[int] = setting(
         None, "the decoder's width (512), or the predictor's (384)", gt=0, le=2**14
@@ -43,55 +39,6 @@ class PretrainSettings(Settings):
     decoder_depth: Optional[int] = setting(None, "the decoder's blocks (8), or the predictor's (12)", gt=0, le=1000)
     decoder_num_heads: Optional[Count] = setting(None, "the decoder's heads (16), or the predictor's (the encoder's)")
     eval_samples: int = setting(2048, "the most samples of each split that a check of the features uses", ge=2)
-
-
-class MaeSettings(Settings):
-    """MAE"""
-
-    mask_ratio: float = setting(0.75, "the share of the patches that is hidden", gt=0, lt=1)
-    norm_pix_loss: bool = setting(False, "predict each patch with its own mean and spread taken out")
-    decode_ratio: PositiveShare = setting(1.0, "the share of the hidden patches that is decoded")
-
-
-class JepaSettings(Settings):
-    """I-JEPA and V-JEPA"""
-
-    ema: SharePair = setting((0.996, 1.0), "the teacher's momentum at the start and at the end")
-    init: Literal["normal", "xavier"] = setting(
-        "normal", "the papers' spread of 0.02, or Xavier's; in a narrow model the first lets positions drown the pixels"
-    )
-    rescale_blocks: bool = setting(False, "start deeper blocks with smaller outputs, as V-JEPA 2 does")
-
-
-class IjepaSettings(Settings):
-    """I-JEPA's masks"""
-
-    enc_mask_scale: ShareRange = setting(
-        (0.85, 1.0), "a context block's share of the image, before targets are cut out"
-    )
-    pred_mask_scale: ShareRange = setting((0.15, 0.2), "a target block's share of the image")
-    aspect_ratio: Range = setting((0.75, 1.5), "a target block's height over its width")
-    nenc: Count = setting(1, "context blocks per image")
-    npred: Count = setting(4, "target blocks per image")
-    min_keep: int = setting(10, "a block has more tokens than this", ge=0)
-    allow_overlap: bool = setting(False, "leave target tokens in the context")
-    context_budget: Optional[Count] = setting(
-        None, "the fixed length of a context; from the mask settings if not given"
-    )
-    target_budget: Optional[Count] = setting(None, "the fixed length of a target; from the mask settings if not given")
-
-
-class VjepaSettings(Settings):
-    """V-JEPA's masks"""
-
-    cfgs_mask: MaskConfigs = setting(
-        [
-            MaskConfig(spatial_scale=(0.15, 0.15), aspect_ratio=(0.75, 1.5), num_blocks=8),
-            MaskConfig(spatial_scale=(0.7, 0.7), aspect_ratio=(0.75, 1.5), num_blocks=2),
-        ],
-        "a YAML list of mask configs; by default the short-range and the long-range one",
-        min_length=1,
-    )
 
 
 class FinetuneSettings(Settings):
@@ -128,6 +75,10 @@ class AugmentSettings(Settings):
     def has_mixup_or_cutmix(self) -> bool:
         return bool(self.mixup or self.cutmix or self.cutmix_minmax)
 
+    @property
+    def mixes(self) -> bool:
+        return self.has_mixup_or_cutmix and self.mixup_prob > 0
+
 
 class ExecutionConfig(SourceSettings, DeviceSettings, TorchSettings, IpuSettings):
     """What a back end needs to run a model."""
@@ -154,39 +105,31 @@ class InferenceSettings(Settings):
     cache_dir: Optional[str] = setting(None, "where file indexes are kept; ~/.cache/maskwork if not given")
 
 
+class SamplerSettings(ShapeSettings, MultiScaleSettings, ViewSettings, RisingSettings):
+    """All that decides the shape of a step."""
+
+
 class TrainConfig(
-    ExecutionConfig,
-    RunSettings,
-    SampleSettings,
-    ModelSettings,
-    ScheduleSettings,
-    VideoSettings,
-    ShapeSettings,
-    MultiScaleSettings,
-    ViewSettings,
-    RisingSettings,
+    ScheduleSettings, ModelSettings, SampleSettings, RunSettings, VideoSettings, SamplerSettings, ExecutionConfig
 ):
     """What both tasks have."""
 
 
-class PretrainConfig(PretrainSettings, MaeSettings, TrainConfig, JepaSettings, IjepaSettings, VjepaSettings):
+class PretrainConfig(PretrainSettings, TrainConfig):
     task: Literal["pretrain"] = "pretrain"
 
 
 class FinetuneConfig(FinetuneSettings, AugmentSettings, TrainConfig):
     task: Literal["finetune"] = "finetune"
+    method: ClassVar[str] = "classifier"
 
 
 Config = Union[PretrainConfig, FinetuneConfig]
-TASKS: dict[str, type[Config]] = {"pretrain": PretrainConfig, "finetune": FinetuneConfig}
+
+STARTING_WEIGHTS = {"pretrain": "init_from", "finetune": "finetune"}  # the setting that names them
 
 # Where a task's default differs from that of the shared setting.
 TASK_DEFAULTS: dict[str, dict[str, object]] = {
     "pretrain": {"betas": (0.9, 0.95)},
     "finetune": {"crop_scale": (0.08, 1.0), "min_lr": 1e-6},
 }
-
-
-def groups_of(*configs: type[Settings]) -> list[type[Settings]]:
-    """The titled groups of settings that these configurations are made of."""
-    return list(dict.fromkeys(group for config in configs for group in config.__mro__ if Settings in group.__bases__))

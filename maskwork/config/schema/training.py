@@ -5,18 +5,18 @@ from __future__ import annotations
 from typing import Literal, Optional
 
 from maskwork.config.schema.values import (
+    Betas,
     Count,
     Counts,
+    HeightWidth,
     Positive,
     Positives,
     Range,
+    Resolutions,
     Settings,
     Share,
-    SharePair,
     ShareRange,
     Shares,
-    Size,
-    Sizes,
     setting,
 )
 
@@ -49,7 +49,7 @@ class ModelSettings(Settings):
     model: str = setting(
         "vit_base_patch16", "[mae_]vit_SIZE_patchN, where SIZE is mini, tiny, small, base, large, huge or giant"
     )
-    input_size: Optional[Size] = setting(
+    input_size: Optional[HeightWidth] = setting(
         None, "one side, or height and width; by default that of the starting weights, or 224 (64 for mini)"
     )
     patch_size: Optional[Count] = setting(None, "overrides the model's patch size")
@@ -87,7 +87,7 @@ class ScheduleSettings(Settings):
     schedule_stretch: float = setting(1.0, "lay the schedules out over this many times the run's length", ge=1)
     weight_decay: float = setting(0.05, "AdamW's decay; 1-D parameters have none", ge=0)
     final_weight_decay: Optional[float] = setting(None, "the decay moves to this along a cosine", ge=0)
-    betas: SharePair = setting((0.9, 0.999), "AdamW's two averaging factors")
+    betas: Betas = setting((0.9, 0.999), "AdamW's two averaging factors")
     clip_grad: Optional[Positive] = setting(None, "the limit on the gradient's norm")
     clip_in_warmup: bool = setting(True, "apply that limit during warm-up too; an IPU always does")
 
@@ -105,8 +105,8 @@ class ShapeSettings(Settings):
 class MultiScaleSettings(Settings):
     """With --sampler multiscale"""
 
-    min_crop_size: Size = setting((160, 160), "the smallest input")
-    max_crop_size: Size = setting((320, 320), "the largest input")
+    min_crop_size: HeightWidth = setting((160, 160), "the smallest input")
+    max_crop_size: HeightWidth = setting((320, 320), "the largest input")
     max_n_scales: int = setting(5, "sizes across that range", gt=0, le=1000)
     check_scale: Count = setting(32, "every side is a multiple of this")
     batch_multiple: Count = setting(8, "every global batch is a multiple of this, so that it can be split")
@@ -119,7 +119,9 @@ class MultiScaleSettings(Settings):
 class ViewSettings(Settings):
     """With --sampler views"""
 
-    resolutions: Sizes = setting([], "one HEIGHTxWIDTH per aspect ratio; each step takes one, and one of --frames")
+    resolutions: Resolutions = setting(
+        [], "one HEIGHTxWIDTH per aspect ratio; each step takes one, and one of --frames"
+    )
     ratio_weights: Optional[Positives] = setting(None, "their odds; by default the first half has twice the rest's")
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING, Any, Dict, List, Optional, Tuple, Union
+from typing import TYPE_CHECKING, Any, Dict, List, Optional, Tuple, TypeVar, Union
 
 import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from typing import Annotated
 else:
     from typing_extensions import Annotated
+
+_S = TypeVar("_S", bound="Settings")
 
 
 class Settings(BaseModel):
@@ -23,6 +25,14 @@ class Settings(BaseModel):
         protected_namespaces=(),
         defer_build=True,
     )
+
+    def part(self, kind: type[_S]) -> _S:
+        """Only the settings that `kind` has."""
+        return kind.model_construct(**{name: getattr(self, name) for name in kind.model_fields})
+
+    def replace(self: _S, **changes: Any) -> _S:
+        valid = self.model_validate(changes)
+        return self.model_copy(update={name: getattr(valid, name) for name in changes})
 
 
 def setting(default: Any, description: str, **limits: Any) -> Any:
@@ -36,9 +46,14 @@ def _as_list(value: Any) -> Any:
     return list(value) if isinstance(value, (list, tuple)) else [value]
 
 
+def _as_pair(value: Any) -> Any:
+    """One value stands for both."""
+    values = _as_list(value)
+    return values * 2 if len(values) == 1 else values
+
+
 def _as_size(value: Any) -> Any:
-    sides = _as_list(value.lower().replace("x", " ") if isinstance(value, str) else value)
-    return sides * 2 if len(sides) == 1 else sides
+    return _as_pair(value.lower().replace("x", " ") if isinstance(value, str) else value)
 
 
 def _ascending(pair: tuple[float, float]) -> tuple[float, float]:
@@ -65,30 +80,33 @@ Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 PositiveShare = Annotated[float, Field(gt=0, le=1)]
 Side = Annotated[int, Field(gt=0, le=8192)]
-Size = Annotated[Tuple[Side, Side], BeforeValidator(_as_size)]
+HeightWidth = Annotated[Tuple[Side, Side], BeforeValidator(_as_size)]
 Range = Annotated[Tuple[Positive, Positive], Listed, AfterValidator(_ascending)]
 ShareRange = Annotated[Tuple[PositiveShare, PositiveShare], Listed, AfterValidator(_ascending)]
 SharePair = Annotated[Tuple[Share, Share], Listed]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+Betas = Annotated[Tuple[Beta, Beta], Listed]
 Counts = Annotated[List[Count], Listed]
 Blocks = Annotated[List[Annotated[int, Field(ge=0)]], Listed]
-Sizes = Annotated[List[Size], Listed]
+Resolutions = Annotated[List[HeightWidth], Listed]
 Shares = Annotated[List[PositiveShare], Listed]
 Positives = Annotated[List[Positive], Listed]
 Options = Annotated[Dict[str, Union[bool, int, float, str, List[str], Dict[str, str]]], BeforeValidator(_typed_values)]
+Switch = Annotated[bool, BeforeValidator(lambda value: value or False)]
 
 
 class MaskConfig(Settings):
-    """One kind of V-JEPA mask."""
+    """One entry of V-JEPA's `cfgs_mask`. The budgets are those of the outputs, after `inv_block` has swapped them."""
 
-    spatial_scale: ShareRange = (0.2, 0.8)
-    aspect_ratio: Range = (0.3, 3.0)
-    temporal_scale: ShareRange = (1.0, 1.0)
+    spatial_scale: Annotated[ShareRange, BeforeValidator(_as_pair)] = (0.2, 0.8)
+    aspect_ratio: Annotated[Range, BeforeValidator(_as_pair)] = (0.3, 3.0)
+    temporal_scale: Annotated[ShareRange, BeforeValidator(_as_pair)] = (1.0, 1.0)
     num_blocks: PositiveInt = 1
     max_temporal_keep: PositiveShare = 1.0
     max_keep: Optional[PositiveInt] = None
-    full_complement: bool = False
-    pred_full_complement: bool = False
-    inv_block: bool = False
+    full_complement: Switch = False
+    pred_full_complement: Switch = False
+    inv_block: Switch = False
     context_budget: Optional[PositiveInt] = None
     target_budget: Optional[PositiveInt] = None
 

@@ -7,13 +7,14 @@ import os
 
 import torch
 
-from maskwork.config.resolving.layout import Machine
+from maskwork.config.resolving.execution import Execution, Machine, usable_cores
 from maskwork.config.schema.tasks import ExecutionConfig
 from maskwork.core.backends.base import Backend, Group
 from maskwork.core.backends.pytorch.backend import PyTorchBackend
 from maskwork.core.backends.pytorch.capabilities import native_precision
 from maskwork.core.backends.pytorch.group import join_processes
 from maskwork.core.methods.base import Method
+from maskwork.core.optim.schedule import Schedule
 from maskwork.errors import UserError
 
 
@@ -47,16 +48,17 @@ def join_group(device: str) -> Group:
 
 
 def describe_machine(device: str, group: Group) -> Machine:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    cores = min(cores, (os.cpu_count() or 1) // group.local_size)  # a launcher may have shared them out already
+    cores = min(
+        usable_cores(), (os.cpu_count() or 1) // group.local_size
+    )  # a launcher may have shared them out already
     precision = "float16" if device.startswith("ipu") else native_precision(device)
     # The first process decides, since processes on unlike machines must still agree.
     return Machine(device, group.gather(precision)[0], max(1, cores), group.size, group.replicas)
 
 
-def open_backend(method: Method, config: ExecutionConfig, group: Group) -> Backend:
-    if config.on_ipu:
+def open_backend(method: Method, execution: Execution, group: Group, schedule: Schedule | None = None) -> Backend:
+    if execution.on_ipu:
         from maskwork.core.backends.ipu.backend import IpuBackend
 
-        return IpuBackend(method, config, group)
-    return PyTorchBackend(method, config, group)
+        return IpuBackend(method, execution, group, schedule)
+    return PyTorchBackend(method, execution, group, schedule)

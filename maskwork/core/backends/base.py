@@ -9,23 +9,14 @@ from typing import Any, Callable, Iterable, Iterator, Protocol, Sequence, TypeVa
 
 from torch import Tensor
 
-from maskwork.config.schema.tasks import ExecutionConfig
+from maskwork.config.resolving.execution import Execution
 from maskwork.core.backends.allocator import keep_freed_memory
 from maskwork.core.methods.base import Method, Tensors
-from maskwork.core.optim.schedule import Rates
+from maskwork.core.optim.schedule import Rates, Schedule
 from maskwork.errors import RunFailed, UserError
-from maskwork.geometry import Shape
+from maskwork.geometry import Shape, Step
 
 _T = TypeVar("_T")
-
-
-class PlannedStep(Protocol):
-    @property
-    def epoch(self) -> int: ...
-    @property
-    def shape(self) -> Shape: ...
-    @property
-    def progress(self) -> float: ...
 
 
 class BadFileCount(Protocol):
@@ -34,25 +25,24 @@ class BadFileCount(Protocol):
     def add(self, indices: Iterable[int]) -> None: ...
 
 
-class TrainingFeed(Protocol):
+class FeedsTraining(Protocol):
     """`maskwork.datasets.feeds` has the real one. It is picklable, and `collate` loads any run of tickets."""
 
     steps: int
     shapes: list[Shape]
-    fingerprint: str
 
     @property
     def bad_files(self) -> BadFileCount: ...
     @property
     def collate(self) -> Callable[[Sequence[Any]], Tensors]: ...
-    def step(self, number: int) -> PlannedStep: ...
+    def step(self, number: int) -> Step: ...
     def tickets(self, steps: Iterable[int], part: int = 0, parts: int = 1) -> Iterator[list[Any]]: ...
     def example(self, shape: Shape) -> Tensors: ...
 
 
-class EvaluationFeed(Protocol):
-    def tickets(self, size: int, part: int = 0, parts: int = 1, pad: bool = False) -> list[list[int]]: ...
-    def collate(self, tickets: Sequence[int]) -> Tensors: ...
+class FeedsEvaluation(Protocol):
+    def batches(self, size: int, part: int = 0, parts: int = 1, pad: bool = False) -> list[list[int]]: ...
+    def collate(self, numbers: Sequence[int]) -> Tensors: ...
 
 
 @dataclass(frozen=True)
@@ -103,21 +93,21 @@ class Group:
 class Backend(ABC):
     """Runs one method on one kind of hardware. In a group, every process makes the same calls in the same order."""
 
-    steps_per_call = 1
     skips_bad_steps = True  # if not, a non-finite step has already spoilt the weights when it is reported
     host_device = "cpu"  # where checks beside training may run
 
-    def __init__(self, method: Method, config: ExecutionConfig, group: Group) -> None:
-        """`config` is resolved. Training needs it to be a TrainConfig."""
+    def __init__(self, method: Method, execution: Execution, group: Group, schedule: Schedule | None) -> None:
+        """Without a schedule it only predicts."""
         keep_freed_memory()
-        self.method, self.config, self.group = method, config, group
+        self.method, self.execution, self.group, self.schedule = method, execution, group, schedule
+        self.steps_per_call = execution.batch.steps_per_call
         self.compile_seconds = 0.0
         self.wait_seconds = 0.0
         self.bad_files: list[int] = []  # flagged by the loader, until the trainer takes them
         self.gave_up_loading = False
 
     @abstractmethod
-    def begin(self, feed: TrainingFeed, steps: Steps) -> None:
+    def begin(self, feed: FeedsTraining, steps: Steps) -> None:
         """Get ready to take these steps, in order."""
 
     @abstractmethod
@@ -141,10 +131,10 @@ class Backend(ABC):
         """Go back to what `weights` and `state` once returned. `begin` follows."""
 
     @abstractmethod
-    def predict(self, feed: EvaluationFeed) -> list[Tensors]:
+    def predict(self, feed: FeedsEvaluation) -> list[Tensors]:
         """For each of this process's batches, a classifier's logits as `output`, with `index`, `valid` and `bad`."""
 
-    def compile_all(self, feed: TrainingFeed, validation: EvaluationFeed | None) -> dict[str, Any]:
+    def compile_all(self, feed: FeedsTraining, validation: FeedsEvaluation | None) -> dict[str, Any]:
         """Compile every graph of the run and execute none, where that is a step of its own. Returns a summary."""
         raise UserError("--compile_only is for IPUs. Add --device ipu, or leave it out.")
 

@@ -19,9 +19,7 @@ _GRACE_SECONDS = 300
 _SMALL_BYTES = 2**17
 
 
-class Tickets(Dataset):
-    """A data set whose items are their own keys."""
-
+class KeysAsItems(Dataset):
     def __getitem__(self, ticket: Any) -> Any:
         return ticket
 
@@ -40,7 +38,7 @@ def _end_with_the_trainer() -> None:
         os._exit(1)
 
 
-def _for_the_journey(collate: Callable[[Sequence[Any]], Tensors], tickets: Sequence[Any]) -> dict[str, Any]:
+def _with_small_fields_as_arrays(collate: Callable[[Sequence[Any]], Tensors], tickets: Sequence[Any]) -> dict[str, Any]:
     """A worker sends each tensor in shared memory of its own, which for a small one costs more than a copy does."""
     batch = collate(tickets)
     return {name: field.numpy() if field.numpy().nbytes < _SMALL_BYTES else field for name, field in batch.items()}
@@ -52,9 +50,9 @@ def load_batches(
     """One batch for each list of tickets, in order. Close the generator to stop the workers."""
     keep_freed_memory()
     loader = DataLoader(
-        Tickets(),
+        KeysAsItems(),
         batch_sampler=tickets,
-        collate_fn=functools.partial(_for_the_journey, collate),
+        collate_fn=functools.partial(_with_small_fields_as_arrays, collate),
         num_workers=workers,
         pin_memory=pinned,
         worker_init_fn=outlive_interrupts,
@@ -66,4 +64,5 @@ def load_batches(
             yield {name: torch.as_tensor(field) for name, field in batch.items()}
     finally:
         # A traceback may keep the iterator alive, and at exit Python would wait for workers that outlive its SIGTERM.
-        getattr(batches, "_shutdown_workers", lambda: None)()
+        if workers:
+            batches._shutdown_workers()  # type: ignore[attr-defined]

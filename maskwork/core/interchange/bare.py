@@ -83,13 +83,14 @@ class _Checkpoint:
         elif "head.weight" in self.tensors and (norm == "fc_norm" or spec.encoder.class_token):
             classes = class_names(self.facts.get("classes"), self._shape("head.weight", 2)[0])
             spec = spec.replace(method="classifier", classes=classes, pool="mean" if norm == "fc_norm" else "cls")
-        spare = ("head.", *("decoder_", "mask_token") * (spec.decoder is None), *("pos_embed",) * spec.encoder.rotary)
+        spare: tuple[str, ...] = ("head.",) if spec.decoder else ("head.", "decoder_", "mask_token")
+        spare += ("pos_embed",) if spec.encoder.rotary else ()
         weights = to_ours(spec, self.tensors, timm_naming(norm), str(self.path), spare)
         self._log_assumptions(weights.spec)
         return weights
 
     def _log_assumptions(self, spec: ModelSpec) -> None:
-        shown = ("heads", "gelu", "norm_eps", "mean", "std", *("positions", "frames") * spec.encoder.video)
+        shown = ("heads", "gelu", "norm_eps", "mean", "std", *(("positions", "frames") if spec.encoder.video else ()))
         assumed = {name: getattr(spec.encoder, name) for name in shown}
         if spec.decoder:
             assumed.update(decoder_heads=spec.decoder.heads, norm_pix_loss=spec.norm_pix_loss)

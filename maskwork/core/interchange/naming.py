@@ -8,8 +8,9 @@ from typing import Any, Mapping, NamedTuple
 
 import torch
 
-from maskwork.core.methods import build_method
-from maskwork.core.methods.base import Tensors
+from maskwork.core.methods.base import Method, Tensors
+from maskwork.core.methods.classifier import Classifier
+from maskwork.core.methods.mae import MAE
 from maskwork.core.models.positions import sincos_table
 from maskwork.core.models.spec import ModelSpec
 from maskwork.core.weights.model_file import Weights
@@ -59,7 +60,7 @@ def to_theirs(tensors: Tensors, naming: Naming) -> Tensors:
 def to_ours(spec: ModelSpec, source: Mapping[str, Any], naming: Naming, origin: str, spare: tuple[str, ...]) -> Weights:
     """Take every weight that `spec` needs, in float32. Only names that begin as one of `spare` may be left over."""
     with torch.device("meta"):
-        wanted = build_method(spec).state_dict()
+        wanted = {"mae": MAE, "classifier": Classifier, "encoder": Method}[spec.method](spec).state_dict()
     left = {name: tensor for name, tensor in source.items() if isinstance(tensor, torch.Tensor)}
     types = {str(tensor.dtype).replace("torch.", "") for tensor in left.values() if tensor.is_floating_point()}
     pieces: dict[str, list[torch.Tensor]] = {ours: [] for ours in wanted}
@@ -92,14 +93,14 @@ def to_ours(spec: ModelSpec, source: Mapping[str, Any], naming: Naming, origin: 
     if changes:
         log.info("Reading %s: %s.", origin, "; ".join(changes))
     tensors = {ours: torch.cat(parts).float() for ours, parts in pieces.items()}
-    return Weights(_settle_input(spec, tensors, origin), tensors, origin)
+    return Weights(_with_input_as_stored(spec, tensors, origin), tensors, origin)
 
 
 def _first(faults: list[str], count: int = 4) -> list[str]:
     return faults if len(faults) <= count else [*faults[:count], f"{len(faults) - count} more like that"]
 
 
-def _settle_input(spec: ModelSpec, tensors: Tensors, origin: str) -> ModelSpec:
+def _with_input_as_stored(spec: ModelSpec, tensors: Tensors, origin: str) -> ModelSpec:
     """Drop a border that no patch covers, and tell a fixed position table from a learned one by its values."""
     encoder = spec.encoder
     size = tuple(side - side % encoder.patch_size for side in encoder.input_size)

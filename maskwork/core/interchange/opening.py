@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 from pathlib import Path
 from typing import Any, Callable, Iterator
 
@@ -11,12 +12,14 @@ import pydantic
 
 from maskwork.core.interchange.bare import read_bare
 from maskwork.core.interchange.folders import WEIGHTS_FILES, Folder, HubFolder, hub_id, read_tensors
-from maskwork.core.interchange.runs import is_run, read_run
 from maskwork.core.interchange.timm_format import from_timm
 from maskwork.core.interchange.transformers_import import from_transformers
 from maskwork.core.methods.base import Tensors
+from maskwork.core.run import checkpoints, run_folder
 from maskwork.core.weights.model_file import Weights, is_model_file, read_model_file
 from maskwork.errors import UserError
+
+log = logging.getLogger(__name__)
 
 _CHOICES = "Give a run folder, a weights file, a timm or transformers folder, or a Hugging Face id (owner/name)."
 
@@ -25,10 +28,11 @@ def open_weights(model: str | Path) -> Weights:
     """Read a run folder, a weights file, a timm or transformers folder, or a Hugging Face id. No code in it is run."""
     if not str(model):
         raise UserError(f"The name of the model is empty. {_CHOICES}")
-    with _blame(str(model)):
+    with _as_fault_of(str(model)):
         path = Path(model).expanduser()
         if path.is_dir():
-            return read_run(path) if is_run(path) else _open_folder(Folder(path))
+            is_run = (path / run_folder.CONFIG).is_file() or (path / checkpoints.FOLDER).is_dir()
+            return _open_run(path) if is_run and not (path / "config.json").exists() else _open_folder(Folder(path))
         if path.exists():
             return _open_file(path)
         if repository := hub_id(str(model)):
@@ -37,7 +41,7 @@ def open_weights(model: str | Path) -> Weights:
 
 
 @contextlib.contextmanager
-def _blame(origin: str) -> Iterator[None]:
+def _as_fault_of(origin: str) -> Iterator[None]:
     """Report an unreadable source, or values in it that describe no model, as the fault of that source."""
     try:
         yield
@@ -50,6 +54,15 @@ def _blame(origin: str) -> Iterator[None]:
         raise UserError(f"The settings of {origin} describe no model that maskwork can build: {faults}.") from None
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise UserError(f"The settings of {origin} are incomplete or malformed: {error!r}.") from error
+
+
+def _open_run(run: Path) -> Weights:
+    if (run / run_folder.MODEL).is_file():
+        return read_model_file(run / run_folder.MODEL)[0]
+    if not (checkpoint := checkpoints.newest_checkpoint(run)):
+        raise UserError(f"The run in {run} has no model and no readable checkpoint. Let it train, or --resume it.")
+    log.warning("The run in %s is not finished, so its checkpoint %s is used.", run, checkpoint.weights.origin)
+    return checkpoint.weights
 
 
 def _library(config: dict[str, Any]) -> Callable[[Folder, dict[str, Any], Callable[[], Tensors]], Weights] | None:

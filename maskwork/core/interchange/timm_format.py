@@ -10,7 +10,7 @@ from typing import Any, Callable
 import torch
 from torch import nn
 
-from maskwork.core.interchange.exported import Exported, downstream_tensors
+from maskwork.core.interchange.exported import Exported
 from maskwork.core.interchange.folders import Folder
 from maskwork.core.interchange.naming import class_names, floor_safe_ratio, timm_naming, to_ours, to_theirs
 from maskwork.core.methods.base import Tensors
@@ -77,7 +77,7 @@ def to_timm(weights: Weights) -> Exported:
         },
         **({"label_names": spec.classes} if classifier else {}),
     }
-    tensors = downstream_tensors(weights)
+    tensors = dict(weights.tensors)
     if encoder.norm_eps != _TIMM_EPS:
         tensors = _change_eps(tensors, encoder.norm_eps, _TIMM_EPS)
         config["maskwork"] = {"norm_eps": encoder.norm_eps}
@@ -97,7 +97,7 @@ def to_timm(weights: Weights) -> Exported:
 
 def from_timm(folder: Folder, config: dict[str, Any], read: Callable[[], Tensors]) -> Weights:
     data = config.get("pretrained_cfg", config)  # older folders keep these keys at the top
-    model = _outline(folder.name, config, data)
+    model = _model_without_weights(folder.name, config, data)
     block, embedding = model.blocks[0], model.patch_embed
     encoder = Architecture(
         width=model.embed_dim,
@@ -131,8 +131,8 @@ def from_timm(folder: Folder, config: dict[str, Any], read: Callable[[], Tensors
     return to_ours(spec, tensors, naming, folder.name, spare=("head.", "attn_pool."))
 
 
-def _outline(origin: str, config: dict[str, Any], data: dict[str, Any]) -> Any:
-    """timm's model without weights. The config gives only a name, and timm knows what that name stands for."""
+def _model_without_weights(origin: str, config: dict[str, Any], data: dict[str, Any]) -> Any:
+    """The config gives only a name, and timm knows what that name stands for."""
     import timm
     from timm.models.vision_transformer import Block, VisionTransformer
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from maskwork.core.interchange.exported import Exported, downstream_tensors
+from maskwork.core.interchange.exported import Exported
 from maskwork.core.interchange.naming import floor_safe_ratio, to_theirs
 from maskwork.core.interchange.transformers_names import GELU_FORMS, SETTINGS, vit_naming, vjepa2_naming
 from maskwork.core.models.positions import resize_table
@@ -33,7 +33,7 @@ def to_transformers(weights: Weights) -> Exported:
     spec, encoder = weights.spec, weights.spec.encoder
     if encoder.video or encoder.rotary:
         return _to_vjepa2(weights)
-    tensors = downstream_tensors(weights)
+    tensors = dict(weights.tensors)
     config = {
         **_common_settings(encoder),
         "intermediate_size": round(encoder.width * encoder.mlp_ratio),
@@ -100,7 +100,7 @@ def _to_vjepa2(weights: Weights) -> Exported:
     log.info("The export has no predictor, so call the model with skip_predictor=True.")
     processor = {"video_processor_type": "VJEPA2VideoProcessor", **_processor(encoder)}
     return Exported(
-        to_theirs(downstream_tensors(weights), vjepa2_naming("")),
+        to_theirs(dict(weights.tensors), vjepa2_naming("")),
         {"config.json": config, "video_preprocessor_config.json": processor},
         "VJEPA2Model",
         'transformers.VJEPA2Model.from_pretrained("{folder}")',

@@ -55,10 +55,6 @@ class Method(nn.Module):
     def forward(self, batch: Tensors) -> Tensor:
         return run_segments(self.segments(), batch)["output"]
 
-    def feature_encoder(self) -> VisionTransformer:
-        """The encoder to use downstream."""
-        return self.encoder
-
     def teacher_pairs(self) -> list[tuple[Tensor, Tensor]]:
         """(teacher, student) parameters, for the back end to keep the first a moving average of the second."""
         return []

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from maskwork.core.methods.base import Method, Segment, Tensors, at_least_float32, block_segments, embedding_modules
 from maskwork.core.models.initialise import initialise
 from maskwork.core.models.spec import Architecture, ModelSpec, Stack
-from maskwork.core.models.vit import Pick, Transformer, VisionTransformer, grid_of
+from maskwork.core.models.vit import Pick, Transformer, grid_of
 from maskwork.geometry import Grid
 
 
@@ -52,9 +52,6 @@ class JEPA(Method):
         self.teacher = copy.deepcopy(self.encoder).requires_grad_(False)
         self._configs = range(spec.mask_configs)
         self.carried = (*(f"x_{m}" for m in self._configs), "teacher")
-
-    def feature_encoder(self) -> VisionTransformer:
-        return self.teacher
 
     def teacher_pairs(self) -> list[tuple[Tensor, Tensor]]:
         return list(zip(self.teacher.parameters(), self.encoder.parameters()))

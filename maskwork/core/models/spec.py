@@ -69,6 +69,11 @@ class Architecture(Stack):
         return self.positions.startswith("rotary")
 
     @property
+    def patch_shape(self) -> tuple[int, ...]:
+        side = self.patch_size
+        return (self.tubelet_size, side, side) if self.tubelet_size else (side, side)
+
+    @property
     def grid(self) -> Grid:
         return token_grid(self.input_size, self.patch_size, self.frames, self.tubelet_size)
 
@@ -76,7 +81,7 @@ class Architecture(Stack):
 class ModelSpec(_Spec):
     """An encoder and what stands on it. The method "encoder" means nothing does: such weights come from elsewhere."""
 
-    method: Literal["mae", "jepa", "classifier", "encoder"]
+    method: str
     encoder: Architecture
     decoder: Optional[Stack] = None  # MAE's decoder, or JEPA's predictor
     # MAE

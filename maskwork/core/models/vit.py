@@ -26,18 +26,13 @@ def _every_token(tokens: Tensor) -> Tensor:
     return tokens
 
 
-def _patch_shape(architecture: Architecture) -> tuple[int, ...]:
-    side = architecture.patch_size
-    return (architecture.tubelet_size, side, side) if architecture.tubelet_size else (side, side)
-
-
 def grid_of(pixels: Tensor, architecture: Architecture) -> Grid:
-    return tuple(size // patch for size, patch in zip(pixels.shape[2:], _patch_shape(architecture)))
+    return tuple(size // patch for size, patch in zip(pixels.shape[2:], architecture.patch_shape))
 
 
 def to_patches(pixels: Tensor, architecture: Architecture) -> Tensor:
     """`[B, 3, (T,) H, W]` to `[B, tokens, values]`, with a patch's values ordered (frame,) row, column, channel."""
-    grid, patch = grid_of(pixels, architecture), _patch_shape(architecture)
+    grid, patch = grid_of(pixels, architecture), architecture.patch_shape
     cut = pixels.reshape(len(pixels), 3, *(n for pair in zip(grid, patch) for n in pair))
     return cut.permute(0, *range(2, cut.ndim, 2), *range(3, cut.ndim, 2), 1).flatten(1, len(grid)).flatten(2)
 
@@ -65,7 +60,7 @@ class PatchEmbed(nn.Module):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         convolution: Callable[..., nn.Conv2d | nn.Conv3d] = nn.Conv3d if architecture.video else nn.Conv2d
-        self.proj = convolution(3, architecture.width, _patch_shape(architecture), _patch_shape(architecture))
+        self.proj = convolution(3, architecture.width, architecture.patch_shape, architecture.patch_shape)
 
     def forward(self, patches: Tensor) -> Tensor:
         kernel = self.proj.weight

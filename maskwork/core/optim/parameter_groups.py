@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Callable, Iterable
 
-from maskwork.config.schema.tasks import FinetuneConfig, TrainConfig
 from maskwork.core.methods.base import Method
-from maskwork.core.optim.schedule import Rates
+from maskwork.core.optim.schedule import Rates, Schedule
 
 
 def _layer(name: str, depth: int) -> int:
@@ -16,17 +15,16 @@ def _layer(name: str, depth: int) -> int:
 
 
 def parameter_groups(
-    method: Method, config: TrainConfig, wanted: Callable[[str], bool] = lambda name: True
+    method: Method, schedule: Schedule, wanted: Callable[[str], bool] = lambda name: True
 ) -> list[dict[str, Any]]:
     """Each group has `lr_scale` and `decays`, which `apply_rates` turns into its rate and decay."""
-    layer_decay = config.layer_decay if isinstance(config, FinetuneConfig) else 1.0
-    spared = ("cls_token", "pos_embed") if isinstance(config, FinetuneConfig) else ()
     depth = method.spec.encoder.depth
     groups: dict[tuple[float, bool], list[Any]] = {}
     for name, parameter in method.named_parameters():
         if parameter.requires_grad and wanted(name):
-            scale = layer_decay ** (depth + 1 - _layer(name, depth))
-            groups.setdefault((scale, parameter.ndim > 1 and not name.endswith(spared)), []).append(parameter)
+            scale = schedule.layer_decay ** (depth + 1 - _layer(name, depth))
+            decays = parameter.ndim > 1 and not name.endswith(schedule.without_decay)
+            groups.setdefault((scale, decays), []).append(parameter)
     return [{"params": members, "lr_scale": scale, "decays": decays} for (scale, decays), members in groups.items()]
 
 

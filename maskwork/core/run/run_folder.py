@@ -1,13 +1,10 @@
-"""A run's folder: its files, and the lock that keeps two jobs from sharing it."""
+"""A run's folder: the names of its files, and reading and writing them."""
 
 from __future__ import annotations
 
 import contextlib
-import errno
-import fcntl
 import itertools
 import json
-import logging
 import os
 import time
 from pathlib import Path
@@ -18,8 +15,6 @@ from maskwork.core.run.checkpoints import list_checkpoints, step_of
 from maskwork.errors import UserError, check_version
 from maskwork.files import PARTIAL_SUFFIX, write_json, write_text
 
-log = logging.getLogger(__name__)
-
 FORMAT_VERSION = 1  # of the folder's layout and its JSON files; summary.json and config.yaml carry it
 CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"
@@ -28,9 +23,7 @@ VALIDATION = "validation.json"
 SUMMARY = "summary.json"
 MODEL = "model.safetensors"
 PICTURES = "pictures"
-_LOCK = ".lock"
-
-_held_here: set[Path] = set()  # a process does not conflict with its own POSIX locks
+LOCK = ".lock"
 
 
 def holds_run(path: Path) -> bool:
@@ -82,28 +75,10 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 class RunFolder:
-    """Holds the lock from construction until `close`. The system drops it when the process dies, however it dies."""
+    """For the one process that writes, while it holds the lock."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        path.mkdir(parents=True, exist_ok=True)
-        busy = UserError(f"Another job is using {path}. Wait for it to end, or choose another --output.")
-        self._key = path.resolve()
-        if self._key in _held_here:
-            raise busy
-        self._lock = os.open(path / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, loader workers do not inherit it
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                os.close(self._lock)
-                raise busy from None
-            log.warning("This file system cannot lock %s, so take care that no other job uses it.", path)
-        _held_here.add(self._key)
-
-    def close(self) -> None:
-        os.close(self._lock)
-        _held_here.discard(self._key)
 
     def rewind(self, step: int) -> None:
         """Forget what was logged after `step`, and clear away what an interrupted write left behind."""

@@ -8,12 +8,12 @@ import uuid
 from pathlib import Path
 from typing import Any, Callable, Mapping
 
-from maskwork.config.schema.tasks import TrainConfig
+from maskwork.config.schema.execution import RunSettings
 from maskwork.errors import Problems
 from maskwork.files import write_text
 
 
-def check_trackers(config: TrainConfig, problems: Problems) -> None:
+def check_trackers(config: RunSettings, problems: Problems) -> None:
     for name in ("tensorboard", "wandb"):
         found = getattr(config, name) and importlib.util.find_spec(name)
         if getattr(config, name) and not (found and found.origin):  # a folder of wandb's logs is not the package
@@ -21,7 +21,7 @@ def check_trackers(config: TrainConfig, problems: Problems) -> None:
 
 
 class Trackers(contextlib.ExitStack):
-    def __init__(self, config: TrainConfig, run: Path | None, first_step: int) -> None:
+    def __init__(self, config: RunSettings, settings: Mapping[str, Any], run: Path | None, first_step: int) -> None:
         """Without `run`, nothing is tracked."""
         super().__init__()
         self._sinks: list[Callable[[int, dict[str, float]], object]] = []
@@ -42,7 +42,7 @@ class Trackers(contextlib.ExitStack):
                 id=id_file.read_text().strip(),
                 resume="allow",
                 dir=str(run),
-                config=config.model_dump(mode="json"),
+                config=dict(settings),
             )
             self.callback(tracked.finish)
             tracked.define_metric("*", step_metric="step")

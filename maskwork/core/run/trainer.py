@@ -10,9 +10,9 @@ from typing import Any, Callable
 
 import torch
 
-from maskwork.config.schema.tasks import TrainConfig
-from maskwork.core.backends.base import Backend, Steps, TrainingFeed
-from maskwork.core.optim.schedule import rates_at
+from maskwork.config.schema.execution import RunSettings
+from maskwork.core.backends.base import Backend, FeedsTraining, Steps
+from maskwork.core.optim.schedule import Schedule
 from maskwork.core.run import run_folder
 from maskwork.core.run.checkpoints import Checkpoint, Progress, list_checkpoints, newest_checkpoint, write_checkpoint
 from maskwork.core.run.interrupts import Interrupts
@@ -39,16 +39,17 @@ class Trainer:
 
     def __init__(
         self,
-        config: TrainConfig,
+        config: RunSettings,
+        schedule: Schedule,
         backend: Backend,
-        feed: TrainingFeed,
+        feed: FeedsTraining,
         progress: Progress,
-        path: Path | None = None,
-        folder: RunFolder | None = None,
-        report: Callable[[dict[str, Any]], None] = lambda record: None,
-        evaluate: Callable[[int], object] = lambda step: None,
+        path: Path | None,
+        folder: RunFolder | None,
+        report: Callable[[dict[str, Any]], None],
+        evaluate: Callable[[int], object],
     ) -> None:
-        self.config, self.backend, self.feed, self.progress = config, backend, feed, progress
+        self.config, self.schedule, self.backend, self.feed, self.progress = config, schedule, backend, feed, progress
         self._path, self._folder, self._report, self._evaluate = path, folder, report, evaluate
         self._losses: list[torch.Tensor] = []  # of the latest steps, left on the device until they are needed
         self._saved_at = time.monotonic()
@@ -86,7 +87,7 @@ class Trainer:
         """One call of the back end, and whatever falls due after it."""
         config, backend, first = self.config, self.backend, self.progress.step
         planned, done = self.feed.step(first), first + backend.steps_per_call
-        rates = rates_at(config, planned.progress)
+        rates = self.schedule.at(planned.progress)
         if first in self.progress.skipped_steps:
             self._losses.append(torch.full([backend.steps_per_call], math.nan))
         else:
@@ -95,16 +96,16 @@ class Trainer:
         self.progress.step = done
 
         def passed(every: int | None) -> bool:
-            return bool(every) and done // (every or 1) > first // (every or 1)
+            return done // every > first // every if every else False
 
-        stop, overdue = self._confer(interrupts.signal)
+        stop, overdue = self._agree_with_others(interrupts.signal)
         last = done == self.feed.steps
         logs = first == 0 or last or passed(config.print_freq)
         evaluates = passed(config.eval_every) and not last
         saves = last or stop or overdue or passed(config.checkpoint_steps) or self._ends_saved_epoch(planned.epoch)
         if not (logs or evaluates or saves or not self.meter.has_lapped or not backend.skips_bad_steps):
             return 0
-        if not self._settle_losses():
+        if not self._check_losses():
             return self._go_back(first)
         if logs or not self.meter.has_lapped:
             figures = self.meter.lap()
@@ -120,7 +121,7 @@ class Trainer:
                 return self._go_back(first)
         return 0 if last else stop
 
-    def _confer(self, signal: int) -> tuple[int, bool]:
+    def _agree_with_others(self, signal: int) -> tuple[int, bool]:
         """Agree with the other processes on bad files, on stopping, and on whether a timed checkpoint is due."""
         backend, timed = self.backend, not (self.config.checkpoint_steps or self.config.saveckp_freq)
         overdue = timed and time.monotonic() - self._saved_at > CHECKPOINT_SECONDS
@@ -137,7 +138,7 @@ class Trainer:
         every = self.config.saveckp_freq
         return bool(every and (epoch + 1) % every == 0 and self.feed.step(self.progress.step).epoch > epoch)
 
-    def _settle_losses(self) -> bool:
+    def _check_losses(self) -> bool:
         """Fetch the waiting losses and account for non-finite ones. False means that the weights are spoilt."""
         progress, losses = self.progress, torch.cat([loss.float() for loss in self._losses]).tolist()
         self._losses = []
@@ -145,7 +146,7 @@ class Trainer:
             if math.isfinite(loss):
                 progress.first_loss = loss if progress.first_loss is None else progress.first_loss
                 progress.last_loss = loss
-            elif number not in progress.skipped_steps and not self.config.synthetic_data:
+            elif number not in progress.skipped_steps and not self.backend.execution.synthetic:
                 if not self.backend.skips_bad_steps:
                     return False
                 log.warning("Step %d had a non-finite loss or gradient, and was skipped.", number + 1)
@@ -182,7 +183,7 @@ class Trainer:
     def _log(self, record: dict[str, Any]) -> None:
         if self._folder:
             self._folder.append(run_folder.METRICS, record)
-        self._report({**record, "loss": None} if self.config.synthetic_data else record)
+        self._report({**record, "loss": None} if self.backend.execution.synthetic else record)
 
     def _save(self) -> bool:
         """False means that the weights or the optimiser's state are not finite, and nothing was written."""

@@ -8,14 +8,12 @@ import zlib
 from pathlib import Path
 from typing import Any, Mapping, NamedTuple
 
-import pydantic
 import safetensors
 import safetensors.torch
 import torch
 from torch import nn
 
-from maskwork.core.methods import build_method
-from maskwork.core.methods.base import Method, Tensors
+from maskwork.core.methods.base import Tensors
 from maskwork.core.models.spec import ModelSpec
 from maskwork.errors import UserError, check_version
 from maskwork.files import atomic_path
@@ -32,25 +30,19 @@ class Weights(NamedTuple):
     tensors: Tensors
     origin: str = "the model"  # for messages
 
-    def encoder_tensors(self) -> Tensors:
-        """The encoder to use downstream, under timm's names. For JEPA that is the teacher."""
-        return with_prefix(self.tensors, "teacher." if self.spec.method == "jepa" else "encoder.")
 
-    def build(self) -> Method:
-        """The method with these weights, on the CPU, in float32 and in evaluation mode."""
-        with torch.device("meta"):  # starting weights would only be thrown away
-            method = build_method(self.spec)
-        check_complete(method, self.tensors, self.origin)
-        method.to_empty(device="cpu").load_state_dict({name: self.tensors[name] for name in method.state_dict()})
-        return method.eval()
+class WrongChecksum(UserError):
+    def __init__(self, weights: Weights) -> None:
+        super().__init__(f"{weights.origin} is damaged: its contents do not match its checksum.")
+        self.weights = weights
 
 
 def with_prefix(tensors: Tensors, prefix: str) -> Tensors:
     return {name[len(prefix) :]: tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
-def check_complete(module: nn.Module, tensors: Tensors, origin: str) -> None:
-    """Refuse tensors that lack one of the module's, or have it in another shape."""
+def load_strictly(module: nn.Module, tensors: Tensors, origin: str) -> None:
+    """Tensors that lack one of the module's, or have it in another shape, are refused by name."""
     faults = []
     for name, wanted in module.state_dict().items():
         if name not in tensors:
@@ -60,6 +52,7 @@ def check_complete(module: nn.Module, tensors: Tensors, origin: str) -> None:
     if faults:
         more = f", and {len(faults) - 5} more" if len(faults) > 5 else ""
         raise UserError(f"{origin} does not hold the whole model: {'; '.join(faults[:5])}{more}.")
+    module.load_state_dict({name: tensors[name] for name in module.state_dict()})
 
 
 def _checksum(tensors: Tensors, record: Mapping[str, Any]) -> int:
@@ -76,6 +69,10 @@ def write_model_file(path: Path, weights: Weights, state: Tensors | None = None,
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in named.items()}
     record = json.loads(json.dumps({"format_version": FORMAT_VERSION, "spec": weights.spec.model_dump(), **extra}))
     metadata = {"format": "pt", METADATA_KEY: json.dumps({**record, "checksum": _checksum(tensors, record)})}
+    write_safetensors(path, tensors, metadata)
+
+
+def write_safetensors(path: Path, tensors: Tensors, metadata: dict[str, str]) -> None:
     with atomic_path(path) as partial:
         partial.touch()
         usual_mode = partial.stat().st_mode  # safetensors leaves its files readable by their owner alone
@@ -106,18 +103,9 @@ def read_model_file(path: Path) -> tuple[Weights, Tensors, dict[str, Any]]:
         spec = ModelSpec.model_validate(record.pop("spec"))
     except UserError:
         raise
-    except (
-        safetensors.SafetensorError,
-        pydantic.ValidationError,
-        OSError,
-        ValueError,
-        LookupError,
-        TypeError,
-    ) as error:
+    except (safetensors.SafetensorError, OSError, ValueError, LookupError, TypeError) as error:
         raise UserError(f"{path} is damaged, or is not a maskwork model file: {error}") from None
     weights = Weights(spec, {name: t for name, t in tensors.items() if not name.startswith(STATE_PREFIX)}, str(path))
     if not intact:
-        with torch.device("meta"):
-            check_complete(build_method(spec), weights.tensors, str(path))  # name the weight, where that is the fault
-        raise UserError(f"{path} is damaged: its contents do not match its checksum.")
+        raise WrongChecksum(weights)
     return weights, with_prefix(tensors, STATE_PREFIX), record

@@ -9,7 +9,8 @@ import torch
 from maskwork.core.methods.base import Method, Tensors
 from maskwork.core.models.positions import resize_table
 from maskwork.core.models.spec import Architecture
-from maskwork.core.weights.model_file import Weights, check_complete, with_prefix
+from maskwork.core.models.vit import VisionTransformer
+from maskwork.core.weights.model_file import Weights, load_strictly, with_prefix
 
 log = logging.getLogger(__name__)
 
@@ -22,25 +23,22 @@ def _fit_positions(tensors: Tensors, old: Architecture, new: Architecture) -> Te
     return {**tensors, "pos_embed": torch.cat([table[:, : int(new.class_token)], patches], dim=1)}
 
 
-def start_from(method: Method, weights: Weights) -> None:
-    """Load the encoder of `weights` into `method`, and its decoder or head where `method` has the same one."""
+def start_from(method: Method, weights: Weights, downstream: Weights) -> None:
+    """Take the encoder of `downstream`, and the decoder or head of `weights` where `method` has the same one."""
     old, new = weights.spec, method.spec
     changes = []
 
     def load(part: str, tensors: Tensors) -> None:
-        module = method.get_submodule(part)
-        tensors = _fit_positions(tensors, old.encoder, new.encoder)
-        check_complete(module, tensors, weights.origin)
-        module.load_state_dict({name: tensors[name] for name in module.state_dict()})
+        load_strictly(method.get_submodule(part), _fit_positions(tensors, old.encoder, new.encoder), weights.origin)
 
-    encoder = weights.encoder_tensors()
-    if new.method == "classifier" and new.pool == "mean" and (old.method, old.pool) != ("classifier", "mean"):
-        encoder.update(method.encoder.norm.state_dict(prefix="norm."))
-        changes.append("the last norm is new, since it now follows the pooling")
-    if new.method == "jepa":
-        load("teacher", encoder)
-    load("encoder", with_prefix(weights.tensors, "encoder.") if old.method == new.method == "jepa" else encoder)
-
+    for part, module in method.named_children():
+        if isinstance(module, VisionTransformer):  # a teacher is one too
+            own = old.method == new.method
+            encoder = with_prefix(weights.tensors, f"{part}.") if own else with_prefix(downstream.tensors, "encoder.")
+            if new.classes and new.pool == "mean" and not (old.classes and old.pool == "mean"):
+                encoder.update(module.norm.state_dict(prefix="norm."))
+                changes.append("the last norm is new, since it now follows the pooling")
+            load(part, encoder)
     if old.encoder.grid != new.encoder.grid and not new.encoder.rotary:
         before, after = ("x".join(map(str, spec.encoder.grid)) for spec in (old, new))
         changes.append(f"positions are resized from {before} to {after}")
@@ -54,4 +52,4 @@ def start_from(method: Method, weights: Weights) -> None:
         load("head", with_prefix(weights.tensors, "head."))
     elif old.classes or new.classes:
         changes.append("the head is new" if new.classes else "the head is dropped")
-    log.info("Starting from %s%s.", weights.origin, ": " * bool(changes) + "; ".join(changes))
+    log.info("Starting from %s%s.", weights.origin, ": " + "; ".join(changes) if changes else "")

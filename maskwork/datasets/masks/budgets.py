@@ -27,34 +27,34 @@ class Selection(NamedTuple):
         return rest
 
 
-class Lottery:
+class TokenRanks:
     """A random order of each sample's tokens, which decides those that a region keeps.
 
-    A token's ticket is 32 bits: whether it is outside the region, a random rank, and its own number. So the K lowest
-    tickets are a random subset of the region, and the numbers come along without the cost of an argsort.
+    A token's key is 32 bits: whether it is outside the region, a random rank, and its own number. So the K lowest
+    keys are a random subset of the region, and the numbers come along without the cost of an argsort.
     """
 
     def __init__(self, draws: Draws, tokens: int) -> None:
         self._number = np.uint32((1 << tokens.bit_length()) - 1)
-        self._tickets = np.empty((len(draws), 1, tokens), np.uint32)
-        draws = draws.child("lottery")
-        for rows in _chunks(self._tickets):
+        self._keys = np.empty((len(draws), 1, tokens), np.uint32)
+        draws = draws.child("lottery")  # a key of the draws: another word would give other masks
+        for rows in _chunks(self._keys):
             ranks = draws.rows(rows).bits(1, math.ceil(tokens / 4)).view(np.uint16)[..., :tokens]
-            tickets = self._tickets[rows]
-            tickets[...] = ranks
-            tickets <<= 15
-            tickets &= ~self._number  # past 32,768 tokens, the number takes bits from the rank
-            tickets |= np.arange(tokens, dtype=np.uint32)
+            keys = self._keys[rows]
+            keys[...] = ranks
+            keys <<= 15
+            keys &= ~self._number  # past 32,768 tokens, the number takes bits from the rank
+            keys |= np.arange(tokens, dtype=np.uint32)
 
     def select(self, region: np.ndarray, budget: int) -> Selection:
         shape = (*region.shape[:-1], budget)
         indices, valid = np.empty(shape, np.int64), np.empty(shape, bool)
         for rows in _chunks(region):
-            tickets = np.multiply(~region[rows], _OUTSIDE, dtype=np.uint32)
-            tickets |= self._tickets[rows]
-            tickets.partition(budget - 1, axis=-1)
-            tickets &= _OUTSIDE | self._number
-            kept = tickets[..., :budget]
+            keys = np.multiply(~region[rows], _OUTSIDE, dtype=np.uint32)
+            keys |= self._keys[rows]
+            keys.partition(budget - 1, axis=-1)
+            keys &= _OUTSIDE | self._number
+            kept = keys[..., :budget]
             kept.sort(axis=-1)
             real = valid[rows] = kept < _OUTSIDE
             indices[rows] = kept if real.all() else np.where(real, kept, kept[..., :1])

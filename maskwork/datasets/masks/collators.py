@@ -28,12 +28,12 @@ class _MaskCollator:
         self.start += 1
 
     def _draws(self, batch: Sequence[Any]) -> tuple[Draws, Draws]:
-        step = _carried(batch[0], "step")
+        step = _field_of(batch[0], "step")
         if step is None:
             worker = get_worker_info()  # workers take turns, each with its own copy of this object
             step = self.start + (worker.id if worker else 0)
             self.start += worker.num_workers if worker else 1
-        positions = [_carried(sample, "position", row) for row, sample in enumerate(batch)]
+        positions = [_field_of(sample, "position", row) for row, sample in enumerate(batch)]
         step_draws = Draws(self.seed, "masks", int(step))
         return step_draws, step_draws.child("samples", positions)
 
@@ -146,7 +146,7 @@ class MultiBlock3DMaskCollator(_MaskCollator):
         return groups
 
 
-def _carried(sample: Any, name: str, default: int | None = None) -> Any:
+def _field_of(sample: Any, name: str, default: int | None = None) -> Any:
     """A dictionary's entry or a named tuple's field."""
     return sample.get(name, default) if isinstance(sample, dict) else getattr(sample, name, default)
 

@@ -10,7 +10,7 @@ import numpy as np
 from maskwork.datasets.arguments import Sides, interval, sides, whole
 from maskwork.datasets.draws import Draws
 from maskwork.datasets.masks.blocks import BlockShape, Layout, Regions, rectangles
-from maskwork.datasets.masks.budgets import Lottery, batch_fields, choose_budget, shortest
+from maskwork.datasets.masks.budgets import TokenRanks, batch_fields, choose_budget, shortest
 from maskwork.errors import UserError
 
 
@@ -48,11 +48,11 @@ class MultiBlockMasker(Layout):
     def __call__(self, step_draws: Draws, sample_draws: Draws, static: bool = True) -> dict[str, np.ndarray]:
         """The batch's mask fields. Without `static`, rows are cut to the batch's shortest instead of to the budgets."""
         context, target = self.draw(step_draws, sample_draws)
-        lottery = Lottery(sample_draws, math.prod(self.grid))
+        ranks = TokenRanks(sample_draws, math.prod(self.grid))
         return batch_fields(
             0,
-            lottery.select(context, self.context_budget if static else shortest(context)),
-            lottery.select(target, self.target_budget if static else shortest(target)),
+            ranks.select(context, self.context_budget if static else shortest(context)),
+            ranks.select(target, self.target_budget if static else shortest(target)),
         )
 
     def sizes(self, draws: Draws) -> np.ndarray:

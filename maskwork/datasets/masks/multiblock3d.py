@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from numbers import Real
 from typing import Any, Mapping, Sequence
 
 import numpy as np
+import pydantic
 
-from maskwork.datasets.arguments import Sides, interval, sides, whole
+from maskwork.config.schema.values import MaskConfig
+from maskwork.datasets.arguments import Sides, sides
 from maskwork.datasets.draws import Draws
 from maskwork.datasets.masks.blocks import BlockShape, Layout, Regions, between, rectangles, spans
-from maskwork.datasets.masks.budgets import Lottery, Selection, batch_fields, choose_budget, shortest
+from maskwork.datasets.masks.budgets import Selection, TokenRanks, batch_fields, choose_budget, shortest
 from maskwork.errors import UserError
 
 
@@ -26,7 +26,7 @@ class MultiBlock3DMasker:
         self.tubes = []
         for number, settings in enumerate(cfgs_mask):
             try:
-                self.tubes.append(Tubes(self.grid, TubeConfig.parse(settings)))
+                self.tubes.append(Tubes(self.grid, _parse(settings)))
             except UserError as error:
                 raise UserError(f"cfgs_mask[{number}]: {error}") from None
 
@@ -38,49 +38,21 @@ class MultiBlock3DMasker:
         return fields
 
 
-@dataclasses.dataclass(frozen=True)
-class TubeConfig:
-    """One entry of `cfgs_mask`. The budgets are those of the outputs, after `inv_block` has swapped them."""
+def _parse(settings: Mapping[str, Any]) -> MaskConfig:
+    try:
+        return MaskConfig.model_validate(dict(settings) if isinstance(settings, Mapping) else settings)
+    except pydantic.ValidationError as failure:
+        error, keys = failure.errors()[0], ", ".join(MaskConfig.model_fields)
+        if error["type"] == "extra_forbidden":
+            raise UserError(f"Unknown key {error['loc'][0]!r}. The keys are {keys}.") from None
+        what = error["loc"][0] if error["loc"] else "A mask config"
+        raise UserError(f"{what} cannot be {error['input']!r}. {error['msg']}.") from None
 
-    spatial_scale: Sequence[float] = (0.2, 0.8)
-    aspect_ratio: Sequence[float] = (0.3, 3.0)
-    temporal_scale: Sequence[float] = (1.0, 1.0)
-    num_blocks: int = 1
-    max_temporal_keep: float = 1.0
-    max_keep: int | None = None
-    full_complement: bool = False
-    pred_full_complement: bool = False
-    inv_block: bool = False
-    context_budget: int | None = None
-    target_budget: int | None = None
 
-    @classmethod
-    def parse(cls, settings: Mapping[str, Any]) -> TubeConfig:
-        known = [field.name for field in dataclasses.fields(cls)]
-        if not isinstance(settings, Mapping):
-            raise UserError(f"A mask config must be a mapping with keys among {', '.join(known)}, not {settings!r}.")
-        for key in settings:
-            if key not in known:
-                raise UserError(f"Unknown key {key!r}. The keys are {', '.join(known)}.")
-        return cls(**settings)
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.max_temporal_keep, Real) or not 0 < self.max_temporal_keep <= 1:
-            raise UserError(f"max_temporal_keep must be above 0 and at most 1, not {self.max_temporal_keep!r}.")
-        if self.full_complement:
-            self._refuse("full_complement", self.budget_names[1])
-        if self.pred_full_complement:
-            self._refuse("pred_full_complement", "full_complement", "max_keep", "max_temporal_keep", *self.budget_names)
-
-    @property
-    def budget_names(self) -> tuple[str, str]:
-        """The settings that limit the tokens outside the boxes, and those inside."""
-        return ("target_budget", "context_budget") if self.inv_block else ("context_budget", "target_budget")
-
-    def _refuse(self, option: str, *others: str) -> None:
-        for other in others:
-            if getattr(self, other) != getattr(TubeConfig, other):
-                raise UserError(f"{option} puts every token in one mask or the other, against {other}. Remove one.")
+def _refuse_beside(config: MaskConfig, option: str, *others: str) -> None:
+    for other in others:
+        if getattr(config, option) and getattr(config, other) != MaskConfig.model_fields[other].default:
+            raise UserError(f"{option} puts every token in one mask or the other, against {other}. Remove one.")
 
 
 class Tubes(Layout):
@@ -88,26 +60,23 @@ class Tubes(Layout):
 
     min_keep = 0
 
-    def __init__(self, grid: tuple[int, ...], config: TubeConfig) -> None:
+    def __init__(self, grid: tuple[int, ...], config: MaskConfig) -> None:
         self.grid, self.config, self.tokens = grid, config, math.prod(grid)
-        self.shape = BlockShape(
-            grid[1:],
-            interval("spatial_scale", config.spatial_scale, most=1),
-            interval("aspect_ratio", config.aspect_ratio),
-        )
-        self.temporal_scale = interval("temporal_scale", config.temporal_scale, most=1)
-        self.places_shape = (whole("num_blocks", config.num_blocks), 3)
+        # The settings that limit the tokens outside the boxes, and those inside.
+        budgets = ("target_budget", "context_budget") if config.inv_block else ("context_budget", "target_budget")
+        _refuse_beside(config, "full_complement", budgets[1])
+        _refuse_beside(config, "pred_full_complement", "full_complement", "max_keep", "max_temporal_keep", *budgets)
+        self.shape = BlockShape(grid[1:], config.spatial_scale, config.aspect_ratio)
+        self.places_shape = (config.num_blocks, 3)
         self.context_slices = int(self._slices(config.max_temporal_keep))
-        self.max_keep = self.tokens if config.max_keep is None else whole("max_keep", config.max_keep)
-        if self._slices(self.temporal_scale[1]) == grid[0] and (self.shape.possible() == grid[1:]).all(axis=1).any():
+        self.max_keep = config.max_keep or self.tokens
+        if self._slices(config.temporal_scale[1]) == grid[0] and (self.shape.possible() == grid[1:]).all(axis=1).any():
             raise UserError(
                 f"One block can fill the whole grid of {'x'.join(map(str, grid))} tokens and leave no context. "
                 "Lower spatial_scale or temporal_scale, or use more patches."
             )
         trial = self.trial("Lower spatial_scale, temporal_scale or num_blocks, or use more patches.")
-        self.budgets = [
-            choose_budget(name, getattr(config, name), region) for name, region in zip(config.budget_names, trial)
-        ]
+        self.budgets = [choose_budget(name, getattr(config, name), region) for name, region in zip(budgets, trial)]
         # A complement must have room for every token, and a target that was cut would leak into its complement.
         if config.full_complement:
             self.budgets[1] = self.tokens - 1
@@ -117,19 +86,19 @@ class Tubes(Layout):
     def __call__(self, step_draws: Draws, sample_draws: Draws, static: bool) -> tuple[Selection, Selection]:
         regions = self.draw(step_draws, sample_draws)
         context_budget, target_budget = self.budgets if static else map(shortest, regions)
-        lottery = Lottery(sample_draws, self.tokens)
-        context = lottery.select(regions.context, min(context_budget, self.max_keep))
-        target = lottery.select(regions.target, target_budget)
+        ranks = TokenRanks(sample_draws, self.tokens)
+        context = ranks.select(regions.context, min(context_budget, self.max_keep))
+        target = ranks.select(regions.target, target_budget)
         if self.config.full_complement:
             rest = context.complement(self.tokens)
-            target = lottery.select(rest, target_budget if static else shortest(rest))
+            target = ranks.select(rest, target_budget if static else shortest(rest))
         if self.config.pred_full_complement:
             rest = target.complement(self.tokens)
-            context = lottery.select(rest, context_budget if static else shortest(rest))
+            context = ranks.select(rest, context_budget if static else shortest(rest))
         return (target, context) if self.config.inv_block else (context, target)
 
     def sizes(self, draws: Draws) -> np.ndarray:
-        slices = self._slices(between(self.temporal_scale, draws.child("time")))
+        slices = self._slices(between(self.config.temporal_scale, draws.child("time")))
         return np.column_stack([slices, self.shape.draw(draws)])
 
     def paint(self, sizes: np.ndarray, places: np.ndarray) -> Regions:

@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 from itertools import repeat
-from typing import Iterator, Sequence, Tuple
+from typing import Any, Iterable, Iterator, Sequence, Tuple
 
 import numpy as np
 
 from maskwork.datasets.arguments import Sides, rank_in, sides, whole
 from maskwork.datasets.draws import Draws
-from maskwork.datasets.samplers.order import epoch_order
+from maskwork.datasets.samplers.order import EpochOrder, full_batch
 from maskwork.errors import UserError
 from maskwork.geometry import Size
 
-Shape = Tuple[int, int, int]  # height, width, batch size
+Scale = Tuple[int, int, int]  # height, width, batch size
 
 
 def shape_table(
     *, base: Sides, batch_size: int, min_size: Sides, max_size: Sides, max_n_scales: int, check_scale: int
-) -> list[Shape]:
+) -> list[Scale]:
     """The sorted shapes: `max_n_scales` sizes across the range and the base, in multiples of `check_scale`."""
     base = sides("crop_size", base)
     ranges = list(zip(sides("min_crop_size", min_size), sides("max_crop_size", max_size)))
@@ -70,6 +71,21 @@ def _snap(side: float, divisor: int) -> int:
     return nearest + divisor if nearest < 0.9 * side else nearest
 
 
+class GrowingScales:
+    """A table of scales to start with, and another for each of the `epochs` at which the range grows."""
+
+    def __init__(
+        self, smallest: Size, largest: Size, epochs: Iterable[int], min_factor: float, max_factor: float, **table: Any
+    ) -> None:
+        self._epochs = sorted(set(epochs))
+        ranges = (grown_range(smallest, largest, n, min_factor, max_factor) for n in range(len(self._epochs) + 1))
+        self.tables = [shape_table(min_size=low, max_size=high, **table) for low, high in ranges]
+
+    def stage(self, epoch: int) -> int:
+        """Which table that epoch takes."""
+        return bisect.bisect_right(self._epochs, epoch)
+
+
 class MultiScaleBatchSampler:
     """Yields lists of `(height, width, index)`. `batch_size` is per rank, at the base size.
 
@@ -106,10 +122,10 @@ class MultiScaleBatchSampler:
     ) -> None:
         self.n_data_samples = whole("n_data_samples", n_data_samples)
         self.is_training = is_training
-        self.num_repeats, self.truncated = whole("num_repeats", num_repeats), truncated_repeat_aug_sampler
-        self.shuffle_from = whole("start_shuffling_from_epoch", start_shuffling_from_epoch, least=0)
-        self.never_shuffle = disable_shuffle_sharding
         self.seed = whole("seed", seed, least=0)
+        shuffle_from = whole("start_shuffling_from_epoch", start_shuffling_from_epoch, least=0)
+        repeats = whole("num_repeats", num_repeats), truncated_repeat_aug_sampler
+        self._order = EpochOrder(self.seed, *repeats, math.inf if disable_shuffle_sharding else shuffle_from)
         self.rank, self.world_size = rank_in(world_size, rank), world_size
         if disable_shuffle_sharding and not use_shards:
             raise UserError("disable_shuffle_sharding applies only with use_shards=True.")
@@ -118,21 +134,19 @@ class MultiScaleBatchSampler:
         self.ranks_per_part = whole("ranks_per_node", ranks_per_node) if use_shards and world_size > 1 else world_size
 
         base = (whole("crop_size_height", crop_size_height), whole("crop_size_width", crop_size_width))
-        smallest, largest = (min_crop_size_height, min_crop_size_width), (max_crop_size_height, max_crop_size_width)
         epochs = [whole("ep_intervals", epoch, least=0) for epoch in np.atleast_1d(ep_intervals).tolist()]
-        self.growth_epochs = set(epochs) if scale_inc and is_training else set()
-        self.tables = []  # by the number of increases so far
-        for increases in range(len(self.growth_epochs) + 1):
-            low, high = grown_range(smallest, largest, increases, min_scale_inc_factor, max_scale_inc_factor)
-            table = shape_table(
-                base=base,
-                batch_size=batch_size,
-                min_size=low,
-                max_size=high,
-                max_n_scales=max_n_scales,
-                check_scale=check_scale,
-            )
-            self.tables.append(table if is_training else [(*base, batch_size)])
+        self._scales = GrowingScales(
+            (min_crop_size_height, min_crop_size_width),
+            (max_crop_size_height, max_crop_size_width),
+            epochs if scale_inc and is_training else [],
+            min_scale_inc_factor,
+            max_scale_inc_factor,
+            base=base,
+            batch_size=batch_size,
+            max_n_scales=max_n_scales,
+            check_scale=check_scale,
+        )
+        self.tables = self._scales.tables if is_training else [[(*base, batch_size)]]
         self.set_epoch(0)
 
     def set_epoch(self, epoch: int, start: int = 0) -> None:
@@ -145,21 +159,21 @@ class MultiScaleBatchSampler:
             self.set_epoch(epoch)
 
     @property
-    def table(self) -> list[Shape]:
+    def table(self) -> list[Scale]:
         """The shapes of the current epoch."""
-        return self.tables[sum(epoch <= self.epoch for epoch in self.growth_epochs)]
+        return self.tables[self._scales.stage(self.epoch)]
 
-    def shapes(self) -> list[Shape]:
+    def shapes(self) -> list[Scale]:
         """The shapes of all epochs, growth included."""
         return sorted({shape for table in self.tables for shape in table})
 
     def __len__(self) -> int:
-        return len(self._batches(len(self._indices(shuffle=False))))
+        return len(self._batches(len(self._indices())))
 
     def __iter__(self) -> Iterator[list[tuple[int, int, int]]]:
-        indices = self._indices(shuffle=self.epoch >= self.shuffle_from and not self.never_shuffle)
+        indices = self._indices()
         for height, width, first, end in self._batches(len(indices)).tolist():
-            batch = indices[np.arange(first, end) % len(indices)] if self.is_training else indices[first:end]
+            batch = full_batch(indices, first, end - first) if self.is_training else indices[first:end]
             yield list(zip(repeat(height), repeat(width), batch.tolist()))
 
     def _batches(self, samples: int) -> np.ndarray:
@@ -171,7 +185,7 @@ class MultiScaleBatchSampler:
         firsts = ends - shapes[:, 2]
         return np.column_stack([shapes[:, :2], firsts, ends])[firsts < samples][self.start :]
 
-    def _indices(self, shuffle: bool) -> np.ndarray:
+    def _indices(self) -> np.ndarray:
         """This rank's samples. In training every rank has as many; in evaluation none is repeated."""
         local_rank = self.rank % self.ranks_per_part
         first_rank = self.rank - local_rank
@@ -182,8 +196,6 @@ class MultiScaleBatchSampler:
             return part[part < self.n_data_samples][local_rank::ranks]
         if ranks == self.world_size:  # one part for all: pad after the shuffle, so that the repeats vary
             part = part[: self.n_data_samples]
-        order = epoch_order(
-            len(part), self.seed, self.epoch, shuffle=shuffle, num_repeats=self.num_repeats, truncated=self.truncated
-        )
+        order = self._order.of(len(part), self.epoch)
         padded = np.resize(order, math.ceil(len(order) / ranks) * ranks)
         return part[padded[local_rank::ranks]] % self.n_data_samples

@@ -9,7 +9,7 @@ import numpy as np
 
 from maskwork.datasets.arguments import rank_in, whole
 from maskwork.datasets.draws import Draws
-from maskwork.datasets.samplers.order import epoch_order
+from maskwork.datasets.samplers.order import EpochOrder
 from maskwork.errors import UserError
 
 
@@ -20,6 +20,11 @@ def ratio_probabilities(pool_size: int, weights: Sequence[float] | None = None) 
     if shares.shape != (pool_size,) or not (shares >= 0).all() or not 0 < shares.sum() < np.inf:
         raise UserError(f"ratio_weights must be {pool_size} numbers, none negative and not all 0, not {weights!r}.")
     return shares / shares.sum()
+
+
+def draw_ratios(probabilities: np.ndarray, uniform: np.ndarray) -> np.ndarray:
+    edges = probabilities.cumsum()
+    return np.searchsorted(edges / edges[-1], uniform, side="right")
 
 
 def round_to_multiple(total: int, multiple: int, up: bool = False) -> int:
@@ -81,10 +86,9 @@ class AspectViewBatchSampler:
     def __iter__(self) -> Iterator[list[tuple[int, int, int]]]:
         if self.epoch is None:
             raise UserError("Call set_epoch(epoch) before each epoch, so that epochs differ.")
-        order = epoch_order(self.samples, self.seed, self.epoch)
+        order = EpochOrder(self.seed).of(self.samples, self.epoch)
         for_ratio, for_views = Draws(self.seed, "shapes", self.epoch).uniform(2, self.steps)[0]
-        edges = self.probabilities.cumsum()
-        ratios = np.searchsorted(edges / edges[-1], for_ratio, side="right").tolist()
+        ratios = draw_ratios(self.probabilities, for_ratio).tolist()
         views = np.take(self.view_counts, (for_views * len(self.view_counts)).astype(np.int64)).tolist()
         for step in range(self.start, self.steps):
             batch = order[step * self.step_size : (step + 1) * self.step_size][self.rank :: self.world_size]

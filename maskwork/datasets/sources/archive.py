@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import json
 import zipfile
 from pathlib import Path
@@ -23,25 +22,16 @@ def write_archive(path: Path, version: int, header: dict[str, Any], arrays: dict
 def read_archive(path: Path, version: int, dtypes: Mapping[str, str]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The header and the arrays named in `dtypes`. Raises UserError if the file is missing, damaged or newer."""
     try:
-        with zipfile.ZipFile(path) as archive:
-            header = json.loads(_read_array(archive, "header", "uint8").tobytes())
+        with open(path, "rb") as file, np.load(file) as archive:
+            if any(member.compress_type != zipfile.ZIP_STORED for member in archive.zip.infolist()):
+                raise ValueError("it is compressed")  # so that memory is bounded by the file's size
+            header = json.loads(archive["header"].tobytes())
             check_version(header.get("version"), version, str(path))
-            return header, {name: _read_array(archive, name, dtype) for name, dtype in dtypes.items()}
+            arrays = {name: archive[name] for name in dtypes}
+        if any((array.dtype, array.ndim) != (dtypes[name], 1) for name, array in arrays.items()):
+            raise ValueError("an array has the wrong type or shape")
+        return header, arrays
     except UserError:
         raise
     except Exception as error:  # zipfile and NumPy raise a dozen kinds
         raise UserError(f"{path} is damaged or unreadable ({error}).") from None
-
-
-def _read_array(archive: zipfile.ZipFile, name: str, dtype: str) -> np.ndarray:
-    member = archive.getinfo(f"{name}.npy")
-    if member.compress_type != zipfile.ZIP_STORED:  # so that memory is bounded by the file's size
-        raise ValueError(f"{name} is compressed")
-    data = archive.read(member)
-    stream = io.BytesIO(data)
-    np.lib.format.read_magic(stream)
-    shape, _, found = np.lib.format.read_array_header_1_0(stream)
-    array = np.frombuffer(data, dtype, offset=stream.tell())
-    if found != array.dtype or shape != array.shape:
-        raise ValueError(f"{name} has the wrong type or shape")
-    return array

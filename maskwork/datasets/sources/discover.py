@@ -29,9 +29,8 @@ def open_splits(
     *,
     video: bool = False,
     labelled: bool = False,
-    cache_dir: Path | None = None,
+    cache_dir: str | Path | None = None,
     validation_share: float = VALIDATION_SHARE,
-    split_seed: int = 0,
 ) -> Splits:
     """The training and validation samples, labelled by the training samples' classes.
 
@@ -55,7 +54,7 @@ def open_splits(
             if validation_share != VALIDATION_SHARE:
                 log.info("Not used where the data has a validation split: validation_share.")
         else:
-            train, validation = _hold_out(catalog, train, validation_share, split_seed)
+            train, validation = _hold_out(catalog, train, validation_share)
             log.info("The data has no validation split, so %d samples are held out, evenly by class.", len(validation))
     held_out = catalog.source(validation, classes)
     usable = len(held_out) > 0 and (not classes or held_out.labels.min() >= 0)
@@ -67,9 +66,8 @@ def open_validation(
     *,
     classes: Sequence[str],
     video: bool = False,
-    cache_dir: Path | None = None,
+    cache_dir: str | Path | None = None,
     validation_share: float | None = None,
-    split_seed: int = 0,
     trained_on: str | None = None,
 ) -> Source:
     """What to evaluate a classifier of `classes` on.
@@ -80,7 +78,7 @@ def open_validation(
     catalog = read_catalog(path, video=video, cache_dir=cache_dir)
     if len(rows := catalog.rows(VALIDATION)):
         rows = _labelled_rows(catalog, rows, f"The validation split of {path}")
-    elif (held := _held_out(catalog, classes, validation_share, split_seed, trained_on)) is not None:
+    elif (held := _held_out(catalog, classes, validation_share, trained_on)) is not None:
         log.info("%s has no validation split, so the %d samples that fine-tuning held out are used.", path, len(held))
         rows = held
     else:
@@ -91,16 +89,16 @@ def open_validation(
 
 
 def _held_out(
-    catalog: Catalog, classes: Sequence[str], share: float | None, seed: int, trained_on: str | None
+    catalog: Catalog, classes: Sequence[str], share: float | None, trained_on: str | None
 ) -> np.ndarray | None:
     rows = catalog.rows(TRAIN)
     if share is None or not len(rows := rows[catalog.labels[rows] >= 0]):
         return None
-    train, held = _hold_out(catalog, rows, share, seed)
+    train, held = _hold_out(catalog, rows, share)
     return held if trained_on in (None, catalog.source(train, classes).fingerprint) else None
 
 
-def open_all(path: str | Path, *, video: bool = False, cache_dir: Path | None = None) -> Source:
+def open_all(path: str | Path, *, video: bool = False, cache_dir: str | Path | None = None) -> Source:
     """Every sample of every split. A single image or video file works too."""
     return _whole(read_catalog(path, video=video, cache_dir=cache_dir))
 
@@ -111,13 +109,13 @@ def open_files(paths: Sequence[str], *, video: bool = False) -> Source:
 
 
 def index_folder(
-    root: str | Path, *, is_valid_file: Callable[[str], bool] | None = None, cache_dir: Path | None = None
+    root: str | Path, *, is_valid_file: Callable[[str], bool] | None = None, cache_dir: str | Path | None = None
 ) -> Source:
     """Images whose class is their top-level folder. `is_valid_file` gets each path, and replaces the suffix test."""
     return _whole(read_class_folders(_existing(root), is_valid_file, cache_dir))
 
 
-def read_catalog(path: str | Path, *, video: bool = False, cache_dir: Path | None = None) -> Catalog:
+def read_catalog(path: str | Path, *, video: bool = False, cache_dir: str | Path | None = None) -> Catalog:
     path = _existing(path)
     if is_pack(path):
         if video:
@@ -188,7 +186,7 @@ def _some(names: Sequence[str], limit: int = 5) -> str:
     return ", ".join(map(repr, names[:limit])) + (f" and {len(names) - limit} more" if len(names) > limit else "")
 
 
-def _hold_out(catalog: Catalog, rows: np.ndarray, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+def _hold_out(catalog: Catalog, rows: np.ndarray, share: float) -> tuple[np.ndarray, np.ndarray]:
     """Split each class, leaving a sample on both sides where it has two.
 
     Samples are ranked by a hash of their names, so adding a file moves at most one other across the split.
@@ -196,7 +194,7 @@ def _hold_out(catalog: Catalog, rows: np.ndarray, share: float, seed: int) -> tu
     if not 0 < share < 1:
         raise UserError(f"validation_share is {share}, but must lie between 0 and 1. Try 0.1.")
     labels = catalog.labels[rows]
-    draws = Draws("validation split", seed, catalog.names.keys[rows]).bits() >> np.uint64(32)
+    draws = Draws("validation split", 0, catalog.names.keys[rows]).bits() >> np.uint64(32)
     order = np.argsort(labels.astype(np.uint64) << np.uint64(32) | draws, kind="stable")
     sizes = np.bincount(labels)
     quotas = np.minimum(np.maximum(np.round(sizes * share), 1), sizes - 1)

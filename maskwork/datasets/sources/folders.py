@@ -34,7 +34,7 @@ class _Samples(NamedTuple):
     counts: list[int]
 
 
-def read_folder(root: Path, video: bool, cache_dir: Path | None) -> Catalog:
+def read_folder(root: Path, video: bool, cache_dir: str | Path | None) -> Catalog:
     index = index_files(root, cache_dir)
     samples = _videos_and_scenes(index) if video else _files(index, index.kinds == IMAGE)
     if not samples.counts:
@@ -45,7 +45,9 @@ def read_folder(root: Path, video: bool, cache_dir: Path | None) -> Catalog:
     return _catalog(LooseFiles(str(root), video), samples, _split_folders(samples.places))
 
 
-def read_class_folders(root: Path, is_valid_file: Callable[[str], bool] | None, cache_dir: Path | None) -> Catalog:
+def read_class_folders(
+    root: Path, is_valid_file: Callable[[str], bool] | None, cache_dir: str | Path | None
+) -> Catalog:
     """Every top-level folder is a class, whatever its name."""
     index = index_files(root, cache_dir)
     if is_valid_file is None:

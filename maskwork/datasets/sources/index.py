@@ -18,7 +18,7 @@ import numpy as np
 from maskwork.datasets.sources.archive import read_archive, write_archive
 from maskwork.datasets.sources.names import KIND_OF_SUFFIX, NAME_ARRAYS, OTHER, Names, is_litter, kind_of
 from maskwork.errors import UserError
-from maskwork.files import default_cache_dir
+from maskwork.files import cache_folder
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ _SETTLE_NS = 20_000_000
 _COARSE_SETTLE_NS = 60_000_000_000  # where timestamps are whole seconds: FAT, and some network drives
 
 
-class Folder(NamedTuple):
+class IndexedFolder(NamedTuple):
     prefix: str  # the path from the root with a closing slash; empty for the root
     stamp: list[int] | None  # None when the listing must not be reused
     subfolders: list[str]
@@ -40,20 +40,20 @@ class Folder(NamedTuple):
 class FileIndex(NamedTuple):
     """Folders depth first in name order, and their files in that order. Names are relative to the root."""
 
-    folders: list[Folder]
+    folders: list[IndexedFolder]
     names: Names
     kinds: np.ndarray
 
 
 class _Listing(NamedTuple):
-    folder: Folder
+    folder: IndexedFolder
     names: Names
     kinds: np.ndarray
 
 
-def index_files(root: Path, cache_dir: Path | None = None) -> FileIndex:
+def index_files(root: Path, cache_dir: str | Path | None = None) -> FileIndex:
     key = repr((os.path.realpath(root), VERSION, KIND_OF_SUFFIX)).encode()
-    path = Path(cache_dir or default_cache_dir()) / f"index-{hashlib.sha256(key).hexdigest()[:32]}.npz"
+    path = cache_folder(cache_dir) / f"index-{hashlib.sha256(key).hexdigest()[:32]}.npz"
     cached = _load(path)
     known = {listing.folder.prefix: listing for listing in _listings(cached)} if cached else {}
     listings = list(_walk(root, known))
@@ -127,7 +127,7 @@ def _list(path: str, prefix: str, stamp: list[int] | None) -> _Listing:
             elif entry.is_file():
                 files.append(entry.name)
     files.sort()
-    folder = Folder(prefix, stamp, sorted(subfolders + links), links, len(files))
+    folder = IndexedFolder(prefix, stamp, sorted(subfolders + links), links, len(files))
     return _Listing(folder, Names.of(prefix + name for name in files), np.fromiter(map(kind_of, files), np.uint8))
 
 
@@ -143,7 +143,7 @@ def _load(path: Path) -> FileIndex | None:
     try:
         header, arrays = read_archive(path, VERSION, _ARRAYS)
         kinds = arrays.pop("kinds")
-        index = FileIndex([Folder(*folder) for folder in header["folders"]], Names.from_arrays(**arrays), kinds)
+        index = FileIndex([IndexedFolder(*folder) for folder in header["folders"]], Names.from_arrays(**arrays), kinds)
         return index if sum(folder.file_count for folder in index.folders) == len(index.names) == len(kinds) else None
     except (ValueError, KeyError, TypeError):
         return None

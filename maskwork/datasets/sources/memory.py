@@ -19,15 +19,13 @@ log = logging.getLogger(__name__)
 class MemoryCached(Source):
     """`source`, with as many of its images as fit in `max_bytes` decoded now, so that forked workers share them.
 
-    Set `exact` if the crops will be exact, as in evaluation; otherwise such crops go to the files. Crops equal the
-    uncached ones, with one exception: where a JPEG would be decoded at a reduced scale (the box is at least three
-    times the output on both sides), they come from the full-size pixels instead.
+    Exact crops go to the files. The others equal the uncached ones, with one exception: where a JPEG would be decoded
+    at a reduced scale (the box is at least three times the output on both sides), they come from the full-size pixels.
     """
 
-    def __init__(self, source: Source, max_bytes: int = 4 * 2**30, exact: bool = False) -> None:
+    def __init__(self, source: Source, max_bytes: int = 4 * 2**30) -> None:
         self.classes, self.labels, self.fingerprint = source.classes, source.labels, source.fingerprint
         self._source = source
-        self._exact = exact
         self._places = np.zeros((len(source), 3), np.int64)  # offset, height and width; zeros if not held
         self._pixels = bytearray()
         for index in range(len(source)):
@@ -50,7 +48,7 @@ class MemoryCached(Source):
         size = (picture.height, picture.width)
         if len(self._pixels) + 3 * picture.height * picture.width > max_bytes:
             return False
-        pixels = picture.crop(Box(0, 0, *size), size, self._exact)
+        pixels = picture.crop(Box(0, 0, *size), size)
         self._places[index] = (len(self._pixels), *size)
         self._pixels += pixels.tobytes()
         return True
@@ -65,7 +63,7 @@ class MemoryCached(Source):
         if not height:
             return self._source.open(index)
         held = ArrayPicture(np.ndarray((height, width, 3), np.uint8, self._pixels, offset))
-        return held if self._exact else _InexactPicture(height, width, held, self._source, index)
+        return _InexactPicture(height, width, held, self._source, index)
 
 
 @dataclass

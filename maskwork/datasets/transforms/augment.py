@@ -54,7 +54,7 @@ class Augment:
     """The frames of a clip all get the same changes."""
 
     def __init__(self, settings: AugmentSettings, mean: Sequence[float], std: Sequence[float]) -> None:
-        self._settings = settings
+        self.settings = settings
         normal = [statistics.NormalDist().inv_cdf((n + 0.5) / 256) for n in range(256)]
         levels = 255 * (np.array(mean)[:, None] + np.outer(std, normal))
         self._noise_levels = levels.round().clip(0, 255).astype(np.uint8)
@@ -68,7 +68,7 @@ class Augment:
             return [self._change(pixels, draws.generator(row)) for row, pixels in enumerate(samples)]
 
     def _change(self, pixels: np.ndarray, generator: np.random.Generator) -> np.ndarray:
-        settings = self._settings
+        settings = self.settings
         if settings.aa or settings.color_jitter:
             seed = int(generator.integers(2**63))
             frames = [self._distort(frame, seed) for frame in pixels.reshape(-1, *pixels.shape[-3:])]
@@ -80,11 +80,11 @@ class Augment:
         return pixels
 
     def _distort(self, frame: np.ndarray, seed: int) -> np.ndarray:
-        image, jitter = Image.fromarray(frame), self._settings.color_jitter
+        image, jitter = Image.fromarray(frame), self.settings.color_jitter
         random.seed(seed)
         np.random.seed(seed % 2**32)
-        if self._settings.aa:
-            image = _policy(self._settings.aa, min(image.size), self._fill)(image)
+        if self.settings.aa:
+            image = _policy(self.settings.aa, min(image.size), self._fill)(image)
         if jitter:
             for enhancer in random.sample([ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color], 3):
                 image = enhancer(image).enhance(random.uniform(1 - jitter, 1 + jitter))
@@ -93,7 +93,7 @@ class Augment:
     def _erase(self, pixels: np.ndarray, generator: np.random.Generator) -> None:
         height, width = pixels.shape[-3:-1]
         for _ in range(10):
-            area = generator.uniform(*_ERASED_AREA) * height * width / self._settings.recount
+            area = generator.uniform(*_ERASED_AREA) * height * width / self.settings.recount
             aspect = _ERASED_ASPECT ** generator.uniform(-1, 1)
             h, w = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
             if h < height and w < width:
@@ -104,7 +104,7 @@ class Augment:
 
     def _filling(self, shape: tuple[int, ...], generator: np.random.Generator) -> np.ndarray:
         """Standard normal values in the encoder's units, as bytes: one for each pixel, one for all, or just zero."""
-        if self._settings.remode == "const":
+        if self.settings.remode == "const":
             return np.array(self._fill, np.uint8)
-        quantiles = generator.integers(256, size=shape if self._settings.remode == "pixel" else 3, dtype=np.uint8)
+        quantiles = generator.integers(256, size=shape if self.settings.remode == "pixel" else 3, dtype=np.uint8)
         return np.stack([levels.take(quantiles[..., c]) for c, levels in enumerate(self._noise_levels)], axis=-1)

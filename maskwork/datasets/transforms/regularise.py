@@ -11,10 +11,6 @@ from maskwork.datasets.draws import Draws
 from maskwork.geometry import Shape
 
 
-def mixes(settings: AugmentSettings) -> bool:
-    return settings.has_mixup_or_cutmix and settings.mixup_prob > 0
-
-
 def mix_fields(settings: AugmentSettings, shape: Shape, step: Draws, offsets: np.ndarray) -> dict[str, np.ndarray]:
     """For the samples at `offsets` in the step's global batch.
 

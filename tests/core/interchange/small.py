@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from maskwork.core.methods import build_method
 from maskwork.core.models.spec import Architecture, ModelSpec, Stack
 from maskwork.core.weights.model_file import Weights
+from maskwork.jobs import models
 
 ENCODER = Architecture(width=48, depth=2, heads=3, patch_size=4, input_size=(16, 16))
 DECODER = Stack(width=24, depth=2, heads=2)
@@ -33,6 +33,10 @@ def small_spec(method="encoder", pool="mean", **changes):
     )
 
 
+def build_method(spec, seed=0, **settings):
+    return models.untrained(models.entry_of(Weights(spec, {})).replace(**settings), spec, seed)
+
+
 def small_weights(method="encoder", seed=0, **changes):
     spec = small_spec(method, **changes)
     return Weights(spec, dict(scramble(build_method(spec), seed).state_dict()))
@@ -50,9 +54,9 @@ def normalised(pixels, mean, std):
 
 def outputs(weights, pixels):
     """A classifier's logits, or else the encoder's normed tokens."""
-    method = weights.build()
+    method = models.build(models.downstream(weights))
     with torch.no_grad():
-        return method({"pixels": pixels}) if weights.spec.method == "classifier" else method.feature_encoder()(pixels)
+        return method({"pixels": pixels}) if weights.spec.method == "classifier" else method.encoder(pixels)
 
 
 def assert_close(ours, theirs):

@@ -10,6 +10,7 @@ import torch
 from maskwork.core.interchange import open_weights
 from maskwork.core.weights.model_file import with_prefix
 from maskwork.errors import UserError
+from maskwork.jobs import models
 from tests.core.interchange.small import CLASSES, VIDEO, small_weights
 
 HEADS = {"heads": 3, "decoder_heads": 2}
@@ -94,7 +95,10 @@ def test_jepa_checkpoint_gives_its_teacher(reopen, prefix, changes, facts):
     jepa = small_weights("jepa", **changes)
     found = reopen(jepa_checkpoint(jepa, prefix), {**HEADS, **facts})
     assert (found.spec.method, found.spec.encoder) == ("encoder", jepa.spec.encoder)
-    assert_same(found.encoder_tensors(), jepa.encoder_tensors())
+    assert_same(
+        with_prefix(models.downstream(found).tensors, "encoder."),
+        with_prefix(models.downstream(jepa).tensors, "encoder."),
+    )
 
 
 def test_what_cannot_be_known_is_asked_for(reopen):

@@ -39,7 +39,8 @@ def test_a_run_gives_its_model_or_else_its_newest_sound_checkpoint(tmp_path, cap
     models = [small_weights("mae", seed) for seed in range(4)]
     paths = [run / "checkpoints" / f"step-{step:08d}.safetensors" for step in (9, 10, 11)]
     for path, weights in zip(paths, models):
-        write_model_file(path, weights, {"moment": torch.ones(2)})
+        progress = {"settings": {}, "fingerprint": "", "samples": 1}
+        write_model_file(path, weights, {"moment": torch.ones(2)}, progress=progress)
     paths[2].write_bytes(paths[2].read_bytes()[:-9])
     torch.testing.assert_close(open_weights(run).tensors, models[1].tensors)
     assert "not finished" in caplog.text

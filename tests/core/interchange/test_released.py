@@ -6,6 +6,7 @@ import torch
 
 from maskwork.core.interchange import open_weights
 from maskwork.geometry import IMAGENET_MEAN, IMAGENET_STD
+from maskwork.jobs import models
 from tests.core.interchange.small import assert_close, normalised, outputs, transformers_class
 
 pytestmark = pytest.mark.hub
@@ -29,7 +30,7 @@ def pixels():
 
 def test_vit_mae_base_has_the_same_loss_and_features(pixels):
     theirs, weights = released("ViTMAEForPreTraining", "facebook/vit-mae-base")
-    ours, floats = weights.build().requires_grad_(False), normalised(pixels, IMAGENET_MEAN, IMAGENET_STD)
+    ours, floats = models.build(weights).requires_grad_(False), normalised(pixels, IMAGENET_MEAN, IMAGENET_STD)
     noise = torch.rand(1, 196, generator=torch.Generator().manual_seed(0))
     assert weights.spec.encoder.positions == "fixed"
     assert_close(ours({"pixels": pixels, "ids_shuffle": noise.argsort(1)}), theirs(floats, noise=noise).loss)

@@ -11,6 +11,7 @@ import torch
 from maskwork.core.interchange import open_weights
 from maskwork.errors import UserError
 from maskwork.geometry import IMAGENET_MEAN, IMAGENET_STD
+from maskwork.jobs import models
 from tests.core.interchange.small import assert_close, normalised, outputs, pixels_for, scramble, transformers_class
 
 SIZES = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 3, "patch_size": 4}
@@ -40,7 +41,7 @@ def edit_json(path, **changes):
 @pytest.mark.parametrize("norm_pix_loss", [False, True])
 def test_mae_has_the_loss_and_gradients_of_vitmae(tmp_path, norm_pix_loss):
     theirs = saved(tmp_path / "model", "ViTMAEForPreTraining", {**MAE, "norm_pix_loss": norm_pix_loss})
-    ours = open_weights(tmp_path / "model").build().train()
+    ours = models.build(open_weights(tmp_path / "model")).train()
     pixels, noise = pixels_for(ours.spec.encoder), torch.rand(2, 16, generator=torch.Generator().manual_seed(0))
 
     loss = ours({"pixels": pixels, "ids_shuffle": noise.argsort(1)})

@@ -5,12 +5,12 @@ import torch
 import torch.nn.functional as F
 
 from maskwork.core.backends.pytorch import capabilities
-from maskwork.core.methods import build_method
 from maskwork.core.methods.classifier import mix_pixels
 from maskwork.core.models import forms
 from maskwork.core.models.forms import SelectByMatmul, matmul_attention
 from maskwork.core.models.vit import grid_of, normalise, to_patches
 from tests import runs
+from tests.core.interchange.small import build_method
 
 
 def method_and_batch(kind, **changes):

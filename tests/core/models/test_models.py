@@ -4,13 +4,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from maskwork.core.methods import build_method
 from maskwork.core.models import forms
 from maskwork.core.models.blocks import Block
 from maskwork.core.models.positions import resize_table, rotary_table, rotate, sincos_table
 from maskwork.core.models.spec import Architecture, ModelSpec, Stack
 from maskwork.core.models.vit import VisionTransformer
 from maskwork.geometry import evaluation_resize, kept_tokens
+from tests.core.interchange.small import build_method
 
 SMALL = Architecture(width=24, depth=2, heads=2, patch_size=4, input_size=(12, 20))
 

@@ -4,44 +4,43 @@ import math
 import pytest
 import torch
 
-from maskwork.core.backends import open_backend
 from maskwork.core.backends.base import Steps
 from maskwork.core.backends.pytorch import capabilities, tuning
 from maskwork.core.optim.parameter_groups import parameter_groups
-from maskwork.core.optim.schedule import Rates, rates_at
+from maskwork.core.optim.schedule import Rates
 from maskwork.jobs.job import load_job
 from tests import runs
 
 
 def recipe(name, **changes):
-    return load_job(None, name, {"generated_data": True, "generated_length": 8192, "device": "cpu", **changes}).config
+    return load_job(None, name, {"generated_data": True, "generated_length": 8192, "device": "cpu", **changes}).schedule
 
 
 def test_maes_rate():
     config, peak = recipe("mae_base"), 1.5e-4 * 4096 / 256
-    found = [rates_at(config, epoch / 800).lr for epoch in (0, 10, 40, 420, 800)]
+    found = [config.at(epoch / 800).lr for epoch in (0, 10, 40, 420, 800)]
     assert found == pytest.approx([0, peak / 4, peak, peak / 2, 0])
 
 
 def test_max_steps_keeps_the_warm_ups_share():
-    assert rates_at(recipe("mae_base", max_steps=100), 0.05).lr == pytest.approx(2.4e-3)
+    assert recipe("mae_base", max_steps=100).at(0.05).lr == pytest.approx(2.4e-3)
 
 
 def test_jepas_schedules():
     config = recipe("ijepa_huge")
-    assert rates_at(config, 0)[:3] == pytest.approx((2e-4, 0.04, 0.996))
-    assert rates_at(config, 0.5)[1:3] == pytest.approx((0.22, 0.998))
-    assert rates_at(config, 1)[:3] == pytest.approx((1e-6, 0.4, 1))
+    assert config.at(0)[:3] == pytest.approx((2e-4, 0.04, 0.996))
+    assert config.at(0.5)[1:3] == pytest.approx((0.22, 0.998))
+    assert config.at(1)[:3] == pytest.approx((1e-6, 0.4, 1))
     stretched = recipe("vjepa_large")
-    assert rates_at(stretched, 1).weight_decay == pytest.approx(0.4 - 0.18 * (1 + math.cos(0.8 * math.pi)))
-    assert rates_at(stretched, 1).momentum == pytest.approx(0.9996)
-    assert [rates_at(stretched, at).clip_grad for at in (0.1, 0.2)] == [None, 10]
+    assert stretched.at(1).weight_decay == pytest.approx(0.4 - 0.18 * (1 + math.cos(0.8 * math.pi)))
+    assert stretched.at(1).momentum == pytest.approx(0.9996)
+    assert [stretched.at(at).clip_grad for at in (0.1, 0.2)] == [None, 10]
 
 
 def test_layer_decay_and_weight_decay():
     job = runs.job("classifier", layer_decay=0.5)
     method = job.build_method()
-    of = {p: (g["lr_scale"], g["decays"]) for g in parameter_groups(method, job.config) for p in g["params"]}
+    of = {p: (g["lr_scale"], g["decays"]) for g in parameter_groups(method, job.schedule) for p in g["params"]}
     expected = {
         "encoder.pos_embed": (0.125, False),
         "encoder.cls_token": (0.125, False),
@@ -56,11 +55,11 @@ def test_layer_decay_and_weight_decay():
 
 def test_steps_equal_plain_adamw_with_clipping_and_a_moving_average():
     job, rates = runs.job("ijepa", batch_size=4), Rates(lr=1e-2, weight_decay=0.3, momentum=0.7, clip_grad=0.01)
-    backend = open_backend(job.build_method(), job.config, job.group)
+    backend = job.open_backend()
     plain = copy.deepcopy(backend.method)
     trained = [p for p in plain.parameters() if p.requires_grad]
     groups = [{"params": [p for p in trained if (p.ndim > 1) == on], "weight_decay": 0.3 * on} for on in (True, False)]
-    adamw = torch.optim.AdamW(groups, lr=1e-2, betas=job.config.betas, foreach=False)
+    adamw = torch.optim.AdamW(groups, lr=1e-2, betas=job.schedule.betas, foreach=False)
     backend.begin(job.feed, Steps(0, 3))
     for step in range(3):
         loss = plain(job.feed.collate([ticket for micro in job.feed.tickets([step]) for ticket in micro]))
@@ -113,5 +112,5 @@ def test_attentions_form_follows_the_hardware_and_the_length(device, precision, 
     for name in ("matmul", "fused"):
         monkeypatch.setattr(tuning, f"{name}_attention", lambda *_, name=name: name)
     job, x = runs.job("mae"), torch.empty(1, 1, keys, 8)
-    tuning.tune(method := job.build_method(), job.config.model_copy(update={"device": device, "precision": precision}))
+    tuning.tune(method := job.build_method(), job.execution._replace(device=device, precision=precision))
     assert method.encoder.blocks[0].attn.attend(x, x, x, None) == form

@@ -4,7 +4,7 @@ import random
 import pytest
 import safetensors.torch
 
-from maskwork import UserError
+from maskwork import UserError, load_encoder
 from maskwork.core.run.checkpoints import read_checkpoint
 from maskwork.core.weights.model_file import METADATA_KEY
 
@@ -28,7 +28,7 @@ def test_a_renamed_weight_is_named(stored, tmp_path):
         stored, tmp_path / "x", lambda _, tensors: tensors.update(x=tensors.pop("encoder.blocks.1.mlp.fc1.weight"))
     )
     with pytest.raises(UserError, match=r"encoder\.blocks\.1\.mlp\.fc1\.weight is missing"):
-        read_checkpoint(path)
+        load_encoder(path)
 
 
 def test_a_newer_version_is_refused(stored, tmp_path):

@@ -2,11 +2,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from maskwork.core.methods import build_method
 from maskwork.core.weights.model_file import with_prefix
 from maskwork.core.weights.transfer import start_from
 from maskwork.errors import UserError
-from tests.core.interchange.small import VIDEO, small_spec, small_weights
+from maskwork.jobs import models
+from tests.core.interchange.small import VIDEO, build_method, small_spec, small_weights
 
 
 @pytest.fixture(autouse=True)
@@ -16,7 +16,7 @@ def notices(caplog):
 
 def started(weights, spec):
     method = build_method(spec)
-    start_from(method, weights)
+    start_from(method, weights, models.downstream(weights))
     return method
 
 
@@ -38,7 +38,7 @@ def test_a_classifier_takes_the_encoder_and_renews_the_norm_only_if_it_averages(
     mae = small_weights("mae")
     classifier = started(mae, small_spec("classifier", pool, positions="learned"))
     fresh = {"norm.weight": torch.ones(48), "norm.bias": torch.zeros(48)} if pool == "mean" else {}
-    assert_same(classifier.encoder.state_dict(), {**mae.encoder_tensors(), **fresh})
+    assert_same(classifier.encoder.state_dict(), {**with_prefix(models.downstream(mae).tensors, "encoder."), **fresh})
     assert "the decoder is dropped; the head is new" in caplog.text
 
 
@@ -46,7 +46,7 @@ def test_other_classes_get_a_new_head():
     old = small_weights("classifier")
     spec = old.spec.replace(classes=("a", "b", "c"))
     classifier = started(old, spec)
-    assert_same(classifier.encoder.state_dict(), old.encoder_tensors())
+    assert_same(classifier.encoder.state_dict(), with_prefix(models.downstream(old).tensors, "encoder."))
     assert_same(classifier.head.state_dict(), build_method(spec).head.state_dict())
 
 
@@ -59,7 +59,10 @@ def test_from_jepa_it_is_the_teacher_that_is_taken():
 def test_jepa_starts_student_and_teacher_from_an_encoder_with_a_class_token(caplog):
     mae = small_weights("mae")
     jepa = started(mae, small_spec("jepa", class_token=False))
-    wanted = {**mae.encoder_tensors(), "pos_embed": mae.tensors["encoder.pos_embed"][:, 1:]}
+    wanted = {
+        **with_prefix(models.downstream(mae).tensors, "encoder."),
+        "pos_embed": mae.tensors["encoder.pos_embed"][:, 1:],
+    }
     del wanted["cls_token"]
     assert_same(jepa.encoder.state_dict(), wanted)
     assert_same(jepa.teacher.state_dict(), wanted)

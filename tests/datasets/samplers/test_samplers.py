@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from maskwork.datasets.samplers.multiscale import MultiScaleBatchSampler, grown_range, shape_table
-from maskwork.datasets.samplers.order import epoch_order
+from maskwork.datasets.samplers.order import EpochOrder
 from maskwork.datasets.samplers.views import AspectViewBatchSampler, ratio_probabilities, round_to_multiple
 from maskwork.errors import UserError
 
@@ -37,11 +37,11 @@ def column(batches, field):
 
 
 def test_an_epoch_is_shuffled_repeated_and_cut():
-    order = epoch_order(50, 0, 0)
-    assert sorted(order) == list(epoch_order(50, 0, 0, shuffle=False)) == list(range(50))
-    assert list(order) != list(epoch_order(50, 0, 1)) and list(order) != list(epoch_order(50, 1, 0))
-    assert list(epoch_order(50, 0, 0, num_repeats=3)) == list(order.repeat(3))
-    assert list(epoch_order(50, 0, 0, num_repeats=3, truncated=True)) == list(order.repeat(3)[:50])
+    order = EpochOrder(0).of(50, 0)
+    assert sorted(order) == list(EpochOrder(0, shuffle_from=1).of(50, 0)) == list(range(50))
+    assert list(order) != list(EpochOrder(0).of(50, 1)) and list(order) != list(EpochOrder(1).of(50, 0))
+    assert list(EpochOrder(0, 3).of(50, 0)) == list(order.repeat(3))
+    assert list(EpochOrder(0, 3, truncated=True).of(50, 0)) == list(order.repeat(3)[:50])
 
 
 @pytest.mark.parametrize(

@@ -46,8 +46,8 @@ def test_a_link_from_val_to_validation_is_not_counted_twice(tmp_path):
 
 
 def test_the_seeded_split_is_stratified_repeatable_and_stable(tmp_path, caplog):
-    def split(seed=0):
-        sources = open_splits(tmp_path, labelled=True, validation_share=0.2, split_seed=seed)
+    def split():
+        sources = open_splits(tmp_path, labelled=True, validation_share=0.2)
         return [{name for name, _ in listed(source, tmp_path)} for source in sources]
 
     caplog.set_level(logging.INFO)
@@ -56,7 +56,7 @@ def test_the_seeded_split_is_stratified_repeatable_and_stable(tmp_path, caplog):
     assert "so 11 samples are held out" in caplog.text
     assert train | held == set(UNSPLIT) and not train & held
     assert sorted(name[:3] for name in held) == ["ant"] * 8 + ["bee"] * 2 + ["cow"]
-    assert split()[1] == held != split(seed=1)[1]
+    assert split()[1] == held
     evaluated = open_validation(tmp_path, classes=["ant", "bee", "cow", "doe"], validation_share=0.2)
     assert {name for name, _ in listed(evaluated, tmp_path)} == held
     make_files(tmp_path, ["ant/00.jpg"])

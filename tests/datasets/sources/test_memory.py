@@ -19,12 +19,11 @@ def source(tmp_path):
     return open_all(make_files(tmp_path, ["a/2.jpg"]))
 
 
-@pytest.mark.parametrize("exact", [False, True])
-def test_cached_crops_equal_uncached_ones_and_need_no_files(exact, source, tmp_path):
-    expected = {i: source.open(i).crop(BOX, (24, 24), exact) for i in (0, 2, 3)}
-    cached = pickle.loads(pickle.dumps(MemoryCached(source, exact=exact)))
+def test_cached_crops_equal_uncached_ones_and_need_no_files(source, tmp_path):
+    expected = {i: source.open(i).crop(BOX, (24, 24)) for i in (0, 2, 3)}
+    cached = pickle.loads(pickle.dumps(MemoryCached(source)))
     shutil.rmtree(tmp_path)
-    assert all(np.array_equal(cached.open(i).crop(BOX, (24, 24), exact), crop) for i, crop in expected.items())
+    assert all(np.array_equal(cached.open(i).crop(BOX, (24, 24)), crop) for i, crop in expected.items())
     assert (cached.fingerprint, cached.name(3)) == (source.fingerprint, source.name(3))
     with pytest.raises(BadFile, match=r"2\.jpg"):
         cached.open(1)

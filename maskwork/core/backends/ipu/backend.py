@@ -13,16 +13,16 @@ from typing import Any, Generator
 import torch
 from torch import Tensor
 
-from maskwork.config.schema.tasks import ExecutionConfig, TrainConfig
-from maskwork.core.backends.base import Backend, EvaluationFeed, Group, Steps, TrainingFeed
-from maskwork.core.backends.ipu.checks import check_ipus, mention_limits
+from maskwork.config.resolving.execution import Execution
+from maskwork.core.backends.base import Backend, FeedsEvaluation, FeedsTraining, Group, Steps
+from maskwork.core.backends.ipu.checks import check_ipus
 from maskwork.core.backends.ipu.executables import DeviceState, InferenceExecutable, TrainingExecutable
 from maskwork.core.backends.ipu.loader import Packed, load_calls, micro_batches_per_call, stretches
 from maskwork.core.backends.ipu.options import executable_cache
 from maskwork.core.backends.ipu.teacher import TeacherAverage
 from maskwork.core.backends.loading import load_batches
 from maskwork.core.methods.base import Method, Tensors
-from maskwork.core.optim.schedule import Rates
+from maskwork.core.optim.schedule import Rates, Schedule
 from maskwork.core.weights.model_file import with_prefix
 from maskwork.geometry import Shape
 
@@ -33,24 +33,17 @@ _SAMPLE_FIELDS = ("index", "valid", "bad")
 class IpuBackend(Backend):
     skips_bad_steps = False
 
-    def __init__(self, method: Method, config: ExecutionConfig, group: Group) -> None:
-        super().__init__(method, config, group)
-        check_ipus(config, group)
-        mention_limits(method, config)
-        self.steps_per_call = config.device_iterations
-        self._teacher = TeacherAverage(method, config.ema_every)
+    def __init__(self, method: Method, execution: Execution, group: Group, schedule: Schedule | None) -> None:
+        super().__init__(method, execution, group, schedule)
+        check_ipus(method, execution, group)
+        self._teacher = TeacherAverage(method, execution.ipu.ema_every)
         self._trainers: dict[Shape, TrainingExecutable] = {}
         self._validator: InferenceExecutable | None = None
         self._active: TrainingExecutable | None = None  # holds the IPUs, and the newest weights and state
-        self._parked = DeviceState({})  # the newest state while none does
+        self._host_state = DeviceState({})  # the newest state while none does
         self._calls: Generator[tuple[TrainingExecutable, Tensors], None, None] | None = None
 
-    @property
-    def _training(self) -> TrainConfig:
-        assert isinstance(self.config, TrainConfig)
-        return self.config
-
-    def begin(self, feed: TrainingFeed, steps: Steps) -> None:
+    def begin(self, feed: FeedsTraining, steps: Steps) -> None:
         self.method.train()
         self._calls = self._each_call(feed, steps)
 
@@ -76,26 +69,26 @@ class IpuBackend(Backend):
         return {name: tensor.clone() for name, tensor in self.method.state_dict().items()}
 
     def state(self) -> Tensors:
-        device = self._active.fetch_state() if self._active else self._parked
+        device = self._active.fetch_state() if self._active else self._host_state
         optimiser = {_OPTIMISER + name: tensor for name, tensor in device.optimiser.items()}
         random = {self._random_name(rank): own for rank, own in enumerate(self.group.gather(device.random))}
         return {**optimiser, **{name: own for name, own in random.items() if own is not None}, **self._teacher.state()}
 
     def restore(self, weights: Tensors, state: Tensors) -> None:
-        self._park()
+        self._move_to_host()
         self.method.load_state_dict(weights)
         self._teacher.restore(state)
-        self._parked = DeviceState(with_prefix(state, _OPTIMISER), state.get(self._random_name(self.group.rank)))
-        if not self._parked.optimiser:  # only a new executable has the state from before the first step
+        self._host_state = DeviceState(with_prefix(state, _OPTIMISER), state.get(self._random_name(self.group.rank)))
+        if not self._host_state.optimiser:  # only a new executable has the state from before the first step
             self._destroy_trainers()
 
-    def predict(self, feed: EvaluationFeed) -> list[Tensors]:
-        self._park()
+    def predict(self, feed: FeedsEvaluation) -> list[Tensors]:
+        self._move_to_host()
         validator = self._validator_for(feed)
-        tickets = feed.tickets(validator.samples, self.group.rank, self.group.size, pad=True)
+        numbers = feed.batches(validator.samples, self.group.rank, self.group.size, pad=True)
         collate = Packed(feed.collate, ["pixels", *_SAMPLE_FIELDS])
         results: list[Tensors] = []
-        batches = load_batches(tickets, collate, min(self.config.num_workers or 0, len(tickets)))
+        batches = load_batches(numbers, collate, min(self.execution.workers, len(numbers)))
         with contextlib.closing(batches):
             for batch in batches:
                 if not results:
@@ -106,7 +99,7 @@ class IpuBackend(Backend):
         validator.release()
         return results
 
-    def compile_all(self, feed: TrainingFeed, validation: EvaluationFeed | None) -> dict[str, Any]:
+    def compile_all(self, feed: FeedsTraining, validation: FeedsEvaluation | None) -> dict[str, Any]:
         seconds = {}
         for shape in feed.shapes:
             example = self._example(feed, shape)
@@ -117,7 +110,7 @@ class IpuBackend(Backend):
             validator = self._validator_for(validation)
             seconds[validator.name] = validator.compile(_padding(validation, validator.samples))
         self.compile_seconds += sum(seconds.values())
-        cache = executable_cache(self.config)
+        cache = executable_cache(self.execution)
         return {"graphs": seconds, "compile_seconds": self.compile_seconds, "cache": str(cache) if cache else None}
 
     def close(self) -> None:
@@ -126,51 +119,56 @@ class IpuBackend(Backend):
         if self._validator:
             self._validator.destroy()
 
-    def _each_call(self, feed: TrainingFeed, steps: Steps) -> Generator[tuple[TrainingExecutable, Tensors], None, None]:
+    def _each_call(
+        self, feed: FeedsTraining, steps: Steps
+    ) -> Generator[tuple[TrainingExecutable, Tensors], None, None]:
         """Each stretch of one shape has its own loader, since the first batch fixes the size of a loader's buffers."""
         for shape, stretch in stretches(feed, steps):
             example = self._example(feed, shape)
             trainer, calls = self._trainer_for(shape, example), itertools.islice(stretch, 0, None, self.steps_per_call)
-            if self._training.synthetic_data:  # PopTorch wants arguments, though it reads none
+            if self.execution.synthetic:  # PopTorch wants arguments, though it reads none
                 inputs = self._whole_call(example)
                 yield from ((trainer, inputs) for _ in calls)
                 continue
-            loaded = load_calls(feed, stretch, shape, list(example), self._training, self.group)
+            loaded = load_calls(feed, stretch, shape, list(example), self.execution, self.group)
             with contextlib.closing(loaded):
                 yield from ((trainer, self.next_batch(loaded)) for _ in calls)
 
-    def _example(self, feed: TrainingFeed, shape: Shape) -> Tensors:
+    def _example(self, feed: FeedsTraining, shape: Shape) -> Tensors:
         """A micro-batch of the fields that go to the device."""
         batch = feed.example(shape)
         return {name: batch[name].contiguous() for name in self.method.inputs(batch)}
 
     def _whole_call(self, example: Tensors) -> Tensors:
-        count = micro_batches_per_call(self._training, self.group)
+        count = micro_batches_per_call(self.execution, self.group)
         return {name: torch.cat([tensor] * count) for name, tensor in example.items()}
 
     def _trainer_for(self, shape: Shape, example: Tensors) -> TrainingExecutable:
         if shape not in self._trainers:
-            self._trainers[shape] = TrainingExecutable(self.method, self._training, self.group, shape, example)
+            assert self.schedule
+            self._trainers[shape] = TrainingExecutable(
+                self.method, self.execution, self.schedule, self.group, shape, example
+            )
         return self._trainers[shape]
 
-    def _validator_for(self, feed: EvaluationFeed) -> InferenceExecutable:
+    def _validator_for(self, feed: FeedsEvaluation) -> InferenceExecutable:
         if self._validator is None:
-            self._validator = InferenceExecutable(self.method, self.config, self.group, _padding(feed, 1))
+            self._validator = InferenceExecutable(self.method, self.execution, self.group, _padding(feed, 1))
         return self._validator
 
     def _activate(self, trainer: TrainingExecutable, inputs: Tensors) -> None:
         if trainer is not self._active:
-            self._park()
+            self._move_to_host()
             self.compile_seconds += trainer.compile(inputs)
             trainer.send_weights(self.method)
-            trainer.send_state(self._parked)
-            self._active, self._parked = trainer, DeviceState({})
+            trainer.send_state(self._host_state)
+            self._active, self._host_state = trainer, DeviceState({})
 
-    def _park(self) -> None:
+    def _move_to_host(self) -> None:
         """Bring everything to the host, and free the IPUs."""
         if self._active:
             self._active.fetch_weights(self.method)
-            self._parked = self._active.fetch_state()
+            self._host_state = self._active.fetch_state()
             self._active.release()
             self._active = None
 
@@ -181,9 +179,9 @@ class IpuBackend(Backend):
 
     def _random_name(self, rank: int) -> str:
         """Every tile has a generator, so on another set of IPUs the state does not fit, and the seed starts again."""
-        config = self.config
-        return f"random/{config.device}-{config.ipus}x{config.replica}/{rank}-of-{self.group.size}"
+        ipus = f"{self.execution.placement.devices}x{self.execution.batch.replicas}"
+        return f"random/{self.execution.device}-{ipus}/{rank}-of-{self.group.size}"
 
 
-def _padding(feed: EvaluationFeed, samples: int) -> Tensors:
+def _padding(feed: FeedsEvaluation, samples: int) -> Tensors:
     return Packed(feed.collate, ["pixels"])([-1] * samples)

@@ -13,20 +13,19 @@ import poptorch
 import torch
 from torch import Tensor
 
-from maskwork.config.schema.tasks import ExecutionConfig, TrainConfig
+from maskwork.config.resolving.execution import Execution
 from maskwork.core.backends.base import Group
 from maskwork.core.backends.ipu.graph import Graph
 from maskwork.core.backends.ipu.options import inference_options, training_options
-from maskwork.core.backends.ipu.placement import is_pipelined, stages_of
+from maskwork.core.backends.ipu.placement import stages_of
 from maskwork.core.methods.base import Method, Tensors
 from maskwork.core.optim.parameter_groups import apply_rates, parameter_groups
-from maskwork.core.optim.schedule import Rates
+from maskwork.core.optim.schedule import Rates, Schedule
 from maskwork.errors import RunFailed, UserError
 from maskwork.geometry import Shape
 
 log = logging.getLogger(__name__)
 
-_VALIDATION_BATCH = 4  # when neither the command nor the run says
 _ITERATIONS_PER_STAGE = 4  # one would do, but the pipeline would be full for only a moment
 
 
@@ -86,30 +85,33 @@ class Executable:
 
 
 class InferenceExecutable(Executable):
-    def __init__(self, method: Method, config: ExecutionConfig, group: Group, example: Tensors) -> None:
-        filling = _ITERATIONS_PER_STAGE * len(stages_of(method, config)) if is_pipelined(config) else 1
-        iterations = max(config.device_iterations, filling)
-        self.samples = (config.batch_size or _VALIDATION_BATCH) * iterations * (config.replica or 1) // group.size
-        options = inference_options(method, config, group, "validation", iterations)
-        graph = Graph(method, config, example, training=False)
+    def __init__(self, method: Method, execution: Execution, group: Group, example: Tensors) -> None:
+        placement, batch = execution.placement, execution.batch
+        filling = _ITERATIONS_PER_STAGE * len(stages_of(method, placement)) if placement.ipu_pipeline else 1
+        iterations = max(batch.steps_per_call, filling)
+        self.samples = batch.size * iterations * batch.replicas // group.size
+        options = inference_options(method, execution, group, "validation", iterations)
+        graph = Graph(method, execution, example, training=False)
         super().__init__("validation", graph, poptorch.inferenceModel(graph, options))
 
 
 class TrainingExecutable(Executable):
-    def __init__(self, method: Method, config: TrainConfig, group: Group, shape: Shape, example: Tensors) -> None:
-        half, name = config.precision == "float16", f"training-{shape}-batch{shape.batch}"
-        graph = Graph(method, config, example, training=True)
+    def __init__(
+        self, method: Method, execution: Execution, schedule: Schedule, group: Group, shape: Shape, example: Tensors
+    ) -> None:
+        half, name = execution.precision == "float16", f"training-{shape}-batch{shape.batch}"
+        graph = Graph(method, execution, example, training=True)
         self._optimiser = poptorch.optim.AdamW(
-            parameter_groups(graph.method, config),
-            lr=config.lr,  # only what is passed here can change after compilation
-            weight_decay=config.weight_decay,
-            betas=tuple(config.betas),
-            loss_scaling=config.loss_scale if half else 1.0,
-            max_grad_norm=config.clip_grad,
-            accum_type=torch.float16 if half and config.half_accumulation else torch.float32,
+            parameter_groups(graph.method, schedule),
+            lr=schedule.peak_lr,  # only what is passed here can change after compilation
+            weight_decay=schedule.weight_decay[0],
+            betas=schedule.betas,
+            loss_scaling=execution.loss_scale if half else 1.0,
+            max_grad_norm=schedule.clip_grad,
+            accum_type=torch.float16 if half and execution.ipu.half_accumulation else torch.float32,
         )
         self._is_ahead = False  # of the host's weights
-        options = training_options(method, config, group, name)
+        options = training_options(method, execution, group, name)
         super().__init__(name, graph, poptorch.trainingModel(graph, options, self._optimiser))
 
     def step(self, inputs: Tensors, rates: Rates) -> Tensor:

@@ -13,8 +13,8 @@ import poptorch
 import torch
 from torch import Tensor, nn
 
-from maskwork.config.schema.tasks import ExecutionConfig
-from maskwork.core.backends.ipu.placement import Stage, device_copy, is_pipelined, stages_of
+from maskwork.config.resolving.execution import Execution
+from maskwork.core.backends.ipu.placement import Stage, device_copy, stages_of
 from maskwork.core.backends.ipu.routing import fields_by_stage
 from maskwork.core.methods.base import Method, Tensors
 
@@ -22,14 +22,14 @@ from maskwork.core.methods.base import Method, Tensors
 class Graph(nn.Module):
     """Has a copy of the method to itself, since PopTorch takes over the module that it is given."""
 
-    def __init__(self, method: Method, config: ExecutionConfig, example: Tensors, training: bool) -> None:
+    def __init__(self, method: Method, execution: Execution, example: Tensors, training: bool) -> None:
         super().__init__()
-        self.method = device_copy(method, config).train(training)
-        self._config = config
-        self._checkpoints = training and config.recompute and is_pipelined(config)
+        self.method = device_copy(method, execution).train(training)
+        self._placement = execution.placement
+        self._checkpoints = training and execution.ipu.recompute and self._placement.ipu_pipeline
         self._fields = [list(example)]
-        if config.pipeline:
-            self._fields = fields_by_stage(stages_of(copy.deepcopy(self.method).to("meta"), config), example)
+        if self._placement.pipeline:
+            self._fields = fields_by_stage(stages_of(copy.deepcopy(self.method).to("meta"), self._placement), example)
 
     def streams(self, inputs: Tensors) -> Tensors:
         """The arguments of `forward`."""
@@ -38,7 +38,7 @@ class Graph(nn.Module):
     def forward(self, **streams: Tensor) -> Tensor:
         batch = {name.rpartition("_")[0]: tensor for name, tensor in streams.items()}  # so that every shape is known
         carried: Tensors = {}
-        for number, stage in enumerate(stages_of(self.method, self._config)):
+        for number, stage in enumerate(stages_of(self.method, self._placement)):
             poptorch.Block.start(stage.name, ipu_id=stage.ipu)
             own = {name: self._widened(streams[f"{name}_{number}"]) for name in self._fields[number]}
             carried = self._run(stage, {**batch, **own}, carried)
@@ -55,5 +55,5 @@ class Graph(nn.Module):
         return {name: poptorch.nop(t) if t is received.get(name) else t for name, t in carried.items()}
 
     def _widened(self, tensor: Tensor) -> Tensor:
-        """Bytes are only for the journey: an IPU computes on wider types, all of which hold a pixel exactly."""
+        """Pixels travel as bytes, but an IPU computes on wider types, all of which hold a pixel exactly."""
         return tensor.to(self.method.encoder.dtype) if tensor.dtype == torch.uint8 else tensor

@@ -9,9 +9,10 @@ from typing import Any, Callable, Generator, Iterator, Sequence
 import poptorch
 import torch
 
-from maskwork.config.schema.tasks import TrainConfig
-from maskwork.core.backends.base import Group, Steps, TrainingFeed
-from maskwork.core.backends.loading import Tickets, outlive_interrupts
+from maskwork.config.resolving.execution import Execution
+from maskwork.config.schema.execution import IpuSettings
+from maskwork.core.backends.base import FeedsTraining, Group, Steps
+from maskwork.core.backends.loading import KeysAsItems, outlive_interrupts
 from maskwork.core.methods.base import Tensors
 from maskwork.errors import RunFailed
 from maskwork.geometry import Shape
@@ -28,10 +29,10 @@ class Packed:
         return {name: batch[name].contiguous() for name in self._fields}
 
 
-class _Share(Tickets):
+class _Share(KeysAsItems):
     """One instance's tickets, as both data set and sampler. It knows its place, since no message could reach it."""
 
-    def __init__(self, feed: TrainingFeed, steps: Steps, per_call: int, group: Group) -> None:
+    def __init__(self, feed: FeedsTraining, steps: Steps, per_call: int, group: Group) -> None:
         self._feed, self._steps, self._per_call = feed, steps, per_call
         self._part, self._parts, self._trainer = group.rank, group.size, os.getpid()
 
@@ -45,7 +46,7 @@ class _Share(Tickets):
         return itertools.chain.from_iterable(self._feed.tickets(self._steps, self._part, self._parts))
 
 
-def stretches(feed: TrainingFeed, steps: Steps) -> Iterator[tuple[Shape, Steps]]:
+def stretches(feed: FeedsTraining, steps: Steps) -> Iterator[tuple[Shape, Steps]]:
     """The steps, cut wherever the shape changes."""
     if len(feed.shapes) == 1:
         yield feed.shapes[0], steps
@@ -55,23 +56,15 @@ def stretches(feed: TrainingFeed, steps: Steps) -> Iterator[tuple[Shape, Steps]]
         yield shape, Steps(numbers[0], numbers[-1] + 1, steps.skipped)
 
 
-def micro_batches_per_call(config: TrainConfig, group: Group) -> int:
-    assert config.gradient_accumulation_count and config.replica
-    return config.device_iterations * config.gradient_accumulation_count * config.replica // group.size
+def micro_batches_per_call(execution: Execution, group: Group) -> int:
+    return execution.batch.steps_per_call * execution.batch.micro_batches // group.size
 
 
 def load_calls(
-    feed: TrainingFeed,
-    steps: Steps,
-    shape: Shape,
-    inputs: Sequence[str],
-    config: TrainConfig,
-    group: Group,
+    feed: FeedsTraining, steps: Steps, shape: Shape, inputs: Sequence[str], execution: Execution, group: Group
 ) -> Generator[Tensors, None, None]:
     """A batch for each call of the device, valid until the next is taken. All of `steps` have this one shape."""
-    assert config.gradient_accumulation_count and config.replica
-    micro = shape.batch // (config.gradient_accumulation_count * config.replica)
-    count = micro_batches_per_call(config, group)
+    micro, count = shape.batch // execution.batch.micro_batches, micro_batches_per_call(execution, group)
     share = _Share(feed, steps, micro * count, group)
     options = poptorch.Options()  # not the model's: they would be pickled, which those that name stages cannot be
     options.deviceIterations(count)
@@ -85,16 +78,16 @@ def load_calls(
                 batch_size=micro,
                 sampler=share,
                 collate_fn=Packed(feed.collate, [*inputs, "index", "bad"]),
-                num_workers=config.num_workers,
+                num_workers=execution.workers,
                 persistent_workers=False,
                 worker_init_fn=outlive_interrupts,
-                multiprocessing_context="fork" if config.num_workers else None,  # so that they share the file index
-                **_mode(config, len(share)),
+                multiprocessing_context="fork" if execution.workers else None,  # so that they share the file index
+                **_mode(execution.ipu, len(share)),
             )
             batches = iter(loader)
         yield from batches
     except (AssertionError, poptorch.Error) as error:
-        if config.async_type == "normal":
+        if execution.ipu.async_type == "normal":
             raise
         raise RunFailed(
             f"The loader's process died ({error}). If memory or /dev/shm ran out, lower --num_workers or "
@@ -106,7 +99,7 @@ def load_calls(
             loader.terminate()
 
 
-def _mode(config: TrainConfig, samples: int) -> dict[str, Any]:
+def _mode(config: IpuSettings, samples: int) -> dict[str, Any]:
     modes = poptorch.DataLoaderMode
     if config.async_type == "normal":
         return {"mode": modes.Sync}

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import Mapping, NamedTuple, Sequence
 
-from maskwork.config.schema.tasks import TrainConfig
-from maskwork.core.backends.ipu.placement import Stage, is_pipelined
+from maskwork.config.resolving.execution import Execution
+from maskwork.core.backends.ipu.placement import Stage
 from maskwork.core.measure.costs import Cost
 
 HOW = (
     "Memory is an estimate: weights, gradient accumulators, AdamW's moments, and the activations of the micro-batches "
     "in flight, from the sizes of traced tensors. Code, exchange buffers and scratch space come on top."
 )
-_TILE_BYTES = {1: 1216 * 256 * 2**10, 2: 1472 * 624 * 2**10, 21: 1472 * 624 * 2**10}  # tiles times their memory
+CAPACITY = {1: 1216 * 256 * 2**10, 2: 1472 * 624 * 2**10, 21: 1472 * 624 * 2**10}  # by IPU version, in bytes
 
 
 class Memory(NamedTuple):
@@ -24,24 +24,20 @@ class Memory(NamedTuple):
     activations: int
 
 
-def capacity(config: TrainConfig) -> int:
-    return _TILE_BYTES[config.ipu_version]
-
-
-def estimate(ipu: int, stages: Sequence[Stage], costs: Mapping[str, Cost], config: TrainConfig) -> Memory:
-    half = config.precision == "float16"
+def estimate(ipu: int, stages: Sequence[Stage], costs: Mapping[str, Cost], execution: Execution) -> Memory:
+    config, half = execution.ipu, execution.precision == "float16"
     own = [costs[segment.name] for stage in stages if stage.ipu == ipu for segment in stage.segments]
     trained = sum(cost.trained for cost in own)
     # With recomputation a micro-batch leaves only what passes between segments, and one segment at a time is redone.
     activations = max(cost.saved_bytes for cost in own) if config.recompute else 0
     for number, stage in enumerate(stages):
         if stage.ipu == ipu:
-            in_flight = 2 * (len(stages) - number) - 1 if is_pipelined(config) else 1
+            in_flight = 2 * (len(stages) - number) - 1 if execution.placement.ipu_pipeline else 1
             kept = (costs[segment.name] for segment in stage.segments)
             activations += in_flight * sum(c.carried_bytes if config.recompute else c.saved_bytes for c in kept)
     return Memory(
         weights=(trained + sum(cost.frozen for cost in own)) * (2 if half else 4),
         gradients=trained * (2 if half and config.half_accumulation else 4),
-        optimiser=0 if config.optimizer_offchip else trained * 8 // ((config.replica or 1) if config.rts else 1),
+        optimiser=0 if config.optimizer_offchip else trained * 8 // (execution.batch.replicas if config.rts else 1),
         activations=activations,
     )

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from maskwork.config.resolving.pipeline import block_devices
-from maskwork.config.schema.tasks import ExecutionConfig
+from maskwork.config.resolving.execution import Execution
+from maskwork.config.resolving.pipeline import Placement
 from maskwork.core.methods.base import Method, Segment
 from maskwork.core.models.forms import SelectByMatmul, matmul_attention, select_by_gather
 
@@ -20,26 +20,22 @@ class Stage(NamedTuple):
     segments: list[Segment]
 
 
-def stages_of(method: Method, config: ExecutionConfig) -> list[Stage]:
+def stages_of(method: Method, placement: Placement) -> list[Stage]:
     """A new stage begins wherever the IPU changes, so a decoder that loops back has stages of its own."""
-    ipus = block_devices(config.pipeline, config.ipus or 1) if isinstance(config.pipeline, list) else None
+    ipus = placement.block_devices
     runs = itertools.groupby(method.segments(), lambda segment: ipus[segment.block] if ipus else 0)
     return [Stage(f"stage{number}", ipu, list(segments)) for number, (ipu, segments) in enumerate(runs)]
 
 
-def is_pipelined(config: ExecutionConfig) -> bool:
-    return config.pipeline is not None and not config.sharded
-
-
-def reserved_ipus(config: ExecutionConfig, replicas: int | None) -> int:
+def reserved_ipus(execution: Execution, replicas: int) -> int:
     """The IPUs that so many replicas take. Hardware hands them out in powers of two."""
-    used = (config.ipus or 1) * (replicas or 1)
-    return 1 << (used - 1).bit_length() if config.device == "ipu" else used
+    used = execution.placement.devices * replicas
+    return 1 << (used - 1).bit_length() if execution.device == "ipu" else used
 
 
-def device_copy(method: Method, config: ExecutionConfig) -> Method:
+def device_copy(method: Method, execution: Execution) -> Method:
     """PopTorch has no autocast, so in half precision the weights themselves are half."""
-    dtype, twin = getattr(torch, config.precision), copy.deepcopy(method)
-    select = SelectByMatmul(dtype) if config.masking == "matmul" else select_by_gather
+    dtype, twin = getattr(torch, execution.precision), copy.deepcopy(method)
+    select = SelectByMatmul(dtype) if execution.masking == "matmul" else select_by_gather
     twin.use_forms(select, matmul_attention, spell_out_gelu=True)
     return twin.to(dtype)

@@ -10,56 +10,55 @@ from typing import Any, ContextManager, Iterator
 import torch
 from torch import Tensor
 
-from maskwork.config.resolving.layout import DEFAULT_BATCH
-from maskwork.config.schema.tasks import ExecutionConfig, TrainConfig
-from maskwork.core.backends.base import Backend, EvaluationFeed, Group, Steps, TrainingFeed
+from maskwork.config.resolving.execution import Execution
+from maskwork.core.backends.base import Backend, FeedsEvaluation, FeedsTraining, Group, Steps
 from maskwork.core.backends.loading import load_batches
 from maskwork.core.backends.pytorch.optimiser import Optimiser
 from maskwork.core.backends.pytorch.runners import Pipeline, WholeModel
 from maskwork.core.backends.pytorch.tuning import tune
 from maskwork.core.methods.base import Method, Tensors
-from maskwork.core.optim.schedule import Rates
+from maskwork.core.optim.schedule import Rates, Schedule
 
 
 class PyTorchBackend(Backend):
-    def __init__(self, method: Method, config: ExecutionConfig, group: Group) -> None:
-        super().__init__(method, config, group)
-        self.host_device = config.device
-        self._cuda = config.device == "cuda"
+    def __init__(self, method: Method, execution: Execution, group: Group, schedule: Schedule | None) -> None:
+        super().__init__(method, execution, group, schedule)
+        self.host_device = execution.device
+        self._cuda = execution.device == "cuda"
         self._device = torch.device("cuda", torch.cuda.current_device()) if self._cuda else torch.device("cpu")
         self._copies = torch.cuda.Stream() if self._cuda else None
         self._batches: Iterator[Tensors] = iter(())
         self._loader = contextlib.ExitStack()
-        tune(method.to(self._device), config)
+        tune(method.to(self._device), execution)
 
     @functools.cached_property
     def _runner(self) -> WholeModel | Pipeline:
-        if isinstance(self.config.pipeline, list):
-            return Pipeline(self.method, self.group, self._autocast, self.config.pipeline, self.config.ipus or 1)
+        if self.execution.placement.pipeline:
+            return Pipeline(self.method, self.group, self._autocast, self.execution.placement)
         return WholeModel(self.method, self.group, self._autocast)
 
     @functools.cached_property
     def _optimiser(self) -> Optimiser:
-        assert isinstance(self.config, TrainConfig)
-        return Optimiser(self.method, self.config, self._device, self._runner.owns, self._runner.stages)
+        assert self.schedule
+        return Optimiser(
+            self.method, self.schedule, self.execution, self._device, self._runner.owns, self._runner.stages
+        )
 
-    def begin(self, feed: TrainingFeed, steps: Steps) -> None:
-        config = self.config
-        assert isinstance(config, TrainConfig) and config.replica and config.gradient_accumulation_count
+    def begin(self, feed: FeedsTraining, steps: Steps) -> None:
+        execution = self.execution
         self.method.train()
-        if config.synthetic_data:
+        if execution.synthetic:
             resident = {shape: self._to_device(feed.example(shape)) for shape in feed.shapes}
-            count = config.gradient_accumulation_count
+            count = execution.batch.accumulation
             self._batches = (resident[feed.step(number).shape] for number in steps for _ in range(count))
         else:
-            tickets = feed.tickets(steps, self._runner.replica, config.replica)
-            loaded = load_batches(tickets, feed.collate, config.num_workers or 0, self._cuda)
+            tickets = feed.tickets(steps, self._runner.replica, execution.batch.replicas)
+            loaded = load_batches(tickets, feed.collate, execution.workers, self._cuda)
             self._loader.callback(loaded.close)
             self._batches = (self._to_device(self.next_batch(loaded)) for _ in itertools.count())
 
     def step(self, rates: Rates) -> Tensor:
-        count = self.config.gradient_accumulation_count or 1
-        loss = self._runner.backward(self._batches, count, self._optimiser.loss_scale)
+        loss = self._runner.backward(self._batches, self.execution.batch.accumulation, self._optimiser.loss_scale)
         return self._optimiser.step(loss, rates)[None]
 
     def end(self) -> None:
@@ -80,14 +79,16 @@ class PyTorchBackend(Backend):
         self.method.load_state_dict(weights)
         self._optimiser.restore(state)
 
-    def predict(self, feed: EvaluationFeed) -> list[Tensors]:
-        if self.config.pipeline:  # without gradients the whole model fits, so every process takes its own samples
+    def predict(self, feed: FeedsEvaluation) -> list[Tensors]:
+        if (
+            self.execution.placement.pipeline
+        ):  # without gradients the whole model fits, so every process takes its own samples
             self._runner.share_weights()
-        size = self.config.batch_size or DEFAULT_BATCH
-        tickets = feed.tickets(size, self.group.rank, self.group.size, pad=self.config.compile)
+        size = self.execution.batch.size
+        numbers = feed.batches(size, self.group.rank, self.group.size, pad=self.execution.torch.compile)
         was_training, results = self.method.training, []
         self.method.eval()
-        batches = load_batches(tickets, feed.collate, min(self.config.num_workers or 0, len(tickets)), self._cuda)
+        batches = load_batches(numbers, feed.collate, min(self.execution.workers, len(numbers)), self._cuda)
         with contextlib.closing(batches):
             for batch in batches:
                 with torch.no_grad(), self._autocast():
@@ -97,9 +98,9 @@ class PyTorchBackend(Backend):
         return [{name: tensor.cpu() for name, tensor in result.items()} for result in results]
 
     def _autocast(self) -> ContextManager[Any]:
-        if self.config.precision == "float32":
+        if self.execution.precision == "float32":
             return contextlib.nullcontext()
-        return torch.autocast(self._device.type, getattr(torch, self.config.precision))
+        return torch.autocast(self._device.type, getattr(torch, self.execution.precision))
 
     def _to_device(self, batch: Tensors) -> Tensors:
         """The host runs ahead of a GPU, so a copy on a stream of its own overlaps the work that is already queued."""

@@ -6,7 +6,7 @@ import re
 
 import torch
 
-from maskwork.config.schema.tasks import ExecutionConfig
+from maskwork.config.resolving.execution import Execution
 from maskwork.errors import Problems
 
 TORCH_VERSION = tuple(int(part) for part in re.findall(r"\d+", torch.__version__)[:2])
@@ -33,14 +33,15 @@ def bfloat16_instructions() -> set[str]:
         return set()
 
 
-def check_capabilities(config: ExecutionConfig, problems: Problems) -> None:
+def check_capabilities(execution: Execution, problems: Problems) -> None:
+    half_on_cpu = execution.device == "cpu" and execution.precision != "float32"
     needs = [
-        (config.device == "cpu" and config.precision != "float32", HAS_HALF_ON_CPU, f"{config.precision} on a CPU", 3),
-        (config.compile, HAS_COMPILE, "--compile", 5),
-        (config.pipeline is not None, HAS_PIPELINING, "--pipeline off the IPU", 7),
+        (half_on_cpu, HAS_HALF_ON_CPU, f"{execution.precision} on a CPU", 3),
+        (execution.torch.compile, HAS_COMPILE, "--compile", 5),
+        (execution.placement.devices > 1, HAS_PIPELINING, "--pipeline off the IPU", 7),
     ]
     for wanted, available, what, minor in needs:
-        if wanted and not available:
+        if wanted and not available and not execution.on_ipu:
             problems.add(
                 f"{what} needs torch 2.{minor} or later, and this is {torch.__version__}. Upgrade, or do without."
             )

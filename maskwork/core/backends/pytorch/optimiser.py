@@ -8,11 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from maskwork.config.schema.tasks import TrainConfig
+from maskwork.config.resolving.execution import Execution
 from maskwork.core.backends.pytorch.capabilities import HAS_FUSED_CPU_OPTIMISER
 from maskwork.core.methods.base import Method, Tensors
 from maskwork.core.optim.parameter_groups import apply_rates, parameter_groups
-from maskwork.core.optim.schedule import Rates
+from maskwork.core.optim.schedule import Rates, Schedule
 
 _GROWTH_INTERVAL = 2000
 _SLOTS = ("step", "exp_avg", "exp_avg_sq")
@@ -24,7 +24,8 @@ class Optimiser:
     def __init__(
         self,
         method: Method,
-        config: TrainConfig,
+        schedule: Schedule,
+        execution: Execution,
         device: torch.device,
         owns: Callable[[str], bool],
         stages: dist.ProcessGroup | None = None,
@@ -32,22 +33,19 @@ class Optimiser:
         self._stages = stages
         self._fused = device.type == "cuda" or HAS_FUSED_CPU_OPTIMISER
         self._adamw = torch.optim.AdamW(
-            parameter_groups(method, config, owns), betas=config.betas, fused=self._fused or None
+            parameter_groups(method, schedule, owns), betas=schedule.betas, fused=self._fused or None
         )
         names = {parameter: name for name, parameter in method.named_parameters()}
         self._parameters = {names[p]: p for group in self._adamw.param_groups for p in group["params"]}
         self._teacher_pairs = [pair for pair in method.teacher_pairs() if owns(names[pair[0]])]  # type: ignore[index]
-        self._scales_loss = config.precision == "float16"
-        self.loss_scale = torch.tensor(config.loss_scale if self._scales_loss else 1.0, device=device)
+        self._scales_loss = execution.precision == "float16"
+        self.loss_scale = torch.tensor(execution.loss_scale if self._scales_loss else 1.0, device=device)
         self._good_steps = torch.zeros((), device=device)
-
-    def gradients(self) -> list[Tensor]:
-        return [parameter.grad for parameter in self._parameters.values() if parameter.grad is not None]
 
     @torch.no_grad()
     def step(self, loss: Tensor, rates: Rates) -> Tensor:
         """Apply the gradients of `loss` times `loss_scale`. Returns the loss, or NaN if the step had to be skipped."""
-        gradients = self.gradients()
+        gradients = [parameter.grad for parameter in self._parameters.values() if parameter.grad is not None]
         squares = torch.stack(torch._foreach_norm(gradients)).square().sum()
         if self._stages is not None:
             dist.all_reduce(squares, group=self._stages)

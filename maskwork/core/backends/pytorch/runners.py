@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from maskwork.config.resolving.pipeline import Placement
 from maskwork.core.backends.base import Group
 from maskwork.core.methods.base import Method, Segment, Tensors, run_segments
 
@@ -48,7 +49,7 @@ class WholeModel:
         """Bring every process's copy of the whole model up to date."""
 
 
-class _Stage(nn.Module):
+class _StageModule(nn.Module):
     """Some segments as torch's pipeline wants them. Each process has the batches, so only activations travel."""
 
     def __init__(
@@ -70,7 +71,8 @@ class Pipeline:
     Each process keeps all the weights, but has activations, gradients and optimiser state for its own stages alone.
     """
 
-    def __init__(self, method: Method, group: Group, autocast: Autocast, pipeline: Sequence[int], devices: int) -> None:
+    def __init__(self, method: Method, group: Group, autocast: Autocast, placement: Placement) -> None:
+        pipeline, devices = placement.pipeline, placement.devices
         self._method, self._autocast, self._devices = method, autocast, devices
         self.replica, self._place = divmod(group.rank, devices)
         self._replicas = group.size // devices
@@ -129,7 +131,11 @@ class Pipeline:
         total = len(self._segments)
         stages = [
             pipelining.PipelineStage(
-                _Stage(self._segments[i], sent_by(i - 1), sent_by(i), self._run), i, total, device, group=self.stages
+                _StageModule(self._segments[i], sent_by(i - 1), sent_by(i), self._run),
+                i,
+                total,
+                device,
+                group=self.stages,
             )
             for i in range(self._place, total, self._devices)
         ]

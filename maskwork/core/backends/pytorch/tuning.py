@@ -8,7 +8,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
-from maskwork.config.schema.tasks import ExecutionConfig
+from maskwork.config.resolving.execution import Execution
 from maskwork.core.backends.pytorch.capabilities import bfloat16_instructions
 from maskwork.core.methods.base import Method
 from maskwork.core.models.blocks import Block
@@ -24,17 +24,17 @@ def _attention_by_length(short: int, query: Tensor, key: Tensor, value: Tensor, 
     return (matmul_attention if key.shape[2] <= short else fused_attention)(query, key, value, key_bias)
 
 
-def _best_attention(config: ExecutionConfig) -> Attend:
-    if config.device != "cpu":
+def _best_attention(execution: Execution) -> Attend:
+    if execution.device != "cpu":
         return fused_attention
-    avx512_alone = config.precision == "bfloat16" and bfloat16_instructions() == {"avx512_bf16"}
+    avx512_alone = execution.precision == "bfloat16" and bfloat16_instructions() == {"avx512_bf16"}
     return functools.partial(_attention_by_length, _SHORT_SEQUENCE_AVX512_BF16 if avx512_alone else _SHORT_SEQUENCE)
 
 
-def tune(method: Method, config: ExecutionConfig) -> None:
-    best = _best_attention(config)
+def tune(method: Method, execution: Execution) -> None:
+    config, best = execution.torch, _best_attention(execution)
     attend = {"auto": best, "fused": fused_attention, "matmul": matmul_attention}[config.attention]
-    select = SelectByMatmul(getattr(torch, config.precision)) if config.masking == "matmul" else select_by_gather
+    select = SelectByMatmul(getattr(torch, execution.precision)) if execution.masking == "matmul" else select_by_gather
     method.use_forms(select, attend)
     if config.compile:
         torch._dynamo.config.cache_size_limit = torch._dynamo.config.accumulated_cache_size_limit = _MAX_GRAPHS

@@ -12,7 +12,6 @@ import tarfile
 from pathlib import Path
 from typing import Any, Callable, Iterator, NamedTuple
 
-import filelock
 import numpy as np
 
 from maskwork.datasets.draws import Draws
@@ -23,7 +22,7 @@ from maskwork.datasets.sources.names import Names
 from maskwork.datasets.sources.packs.reader import INDEX_NAME, UNFINISHED_NAME, VERSION, is_pack
 from maskwork.datasets.sources.packs.samples import PackedSample, prepare_samples
 from maskwork.errors import UserError
-from maskwork.files import PARTIAL_SUFFIX, atomic_path
+from maskwork.files import PARTIAL_SUFFIX, atomic_path, locked
 
 log = logging.getLogger(__name__)
 
@@ -75,15 +74,12 @@ def _claimed(output: Path, origin: str) -> Iterator[Path]:
     plan = work / "plan.npz"
     _check_origin(output / INDEX_NAME, origin, output)
     work.mkdir(parents=True, exist_ok=True)
-    try:
-        with filelock.FileLock(work / "lock", timeout=0):
-            _check_origin(plan, origin, output)
-            write_archive(plan, VERSION, {"origin": origin}, {})
-            for leftover in output.glob(f".*{PARTIAL_SUFFIX}"):
-                leftover.unlink()
-            yield work
-    except filelock.Timeout:
-        raise UserError(f"Another process is writing {output}. Wait for it, or give another --output.") from None
+    with locked(work / "lock", output):
+        _check_origin(plan, origin, output)
+        write_archive(plan, VERSION, {"origin": origin}, {})
+        for leftover in output.glob(f".*{PARTIAL_SUFFIX}"):
+            leftover.unlink()
+        yield work
     shutil.rmtree(work)
 
 

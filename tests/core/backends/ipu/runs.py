@@ -6,7 +6,7 @@ import signal
 import pytest
 import torch
 
-from maskwork.commands.train import finetune, pretrain
+from maskwork import finetune, pretrain
 from maskwork.core.backends.base import Backend
 from maskwork.core.run.checkpoints import newest_checkpoint
 from maskwork.errors import Interrupted

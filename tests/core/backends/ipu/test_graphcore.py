@@ -3,8 +3,8 @@
 import pytest
 
 from maskwork.cli import main
-from maskwork.config.loading.layers import load_config
 from maskwork.errors import Problems
+from maskwork.jobs.settings import load_config
 from tests.core.backends.ipu.runs import losses
 
 CONFIGS = """

@@ -4,8 +4,8 @@ import importlib.util
 
 import pytest
 
+from maskwork import finetune, pretrain
 from maskwork.commands.evaluate import evaluate
-from maskwork.commands.train import finetune, pretrain
 from tests.core.backends.ipu.runs import losses
 
 pytestmark = [

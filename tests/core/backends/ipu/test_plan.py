@@ -10,7 +10,7 @@ from maskwork.cli import main
 from maskwork.commands.doctor import doctor
 from maskwork.commands.plan import plan
 from maskwork.config.resolving.pipeline import balanced_pipeline
-from maskwork.jobs.costing import cost_job
+from maskwork.jobs.costing import costs_of
 from maskwork.jobs.job import load_job
 from tests.core.backends.ipu.runs import CLASSIFIER, IJEPA, LOOPED, MAE, SHAPES, STRAIGHT, train
 
@@ -49,7 +49,7 @@ def test_the_planned_graphs_are_the_compiled_ones(machine):
 
 def test_a_blocks_cost_is_the_textbooks():
     job = job_of(CLASSIFIER)
-    cost = cost_job(job.config, job.spec).costs["encoder.blocks.1"]
+    cost = costs_of(job.execution, job.method, job.spec, job.feed.shapes, job.maskers)[1]["encoder.blocks.1"]
     batch, tokens, width = 2, 17, 16
     assert cost.flops == 3 * 2 * batch * (12 * tokens * width**2 + 2 * tokens**2 * width)
     assert cost.trained == 12 * width**2 + 13 * width
@@ -58,7 +58,7 @@ def test_a_blocks_cost_is_the_textbooks():
 
 def test_the_teacher_takes_memory_but_is_not_trained():
     job = job_of(IJEPA)
-    cost = cost_job(job.config, job.spec).costs["encoder.blocks.0"]
+    cost = costs_of(job.execution, job.method, job.spec, job.feed.shapes, job.maskers)[1]["encoder.blocks.0"]
     assert cost.frozen == cost.trained
 
 
@@ -82,9 +82,9 @@ def test_auto_gives_the_encoder_to_the_device_that_has_no_decoder():
         "batch_size": 1,
         "gradient_accumulation_count": 7,
     }
-    pipeline = job_of(MAE, **layout, pipeline="auto", ipus=2).config.pipeline
+    pipeline = job_of(MAE, **layout, pipeline="auto", ipus=2).settings["pipeline"]
     assert pipeline[0] < pipeline[1] and pipeline[2:] == [1, 0]
-    assert job_of(MAE, **layout, pipeline=[3, 3, 1, 0]).config.pipeline == [3, 3, 1, 0]
+    assert job_of(MAE, **layout, pipeline=[3, 3, 1, 0]).settings["pipeline"] == [3, 3, 1, 0]
 
 
 @pytest.mark.parametrize(

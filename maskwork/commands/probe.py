@@ -1,0 +1,48 @@
+"""`probe`: what frozen features are worth."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from maskwork.core.measure import probes
+from maskwork.datasets.sources import discover
+from maskwork.datasets.sources.generated import generated_splits
+from maskwork.errors import UserError
+from maskwork.jobs.data import check_one_source
+from maskwork.jobs.inference import extract, resolve_inference
+from maskwork.jobs.models import open_encoder
+
+
+def probe(
+    model: str | Path,
+    data_path: str | Path | None = None,
+    *,
+    pool: str = "mean",
+    generated_data: bool = False,
+    generated_length: int = 200,
+    **settings: Any,
+) -> dict[str, Any]:
+    """The validation accuracy of nearest neighbours and of a linear classifier, on features extracted once."""
+    check_one_source(data_path, generated_data)
+    if generated_length < 2:
+        raise UserError("generated_length must be at least 2.")
+    options = resolve_inference(settings)
+    encoder = open_encoder(model)
+    video = encoder.architecture.video
+    if data_path:
+        splits = discover.open_splits(data_path, video=video, labelled=True, cache_dir=options.cache_dir)
+    else:
+        splits = generated_splits(generated_length, video)
+    assert splits.validation is not None
+    train = extract(encoder, splits.train, options, pool, "Training features")
+    held = extract(encoder, splits.validation, options, pool, "Validation features")
+    tensors = [tensor.to(options.device) for tensor in (train.values, train.labels, held.values)]
+    return {
+        "knn_top1": probes.accuracy(probes.knn_predict(*tensors).cpu(), held.labels),
+        "linear_top1": probes.accuracy(probes.linear_predict(*tensors).cpu(), held.labels),
+        "count": len(held.labels),
+        "train_count": len(train.labels),
+        "effective_rank": probes.feature_health(held.values)["effective_rank"],
+        "bad_files": train.bad_files + held.bad_files,
+    }

@@ -1,0 +1,96 @@
+"""How the global batch is split into micro-batches."""
+
+from __future__ import annotations
+
+import logging
+import math
+from typing import NamedTuple, Sequence
+
+from maskwork.config.schema.tasks import SamplerSettings, TrainConfig
+from maskwork.errors import UserError
+
+log = logging.getLogger(__name__)
+
+DEFAULT_BATCH = 64
+
+
+class BatchLayout(NamedTuple):
+    size: int  # of a micro-batch, at the base shape
+    accumulation: int = 1
+    replicas: int = 1
+    steps_per_call: int = 1  # of the device
+
+    @property
+    def micro_batches(self) -> int:
+        """In one step, over all replicas."""
+        return self.accumulation * self.replicas
+
+    @property
+    def total(self) -> int:
+        return self.size * self.micro_batches
+
+
+def resolve_batch(config: TrainConfig, replicas: int, least: int, on_ipu: bool) -> BatchLayout:
+    """`least` is the accumulation that the pipeline needs."""
+    micro, accumulation, total = config.batch_size, config.gradient_accumulation_count, config.global_batch_size
+    if total is None or (micro and accumulation):
+        # One process that stands in for several replicas keeps their global batch, and so their result.
+        counted = replicas if on_ipu else config.replica or replicas
+        micro = micro or DEFAULT_BATCH
+        product = micro * (accumulation or least) * counted
+        if total not in (None, product):
+            log.info("The global batch is %d, not %d, because gradient_accumulation_count is given.", product, total)
+        total, accumulation = product, None
+    count = _accumulation(total, replicas, micro, accumulation, least)
+    return BatchLayout(total // (replicas * count), count, replicas, config.device_iterations if on_ipu else 1)
+
+
+def _accumulation(total: int, replicas: int, micro: int | None, given: int | None, least: int) -> int:
+    share, odd = divmod(total, replicas)
+    if odd:
+        raise UserError(
+            f"A global batch of {total} cannot be shared by {replicas} replicas. "
+            f"--global_batch_size {(share + 1) * replicas} can."
+        )
+    counts = _divisors(share)
+    if micro and share % micro:
+        unit = micro * replicas
+        raise UserError(
+            f"batch_size {micro} does not divide the {share} samples that a replica has of a global batch of {total}. "
+            f"Use --batch_size {_closest(counts, micro)}, or --global_batch_size {math.ceil(total / unit) * unit}."
+        )
+    if given and share % given:
+        raise UserError(
+            f"gradient_accumulation_count {given} does not divide the {share} samples that a replica has of a global "
+            f"batch of {total}. Use {_closest(counts, given)}."
+        )
+    count = given or (share // micro if micro else next((n for n in counts if n >= least), share))
+    if count < least:
+        raise UserError(
+            f"A pipeline of {(least + 1) // 2} stages needs at least {least} micro-batches a step, and has {count}. "
+            f"Use --batch_size {share // count} --gradient_accumulation_count {least}, or more."
+        )
+    return count
+
+
+def check_shapes(layout: BatchLayout, settings: SamplerSettings, batches: Sequence[int]) -> None:
+    """`batches` has the global batch of every shape."""
+    pieces, multiple = layout.micro_batches, settings.batch_multiple
+    if any(batch % pieces for batch in batches):
+        raise UserError(
+            f"The global batches {sorted(set(batches))} cannot all be split into {pieces} micro-batches. Use "
+            f"--batch_multiple {pieces * multiple // math.gcd(pieces, multiple)}, or a split whose replicas times "
+            f"accumulation divide {multiple}."
+        )
+    if len(batches) > 1 and (short := -settings.shape_steps % layout.steps_per_call):
+        works = settings.shape_steps + short
+        raise UserError(f"One call of an IPU has one shape and device_iterations steps. Use --shape_steps {works}.")
+
+
+def _divisors(number: int) -> list[int]:
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})
+
+
+def _closest(values: Sequence[int], wanted: int) -> str:
+    return " or ".join(str(n) for n in sorted(sorted(values, key=lambda n: abs(n - wanted))[:2]))

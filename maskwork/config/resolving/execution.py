@@ -1,0 +1,162 @@
+"""Laying a model out on a machine: its precision, its pipeline and its replicas."""
+
+from __future__ import annotations
+
+import logging
+import os
+from pathlib import Path
+from typing import Any, NamedTuple, Sequence
+
+from maskwork.config.resolving.batch import DEFAULT_BATCH, BatchLayout, resolve_batch
+from maskwork.config.resolving.pipeline import Placement, check_pipeline, even_pipeline
+from maskwork.config.schema.execution import IpuSettings, TorchSettings
+from maskwork.config.schema.tasks import ExecutionConfig, TrainConfig
+from maskwork.errors import Problems, UserError
+from maskwork.files import cache_folder
+
+log = logging.getLogger(__name__)
+
+_DEFAULT_IPUS = 4
+_DEFAULT_IPU_BATCH = 4  # of an evaluation
+_MAX_IPUS_PER_PROCESS = 64
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Machine(NamedTuple):
+    """What was found out about the hardware and the launcher."""
+
+    device: str
+    precision: str  # the fastest that the device has natively
+    cores: int = 1  # for this process
+    processes: int = 1
+    replicas: int | None = None  # over all processes, where the launcher decides it
+
+    def workers(self, asked: int | None) -> int:
+        """On a CPU the workers take their cores from the model, and a small machine has none to spare."""
+        spare = self.cores // 5 if self.device in ("cpu", "ipu_model") else min(self.cores - 1, 64)
+        return spare if asked is None else asked
+
+
+class Execution(NamedTuple):
+    """All that a back end is told about where and how to run a model."""
+
+    device: str
+    precision: str
+    masking: str
+    device_masks: bool
+    loss_scale: float
+    workers: int
+    cache_dir: Path
+    placement: Placement
+    batch: BatchLayout
+    torch: TorchSettings
+    ipu: IpuSettings
+    seed: int
+    synthetic: bool  # whether one resident batch stands in for the data
+
+    @property
+    def on_ipu(self) -> bool:
+        return self.device.startswith("ipu")
+
+    def as_settings(self) -> dict[str, Any]:
+        return {
+            "device": self.device,
+            "precision": self.precision,
+            "masking": self.masking,
+            "num_workers": self.workers,
+            "pipeline": list(self.placement.pipeline) or None,
+            "ipus": self.placement.devices,
+            "replica": self.batch.replicas,
+            "batch_size": self.batch.size,
+            "gradient_accumulation_count": self.batch.accumulation,
+            "global_batch_size": self.batch.total,
+        }
+
+
+def resolve_execution(
+    config: ExecutionConfig, depths: Sequence[int], machine: Machine, problems: Problems
+) -> Execution:
+    """After a mistake the plainest layout stands in, so that later checks can still report theirs."""
+    on_ipu = machine.device.startswith("ipu")
+    if on_ipu and config.precision == "bfloat16":
+        problems.add("An IPU has no bfloat16. Use --precision float16 or float32.")
+    placement, replicas = Placement(), 1
+    with problems.collect():
+        placement, replicas = _place(config, depths, machine)
+    if isinstance(config, TrainConfig):
+        batch, seed, synthetic = BatchLayout(config.global_batch_size or 1), config.seed, config.synthetic_data
+        with problems.collect():
+            batch = resolve_batch(config, replicas, placement.least_accumulation, on_ipu)
+    else:
+        size = config.batch_size or (_DEFAULT_IPU_BATCH if on_ipu else DEFAULT_BATCH)
+        batch, seed, synthetic = BatchLayout(size, 1, replicas, config.device_iterations if on_ipu else 1), 0, False
+    return Execution(
+        device=machine.device,
+        precision=machine.precision if config.precision == "auto" else config.precision,
+        masking=("matmul" if on_ipu else "gather") if config.masking == "auto" else config.masking,
+        device_masks=config.device_masks,
+        loss_scale=config.loss_scale,
+        workers=machine.workers(config.num_workers),
+        cache_dir=cache_folder(config.cache_dir),
+        placement=placement,
+        batch=batch,
+        torch=config.part(TorchSettings),
+        ipu=config.part(IpuSettings),
+        seed=seed,
+        synthetic=synthetic,
+    )
+
+
+def _place(config: ExecutionConfig, depths: Sequence[int], machine: Machine) -> tuple[Placement, int]:
+    """One replica's placement, and the replicas over all processes."""
+    pipeline, on_ipu = config.pipeline, machine.device.startswith("ipu")
+    if pipeline == "auto" or (pipeline is None and config.ipus not in (None, 1)):
+        spare = min(_DEFAULT_IPUS, depths[0]) if on_ipu else max(1, machine.processes // (config.replica or 1))
+        pipeline = even_pipeline(depths, config.ipus or spare)
+    if pipeline is not None:
+        check_pipeline(pipeline, depths)
+    devices = len(pipeline) // len(depths) if pipeline else 1
+    if config.ipus and config.ipus != devices:
+        log.info("ipus %d is not used: the pipeline has %d devices.", config.ipus, devices)
+    if on_ipu:
+        replicas = _ipu_replicas(config, devices, machine)
+    elif machine.processes == 1:
+        if devices > 1 or config.replica not in (None, 1):
+            log.info("One process runs the whole model and the whole batch; pipeline and replica need torchrun here.")
+        devices = replicas = 1
+    else:
+        replicas = config.replica or max(1, machine.processes // devices)
+        if replicas * devices != machine.processes:
+            raise UserError(
+                f"{replicas} replicas of {devices} devices need {replicas * devices} processes, and there are "
+                f"{machine.processes}. Start that many, or change --replica or --pipeline."
+            )
+    if not pipeline or devices == 1:
+        return Placement(), replicas
+    return Placement(tuple(pipeline), devices, ipu_pipeline=on_ipu and not config.sharded), replicas
+
+
+def _ipu_replicas(config: ExecutionConfig, devices: int, machine: Machine) -> int:
+    replicas = machine.replicas or config.replica or 1
+    if machine.replicas and config.replica not in (None, replicas):
+        log.info("replica %d is not used: poprun started %d replicas.", config.replica, replicas)
+    if machine.device == "ipu_model":
+        if replicas > 1:
+            raise UserError(f"The IPU Model cannot run {replicas} replicas. Use --replica 1.")
+        if config.optimizer_offchip:
+            raise UserError("The IPU Model has no off-chip memory. Use --no_optimizer_offchip.")
+    if devices * replicas // machine.processes > _MAX_IPUS_PER_PROCESS:
+        raise UserError(
+            f"One process can drive {_MAX_IPUS_PER_PROCESS} IPUs, not {devices * replicas // machine.processes}. "
+            f"Use --replica {_MAX_IPUS_PER_PROCESS // devices * machine.processes}, or more instances under poprun."
+        )
+    if len(config.memory_proportion) not in (1, devices):
+        raise UserError(f"memory_proportion takes one value, or one for each of the {devices} IPUs.")
+    if config.use_als and config.precision not in ("auto", "float16"):
+        raise UserError("use_als scales float16 gradients. Add --half, or use --no_use_als.")
+    if config.ipu_version not in (1, 2, 21):
+        raise UserError(f"ipu_version cannot be {config.ipu_version}: it is 1, 2 or 21.")
+    return replicas

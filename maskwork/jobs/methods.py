@@ -1,0 +1,181 @@
+"""The table of methods. Nothing else in a job depends on which method it has.
+
+An entry's fields are the method's own settings, and its docstring is their title in `--help`. Models and maskers are
+imported where they are built, so that `--help` does not wait for torch.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Optional
+
+from maskwork.config.schema.tasks import FinetuneSettings
+from maskwork.config.schema.values import (
+    Count,
+    MaskConfig,
+    MaskConfigs,
+    PositiveShare,
+    Range,
+    Settings,
+    SharePair,
+    ShareRange,
+    setting,
+)
+
+if TYPE_CHECKING:
+    from maskwork.config.resolving.execution import Execution
+    from maskwork.core.methods.base import Method
+    from maskwork.core.models.spec import Architecture, ModelSpec
+    from maskwork.datasets.batches import Masker
+    from maskwork.geometry import Grid
+
+
+class Entry(Settings):
+    """By itself it stands for weights from elsewhere, which are an encoder and nothing more."""
+
+    task: ClassVar[str] = "pretrain"
+    stored_as: ClassVar[str] = "encoder"  # the `method` of its model files
+    downstream: ClassVar[str] = "encoder"  # the part of its model that is fine-tuned, probed and exported
+    video: ClassVar[bool] = False
+    reconstructs: ClassVar[bool] = False  # whether its model predicts pixels, as MAE's does
+
+    def usual_decoder(self, encoder_heads: int) -> tuple[int, ...]:
+        """Width, depth and heads, or nothing if it has no decoder."""
+        return ()
+
+    def describe(self, encoder: Architecture) -> dict[str, Any]:
+        """What it adds to the ModelSpec, or changes in it."""
+        return {}
+
+    def build(self, spec: ModelSpec) -> Method:
+        from maskwork.core.methods.base import Method
+
+        return Method(spec)
+
+    def masker(self, grid: Grid, execution: Execution) -> Masker:
+        raise NotImplementedError
+
+    def optimisation(self) -> dict[str, Any]:
+        """What it adds to the Schedule."""
+        return {}
+
+
+class Mae(Entry):
+    """MAE"""
+
+    mask_ratio: float = setting(0.75, "the share of the patches that is hidden", gt=0, lt=1)
+    norm_pix_loss: bool = setting(False, "predict each patch with its own mean and spread taken out")
+    decode_ratio: PositiveShare = setting(1.0, "the share of the hidden patches that is decoded")
+
+    stored_as = "mae"
+    reconstructs = True
+
+    def usual_decoder(self, encoder_heads: int) -> tuple[int, ...]:
+        return 512, 8, 16
+
+    def describe(self, encoder: Architecture) -> dict[str, Any]:
+        return {"mask_ratio": self.mask_ratio, "norm_pix_loss": self.norm_pix_loss}
+
+    def build(self, spec: ModelSpec) -> Method:
+        from maskwork.core.methods.mae import MAE
+
+        return MAE(spec, self.decode_ratio)
+
+    def masker(self, grid: Grid, execution: Execution) -> Masker:
+        from maskwork.datasets.masks.mae import RandomMasker
+
+        dtype = "float16" if execution.precision == "float16" else "float32"
+        matrices = execution.masking == "matmul" and not execution.device_masks
+        return RandomMasker(grid, self.mask_ratio, dtype if matrices else None)
+
+
+class Jepa(Entry):
+    """I-JEPA and V-JEPA"""
+
+    ema: SharePair = setting((0.996, 1.0), "the teacher's momentum at the start and at the end")
+    init: Literal["normal", "xavier"] = setting(
+        "normal", "the papers' spread of 0.02, or Xavier's; in a narrow model the first lets positions drown the pixels"
+    )
+    rescale_blocks: bool = setting(False, "start deeper blocks with smaller outputs, as V-JEPA 2 does")
+
+    stored_as = "jepa"
+    downstream = "teacher"
+
+    def usual_decoder(self, encoder_heads: int) -> tuple[int, ...]:
+        return 384, 12, encoder_heads
+
+    def describe(self, encoder: Architecture) -> dict[str, Any]:
+        return {"encoder": encoder.replace(class_token=False)}
+
+    def build(self, spec: ModelSpec) -> Method:
+        from maskwork.core.methods.jepa import JEPA
+
+        return JEPA(spec, self.init, self.rescale_blocks)
+
+    def optimisation(self) -> dict[str, Any]:
+        return {"ema": self.ema}
+
+
+class Ijepa(Jepa):
+    """I-JEPA's masks"""
+
+    enc_mask_scale: ShareRange = setting(
+        (0.85, 1.0), "a context block's share of the image, before targets are cut out"
+    )
+    pred_mask_scale: ShareRange = setting((0.15, 0.2), "a target block's share of the image")
+    aspect_ratio: Range = setting((0.75, 1.5), "a target block's height over its width")
+    nenc: Count = setting(1, "context blocks per image")
+    npred: Count = setting(4, "target blocks per image")
+    min_keep: int = setting(10, "a block has more tokens than this", ge=0)
+    allow_overlap: bool = setting(False, "leave target tokens in the context")
+    context_budget: Optional[Count] = setting(
+        None, "the fixed length of a context; from the mask settings if not given"
+    )
+    target_budget: Optional[Count] = setting(None, "the fixed length of a target; from the mask settings if not given")
+
+    def masker(self, grid: Grid, execution: Execution) -> Masker:
+        from maskwork.datasets.masks.multiblock import MultiBlockMasker
+
+        return MultiBlockMasker(grid, **self.model_dump(exclude=set(Jepa.model_fields)))
+
+
+class Vjepa(Jepa):
+    """V-JEPA's masks"""
+
+    cfgs_mask: MaskConfigs = setting(
+        [
+            MaskConfig(spatial_scale=(0.15, 0.15), aspect_ratio=(0.75, 1.5), num_blocks=8),
+            MaskConfig(spatial_scale=(0.7, 0.7), aspect_ratio=(0.75, 1.5), num_blocks=2),
+        ],
+        "a YAML list of mask configs; by default the short-range and the long-range one",
+        min_length=1,
+    )
+
+    video = True
+
+    def describe(self, encoder: Architecture) -> dict[str, Any]:
+        return {**super().describe(encoder), "mask_configs": len(self.cfgs_mask), "jepa_loss": "l1"}
+
+    def masker(self, grid: Grid, execution: Execution) -> Masker:
+        from maskwork.datasets.masks.multiblock3d import MultiBlock3DMasker
+
+        return MultiBlock3DMasker(grid, [dict(mask) for mask in self.cfgs_mask])
+
+
+class Classification(Entry, FinetuneSettings):
+    task = "finetune"
+    stored_as = "classifier"
+
+    def describe(self, encoder: Architecture) -> dict[str, Any]:
+        learned = encoder if encoder.rotary else encoder.replace(positions="learned")
+        return {"encoder": learned, "pool": "mean" if self.global_pool else "cls"}
+
+    def build(self, spec: ModelSpec) -> Method:
+        from maskwork.core.methods.classifier import Classifier
+
+        return Classifier(spec, self.smoothing)
+
+    def optimisation(self) -> dict[str, Any]:
+        return {"layer_decay": self.layer_decay, "without_decay": ("cls_token", "pos_embed")}
+
+
+METHODS: dict[str, type[Entry]] = {"mae": Mae, "ijepa": Ijepa, "vjepa": Vjepa, "classifier": Classification}

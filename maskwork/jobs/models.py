@@ -1,0 +1,111 @@
+"""From settings to a model's description, and from a description or stored weights to the model."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, Sequence
+
+import torch
+
+from maskwork.config.resolving.sizes import DECODER_SIZES, Sizes
+from maskwork.core.interchange import open_weights
+from maskwork.core.methods.base import Method
+from maskwork.core.models.spec import Architecture, ModelSpec, Stack
+from maskwork.core.models.vit import VisionTransformer
+from maskwork.core.weights.model_file import Weights, WrongChecksum, load_strictly, with_prefix
+from maskwork.errors import UserError
+from maskwork.jobs.methods import METHODS, Entry
+
+_SETTING_OF = {
+    "width": "embed_dim",
+    "depth": "depth",
+    "heads": "num_heads",
+    "mlp_ratio": "mlp_ratio",
+    "patch_size": "patch_size",
+    "input_size": "input_size",
+    "gelu": "gelu_type",
+}
+_VIDEO_SETTINGS = ("tubelet_size", "frame_stride", "fps")
+_STACK = ("width", "depth", "heads")
+
+
+def settings_of(spec: ModelSpec, method: Entry) -> dict[str, Any]:
+    """The settings that describe starting weights, as far as they bear on this method."""
+    encoder = spec.encoder
+    settings = {setting: getattr(encoder, name) for name, setting in _SETTING_OF.items()}
+    if encoder.video:
+        settings.update(
+            {name: getattr(encoder, name) for name in (*_VIDEO_SETTINGS, "rotary")}, frames=[encoder.frames]
+        )
+    if spec.decoder and spec.method == method.stored_as:
+        settings.update(zip(DECODER_SIZES, (getattr(spec.decoder, name) for name in _STACK)))
+    return settings
+
+
+def spec_of(method: Entry, sizes: Sizes, classes: Sequence[str], start: Weights | None) -> ModelSpec:
+    """What no setting covers is taken over from the starting weights."""
+    fields = dict(start.spec.encoder) if start else {}
+    fields.update({name: getattr(sizes, setting) for name, setting in _SETTING_OF.items()})
+    if sizes.frames:
+        fields.update({name: getattr(sizes, name) for name in _VIDEO_SETTINGS}, frames=max(sizes.frames))
+    if not (sizes.frames and sizes.rotary):
+        fields["positions"] = "fixed"
+    elif not start:
+        fields.update(positions="rotary", class_token=False)
+    encoder = Architecture(**fields)
+    decoder = Stack(**dict(zip(_STACK, sizes.decoder))) if sizes.decoder else None
+    usual = {"method": method.stored_as, "encoder": encoder, "decoder": decoder, "classes": classes}
+    return ModelSpec.model_validate({**usual, **method.describe(encoder)})
+
+
+def untrained(method: Entry, spec: ModelSpec, seed: int = 0) -> Method:
+    """The starting weights depend on `seed` alone. Global random state is left as it was."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return method.build(spec)
+
+
+def entry_of(weights: Weights) -> Entry:
+    entries: list[type[Entry]] = [*METHODS.values(), Entry]
+    for entry in entries:
+        if entry.stored_as == weights.spec.method:
+            return entry()
+    raise UserError(f"{weights.origin} is of the method {weights.spec.method!r}, which is unknown. Upgrade maskwork.")
+
+
+def open_model(model: str | Path) -> Weights:
+    try:
+        return open_weights(model)
+    except WrongChecksum as error:
+        build(error.weights)  # names the weight, where one is missing
+        raise
+
+
+def build(weights: Weights) -> Method:
+    """The method with these weights, on the CPU, in float32 and in evaluation mode."""
+    with torch.device("meta"):  # starting weights would only be thrown away
+        method = entry_of(weights).build(weights.spec)
+    load_strictly(method.to_empty(device="cpu"), weights.tensors, weights.origin)
+    return method.eval()
+
+
+def downstream(weights: Weights) -> Weights:
+    """Without what served only pre-training: a classifier whole, and of any other model one encoder."""
+    if weights.spec.classes:
+        return weights
+    kept = with_prefix(weights.tensors, f"{entry_of(weights).downstream}.")
+    spec = ModelSpec(method=Entry.stored_as, encoder=weights.spec.encoder)
+    return Weights(spec, {f"encoder.{name}": tensor for name, tensor in kept.items()}, weights.origin)
+
+
+def open_encoder(model: str | Path) -> VisionTransformer:
+    return build(downstream(open_model(model))).encoder
+
+
+def open_classifier(model: str | Path) -> Weights:
+    weights = open_model(model)
+    if not weights.spec.classes:
+        raise UserError(
+            f"{model} is not a classifier. Fine-tune it first, or judge its features with `maskwork probe`."
+        )
+    return weights

@@ -1,0 +1,50 @@
+"""Each task's whole configuration: the shared settings, and those of the methods in the table."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+from typing import Any, Literal, Mapping, TypeVar
+
+import pydantic
+
+from maskwork.config.loading import layers
+from maskwork.config.resolving.sizes import DECODER_SIZES
+from maskwork.config.schema.tasks import Config, FinetuneConfig, PretrainConfig
+from maskwork.config.schema.values import Settings
+from maskwork.errors import Problems
+from maskwork.jobs.methods import METHODS, Entry
+
+_S = TypeVar("_S", bound=Settings)
+
+
+def entries_of(task: str) -> dict[str, type[Entry]]:
+    return {name: entry for name, entry in METHODS.items() if entry.task == task}
+
+
+def schemas() -> layers.Schemas:
+    return {"pretrain": _with_methods(*entries_of("pretrain").items()), "finetune": FinetuneConfig}
+
+
+@functools.lru_cache(maxsize=None)
+def _with_methods(*entries: tuple[str, type[Entry]]) -> type[PretrainConfig]:
+    own: dict[str, Any] = {name: (f.annotation, f) for _, entry in entries for name, f in entry.model_fields.items()}
+    own["method"] = Literal[tuple(name for name, _ in entries)], PretrainConfig.model_fields["method"]
+    return pydantic.create_model("PretrainConfig", __base__=PretrainConfig, **own)
+
+
+def of_other_methods(method: Entry) -> list[str]:
+    """The settings that cannot act with this one."""
+    names = [name for entry in entries_of(method.task).values() for name in entry.model_fields]
+    others = [name for name in dict.fromkeys(names) if name not in type(method).model_fields]
+    others += ["ema_every"] if "ema" in others else []
+    return others if method.usual_decoder(1) else [*others, *DECODER_SIZES]
+
+
+def load_config(task: str | None, source: str | Path | None, given: Mapping[str, Any], problems: Problems) -> Config:
+    return layers.read_config(schemas(), task, source, given, problems)
+
+
+def load_settings(kind: type[_S], given: Mapping[str, Any], problems: Problems) -> _S:
+    """For a command that takes no --config."""
+    return layers.merge(schemas(), kind, [given], problems)

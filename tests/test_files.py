@@ -1,0 +1,19 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from maskwork.files import read_text
+
+WESTERN = ["a.jpg", "#----", "$$%&", "1,2", "x", "café", "Größe", "Å", "€", "\N{EN DASH}", "µm", "žena"]
+OTHERS = ["犬", "кот", "😀", "ก", "قطة", "e\u0301"]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@given(data=st.data())
+def test_text_reads_back_however_little_it_looks_like_language(encoding, data, tmp_path_factory):
+    words = st.sampled_from(WESTERN if encoding == "cp1252" else WESTERN + OTHERS)
+    text = "".join(f"{a};{b}\n" for a, b in data.draw(st.lists(st.tuples(st.sampled_from(WESTERN), words), min_size=1)))
+    path = tmp_path_factory.getbasetemp() / "text"
+    path.write_bytes(text.encode(encoding))
+    assert read_text(path, 2**20) == text
