@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import statistics
+import tarfile
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -31,23 +32,29 @@ def row(title: str, ours: Timing, peer: Timing, form: str = ".0f") -> None:
 def loaders(options: argparse.Namespace, scratch: Path) -> None:
     photos = options.photos.resolve()
     pack(str(photos), str(scratch / "pack"), short_side=256)
+    (scratch / "small").mkdir()
+    with tarfile.open(scratch / "pack/train-000000.tar") as shard:
+        for member in shard:
+            (scratch / "small" / member.name).write_bytes(shard.extractfile(member).read())
     lines = [f"{path},{number % 2},train" for number, path in enumerate(sorted(photos.glob("*.jpg")))]
     (scratch / "labelled.csv").write_text(
         "\n".join(["path,label,split", *lines, lines[0].replace(",train", ",validation")])
     )
     ours = {
         "Pre-training loader; torchvision": ("mae_base", photos),
-        "The same from a 256 px pack": ("mae_base", scratch / "pack"),
+        "From a 256 px pack; torchvision on the loose files": ("mae_base", scratch / "pack"),
         "Fine-tuning loader; timm": ("finetune_base", scratch / "labelled.csv"),
     }
     builders = {
         "mae_base": partial(contestants.torchvision_loader, photos),
+        "small": partial(contestants.torchvision_loader, scratch / "small"),
         "finetune_base": partial(contestants.timm_loader, photos),
         **{title: partial(contestants.our_loader, *job, kernels=options.kernels) for title, job in ours.items()},
     }
     found = take_turns(builders, options.rounds, 2, options.turn, one_core=True)
     for title, (recipe, _) in ours.items():
         row(title, found[title], found[recipe])
+    row("From that pack; torchvision on the same 256 px files", found[list(ours)[1]], found["small"])
 
 
 def workers(options: argparse.Namespace, scratch: Path) -> None:

@@ -1,9 +1,10 @@
-"""Errors that are the user's to fix. The command line shows them without a traceback."""
+"""Errors that are the user's to fix, which the command line shows without a traceback, and notices."""
 
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Iterator
+import logging
+from typing import Any, Iterator, Sequence
 
 
 class UserError(ValueError):
@@ -45,6 +46,22 @@ class Problems:
             raise UserError(self.messages[0])
         if self.messages:
             raise UserError(f"{len(self.messages)} problems:\n" + "\n".join(f"  - {m}" for m in self.messages))
+
+
+@contextlib.contextmanager
+def notices_to(handler: logging.Handler, level: int | None = None) -> Iterator[None]:
+    logger = logging.getLogger("maskwork")
+    with contextlib.ExitStack() as stack:
+        stack.callback(logger.setLevel, logger.level)
+        stack.callback(logger.removeHandler, handler)
+        logger.addHandler(handler)
+        logger.setLevel(level or logger.level)
+        yield
+
+
+def some(items: Sequence[str], separator: str = ", ") -> str:
+    """The first few, for a message."""
+    return separator.join(items[:5]) + (f" and {len(items) - 5} more" if len(items) > 5 else "")
 
 
 def check_version(found: object, supported: int, what: str) -> None:

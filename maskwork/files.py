@@ -63,6 +63,16 @@ def read_text(path: Path, max_bytes: int) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
 
 
+def read_json(path: Path, max_bytes: int = 2**26) -> dict[str, Any]:
+    try:
+        value = json.loads(read_text(path, max_bytes))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path} must hold one JSON object, in braces.")
+    return value
+
+
 @contextlib.contextmanager
 def locked(lock: Path, folder: Path) -> Iterator[None]:
     """Keep other jobs out of `folder`. A killed job's loader workers hold its lock for a moment, so that is waited."""

@@ -1,9 +1,17 @@
-"""Public names that are imported when they are first used."""
+"""Imports that are put off until they are needed."""
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
 from typing import Any, Callable
+
+
+def is_installed(module: str) -> bool:
+    try:
+        found = importlib.util.find_spec(module)
+    except ImportError:  # of its parent
+        return False
+    return bool(found and found.origin)  # a folder of that name, as of wandb's logs, is not the package
 
 
 def lazy_names(package: str, **module_of: str) -> Callable[[str], Any]:

@@ -87,6 +87,12 @@ def test_the_examples_run(page, belongings, tmp_path, monkeypatch):
                 run_line(line.strip())
 
 
+def test_the_tour_names_files_that_exist():
+    named = re.findall(r"`((?:\w+/)+\w+\.py)`", (runs.ROOT / "docs/architecture.md").read_text())
+    assert len(named) > 15
+    assert [name for name in named if not any((runs.ROOT / top / name).exists() for top in ("", "maskwork"))] == []
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):

@@ -9,11 +9,11 @@ import json
 import logging
 import os
 import sys
-from typing import Iterator, Sequence
+from typing import Sequence
 
 from maskwork.cli.parser import parse
 from maskwork.cli.results import in_words, printable
-from maskwork.errors import Interrupted, RunFailed, UserError
+from maskwork.errors import Interrupted, RunFailed, UserError, notices_to
 
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")
 
@@ -30,26 +30,13 @@ class _Notices(logging.Handler):
             print(printable(prefix + record.getMessage()), file=sys.stderr, flush=True)
 
 
-@contextlib.contextmanager
-def _showing_notices() -> Iterator[None]:
-    logger, handler = logging.getLogger("maskwork"), _Notices()
-    level = logger.level
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
-
-
 def main(words: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale cannot spell is no reason to fail
     arguments = parse(sys.argv[1:] if words is None else words)
     name, as_json, status = arguments.pop("command"), arguments.pop("json"), 0
     try:
-        with _showing_notices(), contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
+        with notices_to(_Notices(), logging.INFO), contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
             result = getattr(importlib.import_module(f"maskwork.commands.{name}"), name)(**arguments)
     except Interrupted as stop:
         result, status = stop.summary, 128 + stop.signal

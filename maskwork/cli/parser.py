@@ -3,25 +3,19 @@
 from __future__ import annotations
 
 import argparse
-from typing import Any, Callable, Dict, NamedTuple, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 from maskwork import __version__
 from maskwork.cli.flags import Words, add_settings
 from maskwork.config.loading.layers import DEFAULT_RECIPES, recipe_names
-from maskwork.config.schema.tasks import (
-    TASK_DEFAULTS,
-    EvaluateConfig,
-    InferenceSettings,
-)
+from maskwork.config.schema.tasks import TASK_DEFAULTS, EvaluateConfig, InferenceSettings
 from maskwork.jobs.settings import entries_of, schemas
 
 _MODEL = "a run folder, a weights file, a timm or transformers folder, or a Hugging Face id"
 _SWITCHES = "Defaults in brackets apply where the recipe is silent. Turn any switch off with --no_NAME."
-_EVERYDAY = (
-    *("data_path", "generated_data", "output", "resume", "method", "init_from", "finetune", "model", "input_size"),
-    *("epochs", "max_steps", "global_batch_size", "batch_size", "blr", "lr", "seed", "eval_every"),
-    *("device", "precision", "num_workers"),
-)
+_EVERYDAY = ["data_path", "generated_data", "output", "resume", "method", "init_from", "finetune", "model"]
+_EVERYDAY += ["input_size", "epochs", "max_steps", "global_batch_size", "batch_size", "blr", "lr", "seed", "eval_every"]
+_EVERYDAY += ["device", "precision", "num_workers"]
 
 
 class Parser(argparse.ArgumentParser):
@@ -121,7 +115,7 @@ def _report(parser: Parser) -> None:
     parser.add_argument("--output", metavar="F.html", help="the page [report.html, in the run if there is only one]")
 
 
-COMMANDS: Dict[str, Command] = {
+COMMANDS = {
     "pretrain": Command("pre-train an encoder without labels", lambda parser: _recipe(parser, "pretrain")),
     "finetune": Command("train a classifier", lambda parser: _recipe(parser, "finetune")),
     "evaluate": Command("a classifier's accuracy, overall and per class", _evaluate),

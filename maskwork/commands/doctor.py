@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import platform
 import shutil
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ import torch
 from maskwork.core.backends.ipu import sdk
 from maskwork.datasets.decode import native
 from maskwork.errors import UserError
+from maskwork.lazy import is_installed
 
 _SHARED_MEMORY = "/dev/shm"
 _ENOUGH_GIB = 8  # ViT-B on a pod: three batches of 1 GB in the loader's ring, and what 48 workers have in hand
@@ -58,15 +58,8 @@ def _ipus(has_sdk: bool) -> Finding:
     return Finding(False, "none", sdk.hardware_advice())
 
 
-def _installed(module: str) -> bool:
-    try:
-        return importlib.util.find_spec(module) is not None
-    except ImportError:  # of its parent
-        return False
-
-
 def _instances() -> Finding:
-    missing = [name for name in ("popdist", "horovod.torch") if not _installed(name)]
+    missing = [name for name in ("popdist", "horovod.torch") if not is_installed(name)]
     missing += [] if shutil.which("poprun") else ["poprun"]
     if not missing:
         return Finding(True, "poprun, popdist and Horovod")

@@ -9,18 +9,18 @@ import numpy as np
 
 from maskwork.datasets.sources import discover
 from maskwork.files import atomic_path, output_file
-from maskwork.jobs.inference import extract, resolve_inference
-from maskwork.jobs.models import open_encoder
+from maskwork.jobs.inference import Inference
+from maskwork.jobs.models import encoder_of, open_model
 
 
 def embed(
     model: str | Path, data_path: str | Path, output: str | Path, *, pool: str = "mean", **settings: Any
 ) -> dict[str, Any]:
     """Write the `paths` and `features` of everything in `data_path` to an .npz file."""
-    options, target = resolve_inference(settings), output_file(output, ".npz")
-    encoder = open_encoder(model)
-    source = discover.open_all(data_path, video=encoder.architecture.video, cache_dir=options.cache_dir)
-    found = extract(encoder, source, options, pool, "Embedding")
+    options, target = Inference.resolve(settings), output_file(output, ".npz")
+    encoder = encoder_of(open_model(model), pool)
+    source = discover.open_all(data_path, video=encoder.spec.encoder.video, cache_dir=options.execution.cache_dir)
+    found = options.run(encoder, source, "Embedding")
     with atomic_path(target) as partial, open(partial, "wb") as file:
         np.savez(file, paths=np.array([source.name(i) for i in found.indices.tolist()]), features=found.values.numpy())
     return {

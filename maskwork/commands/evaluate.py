@@ -20,9 +20,9 @@ from maskwork.datasets.sources.base import Source
 from maskwork.datasets.sources.generated import generated_splits
 from maskwork.errors import Problems, UserError
 from maskwork.jobs.data import check_one_source
-from maskwork.jobs.inference import input_of
+from maskwork.jobs.inference import input_of, outputs_of
 from maskwork.jobs.models import build, open_classifier
-from maskwork.jobs.scoring import classify, score
+from maskwork.jobs.scoring import score
 from maskwork.jobs.settings import load_config, load_settings
 
 _IPU_LAYOUT = ("pipeline", "batch_size", "precision", "memory_proportion")
@@ -36,7 +36,7 @@ def evaluate(model: str | Path, data_path: str | Path | None = None, **settings:
     problems, weights = Problems(), open_classifier(model)
     spec, run = weights.spec, run_folder.run_of(Path(model).expanduser())
     trained = load_config(None, run / run_folder.CONFIG, {}, Problems()) if run else None
-    fingerprint = run_folder.read_json(run / run_folder.SUMMARY).get("data_fingerprint") if run else None
+    fingerprint = run_folder.read_record(run / run_folder.SUMMARY).get("data_fingerprint") if run else None
     config = load_settings(EvaluateConfig, {**settings, "data_path": data_path}, problems)
     with problems.collect():
         check_one_source(config.data_path, config.generated_data)
@@ -61,7 +61,7 @@ def evaluate(model: str | Path, data_path: str | Path | None = None, **settings:
         )
         feed = EvaluationFeed(source, *input_of(spec.encoder, config.num_clips), config.max_bad_share)
         with contextlib.closing(open_backend(build(weights), execution, group)) as backend:
-            return score(classify(backend, feed), spec.classes, source)
+            return score(outputs_of(backend, feed), spec.classes, source)
 
 
 def _validation_source(

@@ -9,13 +9,13 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from maskwork.core.interchange.exported import Exported
+from maskwork.core.interchange.naming import Exported
 from maskwork.core.interchange.timm_format import to_timm
 from maskwork.core.interchange.transformers_export import to_transformers
 from maskwork.core.weights.model_file import write_safetensors
 from maskwork.errors import UserError
 from maskwork.files import PARTIAL_SUFFIX, write_json
-from maskwork.jobs.models import downstream, entry_of, open_model
+from maskwork.jobs.models import encoder_of, entry_of, open_model
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def export(model: str, format: str, output: str) -> dict[str, Any]:
     if os.path.lexists(folder) and (not os.path.isdir(folder) or any(folder.iterdir())):
         raise UserError(f"{folder} exists already. Remove it, or give a new or empty folder as --output.")
     weights = open_model(model)
-    exported = FORMATS[format](downstream(weights))
+    exported = FORMATS[format](weights if weights.spec.classes else encoder_of(weights))
     if weights.spec.decoder:
         kept = entry_of(weights).downstream
         log.info("Exporting the %s of %s; what served only pre-training is left out.", kept, weights.origin)

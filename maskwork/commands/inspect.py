@@ -36,11 +36,9 @@ def inspect(
     loaded = [job.feed.collate(micro_batch) for micro_batch in tickets]
     if len(loaded) < batches:
         raise UserError(f"The run has only {len(loaded)} micro-batches. Ask for fewer, or raise --epochs.")
-    job.feed.bad_files.add(index for batch in loaded for index in batch["bad"].tolist() if index >= 0)
+    job.feed.bad_files.add(index for batch in loaded for index in batch["bad"].tolist())
     if target.suffix.lower() == ".npz":
-        arrays = {
-            f"{n}.{name}": field.contiguous().numpy() for n, batch in enumerate(loaded) for name, field in batch.items()
-        }
+        arrays = {f"{n}.{name}": t.contiguous().numpy() for n, batch in enumerate(loaded) for name, t in batch.items()}
         with atomic_path(target) as partial, open(partial, "wb") as file:
             np.savez(file, **arrays)  # type: ignore[arg-type]
     else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from pathlib import Path
 from typing import Callable, Union
@@ -13,12 +14,13 @@ from torch import Tensor, nn
 
 from maskwork.core.models.spec import Architecture
 from maskwork.core.models.vit import VisionTransformer
-from maskwork.datasets.decode.images import ArrayPicture, to_rgb
+from maskwork.datasets.decode.images import ArrayPicture
+from maskwork.datasets.decode.pillow import to_rgb
 from maskwork.datasets.sources import discover
 from maskwork.datasets.transforms.crops import evaluation_crop
 from maskwork.errors import UserError
-from maskwork.jobs.inference import check_pool, input_of
-from maskwork.jobs.models import open_encoder
+from maskwork.jobs.inference import input_of
+from maskwork.jobs.models import build, encoder_of, open_model
 
 Input = Union[str, "os.PathLike[str]", Image.Image]
 
@@ -48,26 +50,19 @@ class Encoder(nn.Module):
         return self.vit.pool(self.forward_features(x), self.pool)
 
 
-class EvaluationTransform:
+def _transform(known: Architecture, item: Input) -> Tensor:
     """The evaluation crop and normalisation, of a Pillow image or a path. A video encoder's takes a video's path."""
-
-    def __init__(self, architecture: Architecture) -> None:
-        self._architecture = architecture
-
-    def __call__(self, item: Input) -> Tensor:
-        known = self._architecture
-        if not isinstance(item, Image.Image):
-            opened = discover.open_files([os.fspath(item)], video=known.video).open(0)
-        elif known.video:
-            raise UserError("This encoder reads video. Give the path of a video, or of a folder of frames.")
-        else:
-            opened = ArrayPicture(np.asarray(to_rgb(item)))
-        x = torch.from_numpy(evaluation_crop(opened, *input_of(known)).astype(np.float32)).movedim(-1, 0) / 255
-        return ((x - _channels(known.mean, x, x.ndim - 1)) / _channels(known.std, x, x.ndim - 1)).contiguous()
+    if not isinstance(item, Image.Image):
+        opened = discover.open_files([os.fspath(item)], video=known.video).open(0)
+    elif known.video:
+        raise UserError("This encoder reads video. Give the path of a video, or of a folder of frames.")
+    else:
+        opened = ArrayPicture(np.asarray(to_rgb(item)))
+    x = torch.from_numpy(evaluation_crop(opened, *input_of(known)).astype(np.float32)).movedim(-1, 0) / 255
+    return ((x - _channels(known.mean, x, x.ndim - 1)) / _channels(known.std, x, x.ndim - 1)).contiguous()
 
 
 def load_encoder(model: str | Path, *, pool: str = "mean") -> tuple[nn.Module, Callable[[Input], Tensor]]:
     """The encoder of any MODEL, on the CPU and in evaluation mode, and the transform that makes its input."""
-    vit = open_encoder(model).requires_grad_()
-    check_pool(vit, pool)
-    return Encoder(vit, pool).eval(), EvaluationTransform(vit.architecture)
+    vit = build(encoder_of(open_model(model), pool)).encoder
+    return Encoder(vit, pool).eval(), functools.partial(_transform, vit.architecture)

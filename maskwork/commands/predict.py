@@ -7,20 +7,18 @@ from typing import Any, Sequence
 
 from maskwork.datasets.sources import discover
 from maskwork.errors import UserError
-from maskwork.jobs.inference import resolve_inference, run_on_host
-from maskwork.jobs.models import build, open_classifier
+from maskwork.jobs.inference import Inference
+from maskwork.jobs.models import open_classifier
 
 
 def predict(model: str | Path, files: Sequence[str | Path], *, top: int = 5, **settings: Any) -> dict[str, Any]:
     """The `top` likeliest classes of each file, with their probabilities."""
     if top < 1:
         raise UserError("top must be at least 1.")
-    options, weights = resolve_inference({"max_bad_share": 1.0, **settings}), open_classifier(model)
-    classifier, classes = build(weights).to(options.device), weights.spec.classes
+    options, weights = Inference.resolve({"max_bad_share": 1.0, **settings}), open_classifier(model)
+    classes = weights.spec.classes
     source = discover.open_files([str(file) for file in files], video=weights.spec.encoder.video)
-    found = run_on_host(
-        lambda pixels: classifier({"pixels": pixels}), weights.spec.encoder, source, options, "Predicting"
-    )
+    found = options.run(weights, source, "Predicting")
     best = found.values.softmax(1).topk(min(top, len(classes)))
     predictions = [
         {

@@ -10,8 +10,8 @@ from maskwork.datasets.sources import discover
 from maskwork.datasets.sources.generated import generated_splits
 from maskwork.errors import UserError
 from maskwork.jobs.data import check_one_source
-from maskwork.jobs.inference import extract, resolve_inference
-from maskwork.jobs.models import open_encoder
+from maskwork.jobs.inference import Inference
+from maskwork.jobs.models import encoder_of, open_model
 
 
 def probe(
@@ -27,17 +27,17 @@ def probe(
     check_one_source(data_path, generated_data)
     if generated_length < 2:
         raise UserError("generated_length must be at least 2.")
-    options = resolve_inference(settings)
-    encoder = open_encoder(model)
-    video = encoder.architecture.video
+    options = Inference.resolve(settings)
+    encoder = encoder_of(open_model(model), pool)
+    video = encoder.spec.encoder.video
     if data_path:
-        splits = discover.open_splits(data_path, video=video, labelled=True, cache_dir=options.cache_dir)
+        splits = discover.open_splits(data_path, video=video, labelled=True, cache_dir=options.execution.cache_dir)
     else:
         splits = generated_splits(generated_length, video)
     assert splits.validation is not None
-    train = extract(encoder, splits.train, options, pool, "Training features")
-    held = extract(encoder, splits.validation, options, pool, "Validation features")
-    tensors = [tensor.to(options.device) for tensor in (train.values, train.labels, held.values)]
+    train = options.run(encoder, splits.train, "Training features")
+    held = options.run(encoder, splits.validation, "Validation features")
+    tensors = [tensor.to(options.execution.device) for tensor in (train.values, train.labels, held.values)]
     return {
         "knn_top1": probes.accuracy(probes.knn_predict(*tensors).cpu(), held.labels),
         "linear_top1": probes.accuracy(probes.linear_predict(*tensors).cpu(), held.labels),

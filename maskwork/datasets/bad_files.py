@@ -21,7 +21,8 @@ class BadFiles:
         self.indices: set[int] = set()
 
     def add(self, indices: Iterable[int]) -> None:
-        for index in sorted(set(indices) - self.indices):
+        """-1 stands for none, as in a batch's field `bad`."""
+        for index in sorted(set(indices) - self.indices - {-1}):
             self.indices.add(index)
             if self._outcome:
                 log.warning("%s %s", self._reason(index), self._outcome)

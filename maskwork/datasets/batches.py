@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any, Callable, Dict, Mapping, NamedTuple, Sequence
+from dataclasses import dataclass
+from typing import Any, Callable, Dict, Mapping, NamedTuple, Sequence, Tuple
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from maskwork.geometry import Shape, Step
 
 Batch = Dict[str, torch.Tensor]
 Masker = Callable[[Draws, Draws], Dict[str, np.ndarray]]
+Maskers = Mapping[Tuple[int, ...], Masker]  # by a shape's axes
 
 _REPLACEMENT_TRIES = 32
 
@@ -42,6 +44,7 @@ def stack_pixels(samples: Sequence[np.ndarray]) -> torch.Tensor:
     return default_collate(tensors).movedim(-1, 1)
 
 
+@dataclass
 class TrainingBatches:
     """A collate function. A sample's draws depend on the seed, the epoch and its position, and on nothing else.
 
@@ -49,10 +52,9 @@ class TrainingBatches:
     used, or -1 if no replacement could be read either.
     """
 
-    mixes = False  # whether each sample needs its neighbour
-
-    def __init__(self, source: Source, crop: TrainingCrop, seed: int) -> None:
-        self.source, self._crop, self._seed = source, crop, seed
+    source: Source
+    crop: TrainingCrop
+    seed: int
 
     def __call__(self, tickets: Sequence[Ticket]) -> Batch:
         parts = [self._one_step(list(group)) for _, group in itertools.groupby(tickets, lambda t: t.number)]
@@ -62,7 +64,7 @@ class TrainingBatches:
         step = tickets[0].step
         draws = self._draws(step, np.array([ticket.offset for ticket in tickets]))
         pixels, index, bad = self.load(step.shape, [ticket.sample for ticket in tickets], draws)
-        fields = self.fields(tickets, index, Draws(self._seed, "step", tickets[0].number), draws)
+        fields = self.fields(tickets, index, Draws(self.seed, "step", tickets[0].number), draws)
         return {
             name: torch.as_tensor(field) for name, field in dict(pixels=pixels, index=index, bad=bad, **fields).items()
         }
@@ -75,15 +77,15 @@ class TrainingBatches:
         return samples
 
     def _draws(self, step: Step, offsets: np.ndarray) -> Draws:
-        return Draws(self._seed, "sample", step.epoch, step.position + offsets)
+        return Draws(self.seed, "sample", step.epoch, step.position + offsets)
 
     def load(self, shape: Shape, samples: list[int], draws: Draws) -> tuple[torch.Tensor, np.ndarray, np.ndarray]:
-        crop_draws, clips = draws.child("crop").uniform(CROP_DRAWS).tolist(), self._crop.clips.per_video
+        crop_draws, clips = draws.child("crop").uniform(CROP_DRAWS).tolist(), self.crop.clips.per_video
         loaded, used, bad = [], np.array(samples) // clips, np.full(len(samples), -1)
         for row, sample in enumerate(samples):
             index, clip = divmod(sample, clips)
             try:
-                pixels = self._crop(self.source.open(index), shape, crop_draws[row], clip)
+                pixels = self.crop(self.source.open(index), shape, crop_draws[row], clip)
             except BadFile:
                 bad[row] = index
                 pixels, used[row] = self._replacement(shape, crop_draws[row], draws.rows(slice(row, row + 1)))
@@ -94,36 +96,34 @@ class TrainingBatches:
         for u in draws.child("replace").uniform(_REPLACEMENT_TRIES)[0]:
             index = int(u * len(self.source))
             try:
-                return self._crop(self.source.open(index), shape, crop_draws), index
+                return self.crop(self.source.open(index), shape, crop_draws), index
             except BadFile:
                 continue
         return blank_pixels(shape), -1
 
 
+@dataclass
 class MaskedBatches(TrainingBatches):
-    def __init__(self, source: Source, crop: TrainingCrop, seed: int, maskers: Mapping[Shape, Masker]) -> None:
-        super().__init__(source, crop, seed)
-        self._maskers = {shape.axes: masker for shape, masker in maskers.items()}
+    maskers: Maskers
 
     def fields(self, tickets: list[Ticket], index: np.ndarray, step_draws: Draws, draws: Draws) -> Mapping[str, Any]:
-        return self._maskers[tickets[0].step.shape.axes](step_draws, draws.child("mask"))
+        return self.maskers[tickets[0].step.shape.axes](step_draws, draws.child("mask"))
 
 
+@dataclass
 class LabelledBatches(TrainingBatches):
-    def __init__(
-        self, source: Source, crop: TrainingCrop, seed: int, augment: Augment, drop_path: float, depth: int
-    ) -> None:
-        super().__init__(source, crop, seed)
-        self._augment, self._drop_path, self._depth, self.mixes = augment, drop_path, depth, augment.settings.mixes
+    augment: Augment
+    drop_path: float
+    depth: int
 
     def fields(self, tickets: list[Ticket], index: np.ndarray, step_draws: Draws, draws: Draws) -> Mapping[str, Any]:
         step, labels = tickets[0].step, self.source.labels
         fields: dict[str, Any] = {"label": labels[index].astype(np.int64)}
-        if self._drop_path:
-            fields["drop_path"] = drop_path_field(self._drop_path, self._depth, draws)
-        if self.mixes:
+        if self.drop_path:
+            fields["drop_path"] = drop_path_field(self.drop_path, self.depth, draws)
+        if self.augment.settings.mixes:
             offsets = np.array([ticket.offset for ticket in tickets])
-            fields.update(mix_fields(self._augment.settings, step.shape, step_draws, offsets))
+            fields.update(mix_fields(self.augment.settings, step.shape, step_draws, offsets))
         if partners := [ticket.partner for ticket in tickets if ticket.partner]:
             offsets, samples = np.array(partners).T
             pixels, index, _ = self.load(step.shape, samples.tolist(), self._draws(step, offsets))
@@ -131,7 +131,7 @@ class LabelledBatches(TrainingBatches):
         return fields
 
     def _augmented(self, samples: list[np.ndarray], draws: Draws) -> list[np.ndarray]:
-        return self._augment(samples, draws.child("augment"))
+        return self.augment(samples, draws.child("augment"))
 
 
 def blank_pixels(shape: Shape) -> np.ndarray:

@@ -8,12 +8,13 @@ import numpy as np
 import torch
 
 from maskwork.datasets.bad_files import BadFiles
-from maskwork.datasets.batches import Batch, Ticket, TrainingBatches, blank_pixels, stack_pixels
+from maskwork.datasets.batches import Batch, LabelledBatches, Ticket, TrainingBatches, blank_pixels, stack_pixels
 from maskwork.datasets.decode.base import BadFile
 from maskwork.datasets.draws import Draws
 from maskwork.datasets.planner import StepPlan
 from maskwork.datasets.sources.base import Source
-from maskwork.datasets.transforms.crops import Clips, evaluation_crop
+from maskwork.datasets.transforms.clips import Clips
+from maskwork.datasets.transforms.crops import evaluation_crop
 from maskwork.geometry import Shape, Step
 
 
@@ -39,7 +40,8 @@ class TrainingFeed:
         return self.collate(next(self._cut(0, Step(0, 0, shape, 0.0), [0])))
 
     def _cut(self, number: int, step: Step, which: Iterable[int]) -> Iterator[list[Ticket]]:
-        samples, mixes = self.plan.indices(step).tolist(), self.collate.mixes
+        samples = self.plan.indices(step).tolist()
+        mixes = isinstance(self.collate, LabelledBatches) and self.collate.augment.settings.mixes
         if mixes and self.plan.menu.settings.num_repeats > 1:  # or a sample would be mixed with its own repeat
             samples = [samples[at] for at in Draws(self.plan.seed, "scatter", number).permutation(len(samples))[0]]
         size, last = step.shape.batch // self.micro_batches, step.shape.batch - 1

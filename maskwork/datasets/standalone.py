@@ -32,6 +32,8 @@ class _MaskedImages(Dataset):
     The counts are in shared memory, so every access gets a new mask, and the same one with any number of workers.
     """
 
+    _target_transform: Transform | None = None
+
     def __init__(
         self,
         source: Source,
@@ -66,7 +68,8 @@ class _MaskedImages(Dataset):
         self._reads[index] += 1
         image = self._image(index, draws)
         if not self._pretrain:
-            return image, self._label(index)
+            label = int(self._source.labels[index])
+            return image, self._target_transform(label) if self._target_transform else label
         if isinstance(image, torch.Tensor) and tuple(image.shape[-2:]) != self._shape[:2]:
             made = "x".join(map(str, image.shape[-2:]))
             raise UserError(f"The transform gives {made} images, but the masks are for input_size {self._shape}.")
@@ -79,9 +82,6 @@ class _MaskedImages(Dataset):
     def _crop(self, picture: Any, draws: Draws) -> torch.Tensor:
         pixels = TrainingCrop()(picture, self._shape, draws.child("crop").uniform(CROP_DRAWS)[0].tolist())
         return torch.from_numpy(pixels).permute(2, 0, 1)
-
-    def _label(self, index: int) -> Any:
-        return int(self._source.labels[index])
 
 
 class MaskedImageFolder(_MaskedImages):
@@ -120,10 +120,6 @@ class MaskedImageFolder(_MaskedImages):
             return super()._image(index, draws)
         image = (self._loader or load_image)(self._source.name(index))
         return self._transform(image) if self._transform else self._crop(ArrayPicture(np.array(image)), draws)
-
-    def _label(self, index: int) -> Any:
-        label = super()._label(index)
-        return self._target_transform(label) if self._target_transform else label
 
 
 class GeneratedData(_MaskedImages):

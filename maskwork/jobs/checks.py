@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import logging
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Callable
 
 import numpy as np
@@ -11,18 +14,17 @@ from PIL import Image
 from maskwork.core.backends.base import Backend
 from maskwork.core.measure import probes
 from maskwork.core.run import run_folder
-from maskwork.core.run.run_folder import RunFolder
 from maskwork.core.weights.model_file import Weights
 from maskwork.datasets.draws import Draws
 from maskwork.datasets.feeds import EvaluationFeed
 from maskwork.datasets.sources.base import Source, Subset
-from maskwork.files import atomic_path
 from maskwork.geometry import Shape
 from maskwork.jobs import models
-from maskwork.jobs.inference import Inference, extract, input_of
+from maskwork.jobs.drawing import save_picture
+from maskwork.jobs.inference import Inference, input_of, outputs_of
 from maskwork.jobs.job import Job
 from maskwork.jobs.reconstruction import draw_reconstructions, mean_predictor_loss
-from maskwork.jobs.scoring import classify, score
+from maskwork.jobs.scoring import score
 
 log = logging.getLogger(__name__)
 
@@ -30,63 +32,57 @@ _THUMBNAIL = 128
 _RECONSTRUCTIONS = 6
 
 
+def validation_feed(job: Job) -> EvaluationFeed:
+    assert job.splits.validation is not None
+    shown = input_of(job.spec.encoder, job.settings["num_clips"])
+    return EvaluationFeed(job.splits.validation, *shown, job.settings["max_bad_share"])
+
+
+def _save_picture(run: Path, name: str, picture: Image.Image) -> str:
+    save_picture(picture, run / run_folder.PICTURES / name)
+    return f"{run_folder.PICTURES}/{name}"
+
+
+@dataclass
 class _Check:
     """Every process calls `during` and `at_end`; only the one that writes has a `folder`."""
 
-    def __init__(
-        self, job: Job, backend: Backend, folder: RunFolder | None, track: Callable[[dict[str, Any]], None]
-    ) -> None:
-        self._job, self._backend, self._folder, self._track = job, backend, folder, track
+    job: Job
+    backend: Backend
+    folder: Path | None
+    track: Callable[[dict[str, Any]], None]
 
     def _record(self, step: int, figures: dict[str, Any]) -> None:
         shown = ", ".join(f"{name} {value:.4g}" for name, value in figures.items() if isinstance(value, float))
         log.info("Step %d: %s.", step, shown)
-        if self._folder:
-            self._folder.append(run_folder.EVALUATIONS, {"step": step, **figures})
-            self._track({"step": step, **figures})
-
-    def _save_picture(self, name: str, picture: Image.Image) -> str:
-        assert self._folder is not None
-        with atomic_path(self._folder.path / run_folder.PICTURES / name) as partial:
-            picture.save(partial, "JPEG", quality=90)
-        return f"{run_folder.PICTURES}/{name}"
+        if self.folder:
+            run_folder.append_line(self.folder / run_folder.EVALUATIONS, {"step": step, **figures})
+            self.track({"step": step, **figures})
 
 
 class Validation(_Check):
     """A classifier's accuracy, on the back end that trains it."""
 
-    def __init__(self, job: Job, *rest: Any) -> None:
-        super().__init__(job, *rest)
-        self._feed = self.feed_of(job)
-
-    @staticmethod
-    def feed_of(job: Job) -> EvaluationFeed | None:
-        if not job.spec.classes or job.execution.synthetic or job.splits.validation is None:
-            return None
-        shown = input_of(job.spec.encoder, job.settings["num_clips"])
-        return EvaluationFeed(job.splits.validation, *shown, job.settings["max_bad_share"])
+    @functools.cached_property
+    def _feed(self) -> EvaluationFeed:
+        return validation_feed(self.job)
 
     def during(self, step: int) -> dict[str, Any]:
-        if self._feed is None:
-            return {}
-        result = score(classify(self._backend, self._feed), self._job.spec.classes, self._feed.source)
+        result = score(outputs_of(self.backend, self._feed), self.job.spec.classes, self._feed.source)
         self._record(step, {name: result[name] for name in ("top1", "top5", "count")})
         return result
 
     def at_end(self, step: int) -> dict[str, Any]:
         result = self.during(step)
-        if self._feed is None:
-            return {}
-        if self._folder:
-            frames = self._job.spec.encoder.frames
+        if self.folder:
+            frames = self.job.spec.encoder.frames
             thumbnails = EvaluationFeed(self._feed.source, Shape(_THUMBNAIL, _THUMBNAIL, min(frames, 1), 1))
             for place, mistake in enumerate(result["mistakes"]):
                 pixels = thumbnails.collate([mistake["index"]])["pixels"].reshape(3, _THUMBNAIL, _THUMBNAIL)
-                mistake["picture"] = self._save_picture(
-                    f"mistake-{place:02}.jpg", Image.fromarray(pixels.permute(1, 2, 0).numpy())
-                )
-            self._folder.write(run_folder.VALIDATION, result)
-        bad_files = self._job.feed.bad_files.names() + result["bad_files"]
+                picture = Image.fromarray(pixels.permute(1, 2, 0).numpy())
+                mistake["picture"] = _save_picture(self.folder, f"mistake-{place:02}.jpg", picture)
+            run_folder.write_record(self.folder / run_folder.VALIDATION, result)
+        bad_files = self.job.feed.bad_files.names() + result["bad_files"]
         return {**{name: result[name] for name in ("top1", "top5", "count")}, "bad_files": bad_files}
 
 
@@ -96,30 +92,28 @@ class FeatureCheck(_Check):
     _untrained_knn: float | None = None
 
     def during(self, step: int) -> dict[str, Any]:
-        if self._job.execution.synthetic:
-            return {}
-        weights = Weights(self._job.spec, self._backend.weights())
-        return self._backend.group.on_writer(lambda: self._measure(step, weights))
+        weights = Weights(self.job.spec, self.backend.weights())
+        return self.backend.group.on_writer(lambda: self._measure(step, weights))
 
     def at_end(self, step: int) -> dict[str, Any]:
-        job = self._job
+        job = self.job
         figures = self.during(step) if 0 < job.run.eval_every <= step else {}
         if job.method.reconstructs:
             figures["mean_predictor_loss"] = mean_predictor_loss(job.spec, job.feed.example(job.feed.shapes[0]))
         return figures
 
     def _measure(self, step: int, weights: Weights) -> dict[str, Any]:
-        job = self._job
+        job = self.job
         figures, held = self._judge(weights)
         if "knn_top1" in figures:
             if self._untrained_knn is None:
                 fresh = models.untrained(job.method, job.spec, job.execution.seed).state_dict()
                 self._untrained_knn = self._judge(Weights(job.spec, fresh))[0]["knn_top1"]
             figures["untrained_knn_top1"] = self._untrained_knn
-        if job.method.reconstructs and self._folder:
+        if job.method.reconstructs and self.folder:
             shown = Subset(held, np.linspace(0, len(held) - 1, min(len(held), _RECONSTRUCTIONS)).astype(int))
             picture = draw_reconstructions(weights, shown, columns=2, quiet=True)
-            figures["reconstruction"] = self._save_picture(f"step-{step:08}.jpg", picture)
+            figures["reconstruction"] = _save_picture(self.folder, f"step-{step:08}.jpg", picture)
         self._record(step, figures)
         if figures["collapsed"]:
             log.warning(
@@ -129,13 +123,14 @@ class FeatureCheck(_Check):
 
     def _judge(self, weights: Weights) -> tuple[dict[str, Any], Source]:
         """The figures, and the samples that were held out for them."""
-        execution, encoder = self._job.execution, models.build(models.downstream(weights)).encoder
-        settings = Inference(self._backend.host_device, execution.workers, min(execution.batch.size, 64))
+        size, workers = min(self.job.execution.batch.size, 64), self.job.execution.workers
+        host = {"device": self.backend.host_device, "batch_size": size, "num_workers": workers, "max_bad_share": 1}
+        inference, encoder = Inference.resolve(host), models.encoder_of(weights)
         memory, held = self._samples()
-        queries = extract(encoder, held, settings)
+        queries = inference.run(encoder, held)
         figures: dict[str, Any] = probes.feature_health(queries.values)
         if memory is not None:
-            known = extract(encoder, memory, settings)
+            known = inference.run(encoder, memory)
             figures["knn_top1"] = probes.accuracy(
                 probes.knn_predict(known.values, known.labels, queries.values), queries.labels
             )
@@ -143,10 +138,10 @@ class FeatureCheck(_Check):
 
     def _samples(self) -> tuple[Source | None, Source]:
         """Labelled samples to remember, if there are any, and others to judge on."""
-        train, validation = self._job.splits
+        train, validation = self.job.splits
 
         def some(source: Source, candidates: np.ndarray) -> Source:
-            return Subset(source, np.sort(candidates[: self._job.settings["eval_samples"]]))
+            return Subset(source, np.sort(candidates[: self.job.settings["eval_samples"]]))
 
         def shuffled(source: Source) -> np.ndarray:
             return Draws("feature check").permutation(len(source))[0]

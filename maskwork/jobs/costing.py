@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Mapping, Sequence
+from typing import Sequence
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from maskwork.core.backends.ipu.placement import device_copy
 from maskwork.core.measure.costs import Cost, segment_costs
 from maskwork.core.methods.base import Method
 from maskwork.core.models.spec import ModelSpec
-from maskwork.datasets.batches import Masker
+from maskwork.datasets.batches import Maskers
 from maskwork.datasets.draws import Draws
 from maskwork.geometry import Shape
 from maskwork.jobs.methods import Entry
@@ -22,12 +22,13 @@ from maskwork.jobs.models import untrained
 
 
 def costs_of(
-    execution: Execution, entry: Entry, spec: ModelSpec, shapes: Sequence[Shape], maskers: Mapping[Shape, Masker]
+    execution: Execution, entry: Entry, spec: ModelSpec, shapes: Sequence[Shape], maskers: Maskers
 ) -> tuple[Method, dict[str, Cost]]:
     """The method on the meta device, and its costs for a micro-batch of the shape that has the most pixels."""
     shape = max(shapes, key=lambda shape: shape.batch * math.prod(shape.axes))
     size = shape.batch // execution.batch.micro_batches
-    fields = maskers[shape](Draws("step"), Draws("sample", [0])) if maskers else {"label": np.zeros(1, np.int64)}
+    masker = maskers.get(shape.axes)
+    fields = masker(Draws("step"), Draws("sample", [0])) if masker else {"label": np.zeros(1, np.int64)}
     with torch.device("meta"):
         method, pixels = untrained(entry, spec), torch.empty(size, 3, *shape.axes, dtype=torch.uint8)
     batch = {name: torch.from_numpy(one).to("meta").expand(size, *one.shape[1:]) for name, one in fields.items()}
@@ -36,7 +37,7 @@ def costs_of(
 
 
 def balanced(
-    execution: Execution, entry: Entry, spec: ModelSpec, shapes: Sequence[Shape], maskers: Mapping[Shape, Masker]
+    execution: Execution, entry: Entry, spec: ModelSpec, shapes: Sequence[Shape], maskers: Maskers
 ) -> Execution:
     """Move blocks between the devices of an even pipeline until their arithmetic is as equal as it gets."""
     even = execution.placement

@@ -11,8 +11,8 @@ from maskwork.config.resolving.execution import Execution, Machine, resolve_exec
 from maskwork.config.resolving.sizes import Sizes, check_geometry, resolve_sizes
 from maskwork.config.resolving.unused import mention_unused
 from maskwork.config.schema.execution import RunSettings
-from maskwork.config.schema.tasks import STARTING_WEIGHTS, AugmentSettings, Config, FinetuneConfig, SamplerSettings
-from maskwork.config.schema.training import ScheduleSettings
+from maskwork.config.schema.tasks import STARTING_WEIGHTS, AugmentSettings, Config, FinetuneConfig
+from maskwork.config.schema.training import SamplerSettings, ScheduleSettings
 from maskwork.core.backends import choose_device, describe_machine, host_device, join_group, open_backend
 from maskwork.core.backends.base import Backend, Group
 from maskwork.core.backends.pytorch.capabilities import check_capabilities
@@ -21,7 +21,7 @@ from maskwork.core.models.spec import ModelSpec
 from maskwork.core.optim.schedule import Schedule, resolve_schedule
 from maskwork.core.weights.model_file import Weights
 from maskwork.core.weights.transfer import start_from
-from maskwork.datasets.batches import LabelledBatches, MaskedBatches, Masker, TrainingBatches
+from maskwork.datasets.batches import LabelledBatches, MaskedBatches, Maskers, TrainingBatches
 from maskwork.datasets.feeds import TrainingFeed
 from maskwork.datasets.planner import StepPlan
 from maskwork.datasets.samplers.shapes import ShapeMenu
@@ -48,13 +48,13 @@ class Job(NamedTuple):
     run: RunSettings
     splits: Splits
     feed: TrainingFeed
-    maskers: Mapping[Shape, Masker]
+    maskers: Maskers
     group: Group
 
     def build_method(self) -> Method:
         method = models.untrained(self.method, self.spec, self.execution.seed)
         if self.start:
-            start_from(method, self.start, models.downstream(self.start))
+            start_from(method, self.start, models.encoder_of(self.start))
         return method
 
     def open_backend(self) -> Backend:
@@ -144,14 +144,14 @@ def _sizes(
 
 def _shapes(
     config: Config, method: Entry, sizes: Sizes, execution: Execution, sound: bool, problems: Problems
-) -> tuple[ShapeMenu, dict[Shape, Masker]]:
+) -> tuple[ShapeMenu, Maskers]:
     """Where the geometry or the shapes are wrong, one plain shape stands in, so that the data can still be checked."""
     sampler, batch = config.part(SamplerSettings), execution.batch
     if sound:
         with problems.collect():
             menu = ShapeMenu(sampler, sizes, batch.total)
             masked: Sequence[Shape] = menu.shapes if config.task == "pretrain" else ()
-            maskers = {shape: method.masker(sizes.grid(shape), execution) for shape in masked}
+            maskers = {shape.axes: method.masker(sizes.grid(shape), execution) for shape in masked}
             check_shapes(batch, sampler, [shape.batch for shape in menu.shapes])
             return menu, maskers
     return ShapeMenu(sampler.replace(sampler="fixed"), sizes, batch.total), {}
@@ -167,9 +167,7 @@ def _plan(
     return splits, StepPlan(menu, config.part(ScheduleSettings), samples, execution.batch.steps_per_call), decided
 
 
-def _batches(
-    config: Config, spec: ModelSpec, source: Source, maskers: Mapping[Shape, Masker], hflip: float
-) -> TrainingBatches:
+def _batches(config: Config, spec: ModelSpec, source: Source, maskers: Maskers, hflip: float) -> TrainingBatches:
     encoder = spec.encoder
     crop = TrainingCrop(config.crop_scale, config.crop_ratio, hflip, clips_of(encoder, config.num_clips))
     if not isinstance(config, FinetuneConfig):

@@ -6,20 +6,11 @@ imported where they are built, so that `--help` does not wait for torch.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Optional
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Optional, Tuple
 
+from maskwork.config.schema import values
 from maskwork.config.schema.tasks import FinetuneSettings
-from maskwork.config.schema.values import (
-    Count,
-    MaskConfig,
-    MaskConfigs,
-    PositiveShare,
-    Range,
-    Settings,
-    SharePair,
-    ShareRange,
-    setting,
-)
+from maskwork.config.schema.values import Count, MaskConfig, Settings, ShareRange, setting
 
 if TYPE_CHECKING:
     from maskwork.config.resolving.execution import Execution
@@ -37,10 +28,7 @@ class Entry(Settings):
     downstream: ClassVar[str] = "encoder"  # the part of its model that is fine-tuned, probed and exported
     video: ClassVar[bool] = False
     reconstructs: ClassVar[bool] = False  # whether its model predicts pixels, as MAE's does
-
-    def usual_decoder(self, encoder_heads: int) -> tuple[int, ...]:
-        """Width, depth and heads, or nothing if it has no decoder."""
-        return ()
+    usual_decoder: ClassVar[Tuple[Optional[int], ...]] = ()  # width, depth and heads; None for as many as the encoder
 
     def describe(self, encoder: Architecture) -> dict[str, Any]:
         """What it adds to the ModelSpec, or changes in it."""
@@ -64,13 +52,11 @@ class Mae(Entry):
 
     mask_ratio: float = setting(0.75, "the share of the patches that is hidden", gt=0, lt=1)
     norm_pix_loss: bool = setting(False, "predict each patch with its own mean and spread taken out")
-    decode_ratio: PositiveShare = setting(1.0, "the share of the hidden patches that is decoded")
+    decode_ratio: values.PositiveShare = setting(1.0, "the share of the hidden patches that is decoded")
 
     stored_as = "mae"
     reconstructs = True
-
-    def usual_decoder(self, encoder_heads: int) -> tuple[int, ...]:
-        return 512, 8, 16
+    usual_decoder = (512, 8, 16)
 
     def describe(self, encoder: Architecture) -> dict[str, Any]:
         return {"mask_ratio": self.mask_ratio, "norm_pix_loss": self.norm_pix_loss}
@@ -91,7 +77,7 @@ class Mae(Entry):
 class Jepa(Entry):
     """I-JEPA and V-JEPA"""
 
-    ema: SharePair = setting((0.996, 1.0), "the teacher's momentum at the start and at the end")
+    ema: values.SharePair = setting((0.996, 1.0), "the teacher's momentum at the start and at the end")
     init: Literal["normal", "xavier"] = setting(
         "normal", "the papers' spread of 0.02, or Xavier's; in a narrow model the first lets positions drown the pixels"
     )
@@ -99,9 +85,7 @@ class Jepa(Entry):
 
     stored_as = "jepa"
     downstream = "teacher"
-
-    def usual_decoder(self, encoder_heads: int) -> tuple[int, ...]:
-        return 384, 12, encoder_heads
+    usual_decoder = (384, 12, None)
 
     def describe(self, encoder: Architecture) -> dict[str, Any]:
         return {"encoder": encoder.replace(class_token=False)}
@@ -122,7 +106,7 @@ class Ijepa(Jepa):
         (0.85, 1.0), "a context block's share of the image, before targets are cut out"
     )
     pred_mask_scale: ShareRange = setting((0.15, 0.2), "a target block's share of the image")
-    aspect_ratio: Range = setting((0.75, 1.5), "a target block's height over its width")
+    aspect_ratio: values.Range = setting((0.75, 1.5), "a target block's height over its width")
     nenc: Count = setting(1, "context blocks per image")
     npred: Count = setting(4, "target blocks per image")
     min_keep: int = setting(10, "a block has more tokens than this", ge=0)
@@ -141,7 +125,7 @@ class Ijepa(Jepa):
 class Vjepa(Jepa):
     """V-JEPA's masks"""
 
-    cfgs_mask: MaskConfigs = setting(
+    cfgs_mask: values.MaskConfigs = setting(
         [
             MaskConfig(spatial_scale=(0.15, 0.15), aspect_ratio=(0.75, 1.5), num_blocks=8),
             MaskConfig(spatial_scale=(0.7, 0.7), aspect_ratio=(0.75, 1.5), num_blocks=2),

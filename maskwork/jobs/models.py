@@ -8,10 +8,9 @@ from typing import Any, Sequence
 import torch
 
 from maskwork.config.resolving.sizes import DECODER_SIZES, Sizes
-from maskwork.core.interchange import open_weights
+from maskwork.core.interchange.opening import open_weights
 from maskwork.core.methods.base import Method
 from maskwork.core.models.spec import Architecture, ModelSpec, Stack
-from maskwork.core.models.vit import VisionTransformer
 from maskwork.core.weights.model_file import Weights, WrongChecksum, load_strictly, with_prefix
 from maskwork.errors import UserError
 from maskwork.jobs.methods import METHODS, Entry
@@ -89,17 +88,15 @@ def build(weights: Weights) -> Method:
     return method.eval()
 
 
-def downstream(weights: Weights) -> Weights:
-    """Without what served only pre-training: a classifier whole, and of any other model one encoder."""
-    if weights.spec.classes:
-        return weights
+def encoder_of(weights: Weights, pool: Any = "mean") -> Weights:
+    """The one encoder that goes downstream."""
+    if pool not in ("mean", "cls"):
+        raise UserError(f"pool cannot be {pool!r}: it is mean or cls.")
+    if pool == "cls" and not weights.spec.encoder.class_token:
+        raise UserError("This encoder has no class token. Use the pool mean.")
     kept = with_prefix(weights.tensors, f"{entry_of(weights).downstream}.")
-    spec = ModelSpec(method=Entry.stored_as, encoder=weights.spec.encoder)
+    spec = ModelSpec(method=Entry.stored_as, encoder=weights.spec.encoder, pool=pool)
     return Weights(spec, {f"encoder.{name}": tensor for name, tensor in kept.items()}, weights.origin)
-
-
-def open_encoder(model: str | Path) -> VisionTransformer:
-    return build(downstream(open_model(model))).encoder
 
 
 def open_classifier(model: str | Path) -> Weights:

@@ -6,17 +6,10 @@ from typing import Any, Sequence
 
 import torch
 
-from maskwork.core.backends.base import Backend
-from maskwork.datasets.feeds import EvaluationFeed
 from maskwork.datasets.sources.base import Source
-from maskwork.jobs.inference import Outputs, per_sample
+from maskwork.jobs.inference import Outputs
 
 _MISTAKES = 24
-
-
-def classify(backend: Backend, feed: EvaluationFeed) -> Outputs:
-    """Logits for the whole feed, in every process."""
-    return per_sample(feed, [batch for part in backend.group.gather(backend.predict(feed)) for batch in part])
 
 
 def score(found: Outputs, classes: Sequence[str], source: Source) -> dict[str, Any]:

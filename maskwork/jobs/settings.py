@@ -38,7 +38,7 @@ def of_other_methods(method: Entry) -> list[str]:
     names = [name for entry in entries_of(method.task).values() for name in entry.model_fields]
     others = [name for name in dict.fromkeys(names) if name not in type(method).model_fields]
     others += ["ema_every"] if "ema" in others else []
-    return others if method.usual_decoder(1) else [*others, *DECODER_SIZES]
+    return others if method.usual_decoder else [*others, *DECODER_SIZES]
 
 
 def load_config(task: str | None, source: str | Path | None, given: Mapping[str, Any], problems: Problems) -> Config:

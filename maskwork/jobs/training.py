@@ -17,14 +17,13 @@ from maskwork.core.run import run_folder
 from maskwork.core.run.checkpoints import Checkpoint, Progress
 from maskwork.core.run.display import Display
 from maskwork.core.run.failures import explaining_failures
-from maskwork.core.run.run_folder import RunFolder
 from maskwork.core.run.trackers import Trackers, check_trackers
 from maskwork.core.run.trainer import Trainer
 from maskwork.core.weights.model_file import Weights, write_model_file
-from maskwork.errors import Interrupted, Problems, UserError
+from maskwork.errors import Interrupted, Problems, UserError, notices_to
 from maskwork.files import locked, write_text
 from maskwork.jobs import resume
-from maskwork.jobs.checks import FeatureCheck, Validation
+from maskwork.jobs.checks import FeatureCheck, Validation, validation_feed
 from maskwork.jobs.job import Job, prepare_job
 from maskwork.jobs.settings import load_config
 
@@ -55,51 +54,38 @@ def train(config: Config, problems: Problems, source: str | Path | None, typed: 
         if checkpoint:
             resume.check_continues(job, checkpoint)
             job = job._replace(start=None)
-        path, folder = None, None
-        if saves:
-            name = Path(str(source or DEFAULT_RECIPES[task]).rpartition(":")[2]).stem
-            path, folder = _open_folder(job, name, checkpoint.progress.step if checkpoint else 0, seen, stack)
+        name = Path(str(source or DEFAULT_RECIPES[task]).rpartition(":")[2]).stem
+        step = checkpoint.progress.step if checkpoint else 0
+        path = job.group.on_writer(lambda: _claim_folder(job, name, step, seen, stack)) if saves else None
         backend = job.open_backend()
         stack.callback(backend.close)
         if config.compile_only:
-            return {"task": task, "status": "compiled", **backend.compile_all(job.feed, Validation.feed_of(job))}
-        return _run(job, backend, checkpoint, path, folder)
+            validation = validation_feed(job) if job.spec.classes and not config.synthetic_data else None
+            return {"task": task, "status": "compiled", **backend.compile_all(job.feed, validation)}
+        return _run(job, backend, checkpoint, path)
 
 
-def _open_folder(
-    job: Job, name: str, step: int, seen: list[Path], stack: contextlib.ExitStack
-) -> tuple[Path, RunFolder | None]:
-    """The run's path in every process, and the locked folder in the one that writes.
-
-    `seen` has the checkpoints that were there when the one to resume from was chosen, which was before the lock.
-    """
-
-    def claim() -> Path:
-        path = resume.output_of(job.run) or run_folder.new_run_path(name)
-        path.mkdir(parents=True, exist_ok=True)
-        stack.enter_context(locked(path / run_folder.LOCK, path))
-        if job.run.output:
-            resume.check_output(job.run)  # again, now that no other job can get in between
-        if resume.checkpoints_in_output(job.run) != seen:
-            raise UserError(f"Another job saved in {path} while this one was starting. Run the same command again.")
-        write_text(path / run_folder.CONFIG, dump_config(job.settings))
-        RunFolder(path).rewind(step)
-        if step < job.feed.steps:
-            RunFolder(path).reopen()
-        if job.run.log:
-            file = (path / Path(job.run.log).name).open("a", encoding="utf-8", errors="backslashreplace")
-            handler = logging.StreamHandler(stack.enter_context(file))
-            logging.getLogger("maskwork").addHandler(handler)
-            stack.callback(logging.getLogger("maskwork").removeHandler, handler)
-        return path
-
-    path = job.group.on_writer(claim)
-    return path, RunFolder(path) if job.group.is_writer else None
+def _claim_folder(job: Job, name: str, step: int, seen: list[Path], stack: contextlib.ExitStack) -> Path:
+    """`seen` has the checkpoints that were there when the one to resume from was chosen, which was before the lock."""
+    path = resume.output_of(job.run) or run_folder.new_run_path(name)
+    path.mkdir(parents=True, exist_ok=True)
+    stack.enter_context(locked(path / run_folder.LOCK, path))
+    if job.run.output:
+        resume.check_output(job.run)  # again, now that no other job can get in between
+    if resume.checkpoints_in_output(job.run) != seen:
+        raise UserError(f"Another job saved in {path} while this one was starting. Run the same command again.")
+    write_text(path / run_folder.CONFIG, dump_config(job.settings))
+    run_folder.rewind(path, step)
+    if step < job.feed.steps:
+        run_folder.reopen(path)
+    if job.run.log:
+        file = (path / Path(job.run.log).name).open("a", encoding="utf-8", errors="backslashreplace")
+        stack.enter_context(notices_to(logging.StreamHandler(stack.enter_context(file))))
+    return path
 
 
-def _run(
-    job: Job, backend: Backend, checkpoint: Checkpoint | None, path: Path | None, folder: RunFolder | None
-) -> dict[str, Any]:
+def _run(job: Job, backend: Backend, checkpoint: Checkpoint | None, path: Path | None) -> dict[str, Any]:
+    folder = path if job.group.is_writer else None
     settings, feed, started = job.settings, job.feed, time.monotonic()
     progress = Progress(settings=settings, fingerprint=job.splits.train.fingerprint, samples=len(job.splits.train))
     if checkpoint:
@@ -109,29 +95,27 @@ def _run(
         checkpoint.weights.tensors.clear()
     _announce(job, backend, progress.step, path)
 
-    with contextlib.ExitStack() as stack:
-        trackers = stack.enter_context(Trackers(job.run, settings, path if folder else None, progress.step))
-        display = Display(progress.step, feed.steps, "clips" if job.spec.encoder.video else "images")
+    with Trackers(job.run, settings, folder, progress.step) as trackers:
         check = (Validation if job.spec.classes else FeatureCheck)(job, backend, folder, trackers.log)
 
         def report(record: dict[str, Any]) -> None:
-            if job.group.is_writer:
-                display.show(record)
-                trackers.log(record)
+            display.show(record)
+            trackers.log(record)
 
-        trainer = Trainer(job.run, job.schedule, backend, feed, progress, path, folder, report, check.during)
-        with display if job.group.is_writer else contextlib.nullcontext():
+        trainer = Trainer(job.run, job.schedule, backend, feed, progress, path, report, check.during)
+        unit = "clips" if job.spec.encoder.video else "images"
+        with Display(progress.step, feed.steps, unit, job.group.is_writer) as display:
             signal = trainer.run()
         summary = _summarise(job, trainer, path, "interrupted" if signal else "finished")
         if path and not signal:
             weights = Weights(job.spec, backend.weights())
             if folder:
                 write_model_file(path / run_folder.MODEL, weights)
-                folder.forget_evaluation(feed.steps)
+                run_folder.keep_lines_until(path / run_folder.EVALUATIONS, feed.steps - 1)  # a resume makes it again
             summary.update(check.at_end(feed.steps))
     summary["seconds"] = time.monotonic() - started
     if folder:
-        folder.write(run_folder.SUMMARY, summary)
+        run_folder.write_record(folder / run_folder.SUMMARY, summary)
     if signal:
         raise Interrupted(signal, summary)
     return summary
@@ -153,7 +137,7 @@ def _announce(job: Job, backend: Backend, step: int, path: Path | None) -> None:
 def _summarise(job: Job, trainer: Trainer, path: Path | None, status: str) -> dict[str, Any]:
     progress = trainer.progress
     losses = {} if job.execution.synthetic else {"first_loss": progress.first_loss, "final_loss": progress.last_loss}
-    earlier = run_folder.read_json(path / run_folder.SUMMARY) if path and not trainer.meter.has_lapped else {}
+    earlier = run_folder.read_record(path / run_folder.SUMMARY) if path and not trainer.meter.laps else {}
     return {
         "task": job.method.task,
         "status": status,

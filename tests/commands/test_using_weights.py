@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 import maskwork
-from maskwork.core.interchange import open_weights
+from maskwork.core.interchange.opening import open_weights
 from maskwork.core.methods.mae import MAE
 from maskwork.core.weights.model_file import write_model_file
 from maskwork.datasets import batches

@@ -49,11 +49,8 @@ def benchmark(what: str, config: str | Path | None = None, *, seconds: float = 1
         data = _measure_data(job, seconds if what == "data" else seconds / 4) if has_data else None
         step = _measure_step(job, seconds, job.execution.batch) if what == "step" else _estimate_step(job, seconds / 4)
         cores = describe_machine(job.execution.device, job.group).cores
-    own = data if what == "data" else step
-    assert own is not None
-    rates = {
-        f"{name}_samples_per_s": found["samples_per_s"] for name, found in (("data", data), ("step", step)) if found
-    }
+    own = (data if what == "data" else step) or {}
+    rates = {f"{name}_samples_per_s": one["samples_per_s"] for name, one in (("data", data), ("step", step)) if one}
     return {
         **own,
         "device": job.execution.device,
@@ -83,7 +80,7 @@ def _measure_data(job: Job, seconds: float) -> dict[str, Any]:
 
     def one_round() -> int:  # workers deliver together, so stopping between two of them would flatter the rate
         loaded = list(itertools.islice(batches, max(1, workers)))
-        feed.bad_files.add(index for batch in loaded for index in batch["bad"].tolist() if index >= 0)
+        feed.bad_files.add(index for batch in loaded for index in batch["bad"].tolist())
         return sum(len(batch["index"]) for batch in loaded)
 
     with contextlib.closing(batches):
@@ -110,7 +107,7 @@ def _loader_shares(profile: cProfile.Profile) -> dict[str, float]:
         return sum(times.get(function.__code__, 0.0) for function in functions)
 
     seconds = {
-        "reading files": spent(images.read_image_file, PackedFiles.read, video.open_video),
+        "reading files": spent(images.read_image_file, PackedFiles.read, video.VideoFile.__init__),
         "resizing": spent(resize.resize),
         "augmentation": spent(Augment.__call__),
         "flipping and stacking": spent(resize.mirror, stack_pixels),

@@ -16,10 +16,8 @@ def advise(job: Job, cores: int, data: Measured, step: Measured) -> dict[str, An
     if data is None:
         return {"limit": "unknown: add --data_path to compare the loader", "advice": _for_device(job)}
     if step is None:
-        return {
-            "limit": "unknown: `benchmark step` with this data compares the two",
-            "advice": _for_host(job, cores, data, 2),
-        }
+        limit = "unknown: `benchmark step` with this data compares the two"
+        return {"limit": limit, "advice": _for_host(job, cores, data, 2)}
     shortfall = step["samples_per_s"] / data["samples_per_s"]
     if shortfall > 1:
         return {"limit": "host", "advice": _for_host(job, cores, data, shortfall)}

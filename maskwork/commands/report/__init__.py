@@ -28,10 +28,10 @@ def _read_run(path: Path, name: str, colour: str) -> sections.Run:
         colour,
         path,
         settings,
-        run_folder.read_json(path / run_folder.SUMMARY),
+        run_folder.read_record(path / run_folder.SUMMARY),
         run_folder.read_lines(path / run_folder.METRICS),
         run_folder.read_lines(path / run_folder.EVALUATIONS),
-        run_folder.read_json(path / run_folder.VALIDATION),
+        run_folder.read_record(path / run_folder.VALIDATION),
     )
 
 

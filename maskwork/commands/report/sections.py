@@ -66,11 +66,8 @@ def _charts(*figures: str) -> str:
 def overview(runs: Sequence[Run]) -> str:
     def row(run: Run) -> list[str]:
         latest = {**(run.metrics or [{}])[-1], **(run.evaluations or [{}])[-1], **run.summary}
-        status = (
-            '<span class="warning">collapsed</span>'
-            if latest.get("collapsed")
-            else _text(latest.get("status", "unfinished"))
-        )
+        collapsed = '<span class="warning">collapsed</span>'
+        status = collapsed if latest.get("collapsed") else _text(latest.get("status", "unfinished"))
         return [
             run.heading(),
             _text(run.settings.get("method", "classifier")),

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import logging
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
 from maskwork.errors import Problems
-
-log = logging.getLogger(__name__)
 
 # The values that an entry of configs.yml has there when it does not say.
 _BOTH = {"device": "ipu", "precision": "float32", "half_accumulation": True}
@@ -58,8 +55,3 @@ def translate(values: dict[str, Any], problems: Problems) -> dict[str, Any]:
             if meant == on or name not in values:
                 values[name] = meant
     return values
-
-
-def mention_obsolete(names: set[str]) -> None:
-    for name in sorted(names & OBSOLETE.keys()):
-        log.info("%s is not used: %s.", name, OBSOLETE[name])

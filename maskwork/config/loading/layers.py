@@ -76,7 +76,8 @@ def read_config(
 def merge(schemas: Schemas, kind: type[_S], layers: Iterable[Values], problems: Problems) -> _S:
     """Validate each layer and put it over the ones before."""
     layers = [graphcore.translate(dict(layer), problems) for layer in layers]
-    graphcore.mention_obsolete({name for layer in layers for name in layer})
+    for name in sorted({name for layer in layers for name in layer} & graphcore.OBSOLETE.keys()):
+        log.info("%s is not used: %s.", name, graphcore.OBSOLETE[name])
     merged: dict[str, Any] = {}
     for layer in layers:
         values = _validated(schemas, kind, {k: v for k, v in layer.items() if k not in graphcore.OBSOLETE}, problems)

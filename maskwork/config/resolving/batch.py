@@ -6,7 +6,8 @@ import logging
 import math
 from typing import NamedTuple, Sequence
 
-from maskwork.config.schema.tasks import SamplerSettings, TrainConfig
+from maskwork.config.schema.tasks import TrainConfig
+from maskwork.config.schema.training import SamplerSettings
 from maskwork.errors import UserError
 
 log = logging.getLogger(__name__)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import logging
 import re
-from typing import Any, Callable, Collection, Mapping, NamedTuple
+from typing import Any, Collection, Mapping, NamedTuple, Sequence
 
 from maskwork.config.loading.layers import nearest
-from maskwork.config.schema.tasks import SamplerSettings, TrainConfig
+from maskwork.config.schema.tasks import TrainConfig
+from maskwork.config.schema.training import SamplerSettings
 from maskwork.errors import Problems
 from maskwork.geometry import MAX_TOKENS, Grid, Shape, Size, token_grid
 
@@ -71,7 +72,7 @@ def _named_sizes(name: str, problems: Problems) -> dict[str, Any]:
 def resolve_sizes(
     config: TrainConfig,
     start: Mapping[str, Any],
-    usual_decoder: Callable[[int], tuple[int, ...]],
+    usual_decoder: Sequence[int | None],
     typed: Collection[str],
     problems: Problems,
 ) -> Sizes:
@@ -97,7 +98,7 @@ def resolve_sizes(
         log.info("The starting weights decide the architecture: %s.", ", ".join(replaced))
     if start and config.frames and not start.get("frames"):
         problems.add("The starting weights are an image encoder's, which cannot read video. Leave out frames.")
-    decoder = tuple(sizes[name] or usual for name, usual in zip(DECODER_SIZES, usual_decoder(sizes["num_heads"])))
+    decoder = tuple(sizes[name] or usual or sizes["num_heads"] for name, usual in zip(DECODER_SIZES, usual_decoder))
     return Sizes._make([*(sizes[name] for name in Sizes._fields[:-1]), decoder])
 
 

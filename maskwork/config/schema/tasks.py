@@ -4,26 +4,9 @@ from __future__ import annotations
 
 from typing import ClassVar, Literal, Optional, Union
 
+from maskwork.config.schema import training
 from maskwork.config.schema.execution import DeviceSettings, IpuSettings, RunSettings, TorchSettings
-from maskwork.config.schema.training import (
-    ModelSettings,
-    MultiScaleSettings,
-    RisingSettings,
-    SampleSettings,
-    ScheduleSettings,
-    ShapeSettings,
-    SourceSettings,
-    VideoSettings,
-    ViewSettings,
-)
-from maskwork.config.schema.values import (
-    Count,
-    PositiveShare,
-    Settings,
-    Share,
-    ShareRange,
-    setting,
-)
+from maskwork.config.schema.values import Count, PositiveShare, Settings, Share, ShareRange, setting
 
 VALIDATION_SHARE = 0.1
 
@@ -80,18 +63,14 @@ class AugmentSettings(Settings):
         return self.has_mixup_or_cutmix and self.mixup_prob > 0
 
 
-class ExecutionConfig(SourceSettings, DeviceSettings, TorchSettings, IpuSettings):
+class ExecutionConfig(training.SourceSettings, DeviceSettings, TorchSettings, IpuSettings):
     """What a back end needs to run a model."""
 
 
-class ClipSettings(Settings):
+class EvaluateConfig(ExecutionConfig):
     """Video"""
 
     num_clips: Count = setting(1, "clips per video, whose outputs are averaged")
-
-
-class EvaluateConfig(ExecutionConfig, ClipSettings):
-    """The configuration of `evaluate`."""
 
 
 class InferenceSettings(Settings):
@@ -105,13 +84,7 @@ class InferenceSettings(Settings):
     cache_dir: Optional[str] = setting(None, "where file indexes are kept; ~/.cache/maskwork if not given")
 
 
-class SamplerSettings(ShapeSettings, MultiScaleSettings, ViewSettings, RisingSettings):
-    """All that decides the shape of a step."""
-
-
-class TrainConfig(
-    ScheduleSettings, ModelSettings, SampleSettings, RunSettings, VideoSettings, SamplerSettings, ExecutionConfig
-):
+class TrainConfig(training.LearningSettings, RunSettings, ExecutionConfig):
     """What both tasks have."""
 
 

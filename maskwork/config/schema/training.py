@@ -4,21 +4,8 @@ from __future__ import annotations
 
 from typing import Literal, Optional
 
-from maskwork.config.schema.values import (
-    Betas,
-    Count,
-    Counts,
-    HeightWidth,
-    Positive,
-    Positives,
-    Range,
-    Resolutions,
-    Settings,
-    Share,
-    ShareRange,
-    Shares,
-    setting,
-)
+from maskwork.config.schema import values
+from maskwork.config.schema.values import Count, Positive, Settings, Share, setting
 
 
 class SourceSettings(Settings):
@@ -38,8 +25,8 @@ class SampleSettings(Settings):
 
     synthetic_data: bool = setting(False, "measure throughput without loading: no data is needed and nothing is saved")
     memory_cache: bool = setting(False, "keep a small data set's decoded images in memory")
-    crop_scale: ShareRange = setting((0.2, 1.0), "the random crop's area, as a share of the picture")
-    crop_ratio: Range = setting((3 / 4, 4 / 3), "the random crop's aspect ratio, relative to the input's")
+    crop_scale: values.ShareRange = setting((0.2, 1.0), "the random crop's area, as a share of the picture")
+    crop_ratio: values.Range = setting((3 / 4, 4 / 3), "the random crop's aspect ratio, relative to the input's")
     hflip: Share = setting(0.5, "the chance of a horizontal flip")
 
 
@@ -49,7 +36,7 @@ class ModelSettings(Settings):
     model: str = setting(
         "vit_base_patch16", "[mae_]vit_SIZE_patchN, where SIZE is mini, tiny, small, base, large, huge or giant"
     )
-    input_size: Optional[HeightWidth] = setting(
+    input_size: Optional[values.HeightWidth] = setting(
         None, "one side, or height and width; by default that of the starting weights, or 224 (64 for mini)"
     )
     patch_size: Optional[Count] = setting(None, "overrides the model's patch size")
@@ -63,7 +50,7 @@ class ModelSettings(Settings):
 class VideoSettings(Settings):
     """Video"""
 
-    frames: Counts = setting([], "clip lengths, or view counts; each step takes one. Empty for still images")
+    frames: values.Counts = setting([], "clip lengths, or view counts; each step takes one. Empty for still images")
     tubelet_size: Count = setting(2, "frames in one token")
     frame_stride: Count = setting(4, "take every n-th frame")
     fps: Optional[Positive] = setting(None, "take this many frames a second instead, where a video states its rate")
@@ -87,7 +74,7 @@ class ScheduleSettings(Settings):
     schedule_stretch: float = setting(1.0, "lay the schedules out over this many times the run's length", ge=1)
     weight_decay: float = setting(0.05, "AdamW's decay; 1-D parameters have none", ge=0)
     final_weight_decay: Optional[float] = setting(None, "the decay moves to this along a cosine", ge=0)
-    betas: Betas = setting((0.9, 0.999), "AdamW's two averaging factors")
+    betas: values.Betas = setting((0.9, 0.999), "AdamW's two averaging factors")
     clip_grad: Optional[Positive] = setting(None, "the limit on the gradient's norm")
     clip_in_warmup: bool = setting(True, "apply that limit during warm-up too; an IPU always does")
 
@@ -105,13 +92,13 @@ class ShapeSettings(Settings):
 class MultiScaleSettings(Settings):
     """With --sampler multiscale"""
 
-    min_crop_size: HeightWidth = setting((160, 160), "the smallest input")
-    max_crop_size: HeightWidth = setting((320, 320), "the largest input")
+    min_crop_size: values.HeightWidth = setting((160, 160), "the smallest input")
+    max_crop_size: values.HeightWidth = setting((320, 320), "the largest input")
     max_n_scales: int = setting(5, "sizes across that range", gt=0, le=1000)
     check_scale: Count = setting(32, "every side is a multiple of this")
     batch_multiple: Count = setting(8, "every global batch is a multiple of this, so that it can be split")
     scale_inc: bool = setting(False, "grow the range during the run")
-    ep_intervals: Counts = setting([40], "the epochs at which it grows")
+    ep_intervals: values.Counts = setting([40], "the epochs at which it grows")
     min_scale_inc_factor: float = setting(1.0, "the share by which the smallest size grows", ge=0)
     max_scale_inc_factor: float = setting(1.0, "the share by which the largest size grows", ge=0)
 
@@ -119,15 +106,25 @@ class MultiScaleSettings(Settings):
 class ViewSettings(Settings):
     """With --sampler views"""
 
-    resolutions: Resolutions = setting(
+    resolutions: values.Resolutions = setting(
         [], "one HEIGHTxWIDTH per aspect ratio; each step takes one, and one of --frames"
     )
-    ratio_weights: Optional[Positives] = setting(None, "their odds; by default the first half has twice the rest's")
+    ratio_weights: Optional[values.Positives] = setting(
+        None, "their odds; by default the first half has twice the rest's"
+    )
 
 
 class RisingSettings(Settings):
     """With --sampler rising"""
 
-    rising_scales: Shares = setting(
+    rising_scales: values.Shares = setting(
         [0.5, 0.75], "shares of input_size for equal parts of the run; it ends at full size"
     )
+
+
+class SamplerSettings(ShapeSettings, MultiScaleSettings, ViewSettings, RisingSettings):
+    """All that decides the shape of a step."""
+
+
+class LearningSettings(ScheduleSettings, ModelSettings, SampleSettings, VideoSettings, SamplerSettings):
+    """All that decides what is learned."""

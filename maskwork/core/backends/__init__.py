@@ -48,9 +48,8 @@ def join_group(device: str) -> Group:
 
 
 def describe_machine(device: str, group: Group) -> Machine:
-    cores = min(
-        usable_cores(), (os.cpu_count() or 1) // group.local_size
-    )  # a launcher may have shared them out already
+    # A launcher may have shared the cores out already.
+    cores = min(usable_cores(), (os.cpu_count() or 1) // group.local_size)
     precision = "float16" if device.startswith("ipu") else native_precision(device)
     # The first process decides, since processes on unlike machines must still agree.
     return Machine(device, group.gather(precision)[0], max(1, cores), group.size, group.replicas)

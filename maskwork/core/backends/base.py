@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from maskwork.config.resolving.execution import Execution
 from maskwork.core.backends.allocator import keep_freed_memory
+from maskwork.core.backends.loading import load_batches
 from maskwork.core.methods.base import Method, Tensors
 from maskwork.core.optim.schedule import Rates, Schedule
 from maskwork.errors import RunFailed, UserError
@@ -19,20 +21,13 @@ from maskwork.geometry import Shape, Step
 _T = TypeVar("_T")
 
 
-class BadFileCount(Protocol):
-    indices: set[int]
-
-    def add(self, indices: Iterable[int]) -> None: ...
-
-
 class FeedsTraining(Protocol):
     """`maskwork.datasets.feeds` has the real one. It is picklable, and `collate` loads any run of tickets."""
 
     steps: int
     shapes: list[Shape]
+    bad_files: Any  # its `indices`, and `add` for more of them
 
-    @property
-    def bad_files(self) -> BadFileCount: ...
     @property
     def collate(self) -> Callable[[Sequence[Any]], Tensors]: ...
     def step(self, number: int) -> Step: ...
@@ -131,8 +126,8 @@ class Backend(ABC):
         """Go back to what `weights` and `state` once returned. `begin` follows."""
 
     @abstractmethod
-    def predict(self, feed: FeedsEvaluation) -> list[Tensors]:
-        """For each of this process's batches, a classifier's logits as `output`, with `index`, `valid` and `bad`."""
+    def predict(self, feed: FeedsEvaluation) -> Iterator[Tensors]:
+        """For each of this process's batches, logits or features as `output`, with `index`, `valid` and `bad`."""
 
     def compile_all(self, feed: FeedsTraining, validation: FeedsEvaluation | None) -> dict[str, Any]:
         """Compile every graph of the run and execute none, where that is a step of its own. Returns a summary."""
@@ -142,11 +137,20 @@ class Backend(ABC):
         """Give up the hardware."""
         self.end()
 
+    def _predictions(
+        self, feed: FeedsEvaluation, size: int, pad: bool, run: Callable[[Tensors], Tensor]
+    ) -> Iterator[Tensors]:
+        numbers = feed.batches(size, self.group.rank, self.group.size, pad)
+        workers = min(self.execution.workers, max(0, len(numbers) - 1))
+        with contextlib.closing(load_batches(numbers, feed.collate, workers, self.host_device == "cuda")) as batches:
+            for batch in batches:  # copies, or each would keep a worker's shared memory, or all the tokens
+                yield {name: t.clone() for name, t in {**batch, "output": run(batch)}.items() if name != "pixels"}
+
     def next_batch(self, batches: Iterator[Tensors]) -> Tensors:
         """Take a batch from the loader, noting the wait and any files that it could not read."""
         started = time.perf_counter()
         batch = next(batches)
         self.wait_seconds += time.perf_counter() - started
-        self.bad_files += [index for index in batch["bad"].tolist() if index >= 0]
+        self.bad_files += batch["bad"][batch["bad"] >= 0].tolist()
         self.gave_up_loading |= int(batch["index"].min()) < 0
         return batch

@@ -14,12 +14,13 @@ from typing import Any
 
 import torch
 
-from maskwork.core.interchange.folders import read_json, read_tensors
+from maskwork.core.interchange.folders import read_tensors
 from maskwork.core.interchange.naming import class_names, timm_naming, to_ours
 from maskwork.core.methods.base import Tensors
 from maskwork.core.models.spec import Architecture, ModelSpec, Stack
 from maskwork.core.weights.model_file import Weights
 from maskwork.errors import UserError
+from maskwork.files import read_json
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ def read_bare(path: Path) -> Weights:
     if entry and len(contents) > 1:
         others = ", ".join(key for key in contents if key != entry)
         log.info("Reading %s: the weights are its entry %s; not loaded: %s.", path, entry, others)
-    return _Checkpoint(path, tensors, _recorded_facts(contents)).weights()
+    return _BareFile(path, tensors, _recorded_facts(contents)).weights()
 
 
 def _recorded_facts(contents: dict[str, Any]) -> dict[str, Any]:
@@ -65,7 +66,7 @@ def _recorded_facts(contents: dict[str, Any]) -> dict[str, Any]:
     return {}
 
 
-class _Checkpoint:
+class _BareFile:
     def __init__(self, path: Path, tensors: Tensors, recorded: dict[str, Any]) -> None:
         self.path, self.tensors = path, tensors
         self.facts_path = path.with_name(f"{path.name}.json")

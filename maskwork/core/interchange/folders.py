@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import re
 from pathlib import Path
@@ -14,22 +13,12 @@ import safetensors.torch
 from maskwork.core.interchange.pickles import read_pickled
 from maskwork.core.methods.base import Tensors
 from maskwork.errors import UserError
-from maskwork.files import read_text
+from maskwork.files import read_json
 
 log = logging.getLogger(__name__)
 
 WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
 _WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".tar", ".ckpt")
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(read_text(path, max_bytes=2**26))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON: {error}.") from None
-    if not isinstance(value, dict):
-        raise UserError(f"{path} must hold one JSON object, in braces.")
-    return value
 
 
 def read_tensors(path: Path) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from maskwork.core.methods.mae import MAE
 from maskwork.core.models.positions import sincos_table
 from maskwork.core.models.spec import ModelSpec
 from maskwork.core.weights.model_file import Weights
-from maskwork.errors import UserError
+from maskwork.errors import UserError, some
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +34,15 @@ class Naming(NamedTuple):
         _, number, *path, leaf = rest.split(".")
         module = ".".join(path)
         return [f"{self.parts[part]}.{number}.{piece}.{leaf}" for piece in self.block.get(module, (module,))]
+
+
+class Exported(NamedTuple):
+    """The contents of a library's folder, and the line that loads it from `{folder}`."""
+
+    tensors: Tensors
+    json_files: dict[str, dict[str, Any]]
+    model_class: str
+    load: str
 
 
 def timm_naming(norm: str = "norm") -> Naming:
@@ -79,9 +88,9 @@ def to_ours(spec: ModelSpec, source: Mapping[str, Any], naming: Naming, origin: 
             else:
                 pieces[ours].append(tensor)
     unknown = [f"{name} has no place in it" for name in left if not name.startswith(spare)]
-    if faults or unknown:
+    if listed := "; ".join(some(part, "; ") for part in (faults, unknown) if part):
         raise UserError(
-            f"{origin} does not fit a plain vision transformer: {'; '.join(_first(faults) + _first(unknown))}. "
+            f"{origin} does not fit a plain vision transformer: {listed}. "
             "It is incomplete, or of an architecture that maskwork cannot build; use other weights."
         )
 
@@ -94,10 +103,6 @@ def to_ours(spec: ModelSpec, source: Mapping[str, Any], naming: Naming, origin: 
         log.info("Reading %s: %s.", origin, "; ".join(changes))
     tensors = {ours: torch.cat(parts).float() for ours, parts in pieces.items()}
     return Weights(_with_input_as_stored(spec, tensors, origin), tensors, origin)
-
-
-def _first(faults: list[str], count: int = 4) -> list[str]:
-    return faults if len(faults) <= count else [*faults[:count], f"{len(faults) - count} more like that"]
 
 
 def _with_input_as_stored(spec: ModelSpec, tensors: Tensors, origin: str) -> ModelSpec:

@@ -10,9 +10,8 @@ from typing import Any, Callable
 import torch
 from torch import nn
 
-from maskwork.core.interchange.exported import Exported
 from maskwork.core.interchange.folders import Folder
-from maskwork.core.interchange.naming import class_names, floor_safe_ratio, timm_naming, to_ours, to_theirs
+from maskwork.core.interchange.naming import Exported, class_names, floor_safe_ratio, timm_naming, to_ours, to_theirs
 from maskwork.core.methods.base import Tensors
 from maskwork.core.models.spec import Architecture, ModelSpec
 from maskwork.core.weights.model_file import Weights

@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from maskwork.core.interchange.exported import Exported
-from maskwork.core.interchange.naming import floor_safe_ratio, to_theirs
+from maskwork.core.interchange.naming import Exported, floor_safe_ratio, to_theirs
 from maskwork.core.interchange.transformers_names import GELU_FORMS, SETTINGS, vit_naming, vjepa2_naming
 from maskwork.core.models.positions import resize_table
 from maskwork.core.models.spec import Architecture

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from maskwork.core.models.blocks import Attention, Mlp
 from maskwork.core.models.forms import Attend, Select, gelu_erf, gelu_erf_spelled_out, select_by_gather
 from maskwork.core.models.spec import ModelSpec
-from maskwork.core.models.vit import Pick, VisionTransformer
+from maskwork.core.models.vit import Pick, VisionTransformer, grid_of
+from maskwork.geometry import Grid
 
 Tensors = Dict[str, Tensor]
 
@@ -28,13 +29,6 @@ class Segment(NamedTuple):
         return any(tensor_name == name or tensor_name.startswith(name + ".") for name in self.modules)
 
 
-def run_segments(segments: Iterable[Segment], batch: Tensors, received: Tensors | None = None) -> Tensors:
-    carried = received or {}
-    for segment in segments:
-        carried = segment.run(batch, carried)
-    return carried
-
-
 class Method(nn.Module):
     """The last segment returns `{"output": ...}`: the loss, or a classifier's logits in evaluation mode."""
 
@@ -46,14 +40,25 @@ class Method(nn.Module):
         self.carried: tuple[str, ...] = ("x",)  # what passes from one segment to the next
 
     def segments(self) -> list[Segment]:
-        raise NotImplementedError
+        """An encoder with nothing on it gives its pooled features."""
+        return [Segment("features", self._features, ("encoder",), 0)]
+
+    def _features(self, batch: Tensors, carried: Tensors) -> Tensors:
+        return {"output": self.encoder.pool(self.encoder(batch["pixels"]), self.spec.pool)}
 
     def inputs(self, fields: Collection[str]) -> list[str]:
         """Which of a batch's fields the segments read; the others need not travel to the device."""
-        return [name for name in fields if name not in ("index", "bad", "valid")]
+        return [name for name in fields if name not in ("index", "bad")] if self.training else ["pixels"]
 
     def forward(self, batch: Tensors) -> Tensor:
-        return run_segments(self.segments(), batch)["output"]
+        return self.run(self.segments(), batch)["output"]
+
+    @staticmethod
+    def run(segments: Iterable[Segment], batch: Tensors, carried: Tensors | None = None) -> Tensors:
+        carried = carried or {}
+        for segment in segments:
+            carried = segment.run(batch, carried)
+        return carried
 
     def teacher_pairs(self) -> list[tuple[Tensor, Tensor]]:
         """(teacher, student) parameters, for the back end to keep the first a moving average of the second."""
@@ -67,6 +72,9 @@ class Method(nn.Module):
                 module.attend = attend
             elif isinstance(module, Mlp) and module.gelu in (gelu_erf, gelu_erf_spelled_out):
                 module.gelu = gelu_erf_spelled_out if spell_out_gelu else gelu_erf
+
+    def grid(self, batch: Tensors) -> Grid:
+        return grid_of(batch["pixels"], self.spec.encoder)
 
     def picker(self, which: Tensor) -> Pick:
         return lambda tokens: self.select(tokens, which)

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Collection
-
 import torch
 from torch import Tensor, nn
 
 from maskwork.core.methods.base import Method, Segment, Tensors, at_least_float32, block_segments, embedding_modules
 from maskwork.core.models.initialise import initialise
 from maskwork.core.models.spec import ModelSpec
-from maskwork.core.models.vit import grid_of
 
 
 def _partner(batch: Tensors, field: str) -> Tensor:
@@ -43,9 +40,6 @@ class Classifier(Method):
         nn.init.normal_(self.head.weight, std=2e-5)
         nn.init.zeros_(self.head.bias)
 
-    def inputs(self, fields: Collection[str]) -> list[str]:
-        return super().inputs(fields) if self.training else ["pixels"]
-
     def segments(self) -> list[Segment]:
         depth = self.encoder.stack.depth
         return [
@@ -59,7 +53,7 @@ class Classifier(Method):
         return {"x": self.encoder.embed(pixels)}
 
     def _encode(self, i: int, batch: Tensors, carried: Tensors) -> Tensors:
-        rotation = self.encoder.rotation(grid_of(batch["pixels"], self.spec.encoder), carried["x"])
+        rotation = self.encoder.rotation(self.grid(batch), carried["x"])
         drop_path = batch["drop_path"][:, i] if "drop_path" in batch else None
         return {"x": self.encoder.blocks[i](carried["x"], None, rotation, drop_path)}
 

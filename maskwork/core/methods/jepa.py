@@ -15,17 +15,8 @@ from torch import Tensor, nn
 
 from maskwork.core.methods.base import Method, Segment, Tensors, at_least_float32, block_segments, embedding_modules
 from maskwork.core.models.initialise import initialise
-from maskwork.core.models.spec import Architecture, ModelSpec, Stack
-from maskwork.core.models.vit import Pick, Transformer, grid_of
-from maskwork.geometry import Grid
-
-
-class Predictor(Transformer):
-    def __init__(self, stack: Stack, encoder: Architecture, mask_configs: int) -> None:
-        super().__init__(stack, encoder)
-        self.embed = nn.Linear(encoder.width, stack.width)
-        self.mask_token = nn.Parameter(torch.zeros(mask_configs, 1, stack.width))
-        self.pred = nn.Linear(stack.width, encoder.width)
+from maskwork.core.models.spec import ModelSpec
+from maskwork.core.models.vit import Decoder, Pick
 
 
 def _key_bias(valid: Tensor, like: Tensor) -> Tensor:
@@ -43,8 +34,7 @@ def _pair_up(context: Tensor, target: Tensor) -> Tensor:
 class JEPA(Method):
     def __init__(self, spec: ModelSpec, init: str = "normal", rescale_blocks: bool = False) -> None:
         super().__init__(spec)
-        assert spec.decoder is not None
-        self.decoder = Predictor(spec.decoder, spec.encoder, spec.mask_configs)
+        self.decoder = Decoder(spec.decoder, spec.encoder, spec.encoder.width, spec.mask_configs)
         initialise(self.encoder, init, rescale_blocks)
         initialise(self.decoder, init, rescale_blocks)
         if spec.encoder.video:
@@ -67,23 +57,19 @@ class JEPA(Method):
             Segment("loss", self._loss, ("decoder.norm", "decoder.pred"), depth + predictor_depth - 1),
         ]
 
-    def _grid(self, batch: Tensors) -> Grid:
-        return grid_of(batch["pixels"], self.spec.encoder)
-
     def _blocks(self, ids: Tensor) -> Pick:
         """Picks `ids` `[B, blocks, K]` as `[B * blocks, K, D]`."""
         pick = self.picker(ids.flatten(1))
         return lambda tokens: pick(tokens).reshape(-1, ids.shape[2], tokens.shape[2])
 
     def _embed(self, batch: Tensors, carried: Tensors) -> Tensors:
-        out = {
-            f"x_{m}": self.encoder.embed(batch["pixels"], self._blocks(batch[f"context_{m}"])) for m in self._configs
-        }
-        return {**out, "teacher": self.teacher.embed(batch["pixels"]).detach()}
+        pixels = batch["pixels"]
+        out = {f"x_{m}": self.encoder.embed(pixels, self._blocks(batch[f"context_{m}"])) for m in self._configs}
+        return {**out, "teacher": self.teacher.embed(pixels).detach()}
 
     def _encode(self, i: int, batch: Tensors, carried: Tensors) -> Tensors:
         # A pipeline marks all that it receives as needing gradients, so the teacher's input is detached as well.
-        grid, seen = self._grid(batch), carried["teacher"].detach()
+        grid, seen = self.grid(batch), carried["teacher"].detach()
         out = {}
         for m in self._configs:
             x = carried[f"x_{m}"]
@@ -96,7 +82,7 @@ class JEPA(Method):
         return {**out, "teacher": self.teacher.norm(carried["teacher"].detach()).detach()}
 
     def _add_targets(self, batch: Tensors, carried: Tensors) -> Tensors:
-        grid, out = self._grid(batch), dict(carried)
+        grid, out = self.grid(batch), dict(carried)
         for m in self._configs:
             context_ids, target_ids = batch[f"context_{m}"], batch[f"target_{m}"]
             context = self.decoder.add_positions(carried[f"x_{m}"], grid, self._blocks(context_ids))
@@ -114,7 +100,7 @@ class JEPA(Method):
             x, context_ids = carried[f"x_{m}"], batch[f"context_{m}"]
             valid = _pair_up(batch[f"context_valid_{m}"], batch[f"target_valid_{m}"])
             rotation = self.decoder.rotation(
-                self._grid(batch), x, self._blocks(_pair_up(context_ids, batch[f"target_{m}"]))
+                self.grid(batch), x, self._blocks(_pair_up(context_ids, batch[f"target_{m}"]))
             )
             start = context_ids.shape[2] if i == self.decoder.stack.depth - 1 else 0
             out[f"x_{m}"] = self.decoder.blocks[i](x, _key_bias(valid, x), rotation, start=start)

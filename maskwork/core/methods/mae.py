@@ -12,27 +12,11 @@ from typing import Collection
 import torch
 from torch import Tensor, nn
 
-from maskwork.core.methods.base import (
-    Method,
-    Segment,
-    Tensors,
-    at_least_float32,
-    block_segments,
-    embedding_modules,
-    run_segments,
-)
+from maskwork.core.methods.base import Method, Segment, Tensors, at_least_float32, block_segments, embedding_modules
 from maskwork.core.models.initialise import initialise
-from maskwork.core.models.spec import Architecture, ModelSpec, Stack
-from maskwork.core.models.vit import Pick, Transformer, grid_of, normalise, to_patches
+from maskwork.core.models.spec import ModelSpec
+from maskwork.core.models.vit import Decoder, Pick, normalise, to_patches
 from maskwork.geometry import kept_tokens
-
-
-class Decoder(Transformer):
-    def __init__(self, stack: Stack, encoder: Architecture) -> None:
-        super().__init__(stack, encoder)
-        self.embed = nn.Linear(encoder.width, stack.width)
-        self.mask_token = nn.Parameter(torch.zeros(1, 1, stack.width))
-        self.pred = nn.Linear(stack.width, 3 * encoder.patch_size**2)
 
 
 class MAE(Method):
@@ -40,9 +24,8 @@ class MAE(Method):
 
     def __init__(self, spec: ModelSpec, decode_ratio: float = 1.0) -> None:
         super().__init__(spec)
-        assert spec.decoder is not None
         self.decode_ratio = decode_ratio
-        self.decoder = Decoder(spec.decoder, spec.encoder)
+        self.decoder = Decoder(spec.decoder, spec.encoder, 3 * spec.encoder.patch_size**2)
         initialise(self.encoder, "xavier")
         initialise(self.decoder, "xavier")
 
@@ -64,7 +47,7 @@ class MAE(Method):
 
     def predict(self, batch: Tensors) -> Tensor:
         """`[B, hidden, values]` for the hidden patches, in the order of `ids_shuffle` and the units of `targets`."""
-        return run_segments(self.segments()[:-1], batch)["x"]
+        return self.run(self.segments()[:-1], batch)["x"]
 
     def targets(self, batch: Tensors) -> Tensor:
         """What `predict` should give, in float32."""
@@ -78,7 +61,7 @@ class MAE(Method):
 
     def _counts(self, batch: Tensors) -> tuple[int, int]:
         """How many patches are visible, and how many are decoded."""
-        tokens = math.prod(grid_of(batch["pixels"], self.spec.encoder))
+        tokens = math.prod(self.grid(batch))
         kept = kept_tokens(tokens, self.spec.mask_ratio)
         return kept, max(1, round((tokens - kept) * self.decode_ratio))
 
@@ -103,7 +86,7 @@ class MAE(Method):
         return {"x": self.decoder.embed(self.encoder.norm(carried["x"]))}
 
     def _add_hidden(self, batch: Tensors, carried: Tensors) -> Tensors:
-        x, decoder, grid = carried["x"], self.decoder, grid_of(batch["pixels"], self.spec.encoder)
+        x, decoder, grid = carried["x"], self.decoder, self.grid(batch)
         parts = [
             decoder.add_positions(x[:, decoder.prefix :], grid, self._visible(batch)),
             decoder.add_positions(decoder.mask_token, grid, self._hidden(batch)),

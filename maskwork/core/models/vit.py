@@ -100,6 +100,17 @@ class Transformer(nn.Module):
         return pick(constant(like, rotary_table, grid, self.stack.width // self.stack.heads, as_vjepa2))
 
 
+class Decoder(Transformer):
+    """Takes the encoder's tokens and mask tokens, and gives so many `outputs` for each."""
+
+    def __init__(self, stack: Stack | None, encoder: Architecture, outputs: int, mask_tokens: int = 1) -> None:
+        assert stack is not None
+        super().__init__(stack, encoder)
+        self.embed = nn.Linear(encoder.width, stack.width)
+        self.mask_token = nn.Parameter(torch.zeros(mask_tokens, 1, stack.width))
+        self.pred = nn.Linear(stack.width, outputs)
+
+
 class VisionTransformer(Transformer):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__(architecture, architecture, learn_positions=architecture.positions == "learned")

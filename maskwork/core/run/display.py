@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import sys
 import time
@@ -11,24 +12,17 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 
-class Display:
-    def __init__(self, first_step: int, steps: int, unit: str) -> None:
+class Display(contextlib.ExitStack):
+    def __init__(self, first_step: int, steps: int, unit: str, shown: bool) -> None:
+        super().__init__()
         self._steps, self._unit = steps, unit
         self._origin: tuple[int, float] | None = None  # the first report: what precedes it is start-up
         self._bar: Progress | None = None
-        if sys.stdout.isatty():
+        if shown and sys.stdout.isatty():
             columns = BarColumn(bar_width=None), TextColumn("{task.description}", markup=False)
             self._bar = Progress(*columns, console=Console(file=sys.stdout), expand=True, refresh_per_second=2)
             self._task = self._bar.add_task("starting", total=steps, completed=first_step)
-
-    def __enter__(self) -> Display:
-        if self._bar:
-            self._bar.start()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        if self._bar:
-            self._bar.stop()
+            self.enter_context(self._bar)
 
     def show(self, record: Mapping[str, Any]) -> None:
         step, now = record["step"], time.monotonic()

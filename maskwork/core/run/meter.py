@@ -25,12 +25,8 @@ class Meter:
         self._paused = 0.0
         self.samples = 0
         self._last = self._now()
-        self._laps = 0
+        self.laps = 0
         self._steady = Reading()
-
-    @property
-    def has_lapped(self) -> bool:
-        return self._laps > 0
 
     def _now(self) -> Reading:
         seconds = time.perf_counter() - self._paused - self._backend.compile_seconds
@@ -46,8 +42,8 @@ class Meter:
         """The figures since the last lap. Call it when the device has caught up."""
         now, before = self._now(), self._last
         lap = Reading(*(a - b for a, b in zip(now, before)))
-        self._last, self._laps = now, self._laps + 1
-        self._steady = lap if self._laps <= 2 else Reading(*(a + b for a, b in zip(self._steady, lap)))
+        self._last, self.laps = now, self.laps + 1
+        self._steady = lap if self.laps <= 2 else Reading(*(a + b for a, b in zip(self._steady, lap)))
         return lap.figures()
 
     def steady(self) -> dict[str, float]:

@@ -12,8 +12,8 @@ from typing import Any, Mapping
 
 from maskwork.config.loading.yaml_file import read_yaml
 from maskwork.core.run.checkpoints import list_checkpoints, step_of
-from maskwork.errors import UserError, check_version
-from maskwork.files import PARTIAL_SUFFIX, write_json, write_text
+from maskwork.errors import check_version
+from maskwork.files import PARTIAL_SUFFIX, read_json, write_json, write_text
 
 FORMAT_VERSION = 1  # of the folder's layout and its JSON files; summary.json and config.yaml carry it
 CONFIG = "config.yaml"
@@ -41,14 +41,13 @@ def run_of(path: Path) -> Path | None:
 def new_run_path(name: str) -> Path:
     """Make a folder under runs/ that no other job has."""
     stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
-    for number in itertools.count(1):
-        path = Path("runs") / (stem if number == 1 else f"{stem}-{number}")
-        with contextlib.suppress(FileExistsError):
-            path.parent.mkdir(exist_ok=True)
+    path, numbers = Path("runs", stem), itertools.count(2)
+    path.parent.mkdir(exist_ok=True)
+    while True:
         with contextlib.suppress(FileExistsError):
             path.mkdir()
-            break
-    return path
+            return path
+        path = path.with_name(f"{stem}-{next(numbers)}")
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
@@ -62,52 +61,42 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
     return records
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_record(path: Path) -> dict[str, Any]:
     """One of a run's versioned JSON files; empty if the run has not written it yet."""
     if not path.exists():
         return {}
-    try:
-        record = dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise UserError(f"{path} is damaged: {error}") from None
+    record = read_json(path, max_bytes=2**34)
     check_version(record.get("format_version"), FORMAT_VERSION, str(path))
     return record
 
 
-class RunFolder:
-    """For the one process that writes, while it holds the lock."""
+def write_record(path: Path, record: Mapping[str, Any]) -> None:
+    write_json(path, {"format_version": FORMAT_VERSION, **record})
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
 
-    def rewind(self, step: int) -> None:
-        """Forget what was logged after `step`, and clear away what an interrupted write left behind."""
-        for name in (METRICS, EVALUATIONS):
-            self._keep_until(name, step)
-        for damaged in (path for path in list_checkpoints(self.path) if step_of(path) > step):
-            damaged.rename(damaged.with_suffix(".damaged"))  # or it would count among those that are kept
-        for pattern in (f".*{PARTIAL_SUFFIX}", f"*/.*{PARTIAL_SUFFIX}", "checkpoints/.tmp*"):
-            for leftover in self.path.glob(pattern):
-                leftover.unlink()
+def append_line(path: Path, record: Mapping[str, Any]) -> None:
+    with open(path, "a", encoding="utf-8") as file:
+        file.write(json.dumps(record) + "\n")
 
-    def reopen(self) -> None:
-        """A run that goes on is not finished, and its earlier end must not pass for its result."""
-        if (self.path / MODEL).exists():
-            (self.path / MODEL).replace(self.path / "earlier-model.safetensors")
-        for name in (SUMMARY, VALIDATION):
-            (self.path / name).unlink(missing_ok=True)
 
-    def forget_evaluation(self, step: int) -> None:
-        """The last evaluation follows the last checkpoint, so a resumed run makes it again."""
-        self._keep_until(EVALUATIONS, step - 1)
+def keep_lines_until(path: Path, step: int) -> None:
+    write_text(path, "".join(json.dumps(record) + "\n" for record in read_lines(path) if record["step"] <= step))
 
-    def _keep_until(self, name: str, step: int) -> None:
-        kept = [json.dumps(record) + "\n" for record in read_lines(self.path / name) if record["step"] <= step]
-        write_text(self.path / name, "".join(kept))
 
-    def append(self, name: str, record: Mapping[str, Any]) -> None:
-        with open(self.path / name, "a", encoding="utf-8") as file:
-            file.write(json.dumps(record) + "\n")
+def rewind(run: Path, step: int) -> None:
+    """Forget what was logged after `step`, and clear away what an interrupted write left behind."""
+    for name in (METRICS, EVALUATIONS):
+        keep_lines_until(run / name, step)
+    for damaged in (path for path in list_checkpoints(run) if step_of(path) > step):
+        damaged.rename(damaged.with_suffix(".damaged"))  # or it would count among those that are kept
+    for pattern in (f".*{PARTIAL_SUFFIX}", f"*/.*{PARTIAL_SUFFIX}", "checkpoints/.tmp*"):
+        for leftover in run.glob(pattern):
+            leftover.unlink()
 
-    def write(self, name: str, record: Mapping[str, Any]) -> None:
-        write_json(self.path / name, {"format_version": FORMAT_VERSION, **record})
+
+def reopen(run: Path) -> None:
+    """A run that goes on is not finished, and its earlier end must not pass for its result."""
+    if (run / MODEL).exists():
+        (run / MODEL).replace(run / "earlier-model.safetensors")
+    for name in (SUMMARY, VALIDATION):
+        (run / name).unlink(missing_ok=True)

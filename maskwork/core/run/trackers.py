@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.util
 import uuid
 from pathlib import Path
 from typing import Any, Callable, Mapping
@@ -11,12 +10,12 @@ from typing import Any, Callable, Mapping
 from maskwork.config.schema.execution import RunSettings
 from maskwork.errors import Problems
 from maskwork.files import write_text
+from maskwork.lazy import is_installed
 
 
 def check_trackers(config: RunSettings, problems: Problems) -> None:
     for name in ("tensorboard", "wandb"):
-        found = getattr(config, name) and importlib.util.find_spec(name)
-        if getattr(config, name) and not (found and found.origin):  # a folder of wandb's logs is not the package
+        if getattr(config, name) and not is_installed(name):
             problems.add(f"--{name} needs a package that is not installed: pip install {name}")
 
 

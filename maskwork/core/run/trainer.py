@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import time
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Callable
 
@@ -17,7 +18,6 @@ from maskwork.core.run import run_folder
 from maskwork.core.run.checkpoints import Checkpoint, Progress, list_checkpoints, newest_checkpoint, write_checkpoint
 from maskwork.core.run.interrupts import Interrupts
 from maskwork.core.run.meter import Meter
-from maskwork.core.run.run_folder import RunFolder
 from maskwork.core.weights.model_file import Weights
 from maskwork.errors import RunFailed, UserError
 
@@ -31,29 +31,27 @@ _ADVICE = (
 )
 
 
+@dataclass
 class Trainer:
-    """`path` is the run folder, or None to save nothing; only the process that writes has it open as `folder`.
+    """`path` is the run folder, or None to save nothing.
 
-    `report` gets each logged record. `evaluate` gets the step, in every process, at each multiple of `eval_every`.
+    `report` gets each logged record, in the process that writes.
+    `evaluate` gets the step, in every process, at each multiple of `eval_every`.
     """
 
-    def __init__(
-        self,
-        config: RunSettings,
-        schedule: Schedule,
-        backend: Backend,
-        feed: FeedsTraining,
-        progress: Progress,
-        path: Path | None,
-        folder: RunFolder | None,
-        report: Callable[[dict[str, Any]], None],
-        evaluate: Callable[[int], object],
-    ) -> None:
-        self.config, self.schedule, self.backend, self.feed, self.progress = config, schedule, backend, feed, progress
-        self._path, self._folder, self._report, self._evaluate = path, folder, report, evaluate
+    config: RunSettings
+    schedule: Schedule
+    backend: Backend
+    feed: FeedsTraining
+    progress: Progress
+    path: Path | None
+    report: Callable[[dict[str, Any]], None]
+    evaluate: Callable[[int], object]
+
+    def __post_init__(self) -> None:
         self._losses: list[torch.Tensor] = []  # of the latest steps, left on the device until they are needed
         self._saved_at = time.monotonic()
-        self.meter = Meter(backend)
+        self.meter = Meter(self.backend)
 
     def run(self) -> int:
         """Train to the end. Returns 0, or the signal that stopped the run once it was saved."""
@@ -74,7 +72,7 @@ class Trainer:
     def _needs_first_checkpoint(self) -> bool:
         """To go back to, or because the run starts from another run's checkpoint, or will take no step at all."""
         wanted = not self.backend.skips_bad_steps or self.progress.step > 0 or not self.feed.steps
-        path = self._path
+        path = self.path
         return wanted and path is not None and self.backend.group.on_writer(lambda: not list_checkpoints(path))
 
     def _begin(self) -> None:
@@ -101,20 +99,20 @@ class Trainer:
         stop, overdue = self._agree_with_others(interrupts.signal)
         last = done == self.feed.steps
         logs = first == 0 or last or passed(config.print_freq)
-        evaluates = passed(config.eval_every) and not last
+        evaluates = passed(config.eval_every) and not (last or backend.execution.synthetic)
         saves = last or stop or overdue or passed(config.checkpoint_steps) or self._ends_saved_epoch(planned.epoch)
-        if not (logs or evaluates or saves or not self.meter.has_lapped or not backend.skips_bad_steps):
+        if not (logs or evaluates or saves or not self.meter.laps or not backend.skips_bad_steps):
             return 0
         if not self._check_losses():
             return self._go_back(first)
-        if logs or not self.meter.has_lapped:
+        if logs or not self.meter.laps:
             figures = self.meter.lap()
             loss = None if first in self.progress.skipped_steps else self.progress.last_loss
             if logs:
                 self._log({"step": done, "epoch": planned.epoch, "loss": loss, "lr": rates.lr, **figures})
         with self.meter.paused():
             if evaluates:
-                self._evaluate(done)
+                self.evaluate(done)
             if stop:
                 backend.end()
             if saves and not self._save():
@@ -159,11 +157,7 @@ class Trainer:
     def _go_back(self, first: int) -> int:
         """The update has already happened, so return to the last checkpoint and leave those samples out."""
         spoilt = self.progress
-        if (
-            spoilt.rollbacks == MAX_RECOVERIES
-            or self._path is None
-            or not (checkpoint := newest_checkpoint(self._path))
-        ):
+        if spoilt.rollbacks == MAX_RECOVERIES or not (self.path and (checkpoint := newest_checkpoint(self.path))):
             raise RunFailed(f"Step {first + 1} was non-finite, after {spoilt.rollbacks} recoveries. {_ADVICE}")
         log.warning("Step %d was non-finite. Going back to step %d, to skip it.", first + 1, checkpoint.progress.step)
         suspects = [*range(first, spoilt.step)]
@@ -175,19 +169,21 @@ class Trainer:
         self.progress = checkpoint.progress.model_copy(update=update)
         self.backend.end()
         self.backend.restore(checkpoint.weights.tensors, checkpoint.state)
-        if self._folder:
-            self._folder.rewind(self.progress.step)
+        if self.backend.group.is_writer:
+            run_folder.rewind(self.path, self.progress.step)
         self._begin()
         return 0
 
     def _log(self, record: dict[str, Any]) -> None:
-        if self._folder:
-            self._folder.append(run_folder.METRICS, record)
-        self._report({**record, "loss": None} if self.backend.execution.synthetic else record)
+        if not self.backend.group.is_writer:
+            return
+        if self.path:
+            run_folder.append_line(self.path / run_folder.METRICS, record)
+        self.report({**record, "loss": None} if self.backend.execution.synthetic else record)
 
     def _save(self) -> bool:
         """False means that the weights or the optimiser's state are not finite, and nothing was written."""
-        if (path := self._path) is None:
+        if (path := self.path) is None:
             return True
         weights, state = self.backend.weights(), self.backend.state()
         self.progress.bad_files = sorted(self.feed.bad_files.indices)

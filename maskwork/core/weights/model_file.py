@@ -15,7 +15,7 @@ from torch import nn
 
 from maskwork.core.methods.base import Tensors
 from maskwork.core.models.spec import ModelSpec
-from maskwork.errors import UserError, check_version
+from maskwork.errors import UserError, check_version, some
 from maskwork.files import atomic_path
 
 FORMAT_VERSION = 1
@@ -50,8 +50,7 @@ def load_strictly(module: nn.Module, tensors: Tensors, origin: str) -> None:
         elif tensors[name].shape != wanted.shape:
             faults.append(f"{name} has shape {list(tensors[name].shape)}, not {list(wanted.shape)}")
     if faults:
-        more = f", and {len(faults) - 5} more" if len(faults) > 5 else ""
-        raise UserError(f"{origin} does not hold the whole model: {'; '.join(faults[:5])}{more}.")
+        raise UserError(f"{origin} does not hold the whole model: {some(faults, '; ')}.")
     module.load_state_dict({name: tensors[name] for name in module.state_dict()})
 
 

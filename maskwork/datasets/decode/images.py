@@ -11,11 +11,9 @@ from PIL import Image
 from maskwork.datasets.decode.base import BadFile, Box, Picture
 from maskwork.datasets.decode.jpeg import JpegPicture
 from maskwork.datasets.decode.jpeg_header import JpegHeader, read_jpeg_header
-from maskwork.datasets.decode.pillow import MAX_PIXELS, TOO_MANY_PIXELS, decode_image, opened_image, to_rgb
+from maskwork.datasets.decode.pillow import MAX_PIXELS, TOO_MANY_PIXELS, decode_image, opened_image
 from maskwork.datasets.decode.resize import resize
 from maskwork.geometry import Size
-
-__all__ = ["ArrayPicture", "decode_picture", "load_image", "open_picture", "read_image_file", "to_rgb"]
 
 MAX_FILE_BYTES = 2 * 10**9
 _LARGE_FILE_BYTES = 2**25  # above this, the header is checked before the rest is read

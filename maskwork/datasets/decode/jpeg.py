@@ -7,13 +7,11 @@ import simplejpeg
 
 from maskwork.datasets.decode.base import Box
 from maskwork.datasets.decode.jpeg_cut import MIN_WIDTH, cut_jpeg
-from maskwork.datasets.decode.jpeg_header import JpegHeader
-from maskwork.datasets.decode.pillow import decode_image
+from maskwork.datasets.decode.jpeg_header import FLIP_COLUMNS, FLIP_ROWS, TRANSPOSE, JpegHeader
+from maskwork.datasets.decode.pillow import decode_image, upright
 from maskwork.datasets.decode.resize import resize
 from maskwork.geometry import Size
 
-# Per EXIF orientation, what makes stored pixels upright: reverse the rows, reverse the columns, then transpose.
-_FLIP_ROWS, _FLIP_COLUMNS, _TRANSPOSE = (3, 4, 6, 7), (2, 3, 7, 8), (5, 6, 7, 8)
 # The decoder offers every eighth, but only these have vectorised code: 7/8 takes longer than the full size.
 _REDUCTIONS = (8, 4, 2)
 # Reduced pixels kept per output pixel. With fewer, the decoder's blur and the rounding of the box to whole pixels show.
@@ -28,14 +26,14 @@ class JpegPicture:
         self._header = header
         self._name = name
         self.height, self.width = header.height, header.width
-        if header.orientation in _TRANSPOSE:
+        if header.orientation in TRANSPOSE:
             self.height, self.width = self.width, self.height
 
     def crop(self, box: Box, size: Size, exact: bool = False) -> np.ndarray:
         spare = 1 if exact or self._header.width < MIN_WIDTH else min(box.height / size[0], box.width / size[1])
         reduction = next((factor for factor in _REDUCTIONS if factor * _HEADROOM <= spare), 1)
         try:
-            pixels = self._upright(self._decode(self._stored(box), reduction, exact))
+            pixels = upright(self._decode(self._stored(box), reduction, exact), self._header.orientation)
         except ValueError:  # Pillow reads some files that simplejpeg refuses, and says what is wrong with the rest
             whole = np.asarray(decode_image(self._data, self._name))
             pixels = whole[box.top : box.top + box.height, box.left : box.left + box.width]
@@ -55,21 +53,13 @@ class JpegPicture:
         """Where an upright box lies among the stored pixels."""
         header = self._header
         top, left, height, width = map(int, box)
-        if header.orientation in _TRANSPOSE:
+        if header.orientation in TRANSPOSE:
             top, left, height, width = left, top, width, height
-        if header.orientation in _FLIP_ROWS:
+        if header.orientation in FLIP_ROWS:
             top = header.height - top - height
-        if header.orientation in _FLIP_COLUMNS:
+        if header.orientation in FLIP_COLUMNS:
             left = header.width - left - width
         return Box(top, left, height, width)
-
-    def _upright(self, pixels: np.ndarray) -> np.ndarray:
-        orientation = self._header.orientation
-        if orientation in _FLIP_ROWS:
-            pixels = pixels[::-1]
-        if orientation in _FLIP_COLUMNS:
-            pixels = pixels[:, ::-1]
-        return pixels.swapaxes(0, 1) if orientation in _TRANSPOSE else pixels
 
 
 def _span(start: int, length: int, reduction: int) -> slice:

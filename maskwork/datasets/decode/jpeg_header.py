@@ -10,6 +10,8 @@ from typing import NamedTuple
 from maskwork.geometry import Size
 
 ORIENTATION_TAG = 0x0112
+# Per orientation, what makes stored pixels upright: reverse the rows, reverse the columns, then transpose.
+FLIP_ROWS, FLIP_COLUMNS, TRANSPOSE = (3, 4, 6, 7), (2, 3, 7, 8), (5, 6, 7, 8)
 _BASELINE, _EXTENDED, _PROGRESSIVE, _SCAN, _RESTARTS, _APP1 = 0xC0, 0xC1, 0xC2, 0xDA, 0xDD, 0xE1
 _END = b"\xff\xd9"
 _XMP_ORIENTATION = re.compile(rb'tiff:Orientation(?:="|>)([1-8])')

@@ -12,35 +12,31 @@ import numpy as np
 from PIL import Image, ImageFile
 
 from maskwork.datasets.decode.base import BadFile
-from maskwork.datasets.decode.jpeg_header import ORIENTATION_TAG
+from maskwork.datasets.decode.jpeg_header import FLIP_COLUMNS, FLIP_ROWS, ORIENTATION_TAG, TRANSPOSE
 
 MAX_PIXELS = 2**28
 TOO_MANY_PIXELS = f"it has more than the limit of {MAX_PIXELS // 10**6} megapixels; scale it down"
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "PPM", "GIF", "AVIF")
-_TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+
+
+def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    pixels = pixels[:: -1 if orientation in FLIP_ROWS else 1, :: -1 if orientation in FLIP_COLUMNS else 1]
+    return pixels.swapaxes(0, 1) if orientation in TRANSPOSE else pixels
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
     """Upright 8-bit RGB without metadata. Transparency is laid over white; 16-bit samples keep their high byte."""
     image.load()  # first, since loading a TIFF turns it upright and drops the tag
-    turn = None
+    orientation = 1
     with contextlib.suppress(Exception):  # broken metadata does not spoil a picture
-        turn = _TURNS.get(image.getexif().get(ORIENTATION_TAG, 1))
+        orientation = image.getexif().get(ORIENTATION_TAG, 1)
     if image.mode.startswith(("I", "F")):
         image = _to_8_bits(image)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("RGB")
     image.info = {}
-    return image if turn is None else image.transpose(turn)
+    return image if orientation == 1 else Image.fromarray(upright(np.asarray(image), orientation))
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:
@@ -66,7 +62,7 @@ def opened_image(file: IO[bytes], name: str) -> Iterator[Image.Image]:
     """An image within the pixel limit, of which only the header is read. Errors in the block become BadFile."""
     Image.init()
     try:
-        with _SETTINGS:
+        with _LIMITS:
             yield Image.open(file, formats=[known for known in _FORMATS if known in Image.OPEN])
     except Image.DecompressionBombError:
         raise BadFile(f"Cannot read {name}: {TOO_MANY_PIXELS}.") from None
@@ -76,7 +72,7 @@ def opened_image(file: IO[bytes], name: str) -> Iterator[Image.Image]:
         raise BadFile(f"Cannot read {name}: {str(error).rstrip('.') or type(error).__name__}.") from None
 
 
-class _Settings:
+class _PillowLimits:
     """Pillow's limits are global. This sets ours while any thread decodes, and then puts the user's back."""
 
     def __init__(self) -> None:
@@ -104,4 +100,4 @@ class _Settings:
         setattr(module, name, value)
 
 
-_SETTINGS = _Settings()
+_LIMITS = _PillowLimits()

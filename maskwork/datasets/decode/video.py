@@ -12,7 +12,7 @@ import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
-from maskwork.datasets.decode.base import BadFile, Box, Video
+from maskwork.datasets.decode.base import BadFile, Box
 from maskwork.datasets.decode.images import open_picture
 from maskwork.datasets.decode.resize import resize
 from maskwork.datasets.decode.timeline import read_timeline, ticks_per_second
@@ -32,20 +32,10 @@ _OPEN_OPTIONS = {
 }
 
 
-def open_video(path: str) -> Video:
-    """A local video file. Raises BadFile if it is damaged or past the limits."""
-    return _VideoFile(path)
-
-
-def open_frames(paths: Sequence[str]) -> Video:
+class FrameFiles:
     """Images of one size, as the frames of a video. Only those that a clip uses are read."""
-    return _FrameFiles(paths)
 
-
-class _FrameFiles:
     def __init__(self, paths: Sequence[str]) -> None:
-        if not len(paths):
-            raise BadFile("Cannot read a video from an empty list of frames.")
         self._paths, self._first = paths, open_picture(paths[0])
         self.height, self.width, self.frame_count = self._first.height, self._first.width, len(paths)
         self.fps: float | None = None
@@ -63,7 +53,9 @@ class _FrameFiles:
         return np.stack([crops[number] for number in frames])
 
 
-class _VideoFile:
+class VideoFile:
+    """A local file. Raises BadFile if it is damaged or past the limits."""
+
     def __init__(self, path: str) -> None:
         self._path = path
         with self._opened() as (container, stream):

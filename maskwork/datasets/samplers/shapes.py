@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from maskwork.config.resolving.sizes import Sizes
-from maskwork.config.schema.tasks import SamplerSettings
+from maskwork.config.schema.training import SamplerSettings
 from maskwork.datasets.draws import Draws
 from maskwork.datasets.samplers.multiscale import GrowingScales
 from maskwork.datasets.samplers.views import draw_ratios, ratio_probabilities

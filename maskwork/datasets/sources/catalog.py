@@ -23,13 +23,8 @@ SPLIT_OF_NAME = {
 class Store(Protocol):
     """Where the samples' bytes are."""
 
-    @property
-    def root(self) -> str:
-        """What names are relative to."""
-
-    @property
-    def variant(self) -> str:
-        """How the pixels differ from the original files'; empty if they do not."""
+    root: str  # what names are relative to
+    variant: str  # how the pixels differ from the original files'; empty if they do not
 
     def open(self, row: int, path: str) -> Picture | Video: ...
 
@@ -37,7 +32,7 @@ class Store(Protocol):
         """An image's encoded bytes."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class LooseFiles:
     """Samples that are files of their own, or folders of frames. Decoders load on first use: they import torch."""
 
@@ -50,9 +45,9 @@ class LooseFiles:
             from maskwork.datasets.decode.images import open_picture
 
             return open_picture(path)
-        from maskwork.datasets.decode.video import open_frames, open_video
+        from maskwork.datasets.decode.video import FrameFiles, VideoFile
 
-        return open_frames(_frames_in(path)) if os.path.isdir(path) else open_video(path)
+        return FrameFiles(_frames_in(path)) if os.path.isdir(path) else VideoFile(path)
 
     def read(self, row: int, path: str) -> bytes:
         from maskwork.datasets.decode.images import read_image_file

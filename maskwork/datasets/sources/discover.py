@@ -17,7 +17,7 @@ from maskwork.datasets.sources.folders import read_class_folders, read_folder
 from maskwork.datasets.sources.lists import LIST_SUFFIXES, read_list
 from maskwork.datasets.sources.names import IMAGE, OTHER, VIDEO, Names, kind_of
 from maskwork.datasets.sources.packs.reader import is_pack, read_pack
-from maskwork.errors import UserError
+from maskwork.errors import UserError, some
 
 log = logging.getLogger(__name__)
 
@@ -176,14 +176,11 @@ def _check_classes(catalog: Catalog, rows: np.ndarray, classes: Sequence[str], o
     unknown = sorted(set(catalog.classes_in(rows)) - set(classes))
     if unknown:
         example = rows[catalog.labels[rows] == catalog.classes.index(unknown[0])][0]
+        found, wanted = (some([repr(name) for name in names]) for names in (unknown, classes))
         raise UserError(
-            f"The validation data has classes that {owner} lacks: {_some(unknown)} (see {catalog.path(example)}). "
-            f"Classes are matched by name, so sort those files into {_some(classes)}, or remove them."
+            f"The validation data has classes that {owner} lacks: {found} (see {catalog.path(example)}). "
+            f"Classes are matched by name, so sort those files into {wanted}, or remove them."
         )
-
-
-def _some(names: Sequence[str], limit: int = 5) -> str:
-    return ", ".join(map(repr, names[:limit])) + (f" and {len(names) - limit} more" if len(names) > limit else "")
 
 
 def _hold_out(catalog: Catalog, rows: np.ndarray, share: float) -> tuple[np.ndarray, np.ndarray]:

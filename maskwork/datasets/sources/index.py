@@ -154,9 +154,5 @@ def _save(path: Path, index: FileIndex) -> None:
     try:
         write_archive(path, VERSION, {"folders": index.folders}, arrays)
     except OSError as error:
-        log.warning(
-            "Cannot save the file index in %s (%s), so the data will be scanned again next time. "
-            "Choose another place with --cache_dir.",
-            path.parent,
-            error.strerror,
-        )
+        cure = "so the data will be scanned again next time. Choose another place with --cache_dir."
+        log.warning("Cannot save the file index in %s (%s), %s", path.parent, error.strerror, cure)

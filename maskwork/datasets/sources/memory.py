@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass
 from typing import cast
 
 import numpy as np
 
 from maskwork.datasets.decode.base import BadFile, Box, Picture, Video
+from maskwork.datasets.decode.images import ArrayPicture
 from maskwork.datasets.sources.base import Source
-from maskwork.errors import UserError
 from maskwork.geometry import Size
 
 log = logging.getLogger(__name__)
@@ -42,9 +41,7 @@ class MemoryCached(Source):
                 continue  # it is raised again when the sample is used
 
     def _add(self, index: int, max_bytes: int) -> bool:
-        picture = self._source.open(index)
-        if hasattr(picture, "frame_count"):
-            raise UserError("The memory cache holds images only. Turn it off for videos.")
+        picture = cast(Picture, self._source.open(index))
         size = (picture.height, picture.width)
         if len(self._pixels) + 3 * picture.height * picture.width > max_bytes:
             return False
@@ -57,23 +54,16 @@ class MemoryCached(Source):
         return self._source.name(index)
 
     def open(self, index: int) -> Picture | Video:
-        from maskwork.datasets.decode.images import ArrayPicture  # on first use, since it imports torch
-
         offset, height, width = self._places[index].tolist()
         if not height:
             return self._source.open(index)
-        held = ArrayPicture(np.ndarray((height, width, 3), np.uint8, self._pixels, offset))
-        return _InexactPicture(height, width, held, self._source, index)
+        return _Held(np.ndarray((height, width, 3), np.uint8, self._pixels, offset), self._source, index)
 
 
-@dataclass
-class _InexactPicture:
-    height: int
-    width: int
-    held: Picture
-    source: Source
-    index: int
+class _Held(ArrayPicture):
+    def __init__(self, pixels: np.ndarray, source: Source, index: int) -> None:
+        super().__init__(pixels)
+        self._source, self._index = source, index
 
     def crop(self, box: Box, size: Size, exact: bool = False) -> np.ndarray:
-        picture = cast(Picture, self.source.open(self.index)) if exact else self.held
-        return picture.crop(box, size, exact)
+        return cast(Picture, self._source.open(self._index)).crop(box, size, True) if exact else super().crop(box, size)

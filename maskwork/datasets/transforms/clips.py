@@ -3,8 +3,21 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
-from maskwork.errors import UserError
+from maskwork.datasets.decode.base import Video
+
+
+class Clips(NamedTuple):
+    """How frames are taken from a video."""
+
+    stride: int = 1
+    fps: float | None = None
+    per_video: int = 1
+
+    def frames(self, video: Video, length: int, clip: int, place: float) -> list[int]:
+        stride = stride_for(video.fps, self.fps) if self.fps and video.fps else self.stride
+        return clip_frames(video.frame_count, length, stride, place, clip, self.per_video)
 
 
 def clip_frames(frame_count: int, frames: int, stride: int, place: float, clip: int = 0, clips: int = 1) -> list[int]:
@@ -13,11 +26,6 @@ def clip_frames(frame_count: int, frames: int, stride: int, place: float, clip: 
     The clip spans `frames * stride` frames, and `place` in [0, 1) moves it from the segment's start to its end.
     A shorter segment is sampled whole at about the same stride, and then its last frame repeats.
     """
-    if min(frame_count, frames, stride) < 1 or not 0 <= clip < clips:
-        raise UserError(
-            f"Cannot take clip {clip} of {clips}, with {frames} frames at stride {stride}, from {frame_count} frames: "
-            "every count must be at least 1, and clips are numbered from 0."
-        )
     length = max(1, frame_count // clips)
     span = min(frames * stride, length)
     room = length - span
@@ -29,6 +37,4 @@ def clip_frames(frame_count: int, frames: int, stride: int, place: float, clip: 
 
 def stride_for(video_fps: float, wanted_fps: float) -> int:
     """The stride that gives at least about `wanted_fps`. A rate such as 29.97 counts as the next whole number."""
-    if not 0 < wanted_fps < math.inf:
-        raise UserError(f"The frames per second to sample must be above 0, not {wanted_fps!r}.")
     return max(1, math.floor(math.ceil(video_fps) / wanted_fps))

@@ -9,24 +9,12 @@ import numpy as np
 
 from maskwork.datasets.decode.base import Box, Picture, Video
 from maskwork.datasets.decode.resize import mirror
-from maskwork.datasets.transforms.clips import clip_frames, stride_for
+from maskwork.datasets.transforms.clips import Clips
 from maskwork.geometry import Shape, Size, evaluation_resize
 
 _TRIES = 10
 CROP_DRAWS = 4 + 2 * _TRIES  # flip, place in time, top, left; then an area and a ratio for each try
 _MAX_SPARE = 4  # evaluation resizes the whole picture, unless it is this many times longer than the crop
-
-
-class Clips(NamedTuple):
-    """How frames are taken from a video."""
-
-    stride: int = 1
-    fps: float | None = None
-    per_video: int = 1
-
-    def frames(self, video: Video, length: int, clip: int, place: float) -> list[int]:
-        stride = stride_for(video.fps, self.fps) if self.fps and video.fps else self.stride
-        return clip_frames(video.frame_count, length, stride, place, clip, self.per_video)
 
 
 def random_box(picture: Size, scale: tuple[float, float], ratio: tuple[float, float], draws: Sequence[float]) -> Box:

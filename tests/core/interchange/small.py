@@ -54,7 +54,7 @@ def normalised(pixels, mean, std):
 
 def outputs(weights, pixels):
     """A classifier's logits, or else the encoder's normed tokens."""
-    method = models.build(models.downstream(weights))
+    method = models.build(weights if weights.spec.classes else models.encoder_of(weights))
     with torch.no_grad():
         return method({"pixels": pixels}) if weights.spec.method == "classifier" else method.encoder(pixels)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from maskwork.core.interchange import open_weights
+from maskwork.core.interchange.opening import open_weights
 from maskwork.core.weights.model_file import with_prefix
 from maskwork.errors import UserError
 from maskwork.jobs import models
@@ -96,8 +96,8 @@ def test_jepa_checkpoint_gives_its_teacher(reopen, prefix, changes, facts):
     found = reopen(jepa_checkpoint(jepa, prefix), {**HEADS, **facts})
     assert (found.spec.method, found.spec.encoder) == ("encoder", jepa.spec.encoder)
     assert_same(
-        with_prefix(models.downstream(found).tensors, "encoder."),
-        with_prefix(models.downstream(jepa).tensors, "encoder."),
+        with_prefix(models.encoder_of(found).tensors, "encoder."),
+        with_prefix(models.encoder_of(jepa).tensors, "encoder."),
     )
 
 

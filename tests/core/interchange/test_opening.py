@@ -6,7 +6,7 @@ import torch
 from huggingface_hub.utils import EntryNotFoundError, LocalEntryNotFoundError
 
 from maskwork.commands.export import export
-from maskwork.core.interchange import open_weights
+from maskwork.core.interchange.opening import open_weights
 from maskwork.core.weights.model_file import write_model_file
 from maskwork.errors import UserError
 from tests.core.interchange.small import small_weights

@@ -4,7 +4,7 @@ import huggingface_hub
 import pytest
 import torch
 
-from maskwork.core.interchange import open_weights
+from maskwork.core.interchange.opening import open_weights
 from maskwork.geometry import IMAGENET_MEAN, IMAGENET_STD
 from maskwork.jobs import models
 from tests.core.interchange.small import assert_close, normalised, outputs, transformers_class

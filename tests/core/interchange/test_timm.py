@@ -7,7 +7,7 @@ import timm
 import torch
 from timm.models._hub import save_for_hf
 
-from maskwork.core.interchange import open_weights
+from maskwork.core.interchange.opening import open_weights
 from maskwork.errors import UserError
 from tests.core.interchange.small import CLASSES, assert_close, normalised, outputs, pixels_for, scramble
 

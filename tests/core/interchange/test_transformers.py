@@ -8,7 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from maskwork.core.interchange import open_weights
+from maskwork.core.interchange.opening import open_weights
 from maskwork.errors import UserError
 from maskwork.geometry import IMAGENET_MEAN, IMAGENET_STD
 from maskwork.jobs import models
@@ -167,7 +167,7 @@ def test_beit_with_layer_scale_is_refused(tmp_path):
 def test_reading_needs_no_transformers(tmp_path):
     saved(tmp_path, "ViTModel", IMAGE)
     script = (
-        "import sys; sys.modules['transformers'] = None; from maskwork.core.interchange import open_weights; "
+        "import sys; sys.modules['transformers'] = None; from maskwork.core.interchange.opening import open_weights; "
         "print(open_weights(sys.argv[1]).spec.encoder.heads)"
     )
     assert subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True).strip() == "3"

@@ -16,7 +16,7 @@ def notices(caplog):
 
 def started(weights, spec):
     method = build_method(spec)
-    start_from(method, weights, models.downstream(weights))
+    start_from(method, weights, models.encoder_of(weights))
     return method
 
 
@@ -38,7 +38,7 @@ def test_a_classifier_takes_the_encoder_and_renews_the_norm_only_if_it_averages(
     mae = small_weights("mae")
     classifier = started(mae, small_spec("classifier", pool, positions="learned"))
     fresh = {"norm.weight": torch.ones(48), "norm.bias": torch.zeros(48)} if pool == "mean" else {}
-    assert_same(classifier.encoder.state_dict(), {**with_prefix(models.downstream(mae).tensors, "encoder."), **fresh})
+    assert_same(classifier.encoder.state_dict(), {**with_prefix(models.encoder_of(mae).tensors, "encoder."), **fresh})
     assert "the decoder is dropped; the head is new" in caplog.text
 
 
@@ -46,7 +46,7 @@ def test_other_classes_get_a_new_head():
     old = small_weights("classifier")
     spec = old.spec.replace(classes=("a", "b", "c"))
     classifier = started(old, spec)
-    assert_same(classifier.encoder.state_dict(), with_prefix(models.downstream(old).tensors, "encoder."))
+    assert_same(classifier.encoder.state_dict(), with_prefix(models.encoder_of(old).tensors, "encoder."))
     assert_same(classifier.head.state_dict(), build_method(spec).head.state_dict())
 
 
@@ -60,7 +60,7 @@ def test_jepa_starts_student_and_teacher_from_an_encoder_with_a_class_token(capl
     mae = small_weights("mae")
     jepa = started(mae, small_spec("jepa", class_token=False))
     wanted = {
-        **with_prefix(models.downstream(mae).tensors, "encoder."),
+        **with_prefix(models.encoder_of(mae).tensors, "encoder."),
         "pos_embed": mae.tensors["encoder.pos_embed"][:, 1:],
     }
     del wanted["cls_token"]

@@ -9,7 +9,8 @@ from PIL import Image, ImageFile
 
 from maskwork.datasets.decode import images
 from maskwork.datasets.decode.base import BadFile
-from maskwork.datasets.decode.images import decode_picture, load_image, open_picture, to_rgb
+from maskwork.datasets.decode.images import decode_picture, load_image, open_picture
+from maskwork.datasets.decode.pillow import to_rgb
 from tests.datasets.sample_files import difference, encode, noise, scene, whole
 
 pytestmark = pytest.mark.filterwarnings("error")

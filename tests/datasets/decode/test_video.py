@@ -9,9 +9,8 @@ from PIL import Image
 from maskwork.datasets.decode import timeline, video
 from maskwork.datasets.decode.base import BadFile, Box
 from maskwork.datasets.decode.resize import resize
-from maskwork.datasets.decode.video import open_frames, open_video
+from maskwork.datasets.decode.video import FrameFiles, VideoFile
 from maskwork.datasets.transforms.clips import clip_frames, stride_for
-from maskwork.errors import UserError
 
 HEIGHT, WIDTH, COUNT = 32, 48, 70
 CODECS = {
@@ -53,7 +52,7 @@ def whole_frames(opened, frames):
 
 
 def assert_matches_full_decode(path):
-    expected, opened = np.stack(decode_all(path)), open_video(str(path))
+    expected, opened = np.stack(decode_all(path)), VideoFile(str(path))
     last = len(expected) - 1
     assert opened.frame_count == len(expected)
     for frames in [[n] for n in range(0, last, 5)] + [[0, 0, last, last], list(range(last // 3, last + 1, 3))]:
@@ -92,7 +91,7 @@ def test_seeking_gives_the_frames_of_a_full_decode(made, name, large, monkeypatc
 @pytest.mark.parametrize("name", ["flower.mp4", "flower.webm", "friday.mp4"])
 def test_real_videos_match_a_full_decode(real_data, name):
     path = real_data / "video" / name
-    opened = open_video(str(path))
+    opened = VideoFile(str(path))
     frames = clip_frames(opened.frame_count, 4, 9, 0.999)
     expected = decode_all(path, frames)
     assert opened.frame_count == len(expected)
@@ -108,17 +107,17 @@ def test_short_uneven_and_trimmed_videos(tmp_path, times):
 
 
 def test_frames_far_from_the_clip_are_not_decoded(made, decoded):
-    whole_frames(open_video(str(made["a.mp4"])), [13, 61])
+    whole_frames(VideoFile(str(made["a.mp4"])), [13, 61])
     assert 2 <= len(decoded) <= 6
 
 
 def test_frames_that_nothing_depends_on_are_passed_over(made, decoded):
-    whole_frames(open_video(str(made["a.mp4"])), [11])
+    whole_frames(VideoFile(str(made["a.mp4"])), [11])
     assert 1 <= len(decoded) < 10
 
 
 def test_the_box_is_cut_and_resized(made):
-    opened = open_video(str(made["a.mp4"]))
+    opened = VideoFile(str(made["a.mp4"]))
     assert (opened.height, opened.width, opened.fps) == (HEIGHT, WIDTH, 25)
     expected = resize(np.stack(decode_all(made["a.mp4"]))[[3, 9], 4:24, 10:40], (8, 16))
     np.testing.assert_array_equal(opened.crop([3, 9], Box(4, 10, 20, 30), (8, 16)), expected)
@@ -131,7 +130,7 @@ def test_rotation_is_honoured(made, tmp_path, cos, sin, clockwise_turns):
     struct.pack_into(">5i", data, matrix, *(value << 16 for value in (cos, sin, 0, -sin, cos)))
     (tmp_path / "phone.mp4").write_bytes(data)
     upright = np.rot90(decode_all(made["a.mp4"])[20], -clockwise_turns)
-    opened = open_video(str(tmp_path / "phone.mp4"))
+    opened = VideoFile(str(tmp_path / "phone.mp4"))
     assert (opened.height, opened.width) == upright.shape[:2]
     np.testing.assert_array_equal(opened.crop([20], Box(2, 5, 20, 10), (20, 10))[0], upright[2:22, 5:15])
 
@@ -142,14 +141,14 @@ def test_the_frame_count_in_the_header_is_not_believed(made, tmp_path, claimed):
     struct.pack_into("<I", data, data.index(b"avih") + 24, claimed)
     struct.pack_into("<I", data, data.index(b"strh") + 40, claimed)
     (tmp_path / "a.avi").write_bytes(data)
-    assert open_video(str(tmp_path / "a.avi")).frame_count == COUNT
+    assert VideoFile(str(tmp_path / "a.avi")).frame_count == COUNT
     assert_matches_full_decode(tmp_path / "a.avi")
 
 
 def test_a_live_recording_and_a_trailer_are_not_truncation(made, tmp_path):
     assert_matches_full_decode(write_video(tmp_path / "live.webm", "libvpx-vp9", options={"live": "1"}))
     (tmp_path / "a.mp4").write_bytes(made["a.mp4"].read_bytes() + b"a phone's own trailer")
-    assert open_video(str(tmp_path / "a.mp4")).frame_count == COUNT
+    assert VideoFile(str(tmp_path / "a.mp4")).frame_count == COUNT
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "indexed.mp4", "a.mkv", "a.webm", "a.avi"])
@@ -158,7 +157,7 @@ def test_a_truncated_file_is_named(made, tmp_path, name, share):
     data = made[name].read_bytes()
     (tmp_path / name).write_bytes(data[: int(share * len(data))])
     with pytest.raises(BadFile, match=f"{name}.*truncated"):
-        open_video(str(tmp_path / name))
+        VideoFile(str(tmp_path / name))
 
 
 @pytest.mark.parametrize(("content", "reason"), [(b"", "empty"), (b"not a video" * 50, "Invalid"), (None, "No such")])
@@ -166,11 +165,11 @@ def test_an_unreadable_file_is_named(tmp_path, content, reason):
     if content is not None:
         (tmp_path / "bad.mp4").write_bytes(content)
     with pytest.raises(BadFile, match=f"bad.mp4: .*{reason}"):
-        open_video(str(tmp_path / "bad.mp4"))
+        VideoFile(str(tmp_path / "bad.mp4"))
 
 
 def test_a_file_that_vanishes_after_opening_is_named(tmp_path):
-    opened = open_video(str(write_video(tmp_path / "gone.mp4", times=range(3))))
+    opened = VideoFile(str(write_video(tmp_path / "gone.mp4", times=range(3))))
     (tmp_path / "gone.mp4").unlink()
     with pytest.raises(BadFile, match=r"gone\.mp4: No such file"):
         whole_frames(opened, [0])
@@ -184,7 +183,7 @@ def test_random_damage_gives_frames_or_a_bad_file(made, tmp_path, name):
         data[(rng.random(12) ** 3 * len(data)).astype(int)] = rng.integers(0, 256, 12)
         (tmp_path / name).write_bytes(data.tobytes())
         try:
-            opened = open_video(str(tmp_path / name))
+            opened = VideoFile(str(tmp_path / name))
             clip = opened.crop(clip_frames(opened.frame_count, 4, 8, 0.5), Box(0, 0, 1, 1), (4, 4))
             assert clip.shape == (4, 4, 4, 3)
         except BadFile as error:
@@ -195,26 +194,26 @@ def test_a_playlist_is_not_followed(made, tmp_path):
     (tmp_path / "real.mp4").write_bytes(made["a.mp4"].read_bytes())
     (tmp_path / "list.mp4").write_text("ffconcat version 1.0\nfile real.mp4\n")
     with pytest.raises(BadFile, match=r"list\.mp4"):
-        open_video(str(tmp_path / "list.mp4"))
+        VideoFile(str(tmp_path / "list.mp4"))
 
 
 @pytest.mark.parametrize("name", ["concat:a.mp4", "caf\u00e9 100%d #1?.MP4", os.fsdecode(b"\xff.mp4")])
 def test_any_name_is_a_local_file(made, tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     (tmp_path / name).write_bytes(made["a.mp4"].read_bytes())
-    assert open_video(name).frame_count == COUNT
+    assert VideoFile(name).frame_count == COUNT
 
 
 @pytest.mark.parametrize(("module", "limit"), [(video, "MAX_FRAME_PIXELS"), (timeline, "MAX_FRAMES")])
 def test_videos_past_a_limit_are_refused(made, monkeypatch, module, limit):
     monkeypatch.setattr(module, limit, 50)
     with pytest.raises(BadFile, match="limit of 50"):
-        open_video(str(made["a.mp4"]))
+        VideoFile(str(made["a.mp4"]))
 
 
 def test_no_file_stays_open(made):
     before = len(os.listdir("/dev/fd"))
-    opened = open_video(str(made["a.mp4"]))
+    opened = VideoFile(str(made["a.mp4"]))
     whole_frames(opened, [5])
     assert len(os.listdir("/dev/fd")) == before
 
@@ -223,7 +222,7 @@ def test_ordered_images_are_a_video(tmp_path):
     paths = [str(tmp_path / f"{n}.png") for n in range(4)]
     for shade, path in enumerate(paths[:3]):
         Image.new("RGB", (12, 8) if shade < 2 else (8, 12), (shade, 0, 0)).save(path)
-    opened = open_frames(paths)
+    opened = FrameFiles(paths)
     assert (opened.height, opened.width, opened.frame_count, opened.fps) == (8, 12, 4, None)
     clip = opened.crop([0, 1, 1], Box(0, 0, 8, 8), (4, 4))
     assert clip.shape == (3, 4, 4, 3)
@@ -257,5 +256,3 @@ def test_clips_stay_in_order_and_inside_the_video():
 
 def test_stride_follows_the_frame_rate():
     assert [stride_for(fps, 4) for fps in (29.97, 23.976, 60, 2)] == [7, 6, 15, 1]
-    with pytest.raises(UserError, match="frames per second"):
-        stride_for(30, 0)

@@ -10,11 +10,16 @@ from maskwork.datasets.masks import blocks
 from maskwork.datasets.masks.multiblock import MultiBlockMasker
 from maskwork.datasets.masks.multiblock3d import MultiBlock3DMasker
 from maskwork.errors import UserError
+from maskwork.jobs.methods import Ijepa
 
 SHORT = {"num_blocks": 8, "spatial_scale": (0.15, 0.15), "aspect_ratio": (0.75, 1.5)}
 LONG = {"num_blocks": 2, "spatial_scale": (0.7, 0.7), "aspect_ratio": (0.75, 1.5)}
 quick = settings(max_examples=40, derandomize=True, deadline=None, database=None)
 shares = st.tuples(st.floats(0.02, 1), st.floats(0.02, 1)).map(sorted)
+
+
+def image_masker(grid, **changes):
+    return MultiBlockMasker(grid, **{**Ijepa().model_dump(exclude={"ema", "init", "rescale_blocks"}), **changes})
 
 
 def draws(step, batch):
@@ -43,7 +48,7 @@ def assert_mean(per_batch, mean, sd):
     [(16, (44.4, 4.6), (119.1, 22.6), (77.2, 16.7), 0.39), (14, (33.6, 3.4), (90.8, 17.9), (59.1, 13.3), 0.45)],
 )
 def test_image_mask_statistics(side, target, before, after, full_squares):
-    masker = MultiBlockMasker(side)
+    masker = image_masker(side)
     counts = [[region.sum(-1) for region in masker.draw(*draws(step, 128))] for step in range(300)]
     assert_mean([targets.mean() for _, targets in counts], *target)
     assert_mean([contexts.mean() for contexts, _ in counts], *before)
@@ -72,7 +77,7 @@ def test_video_mask_statistics(side, config, before, context_after, target_after
 
 
 def test_default_budgets_are_the_median_lengths():
-    images = MultiBlockMasker(14)
+    images = image_masker(14)
     assert images.context_budget == pytest.approx(90, abs=4)
     assert images.target_budget == pytest.approx(35, abs=2)
     fields = MultiBlock3DMasker((8, 14, 14), [SHORT, LONG])(*draws(0, 2))
@@ -82,26 +87,26 @@ def test_default_budgets_are_the_median_lengths():
 
 @pytest.mark.parametrize("allow_overlap", [False, True])
 def test_targets_are_cut_out_of_the_context_unless_overlap_is_allowed(allow_overlap):
-    fields = MultiBlockMasker(14, nenc=2, allow_overlap=allow_overlap)(*draws(0, 64))
+    fields = image_masker(14, nenc=2, allow_overlap=allow_overlap)(*draws(0, 64))
     context, target = (membership(fields, kind, 196).any(1) for kind in ("context", "target"))
     assert (context & target).any() == allow_overlap
 
 
 def test_scale_and_ratio_are_drawn_apart():
-    shape = MultiBlockMasker(16).target_shape
+    shape = image_masker(16).target_shape
     seen = np.unique(shape.draw(Draws(np.arange(50_000))), axis=0)
     assert len(seen) >= 12
     np.testing.assert_array_equal(seen, shape.possible())
 
 
 def test_every_token_can_be_context_and_target():
-    masker = MultiBlockMasker(14)
+    masker = image_masker(14)
     fields = masker(*draws(0, 512))
     assert all(membership(fields, kind, 196).any((0, 1)).all() for kind in ("context", "target"))
 
 
 def test_the_cut_favours_no_part_of_the_image():
-    masker = MultiBlockMasker(16)
+    masker = image_masker(16)
     kept = sum(membership(masker(*draws(n, 128), static=False), "context", 256).sum((0, 1)) for n in range(20))
     assert kept[128:].sum() / kept[:128].sum() == pytest.approx(1, abs=0.05)
 
@@ -124,8 +129,8 @@ def test_configs_draw_their_sizes_apart():
 @pytest.mark.parametrize("attempts", [1, 2, 32])
 def test_a_sample_does_not_depend_on_its_neighbours_or_fail_when_unlucky(attempts, monkeypatch):
     cases = [
-        (MultiBlockMasker(7, min_keep=5, enc_mask_scale=(0.4, 0.6), nenc=2, context_budget=49), 49, 5),
-        (MultiBlockMasker(8, min_keep=4), 64, 4),
+        (image_masker(7, min_keep=5, enc_mask_scale=(0.4, 0.6), nenc=2, context_budget=49), 49, 5),
+        (image_masker(8, min_keep=4), 64, 4),
         (MultiBlock3DMasker((4, 4, 4), [LONG, SHORT]), 64, 0),
         (MultiBlock3DMasker((2, 2, 2), [SHORT]), 8, 0),
     ]
@@ -197,7 +202,7 @@ def test_given_budgets_are_the_lengths_of_the_outputs(swap):
 )
 def test_impossible_image_settings_are_refused(grid, options, named):
     with pytest.raises(UserError, match=named):
-        MultiBlockMasker(grid, **options)
+        image_masker(grid, **options)
 
 
 @pytest.mark.parametrize(
@@ -224,9 +229,7 @@ def test_impossible_video_settings_are_refused(config, named):
 @given(st.tuples(st.integers(3, 9), st.integers(3, 9)), shares, st.floats(0.05, 0.4), st.integers(1, 4), st.booleans())
 def test_accepted_image_settings_always_work(grid, context_scale, target_scale, count, static):
     try:
-        masker = MultiBlockMasker(
-            grid, enc_mask_scale=context_scale, pred_mask_scale=target_scale, npred=count, min_keep=0
-        )
+        masker = image_masker(grid, enc_mask_scale=context_scale, pred_mask_scale=target_scale, npred=count, min_keep=0)
     except UserError as error:
         assert "pred_mask_scale" in str(error)
         return

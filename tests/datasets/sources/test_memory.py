@@ -7,7 +7,6 @@ import pytest
 from maskwork.datasets.decode.base import BadFile, Box
 from maskwork.datasets.sources.discover import open_all
 from maskwork.datasets.sources.memory import MemoryCached
-from maskwork.errors import UserError
 from tests.datasets.sample_files import make_files, whole
 
 BOX = Box(5, 7, 30, 40)
@@ -41,8 +40,3 @@ def test_what_does_not_fit_is_read_from_its_file(source, tmp_path, caplog):
     assert cached.open(2).width == 64
     with pytest.raises(BadFile):
         cached.open(3)
-
-
-def test_videos_are_refused(tmp_path):
-    with pytest.raises(UserError, match="images only"):
-        MemoryCached(open_all(make_files(tmp_path, ["1.jpg", "2.jpg"], images=True), video=True))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from typing import Any, Generator
+from typing import Any, Generator, Iterator
 
 import torch
 from torch import Tensor
@@ -17,17 +17,15 @@ from maskwork.config.resolving.execution import Execution
 from maskwork.core.backends.base import Backend, FeedsEvaluation, FeedsTraining, Group, Steps
 from maskwork.core.backends.ipu.checks import check_ipus
 from maskwork.core.backends.ipu.executables import DeviceState, InferenceExecutable, TrainingExecutable
-from maskwork.core.backends.ipu.loader import Packed, load_calls, micro_batches_per_call, stretches
+from maskwork.core.backends.ipu.loader import load_calls, micro_batches_per_call, stretches
 from maskwork.core.backends.ipu.options import executable_cache
 from maskwork.core.backends.ipu.teacher import TeacherAverage
-from maskwork.core.backends.loading import load_batches
 from maskwork.core.methods.base import Method, Tensors
 from maskwork.core.optim.schedule import Rates, Schedule
 from maskwork.core.weights.model_file import with_prefix
 from maskwork.geometry import Shape
 
 _OPTIMISER = "popart/"
-_SAMPLE_FIELDS = ("index", "valid", "bad")
 
 
 class IpuBackend(Backend):
@@ -82,22 +80,13 @@ class IpuBackend(Backend):
         if not self._host_state.optimiser:  # only a new executable has the state from before the first step
             self._destroy_trainers()
 
-    def predict(self, feed: FeedsEvaluation) -> list[Tensors]:
+    def predict(self, feed: FeedsEvaluation) -> Iterator[Tensors]:
         self._move_to_host()
         validator = self._validator_for(feed)
-        numbers = feed.batches(validator.samples, self.group.rank, self.group.size, pad=True)
-        collate = Packed(feed.collate, ["pixels", *_SAMPLE_FIELDS])
-        results: list[Tensors] = []
-        batches = load_batches(numbers, collate, min(self.execution.workers, len(numbers)))
-        with contextlib.closing(batches):
-            for batch in batches:
-                if not results:
-                    self.compile_seconds += validator.compile(batch)
-                    validator.send_weights(self.method)
-                output = validator.run(batch)
-                results.append({"output": output.clone(), **{name: batch[name].clone() for name in _SAMPLE_FIELDS}})
+        self.compile_seconds += validator.compile(_padding(feed, validator.samples))
+        validator.send_weights(self.method)
+        yield from self._predictions(feed, validator.samples, True, lambda batch: validator.run(_pixels(batch)))
         validator.release()
-        return results
 
     def compile_all(self, feed: FeedsTraining, validation: FeedsEvaluation | None) -> dict[str, Any]:
         seconds = {}
@@ -184,4 +173,8 @@ class IpuBackend(Backend):
 
 
 def _padding(feed: FeedsEvaluation, samples: int) -> Tensors:
-    return Packed(feed.collate, ["pixels"])([-1] * samples)
+    return _pixels(feed.collate([-1] * samples))
+
+
+def _pixels(batch: Tensors) -> Tensors:
+    return {"pixels": batch["pixels"].contiguous()}

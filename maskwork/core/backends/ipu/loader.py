@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 from typing import Any, Callable, Generator, Iterator, Sequence
@@ -18,15 +19,10 @@ from maskwork.errors import RunFailed
 from maskwork.geometry import Shape
 
 
-class Packed:
-    """A collate function that keeps only `fields`, and makes them contiguous while still in the worker."""
-
-    def __init__(self, collate: Callable[[Sequence[Any]], Tensors], fields: Sequence[str]) -> None:
-        self._collate, self._fields = collate, fields
-
-    def __call__(self, tickets: Sequence[Any]) -> Tensors:
-        batch = self._collate(tickets)
-        return {name: batch[name].contiguous() for name in self._fields}
+def _only(fields: Sequence[str], collate: Callable[[Sequence[Any]], Tensors], tickets: Sequence[Any]) -> Tensors:
+    """The fields are made contiguous while still in the worker."""
+    batch = collate(tickets)
+    return {name: batch[name].contiguous() for name in fields}
 
 
 class _Share(KeysAsItems):
@@ -77,7 +73,7 @@ def load_calls(
                 share,
                 batch_size=micro,
                 sampler=share,
-                collate_fn=Packed(feed.collate, [*inputs, "index", "bad"]),
+                collate_fn=functools.partial(_only, [*inputs, "index", "bad"], feed.collate),
                 num_workers=execution.workers,
                 persistent_workers=False,
                 worker_init_fn=outlive_interrupts,

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten
 
 from maskwork.core.backends.ipu.placement import Stage
-from maskwork.core.methods.base import Tensors
+from maskwork.core.methods.base import Method, Tensors
 
 
 class _Origins(TorchDispatchMode):
@@ -36,7 +36,6 @@ def fields_by_stage(stages: Sequence[Stage], example: Tensors) -> list[list[str]
     carried: Tensors = {}
     for stage in stages:
         with _Origins(batch) as origins:
-            for segment in stage.segments:
-                carried = segment.run(batch, carried)
+            carried = Method.run(stage.segments, batch, carried)
         fields.append(sorted(origins.of(carried)))
     return fields

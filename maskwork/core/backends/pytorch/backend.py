@@ -79,23 +79,19 @@ class PyTorchBackend(Backend):
         self.method.load_state_dict(weights)
         self._optimiser.restore(state)
 
-    def predict(self, feed: FeedsEvaluation) -> list[Tensors]:
+    def predict(self, feed: FeedsEvaluation) -> Iterator[Tensors]:
         if (
             self.execution.placement.pipeline
         ):  # without gradients the whole model fits, so every process takes its own samples
             self._runner.share_weights()
-        size = self.execution.batch.size
-        numbers = feed.batches(size, self.group.rank, self.group.size, pad=self.execution.torch.compile)
-        was_training, results = self.method.training, []
+        was_training = self.method.training
         self.method.eval()
-        batches = load_batches(numbers, feed.collate, min(self.execution.workers, len(numbers)), self._cuda)
-        with contextlib.closing(batches):
-            for batch in batches:
-                with torch.no_grad(), self._autocast():
-                    output = self.method(self._to_device(batch))
-                results.append({"output": output, **{name: batch[name].clone() for name in ("index", "valid", "bad")}})
+        yield from self._predictions(feed, self.execution.batch.size, self.execution.torch.compile, self._infer)
         self.method.train(was_training)
-        return [{name: tensor.cpu() for name, tensor in result.items()} for result in results]
+
+    def _infer(self, batch: Tensors) -> Tensor:
+        with torch.no_grad(), self._autocast():
+            return self.method(self._to_device(batch))
 
     def _autocast(self) -> ContextManager[Any]:
         if self.execution.precision == "float32":

@@ -51,9 +51,8 @@ class Optimiser:
             dist.all_reduce(squares, group=self._stages)
         norm = squares.sqrt() / self.loss_scale
         finite = (norm + loss).isfinite()
-        divisor = (
-            self.loss_scale * ((norm + 1e-6) / rates.clip_grad).clamp(min=1) if rates.clip_grad else self.loss_scale
-        )
+        clipping = ((norm + 1e-6) / rates.clip_grad).clamp(min=1) if rates.clip_grad else 1
+        divisor = self.loss_scale * clipping
 
         apply_rates(self._adamw.param_groups, rates)
         if loss.is_cuda or finite:  # on a CPU, looking costs nothing

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from maskwork.config.resolving.pipeline import Placement
 from maskwork.core.backends.base import Group
-from maskwork.core.methods.base import Method, Segment, Tensors, run_segments
+from maskwork.core.methods.base import Method, Segment, Tensors
 
 Autocast = Callable[[], ContextManager[Any]]
 
@@ -77,9 +77,8 @@ class Pipeline:
         self.replica, self._place = divmod(group.rank, devices)
         self._replicas = group.size // devices
         ranks = list(range(group.size))
-        self.stages: Any = [dist.new_group(ranks[r * devices : (r + 1) * devices]) for r in range(self._replicas)][
-            self.replica
-        ]
+        replicas = [dist.new_group(ranks[r * devices : (r + 1) * devices]) for r in range(self._replicas)]
+        self.stages: Any = replicas[self.replica]
         self._twins: Any = [dist.new_group(ranks[place::devices]) for place in range(devices)][self._place]
         stage_of_block = [stage for stage, blocks in enumerate(pipeline) for _ in range(blocks)]
         self._last_stage = stage_of_block[-1]
@@ -113,13 +112,12 @@ class Pipeline:
             dist.broadcast(parameter.data, self.replica * self._devices + self._place_of(name), group=self.stages)
 
     def _place_of(self, name: str) -> int:
-        return (
-            next(i for i, segments in enumerate(self._segments) if any(s.owns(name) for s in segments)) % self._devices
-        )
+        stage = next(i for i, segments in enumerate(self._segments) if any(s.owns(name) for s in segments))
+        return stage % self._devices
 
     def _run(self, segments: Sequence[Segment], micro: int, carried: Tensors) -> Tensors:
         with self._autocast():
-            return run_segments(segments, self._batches[micro], carried)
+            return self._method.run(segments, self._batches[micro], carried)
 
     def _schedule(self, count: int, device: torch.device) -> Any:
         """A pipeline's buffers have fixed sizes, so each shape has its own."""

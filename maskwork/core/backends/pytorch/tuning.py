@@ -6,7 +6,6 @@ import functools
 
 import torch
 import torch.utils.checkpoint
-from torch import Tensor
 
 from maskwork.config.resolving.execution import Execution
 from maskwork.core.backends.pytorch.capabilities import bfloat16_instructions
@@ -20,15 +19,12 @@ _SHORT_SEQUENCE_AVX512_BF16 = 256
 _MAX_GRAPHS = 1024  # all blocks share one function, which gets a graph for each stack, shape and mode
 
 
-def _attention_by_length(short: int, query: Tensor, key: Tensor, value: Tensor, key_bias: Tensor | None) -> Tensor:
-    return (matmul_attention if key.shape[2] <= short else fused_attention)(query, key, value, key_bias)
-
-
 def _best_attention(execution: Execution) -> Attend:
     if execution.device != "cpu":
         return fused_attention
     avx512_alone = execution.precision == "bfloat16" and bfloat16_instructions() == {"avx512_bf16"}
-    return functools.partial(_attention_by_length, _SHORT_SEQUENCE_AVX512_BF16 if avx512_alone else _SHORT_SEQUENCE)
+    short = _SHORT_SEQUENCE_AVX512_BF16 if avx512_alone else _SHORT_SEQUENCE
+    return lambda query, key, *rest: (matmul_attention if key.shape[2] <= short else fused_attention)(query, key, *rest)
 
 
 def tune(method: Method, execution: Execution) -> None:

@@ -22,17 +22,14 @@ _ARRAYS = {"labels": "int32", "splits": "uint8", "shards": "int32", "offsets": "
 _CURE = "Copy the pack again, or make it again in a new folder."
 
 
-@dataclass(frozen=True)
+@dataclass
 class PackedFiles:
     root: str
+    variant: str
     header: dict[str, Any]
     shards: np.ndarray  # per sample, its shard's position in the header
     offsets: np.ndarray
     sizes: np.ndarray
-
-    @property
-    def variant(self) -> str:
-        return str(self.header["variant"])
 
     def open(self, row: int, path: str) -> Picture:
         from maskwork.datasets.decode.images import decode_picture  # on first use, since it imports torch
@@ -46,11 +43,8 @@ class PackedFiles:
             raise BadFile(self.header["bad_files"].get(str(row), f"Cannot read {path}: the file is empty."))
         shard = f"{self.root}/{self.header['shards'][self.shards[row]]['name']}"
         try:
-            descriptor = os.open(shard, os.O_RDONLY)
-            try:
-                return os.pread(descriptor, size, self.offsets[row])
-            finally:
-                os.close(descriptor)
+            with open(shard, "rb", buffering=0) as file:
+                return os.pread(file.fileno(), size, self.offsets[row])
         except OSError as error:
             raise BadFile(f"Cannot read {path} from {shard}: {error.strerror}.") from None
 
@@ -76,7 +70,7 @@ def read_pack(path: Path) -> Catalog:
         file = path / shard["name"]
         if not os.path.isfile(file) or os.path.getsize(file) != shard["bytes"]:
             raise UserError(f"The shard {file} is missing or has the wrong size. {_CURE}")
-    store = PackedFiles(str(path), header, arrays["shards"], arrays["offsets"], arrays["sizes"])
+    store = PackedFiles(str(path), header["variant"], header, arrays["shards"], arrays["offsets"], arrays["sizes"])
     return Catalog(store, names, header["classes"], arrays["labels"], arrays["splits"])
 
 
