@@ -43,8 +43,11 @@ class PackedFiles:
             raise BadFile(self.header["bad_files"].get(str(row), f"Cannot read {path}: the file is empty."))
         shard = f"{self.root}/{self.header['shards'][self.shards[row]]['name']}"
         try:
-            with open(shard, "rb", buffering=0) as file:
-                return os.pread(file.fileno(), size, self.offsets[row])
+            descriptor = os.open(shard, os.O_RDONLY)
+            try:
+                return os.pread(descriptor, size, self.offsets[row])
+            finally:
+                os.close(descriptor)
         except OSError as error:
             raise BadFile(f"Cannot read {path} from {shard}: {error.strerror}.") from None
 
