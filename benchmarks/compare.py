@@ -36,19 +36,15 @@ def loaders(options: argparse.Namespace, scratch: Path) -> None:
     with tarfile.open(scratch / "pack/train-000000.tar") as shard:
         for member in shard:
             (scratch / "small" / member.name).write_bytes(shard.extractfile(member).read())
-    lines = [f"{path},{number % 2},train" for number, path in enumerate(sorted(photos.glob("*.jpg")))]
-    (scratch / "labelled.csv").write_text(
-        "\n".join(["path,label,split", *lines, lines[0].replace(",train", ",validation")])
-    )
     ours = {
         "Pre-training loader; torchvision": ("mae_base", photos),
         "From a 256 px pack; torchvision on the loose files": ("mae_base", scratch / "pack"),
-        "Fine-tuning loader; timm": ("finetune_base", scratch / "labelled.csv"),
+        "Fine-tuning loader; timm": ("finetune_base", contestants.labelled_list(photos, scratch)),
     }
     builders = {
-        "mae_base": partial(contestants.torchvision_loader, photos),
-        "small": partial(contestants.torchvision_loader, scratch / "small"),
-        "finetune_base": partial(contestants.timm_loader, photos),
+        "mae_base": partial(contestants.peer_loader, photos, contestants.torchvision_transform),
+        "small": partial(contestants.peer_loader, scratch / "small", contestants.torchvision_transform),
+        "finetune_base": partial(contestants.peer_loader, photos, contestants.timm_transform),
         **{title: partial(contestants.our_loader, *job, kernels=options.kernels) for title, job in ours.items()},
     }
     found = take_turns(builders, options.rounds, 2, options.turn, one_core=True)
@@ -64,7 +60,7 @@ def workers(options: argparse.Namespace, scratch: Path) -> None:
 
 
 def steps(options: argparse.Namespace, scratch: Path) -> None:
-    device, gigaflop = host_device(), contestants.mae_base_gigaflop()
+    device, gigaflop = host_device(), contestants.gigaflop("mae_base")
     for precision in ["float32", "bfloat16"] if native_precision(device) == "bfloat16" else ["float32"]:
         settings = {
             "device": device,

@@ -35,7 +35,7 @@ def our_loader(recipe: str, data: Path, workers: int = 0, kernels: bool = True) 
     return lambda: sum(len(next(batches)["pixels"]) for _ in range(max(1, 4 * workers)))
 
 
-class _Files(torch.utils.data.Dataset):
+class Files(torch.utils.data.Dataset):
     def __init__(self, folder: Path, transform: Callable[[Image.Image], torch.Tensor]) -> None:
         self.paths, self.transform = sorted(folder.glob("*.jpg")), transform
 
@@ -47,28 +47,39 @@ class _Files(torch.utils.data.Dataset):
             return self.transform(image.convert("RGB")), index % 2
 
 
-def _endless(files: _Files) -> Any:
+def _endless(files: Files) -> Any:
     return itertools.chain.from_iterable(
         itertools.repeat(DataLoader(files, LOADER_BATCH, shuffle=True, drop_last=True))
     )
 
 
-def torchvision_loader(photos: Path) -> Work:
+def torchvision_transform() -> Any:
     from torchvision import transforms
 
     crop = transforms.RandomResizedCrop(224, scale=(0.2, 1.0), interpolation=transforms.InterpolationMode.BICUBIC)
     to_floats = [transforms.ToTensor(), transforms.Normalize(IMAGENET_MEAN, IMAGENET_STD)]
-    batches = _endless(_Files(photos, transforms.Compose([crop, transforms.RandomHorizontalFlip(), *to_floats])))
-    return lambda: len(next(batches)[0])
+    return transforms.Compose([crop, transforms.RandomHorizontalFlip(), *to_floats])
 
 
-def timm_loader(photos: Path) -> Work:
+def timm_transform() -> Any:
     """Mixing is left out on both sides, since both leave it to the device."""
     from timm.data import create_transform
 
     options = {"auto_augment": "rand-m9-mstd0.5-inc1", "interpolation": "bicubic", "re_prob": 0.25, "re_mode": "pixel"}
-    batches = _endless(_Files(photos, create_transform(224, is_training=True, **options)))
+    return create_transform(224, is_training=True, **options)
+
+
+def peer_loader(photos: Path, transform: Callable[[], Any]) -> Work:
+    batches = _endless(Files(photos, transform()))
     return lambda: len(next(batches)[0])
+
+
+def labelled_list(photos: Path, folder: Path) -> Path:
+    """The photos with made-up labels, for fine-tuning's loader."""
+    lines = [f"{path},{number % 2},train" for number, path in enumerate(sorted(photos.resolve().glob("*.jpg")))]
+    listed = folder / "labelled.csv"
+    listed.write_text("\n".join(["path,label,split", *lines, lines[0].replace(",train", ",validation")]))
+    return listed
 
 
 def our_step(recipe: str, settings: dict[str, Any]) -> Work:
@@ -109,17 +120,17 @@ def matrix_products(device: str, precision: str) -> Work:
     return lambda: torch.mm(left, right, out=out)[0, 0].item() * 0 + 2 * 2048**3 / 1e9
 
 
-def mae_base_gigaflop() -> float:
+def gigaflop(recipe: str) -> float:
     """The products in one image's forward and backward pass, as maskwork computes it."""
     from torch.utils.flop_counter import FlopCounterMode
 
-    job = load_job(None, "mae_base", {"synthetic_data": True, "global_batch_size": 1, "device": "cpu"})
+    job = load_job(None, recipe, {"synthetic_data": True, "global_batch_size": 2, "device": "cpu"})
     batch = {name: field.to("meta") for name, field in job.feed.example(job.feed.shapes[0]).items()}
     with torch.device("meta"):
         method = job.build_method().to("meta")
     with FlopCounterMode(display=False) as counter:
         method(batch).backward()
-    return counter.get_total_flops() / 1e9
+    return counter.get_total_flops() / 2e9
 
 
 def train_and_probe(recipe: str, data: Path, output: Path, **settings: Any) -> tuple[float, float]:

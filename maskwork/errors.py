@@ -59,6 +59,13 @@ def notices_to(handler: logging.Handler, level: int | None = None) -> Iterator[N
         yield
 
 
+@contextlib.contextmanager
+def notices_off() -> Iterator[None]:
+    """For a first look at something whose notices will come when it is used."""
+    with notices_to(logging.NullHandler(), logging.ERROR):
+        yield
+
+
 def some(items: Sequence[str], separator: str = ", ") -> str:
     """The first few, for a message."""
     return separator.join(items[:5]) + (f" and {len(items) - 5} more" if len(items) > 5 else "")

@@ -96,6 +96,11 @@ def _inspect(parser: Parser) -> None:
     _recipe(parser, without=["output"])
 
 
+def _plan(parser: Parser) -> None:
+    parser.add_argument("--hosts", nargs="+", metavar="HOST", help="also print the poprun command for these hosts")
+    _recipe(parser)
+
+
 def _pack(parser: Parser) -> None:
     parser.add_argument("data_path", metavar="D", help="a folder or a CSV list")
     parser.add_argument("--output", required=True, metavar="DIR")
@@ -125,7 +130,7 @@ COMMANDS = {
     "reconstruct": Command("draw what an MAE makes of masked pictures", _reconstruct, False),
     "export": Command("write a folder that timm or transformers loads", _export, False),
     "inspect": Command("see the first batches just as the model gets them", _inspect),
-    "plan": Command("stages, memory, graphs, batch and rate, without an SDK or data", _recipe),
+    "plan": Command("stages, memory, graphs, batch and rate, without an SDK or data", _plan),
     "doctor": Command("check the SDK, the devices and shared memory", lambda parser: None, False),
     "pack": Command("turn a data set into tar shards", _pack, False),
     "benchmark": Command("measure throughput and find what limits it", _benchmark),

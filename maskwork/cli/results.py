@@ -53,6 +53,8 @@ def _training(result: Result) -> Iterator[str]:
         compiling = f" Compiling took {result['compile_seconds']:.0f} s more." if result["compile_seconds"] else ""
         waiting = f"{result['data_wait']:.0%} of the time waiting for data"
         yield f"Steady speed: {result['samples_per_s']:,.1f} samples/s, {waiting}.{compiling}"
+    if "left_out" in result:
+        yield result["left_out"]
     if result["skipped_steps"]:
         yield f"Non-finite steps skipped: {len(result['skipped_steps'])}."
     if result["output"]:
@@ -106,6 +108,8 @@ def _plan(result: Result) -> Iterator[str]:
     yield f"{result['memory_method']}{has}\n"
     graphs = [(g["use"], g["shape"], g["batch_size"], g["global_batch_size"] or "-") for g in result["graphs"]]
     yield from table(["graph to compile" if result["ipus"] else "use", "shape", "micro-batch", "global batch"], graphs)
+    if result["command"]:
+        yield f"\nWith the SDK enabled, start it with:\n\n{result['command']}"
 
 
 def _mib(*sizes: int) -> list[str]:

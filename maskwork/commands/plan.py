@@ -4,30 +4,36 @@ from __future__ import annotations
 
 import logging
 import os
+import sys
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
 from maskwork.config.resolving.execution import Execution
 from maskwork.core.backends.ipu import memory
+from maskwork.core.backends.ipu.launch import poprun_command
 from maskwork.core.backends.ipu.placement import Stage, reserved_ipus, stages_of
 from maskwork.core.measure.costs import Cost
-from maskwork.errors import Problems
+from maskwork.errors import Problems, UserError
 from maskwork.jobs.costing import costs_of
 from maskwork.jobs.inference import input_of
 from maskwork.jobs.job import Job, prepare_job
-from maskwork.jobs.settings import load_config
+from maskwork.jobs.recipes import load_recipe
 
 log = logging.getLogger(__name__)
 
 _ROOMY = 0.7  # of an IPU's memory; above it little is left for all that the estimate leaves out
 
 
-def plan(config: str | Path | None = None, **settings: Any) -> dict[str, Any]:
+def plan(config: str | Path | None = None, *, hosts: Sequence[str] = (), **settings: Any) -> dict[str, Any]:
     """The stages, the load of each IPU, the graphs, the batch and the rate. `settings` are the flags of the task.
 
     With `--device auto` the plan is for IPUs. The data is looked at only if it is there, to count the steps.
+    With `hosts`, `command` starts the run on them.
     """
-    job = _job(config, settings)
+    hosts = (hosts if isinstance(hosts, str) else ",".join(hosts)).replace(",", " ").split()
+    job = _job(config, settings, max(1, len(hosts)))
+    if hosts and job.execution.device != "ipu":
+        raise UserError(f"hosts is for IPU pods, and the device is {job.execution.device}. Add --device ipu.")
     execution = job.execution
     method, costs = costs_of(execution, job.method, job.spec, job.feed.plan.menu.shapes, job.maskers)
     stages = stages_of(method, execution.placement)
@@ -51,19 +57,34 @@ def plan(config: str | Path | None = None, **settings: Any) -> dict[str, Any]:
         "ipu_memory_bytes": capacity,
         "memory_method": memory.HOW,
         "graphs": _graphs(job),
+        "command": poprun_command(hosts, execution, _program(job, config, settings)) if hosts else None,
     }
 
 
-def _job(source: str | Path | None, settings: Mapping[str, Any]) -> Job:
+def _program(job: Job, source: str | Path | None, settings: Mapping[str, Any]) -> list[str]:
+    words = [sys.executable, "-m", "maskwork", job.method.task]
+    for name, value in {"config": source, **settings, "device": "ipu"}.items():
+        if isinstance(value, list):
+            words += [f"--{name}", *map(str, value)]
+        elif value is not None:
+            words.append(f"--{name}" if value is True else f"--{name}={value}")
+    return words
+
+
+def _job(source: str | Path | None, settings: Mapping[str, Any], instances: int) -> Job:
     problems = Problems()
-    config = load_config(None, source, settings, problems)
+    for_ipus = {**settings, "device": "ipu"} if not source and settings.get("device", "auto") == "auto" else settings
+    config, _, start = load_recipe(None, source, for_ipus, problems)
     update: dict[str, Any] = {"device": "ipu"} if config.device == "auto" else {}
+    if instances > 1 and not config.replica:
+        update["replica"] = instances
     has_data = bool(config.data_path and os.path.exists(os.path.expanduser(config.data_path)))
     if not has_data:
         if config.data_path:
             log.info("%s is not here, so the plan is made without it.", config.data_path)
         update.update(data_path=None, generated_data=True, memory_cache=False)
-    return prepare_job(config.replace(**update), settings, problems, needs_hardware=False, cycle=not has_data)
+    options: dict[str, Any] = {"needs_hardware": False, "cycle": not has_data, "start": start, "instances": instances}
+    return prepare_job(config.replace(**update), settings, problems, **options)
 
 
 def _device(number: int, stages: Sequence[Stage], costs: Mapping[str, Cost], execution: Execution) -> dict[str, Any]:

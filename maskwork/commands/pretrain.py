@@ -5,9 +5,13 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from maskwork.jobs.training import load_training, train
+from maskwork.errors import Problems
+from maskwork.jobs.recipes import load_recipe
+from maskwork.jobs.resume import stored_config
+from maskwork.jobs.training import train
 
 
 def pretrain(config: str | Path | None = None, **settings: Any) -> dict[str, Any]:
     """Pre-train an encoder, and return the run's summary. `settings` are the flags of `maskwork pretrain`."""
-    return train(*load_training("pretrain", config, settings), config, settings)
+    problems = Problems()
+    return train(load_recipe("pretrain", config or stored_config(settings), settings, problems), problems, settings)

@@ -63,6 +63,12 @@ class SteadyFeed(TrainingFeed):
     def step(self, number: int) -> Step:
         return Step(0, number * self.shapes[0].batch, self.shapes[0], 0.0)
 
+    def example(self, shape: Shape) -> Batch:
+        """A few samples over and over, since thousands would take long to load."""
+        size = shape.batch // self.micro_batches
+        few = super().example(shape._replace(batch=self.micro_batches * min(size, 8 + size % 2)))
+        return {name: field[torch.arange(size) % len(field)] for name, field in few.items()}
+
 
 class EvaluationFeed:
     """Every sample once, in order, with `clips.per_video` clips of a video. Samples go by number; -1 is padding."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import sys
-from typing import Any, Mapping, NamedTuple
+from typing import Any, Callable, Iterable, Mapping, NamedTuple
 
 import torch
 from rich.console import Console
@@ -15,6 +16,8 @@ from maskwork.config.resolving.execution import Execution, resolve_execution
 from maskwork.config.schema.tasks import EvaluateConfig, InferenceSettings
 from maskwork.core.backends import describe_machine, host_device, open_backend
 from maskwork.core.backends.base import Backend, Group
+from maskwork.core.backends.pytorch.capabilities import check_capabilities
+from maskwork.core.methods.base import Tensors
 from maskwork.core.models.spec import Architecture
 from maskwork.core.run.failures import explaining_failures
 from maskwork.core.weights.model_file import Weights
@@ -25,6 +28,8 @@ from maskwork.errors import Problems
 from maskwork.geometry import Shape
 from maskwork.jobs.models import build
 from maskwork.jobs.settings import load_settings
+
+_BATCHES_ON_THE_DEVICE = 256
 
 
 class Outputs(NamedTuple):
@@ -45,15 +50,24 @@ def input_of(encoder: Architecture, num_clips: int = 1) -> tuple[Shape, Clips]:
     return Shape(*encoder.input_size, encoder.frames, 1), clips_of(encoder, num_clips)
 
 
-def outputs_of(backend: Backend, feed: EvaluationFeed, title: str | None = None) -> Outputs:
-    """For the whole feed, in every process. Padding and bad files are dropped, and a video's clips are averaged."""
-    count, hidden = math.ceil(len(feed) / backend.execution.batch.size), not (title and sys.stderr.isatty())
-    shown = track(
-        backend.predict(feed), title or "", count, console=Console(stderr=True), transient=True, disable=hidden
-    )
-    own = [{name: tensor.cpu() for name, tensor in batch.items()} for batch in list(shown)]
-    batches = [batch for part in backend.group.gather(own) for batch in part]
-    output, index, valid, bad = (torch.cat([b[name] for b in batches]) for name in ("output", "index", "valid", "bad"))
+def outputs_of(
+    backend: Backend, feed: EvaluationFeed, title: str | None = None, report: Callable[[Tensors], None] | None = None
+) -> Outputs:
+    """For the whole feed, in every process. Padding and bad files are dropped, and a video's clips are averaged.
+
+    The device is waited for only every few hundred batches, unless each is wanted by `report`.
+    """
+    batches: Iterable[Tensors] = backend.predict(feed)
+    if title and sys.stderr.isatty():
+        count = math.ceil(len(feed) / backend.execution.batch.size)
+        batches = track(batches, title, count, console=Console(stderr=True), transient=True)
+    own, waiting = [], iter(batches)
+    while chunk := list(itertools.islice(waiting, 1 if report else _BATCHES_ON_THE_DEVICE)):
+        own.append({name: torch.cat([batch[name] for batch in chunk]).cpu() for name in chunk[0]})
+        if report:
+            report(own[-1])
+    chunks = [chunk for part in backend.group.gather(own) for chunk in part]
+    output, index, valid, bad = (torch.cat([c[name] for c in chunks]) for name in ("output", "index", "valid", "bad"))
     feed.bad_files.add(bad.tolist())
     valid = valid.bool() & ~torch.isin(index, bad)
     indices, rows, counts = index[valid].long().unique(return_inverse=True, return_counts=True)
@@ -74,8 +88,11 @@ class Inference(NamedTuple):
         problems = Problems()
         settings = load_settings(InferenceSettings, given, problems)
         problems.raise_any()
-        config = EvaluateConfig(**dict(settings), precision="float32", attention="fused")
-        execution = resolve_execution(config, [], describe_machine(host_device(config.device), Group()), problems)
+        config = EvaluateConfig(**dict(settings), attention="fused")
+        machine = describe_machine(host_device(config.device), Group())._replace(precision="float32")
+        execution = resolve_execution(config, [], machine, problems)
+        check_capabilities(execution, problems)
+        problems.raise_any()
         return cls(execution, config.num_clips, config.max_bad_share)
 
     def run(self, weights: Weights, source: Source, title: str | None = None) -> Outputs:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from pathlib import Path
 from typing import Any, Mapping, NamedTuple, Sequence
 
-from maskwork.config.resolving.batch import check_shapes
+from maskwork.config.resolving.batch import BatchLayout, check_shapes
 from maskwork.config.resolving.execution import Execution, Machine, resolve_execution
 from maskwork.config.resolving.sizes import Sizes, check_geometry, resolve_sizes
 from maskwork.config.resolving.unused import mention_unused
@@ -15,6 +16,7 @@ from maskwork.config.schema.tasks import STARTING_WEIGHTS, AugmentSettings, Conf
 from maskwork.config.schema.training import SamplerSettings, ScheduleSettings
 from maskwork.core.backends import choose_device, describe_machine, host_device, join_group, open_backend
 from maskwork.core.backends.base import Backend, Group
+from maskwork.core.backends.ipu.pod import check_launcher
 from maskwork.core.backends.pytorch.capabilities import check_capabilities
 from maskwork.core.methods.base import Method
 from maskwork.core.models.spec import ModelSpec
@@ -33,9 +35,11 @@ from maskwork.geometry import Shape
 from maskwork.jobs import models
 from maskwork.jobs.costing import balanced
 from maskwork.jobs.data import open_data
+from maskwork.jobs.fitting import fitting_batch
 from maskwork.jobs.inference import clips_of
 from maskwork.jobs.methods import METHODS, Entry
-from maskwork.jobs.settings import load_config, of_other_methods
+from maskwork.jobs.recipes import load_recipe
+from maskwork.jobs.settings import of_other_methods
 
 
 class Job(NamedTuple):
@@ -57,6 +61,12 @@ class Job(NamedTuple):
             start_from(method, self.start, models.encoder_of(self.start))
         return method
 
+    def with_batch(self, batch: BatchLayout) -> Job:
+        """Another split of the same global batch."""
+        execution, feed = self.execution._replace(batch=batch), copy.copy(self.feed)
+        feed.micro_batches = batch.micro_batches
+        return self._replace(settings={**self.settings, **execution.as_settings()}, execution=execution, feed=feed)
+
     def open_backend(self) -> Backend:
         return open_backend(self.build_method(), self.execution, self.group, self.schedule)
 
@@ -69,14 +79,15 @@ def prepare_job(
     needs_hardware: bool = True,
     cycle: bool = False,
     start: Weights | None = None,
+    instances: int = 1,
 ) -> Job:
     """Raises one error for all of `problems` and those found here. `typed` is what the user gave directly.
 
     Without `needs_hardware` the device is taken on trust. With `cycle`, a small data set is repeated, not refused.
-    `start` stands in for the starting weights that `config` names.
+    `start` stands in for the starting weights that `config` names, and `instances` for those that poprun will start.
     """
     method = config.part(METHODS[config.method])
-    machine, group = _find_machine(config, needs_hardware, problems)
+    machine, group = _find_machine(config, needs_hardware, instances, problems)
     start = _open_start(config, start, problems)
     sizes, sound = _sizes(config, method, start, typed, problems)
     execution = resolve_execution(config, sizes.depths, machine, problems)
@@ -98,22 +109,27 @@ def prepare_job(
     resolved = {**sizes.as_settings(), **execution.as_settings(), **decided, "lr": schedule.peak_lr}
     settings = json.loads(json.dumps({**config.model_dump(), **resolved}))
     run = config.part(RunSettings)
-    return Job(settings, method, spec, start, execution, schedule, run, splits, feed, maskers, group)
+    job = Job(settings, method, spec, start, execution, schedule, run, splits, feed, maskers, group)
+    fits = config.batch_size == "auto" and needs_hardware and not config.gradient_accumulation_count
+    return job.with_batch(fitting_batch(job)) if fits else job
 
 
 def load_job(task: str | None, source: str | Path | None, settings: Mapping[str, Any], **options: Any) -> Job:
     """`prepare_job`, from a recipe or file and the user's overrides."""
     problems = Problems()
-    return prepare_job(load_config(task, source, settings, problems), settings, problems, **options)
+    config, _, start = load_recipe(task, source, settings, problems)
+    return prepare_job(config, settings, problems, start=start, **options)
 
 
-def _find_machine(config: Config, needs_hardware: bool, problems: Problems) -> tuple[Machine, Group]:
+def _find_machine(config: Config, needs_hardware: bool, instances: int, problems: Problems) -> tuple[Machine, Group]:
     group, device = Group(), host_device() if config.device == "auto" else config.device
-    if needs_hardware:
-        with problems.collect():
+    with problems.collect():
+        if needs_hardware:
             device = choose_device(config)
             group = join_group(device)
-    return describe_machine(device, group), group
+        elif config.on_ipu:
+            check_launcher()
+    return describe_machine(device, group)._replace(processes=max(instances, group.size)), group
 
 
 def _open_start(config: Config, start: Weights | None, problems: Problems) -> Weights | None:

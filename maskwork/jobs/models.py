@@ -99,8 +99,8 @@ def encoder_of(weights: Weights, pool: Any = "mean") -> Weights:
     return Weights(spec, {f"encoder.{name}": tensor for name, tensor in kept.items()}, weights.origin)
 
 
-def open_classifier(model: str | Path) -> Weights:
-    weights = open_model(model)
+def open_classifier(model: str | Path, opened: Weights | None = None) -> Weights:
+    weights = opened or open_model(model)
     if not weights.spec.classes:
         raise UserError(
             f"{model} is not a classifier. Fine-tune it first, or judge its features with `maskwork probe`."

@@ -27,7 +27,9 @@ def stored_config(settings: Mapping[str, Any]) -> Path | None:
     resume = settings.get("resume")
     if str(resume).lower() in ("none", "false", "no", "off", "0"):
         return None
-    named = isinstance(resume, (str, os.PathLike)) and os.path.exists(os.path.expanduser(resume))
+    named = (
+        isinstance(resume, (str, os.PathLike)) and run_folder.as_graphcore_names_it(Path(resume).expanduser()).exists()
+    )
     place = resume if named else settings.get("output")
     run = run_folder.run_of(Path(place).expanduser()) if place else None
     return run / run_folder.CONFIG if run else None
@@ -37,7 +39,7 @@ def output_of(config: RunSettings) -> Path | None:
     if config.output:
         return Path(config.output).expanduser()
     named = Path(config.resume).expanduser() if isinstance(config.resume, str) else None
-    return run_folder.run_of(named) if named and named.is_dir() else None
+    return run_folder.run_of(named) if named and not named.is_file() else None
 
 
 def check_output(config: RunSettings) -> None:
@@ -65,7 +67,7 @@ def find_checkpoint(config: Config) -> Checkpoint | None:
         if output and not run_folder.holds_run(output) and (foreign := next(output.glob("*.pth"), None)):
             raise _not_ours(config, foreign)
         return newest_checkpoint(output) if output else None
-    named = Path(config.resume).expanduser()
+    named = run_folder.as_graphcore_names_it(Path(config.resume).expanduser())
     if not named.exists():
         raise UserError(f"The checkpoint {named} does not exist.")
     run = run_folder.run_of(named)

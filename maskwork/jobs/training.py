@@ -10,13 +10,12 @@ import time
 from pathlib import Path
 from typing import Any, Mapping
 
-from maskwork.config.loading.layers import DEFAULT_RECIPES, dump_config
-from maskwork.config.schema.tasks import Config
+from maskwork.config.loading.layers import dump_config
 from maskwork.core.backends.base import Backend
 from maskwork.core.run import run_folder
 from maskwork.core.run.checkpoints import Checkpoint, Progress
 from maskwork.core.run.display import Display
-from maskwork.core.run.failures import explaining_failures
+from maskwork.core.run.failures import OutOfMemory, explaining_failures
 from maskwork.core.run.trackers import Trackers, check_trackers
 from maskwork.core.run.trainer import Trainer
 from maskwork.core.weights.model_file import Weights, write_model_file
@@ -24,19 +23,15 @@ from maskwork.errors import Interrupted, Problems, UserError, notices_to
 from maskwork.files import locked, write_text
 from maskwork.jobs import resume
 from maskwork.jobs.checks import FeatureCheck, Validation, validation_feed
+from maskwork.jobs.fitting import cure_for_memory
 from maskwork.jobs.job import Job, prepare_job
-from maskwork.jobs.settings import load_config
+from maskwork.jobs.recipes import Recipe, is_tiny
 
 log = logging.getLogger(__name__)
 
 
-def load_training(task: str, source: str | Path | None, typed: Mapping[str, Any]) -> tuple[Config, Problems]:
-    problems = Problems()
-    return load_config(task, source or resume.stored_config(typed), typed, problems), problems
-
-
-def train(config: Config, problems: Problems, source: str | Path | None, typed: Mapping[str, Any]) -> dict[str, Any]:
-    task, checkpoint = config.task, None
+def train(recipe: Recipe, problems: Problems, typed: Mapping[str, Any]) -> dict[str, Any]:
+    config, checkpoint = recipe.config, None
     saves = not (config.synthetic_data or config.compile_only)
     seen = resume.checkpoints_in_output(config)
     if saves:
@@ -46,22 +41,29 @@ def train(config: Config, problems: Problems, source: str | Path | None, typed: 
     elif config.output or config.resume:
         log.info("output and resume are not used: nothing is saved with synthetic_data or compile_only.")
     check_trackers(config, problems)
-    job = prepare_job(config, typed, problems, start=checkpoint.weights if checkpoint else None)
+    job = prepare_job(config, typed, problems, start=checkpoint.weights if checkpoint else recipe.start)
+    try:
+        return _start(job, checkpoint, recipe.name if saves else None, seen)
+    except OutOfMemory as error:
+        cause = error.cause  # and not the error, whose traceback holds the back end
+    raise OutOfMemory(cause, cure_for_memory(job))
 
+
+def _start(job: Job, checkpoint: Checkpoint | None, name: str | None, seen: list[Path]) -> dict[str, Any]:
+    """A new run's folder is called after `name`. Without one, nothing is saved."""
     with contextlib.ExitStack() as stack:
         stack.callback(job.group.close)
         stack.enter_context(explaining_failures())
         if checkpoint:
             resume.check_continues(job, checkpoint)
             job = job._replace(start=None)
-        name = Path(str(source or DEFAULT_RECIPES[task]).rpartition(":")[2]).stem
         step = checkpoint.progress.step if checkpoint else 0
-        path = job.group.on_writer(lambda: _claim_folder(job, name, step, seen, stack)) if saves else None
+        path = job.group.on_writer(lambda: _claim_folder(job, name, step, seen, stack)) if name else None
         backend = job.open_backend()
         stack.callback(backend.close)
-        if config.compile_only:
-            validation = validation_feed(job) if job.spec.classes and not config.synthetic_data else None
-            return {"task": task, "status": "compiled", **backend.compile_all(job.feed, validation)}
+        if job.execution.ipu.compile_only:
+            validation = validation_feed(job) if job.spec.classes and not job.execution.synthetic else None
+            return {"task": job.method.task, "status": "compiled", **backend.compile_all(job.feed, validation)}
         return _run(job, backend, checkpoint, path)
 
 
@@ -103,8 +105,9 @@ def _run(job: Job, backend: Backend, checkpoint: Checkpoint | None, path: Path |
             trackers.log(record)
 
         trainer = Trainer(job.run, job.schedule, backend, feed, progress, path, report, check.during)
+        copy = folder / Path(job.run.log).name if folder and job.run.log else None
         unit = "clips" if job.spec.encoder.video else "images"
-        with Display(progress.step, feed.steps, unit, job.group.is_writer) as display:
+        with Display(progress.step, feed.steps, unit, job.group.is_writer, copy) as display:
             signal = trainer.run()
         summary = _summarise(job, trainer, path, "interrupted" if signal else "finished")
         if path and not signal:
@@ -147,6 +150,7 @@ def _summarise(job: Job, trainer: Trainer, path: Path | None, status: str) -> di
         **losses,
         **{name: earlier.get(name, value) for name, value in trainer.meter.steady().items()},
         "compile_seconds": trainer.backend.compile_seconds,
+        **({"left_out": trainer.backend.left_out} if trainer.backend.left_out else {}),
         "skipped_steps": [number + 1 for number in progress.skipped_steps],
         "data_fingerprint": job.splits.train.fingerprint,
         "bad_files": job.feed.bad_files.names(),
@@ -163,7 +167,7 @@ def _next_command(job: Job, path: Path, status: str) -> str:
     elif task == "finetune":
         words = ["evaluate", run, *data]
     else:
-        recipe = "finetune_tiny" if job.spec.encoder.width * job.spec.encoder.depth <= 192 * 6 else "finetune_base"
+        recipe = "finetune_tiny" if is_tiny(job.spec.encoder) else "finetune_base"
         data = data if job.splits.train.classes else ["--data_path", "LABELLED_FOLDER"]
         words = ["finetune", "--config", recipe, "--finetune", run, *data]
     launcher = [os.environ["MASKWORK_LAUNCHER"]] if "MASKWORK_LAUNCHER" in os.environ else []  # setup.sh sets it

@@ -17,7 +17,8 @@ def advice(largest="decoding", data=100, step=300, **changes):
 
 
 def test_the_slower_side_is_the_limit():
-    assert advice(data=301).startswith("device: Try --compile")
+    assert "--compile" in advice(data=301, device="cuda")
+    assert advice(data=301).startswith("device") and "--compile" not in advice(data=301)
     assert advice(data=299, device="cuda", workers=2) == "host: Raise --num_workers to 3."
     assert advice(data=1, device="cuda", workers=2) == "host: Raise --num_workers to 15."
 

@@ -10,8 +10,10 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torch.utils.flop_counter import FlopCounterMode
 
 import maskwork
+from maskwork.commands.benchmark import benchmark
 from maskwork.core.interchange.opening import open_weights
 from maskwork.core.methods.mae import MAE
 from maskwork.core.weights.model_file import write_model_file
@@ -192,6 +194,16 @@ def test_benchmark(what, made, cli):
         result["time_shares"]
     )
     assert result["limit"] == ("host" if result["data_samples_per_s"] < result["step_samples_per_s"] else "device")
+
+
+def test_benchmark_step_gives_the_share_of_the_matrix_rate(monkeypatch):
+    job = runs.job("mae", attention="matmul")
+    with FlopCounterMode(display=False) as counter:
+        job.build_method()(job.feed.example(job.feed.shapes[0])).backward()
+    monkeypatch.setattr("maskwork.commands.benchmark.matrix_rate", lambda device, precision: 1e12)
+    result = benchmark("step", seconds=0.05, **runs.settings_of("mae"))
+    reached = result["samples_per_s"] * counter.get_total_flops() / 8
+    assert result["matrix_rate_share"] == pytest.approx(reached / 1e12, rel=0.1)
 
 
 @pytest.mark.parametrize(

@@ -69,6 +69,7 @@ def test_a_pipeline_alone_and_with_replicas(processes, plain_run, tmp_path):
 
 def test_srun(plain_run, tmp_path):
     slurm = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "1", "MASTER_PORT": str(runs.free_port())}
+    slurm["WORLD_SIZE"] = "2"  # as many batch scripts export it
     words = ["-m", "maskwork", *runs.command("mae", tmp_path)]
     tasks = [runs.start(words, env={**slurm, "SLURM_PROCID": rank, "SLURM_LOCALID": rank}) for rank in "01"]
     first, second = (task.communicate(timeout=300)[0] for task in tasks)

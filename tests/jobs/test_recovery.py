@@ -98,7 +98,7 @@ def test_a_failure_leaves_no_worker_and_no_stale_model(run, monkeypatch):
 
     spoil(monkeypatch, {2}, fail)
     before = set(multiprocessing.active_children())
-    with pytest.raises(RunFailed, match="Lower --batch_size") as caught:
+    with pytest.raises(RunFailed, match="--batch_size 4 --gradient_accumulation_count 2 fits") as caught:
         runs.train("mae", run, resume=True, max_steps=9, num_workers=1)
     assert caught.traceback and set(multiprocessing.active_children()) <= before
     assert [path.name for path in run.glob("*.safetensors")] == ["earlier-model.safetensors"]

@@ -15,7 +15,7 @@ from maskwork.config.resolving.batch import BatchLayout
 from maskwork.core.backends import describe_machine
 from maskwork.core.backends.base import Steps
 from maskwork.core.backends.loading import load_batches
-from maskwork.core.measure.profiling import time_by_kind
+from maskwork.core.measure.profiling import matrix_rate, time_by_kind
 from maskwork.core.run.failures import explaining_failures
 from maskwork.datasets.batches import MaskedBatches, TrainingBatches, stack_pixels
 from maskwork.datasets.decode import images, resize, video
@@ -23,8 +23,10 @@ from maskwork.datasets.feeds import SteadyFeed
 from maskwork.datasets.sources.packs.reader import PackedFiles
 from maskwork.datasets.transforms.augment import Augment
 from maskwork.errors import Problems, UserError
+from maskwork.geometry import Shape
+from maskwork.jobs.costing import costs_of
 from maskwork.jobs.job import Job, prepare_job
-from maskwork.jobs.settings import load_config
+from maskwork.jobs.recipes import load_recipe
 
 _PREFETCH = 2  # batches that each worker has ready, which must be used up before timing starts
 
@@ -37,12 +39,12 @@ def benchmark(what: str, config: str | Path | None = None, *, seconds: float = 1
     if not 0 < seconds < 10**6:
         raise UserError("seconds must be above 0.")
     problems = Problems()
-    loaded = load_config(None, config, settings, problems)
+    loaded, _, start = load_recipe(None, config, settings, problems)
     has_data = bool(loaded.data_path or loaded.generated_data)
     loaded = loaded.replace(
         memory_cache="memory_cache" in settings and loaded.memory_cache, synthetic_data=what == "step" and not has_data
     )
-    job = prepare_job(loaded, settings, problems, needs_hardware=what == "step", cycle=True)
+    job = prepare_job(loaded, settings, problems, needs_hardware=what == "step", cycle=True, start=start)
     if not job.feed.steps:
         raise UserError("The run has no steps to measure. Leave out --max_steps 0.")
     with contextlib.closing(job.group), explaining_failures():
@@ -140,7 +142,21 @@ def _measure_step(job: Job, seconds: float, batch: BatchLayout, profile: bool = 
                 shares = time_by_kind(work, execution.device == "cuda")
             backend.end()
     mean_rate = sum(shape.batch for shape in shapes) / sum(shape.batch / rates[shape] for shape in shapes)
-    return {"samples_per_s": mean_rate, "compile_seconds": backend.compile_seconds, "time_shares": shares}
+    found = {"samples_per_s": mean_rate, "compile_seconds": backend.compile_seconds, "time_shares": shares}
+    return {**found, **_arithmetic(job, shapes, mean_rate), "left_out": backend.left_out} if profile else found
+
+
+def _arithmetic(job: Job, shapes: list[Shape], rate: float) -> dict[str, float | None]:
+    """Of one device. An IPU's own rate would take a compilation of its own, so there is no share of that."""
+    execution = job.execution
+    per_micro_batch = {
+        shape: sum(cost.flops for cost in costs_of(execution, job.method, job.spec, [shape], job.maskers)[1].values())
+        for shape in set(shapes)
+    }
+    per_sample = sum(map(per_micro_batch.__getitem__, shapes)) / sum(shape.batch for shape in shapes)
+    reached = rate * per_sample * execution.batch.accumulation / execution.placement.devices
+    most = None if execution.on_ipu else matrix_rate(execution.device, execution.precision)
+    return {"gflop_per_s": reached / 1e9, "matrix_rate_share": most and reached / most}
 
 
 def _estimate_step(job: Job, seconds: float) -> dict[str, Any] | None:

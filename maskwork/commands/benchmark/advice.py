@@ -49,12 +49,14 @@ def _for_device(job: Job) -> str:
         ideas.append("--precision auto")
     if execution.torch.activation_checkpointing:
         ideas.append("--no_activation_checkpointing, if memory allows")
-    if execution.batch.accumulation > 1:
-        ideas.append("a larger --batch_size, if memory allows")
+    if execution.batch.accumulation > 1 and execution.device != "cpu":
+        ideas.append("a larger --batch_size, if memory allows" if execution.on_ipu else "--batch_size auto")
     if execution.on_ipu:
         ideas.append("--pipeline auto, or more --device_iterations")
-    elif not execution.torch.compile:
+    elif execution.device == "cuda" and not execution.torch.compile:  # a CPU's time goes on products, as they are
         ideas.append("--compile")
+    elif execution.device == "cuda" and not (execution.replays or execution.placement.pipeline):
+        ideas.append("--cuda_graphs")
     if dict(job.method).get("decode_ratio") == 1:
         ideas.append("a fast recipe such as mae_base_fast, which changes the result")
     return f"Try {'; '.join(ideas)}." if ideas else "Only more devices or a smaller model would be faster."

@@ -92,8 +92,13 @@ def _drop_overridden(below: dict[str, Any], above: Values) -> None:
         if value is not None and value is not False:
             for other in _WITHDRAWS.get(name, ()):
                 below.pop(other, None)
-    if (above.get("global_batch_size") or math.inf) < (below.get("batch_size") or 0):
+    size = below["batch_size"] if isinstance(below.get("batch_size"), int) else 0
+    if (above.get("global_batch_size") or math.inf) < size:
         del below["batch_size"]
+    if above.get("batch_size") == "auto" and size:  # the global batch that it decided, and so the result, stays
+        count = below.pop("gradient_accumulation_count", None)
+        if count or not below.get("global_batch_size"):
+            below["global_batch_size"] = size * (count or 1) * ({**below, **above}.get("replica") or 1)
     warmup = below.get("warmup_epochs", 0)
     if "warmup_epochs" not in above and above.get("epochs", math.inf) <= warmup < below.get("epochs", 0):
         below["warmup_epochs"] = warmup * above["epochs"] / below["epochs"]

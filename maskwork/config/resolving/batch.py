@@ -33,7 +33,7 @@ class BatchLayout(NamedTuple):
 
 def resolve_batch(config: TrainConfig, replicas: int, least: int, on_ipu: bool) -> BatchLayout:
     """`least` is the accumulation that the pipeline needs."""
-    micro, accumulation, total = config.batch_size, config.gradient_accumulation_count, config.global_batch_size
+    micro, accumulation, total = config.micro_batch, config.gradient_accumulation_count, config.global_batch_size
     if total is None or (micro and accumulation):
         # One process that stands in for several replicas keeps their global batch, and so their result.
         counted = replicas if on_ipu else config.replica or replicas
@@ -53,7 +53,7 @@ def _accumulation(total: int, replicas: int, micro: int | None, given: int | Non
             f"A global batch of {total} cannot be shared by {replicas} replicas. "
             f"--global_batch_size {(share + 1) * replicas} can."
         )
-    counts = _divisors(share)
+    counts = divisors(share)
     if micro and share % micro:
         unit = micro * replicas
         raise UserError(
@@ -88,7 +88,7 @@ def check_shapes(layout: BatchLayout, settings: SamplerSettings, batches: Sequen
         raise UserError(f"One call of an IPU has one shape and device_iterations steps. Use --shape_steps {works}.")
 
 
-def _divisors(number: int) -> list[int]:
+def divisors(number: int) -> list[int]:
     small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
     return sorted({*small, *(number // n for n in small)})
 

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 _DEFAULT_IPUS = 4
 _DEFAULT_IPU_BATCH = 4  # of an evaluation
 _MAX_IPUS_PER_PROCESS = 64
+_LARGEST_HALF = 65504
 
 
 def usable_cores() -> int:
@@ -61,6 +62,10 @@ class Execution(NamedTuple):
     def on_ipu(self) -> bool:
         return self.device.startswith("ipu")
 
+    @property
+    def replays(self) -> bool:
+        return self.torch.cuda_graphs and self.device == "cuda"
+
     def as_settings(self) -> dict[str, Any]:
         return {
             "device": self.device,
@@ -86,12 +91,16 @@ def resolve_execution(
     placement, replicas = Placement(), 1
     with problems.collect():
         placement, replicas = _place(config, depths, machine)
+    if config.cuda_graphs and machine.device == "cuda" and (placement.pipeline or config.activation_checkpointing):
+        problems.add("cuda_graphs cannot record a pipeline or activation_checkpointing. Leave one of them out.")
+    if config.batch_size == "auto" and (on_ipu or placement.pipeline):
+        problems.add("batch_size auto needs the whole model on one CPU or GPU. Give a number; `maskwork plan` helps.")
     if isinstance(config, TrainConfig):
         batch, seed, synthetic = BatchLayout(config.global_batch_size or 1), config.seed, config.synthetic_data
         with problems.collect():
             batch = resolve_batch(config, replicas, placement.least_accumulation, on_ipu)
     else:
-        size = config.batch_size or (_DEFAULT_IPU_BATCH if on_ipu else DEFAULT_BATCH)
+        size = config.micro_batch or (_DEFAULT_IPU_BATCH if on_ipu else DEFAULT_BATCH)
         batch, seed, synthetic = BatchLayout(size, 1, replicas, config.device_iterations if on_ipu else 1), 0, False
     return Execution(
         device=machine.device,
@@ -143,19 +152,33 @@ def _ipu_replicas(config: ExecutionConfig, devices: int, machine: Machine) -> in
     replicas = machine.replicas or config.replica or 1
     if machine.replicas and config.replica not in (None, replicas):
         log.info("replica %d is not used: poprun started %d replicas.", config.replica, replicas)
+    own = replicas // machine.processes
+    if machine.device == "ipu" and (own & (own - 1) or own * machine.processes != replicas):
+        fewer = machine.processes * 2 ** (max(1, own).bit_length() - 1)
+        raise UserError(
+            f"PopART refuses {replicas} replicas: IPUs are reserved in powers of two, which the replicas of each of "
+            f"the {machine.processes} instance(s) must divide. Use --replica {fewer} or {2 * fewer}."
+        )
+    half = config.precision != "float32"
+    if config.fp_exceptions and half and config.loss_scale > _LARGEST_HALF and isinstance(config, TrainConfig):
+        raise UserError(
+            f"fp_exceptions stops at any overflow, and at loss_scale {config.loss_scale:.0f} even a healthy run's "
+            "float16 gradients overflow. Add --loss_scale 128 while you look for the fault."
+        )
     if machine.device == "ipu_model":
         if replicas > 1:
             raise UserError(f"The IPU Model cannot run {replicas} replicas. Use --replica 1.")
         if config.optimizer_offchip:
             raise UserError("The IPU Model has no off-chip memory. Use --no_optimizer_offchip.")
-    if devices * replicas // machine.processes > _MAX_IPUS_PER_PROCESS:
+    if devices * own > _MAX_IPUS_PER_PROCESS:
+        most = 2 ** (max(1, _MAX_IPUS_PER_PROCESS // devices).bit_length() - 1) * machine.processes
         raise UserError(
-            f"One process can drive {_MAX_IPUS_PER_PROCESS} IPUs, not {devices * replicas // machine.processes}. "
-            f"Use --replica {_MAX_IPUS_PER_PROCESS // devices * machine.processes}, or more instances under poprun."
+            f"One process can drive {_MAX_IPUS_PER_PROCESS} IPUs, not {devices * own}. "
+            f"Use --replica {most}, or more instances under poprun."
         )
     if len(config.memory_proportion) not in (1, devices):
         raise UserError(f"memory_proportion takes one value, or one for each of the {devices} IPUs.")
-    if config.use_als and config.precision not in ("auto", "float16"):
+    if config.use_als and not half:
         raise UserError("use_als scales float16 gradients. Add --half, or use --no_use_als.")
     if config.ipu_version not in (1, 2, 21):
         raise UserError(f"ipu_version cannot be {config.ipu_version}: it is 1, 2 or 21.")

@@ -34,6 +34,7 @@ def mention_unused(
 
     only(execution.on_ipu, "off the IPU", IpuSettings.model_fields)
     only(not execution.on_ipu, "on an IPU", TorchSettings.model_fields)
+    only(execution.device == "cuda", "off a GPU", ["cuda_graphs"])
     only(execution.precision == "float16", f"in {execution.precision}", ["loss_scale"])
     only(execution.masking == "matmul", "with gather masking", ["device_masks"])
     if not isinstance(config, TrainConfig):

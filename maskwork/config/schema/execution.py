@@ -35,7 +35,9 @@ class DeviceSettings(Settings):
     precision: Literal["auto", "float32", "bfloat16", "float16"] = setting(
         "auto", "auto takes the fastest that the device has natively; --half means float16"
     )
-    batch_size: Optional[Count] = setting(None, "the micro-batch: samples in one pass through one replica")
+    batch_size: Union[Literal["auto"], Count, None] = setting(
+        None, "the micro-batch: samples in one pass through one replica; auto takes the largest that fits"
+    )
     gradient_accumulation_count: Optional[Count] = setting(
         None, "micro-batches per replica and step; with batch_size it overrides global_batch_size"
     )
@@ -52,6 +54,10 @@ class DeviceSettings(Settings):
     num_workers: Optional[int] = setting(None, "loader processes; chosen from the cores if not given", ge=0, le=1024)
 
     @property
+    def micro_batch(self) -> int | None:
+        return None if self.batch_size == "auto" else self.batch_size
+
+    @property
     def on_ipu(self) -> bool:
         return self.device in ("ipu", "ipu_model")
 
@@ -60,7 +66,8 @@ class TorchSettings(Settings):
     """CPU and CUDA only"""
 
     attention: Literal["auto", "fused", "matmul"] = setting("auto", "auto takes the faster for the device and length")
-    compile: bool = setting(False, "compile each block with torch.compile")
+    compile: bool = setting(False, "compile the model, from the pixels to the loss, with torch.compile")
+    cuda_graphs: bool = setting(False, "record a micro-batch once and replay it as a CUDA graph; best with --compile")
     activation_checkpointing: bool = setting(False, "recompute each block in the backward pass, to save memory")
 
 

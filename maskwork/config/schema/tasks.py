@@ -77,6 +77,9 @@ class InferenceSettings(Settings):
     """Running the model"""
 
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "auto takes CUDA where there is one")
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = setting(
+        "auto", "auto is float32, so that results do not depend on the machine; half precision is faster on a GPU"
+    )
     batch_size: Count = setting(32, "samples in one pass")
     num_workers: Optional[int] = setting(None, "loader processes; chosen from the cores if not given", ge=0, le=1024)
     num_clips: Count = setting(1, "clips per video, whose outputs are averaged")

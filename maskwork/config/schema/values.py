@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from typing import TYPE_CHECKING, Any, Dict, List, Optional, Tuple, TypeVar, Union
 
@@ -71,7 +72,14 @@ def _from_yaml(value: Any) -> Any:
 
 def _typed_values(value: Any) -> Any:
     value = _from_yaml(value)
-    return {key: _from_yaml(item) for key, item in value.items()} if isinstance(value, dict) else value
+    if not isinstance(value, dict):
+        return value
+    typed = {key: _from_yaml(copy.copy(item)) for key, item in value.items()}
+    if not isinstance(engine := typed.get("engineOptions", {}), dict):
+        raise ValueError("engineOptions must be a mapping")
+    for name, item in engine.items():  # Poplar takes them all as text
+        engine[name] = str(item).lower() if isinstance(item, bool) else str(item)
+    return typed
 
 
 Listed = BeforeValidator(_as_list)

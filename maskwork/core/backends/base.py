@@ -89,6 +89,7 @@ class Backend(ABC):
     """Runs one method on one kind of hardware. In a group, every process makes the same calls in the same order."""
 
     skips_bad_steps = True  # if not, a non-finite step has already spoilt the weights when it is reported
+    left_out: str | None = None  # of the time that a real run would take
     host_device = "cpu"  # where checks beside training may run
 
     def __init__(self, method: Method, execution: Execution, group: Group, schedule: Schedule | None) -> None:
@@ -119,7 +120,7 @@ class Backend(ABC):
 
     @abstractmethod
     def state(self) -> Tensors:
-        """Whatever else a checkpoint needs in order to continue exactly."""
+        """A copy on the host of whatever else a checkpoint needs in order to continue exactly."""
 
     @abstractmethod
     def restore(self, weights: Tensors, state: Tensors) -> None:

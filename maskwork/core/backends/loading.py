@@ -61,7 +61,9 @@ def load_batches(
     batches = iter(loader)
     try:
         for batch in batches:
-            yield {name: torch.as_tensor(field) for name, field in batch.items()}
+            tensors = {name: torch.as_tensor(field) for name, field in batch.items()}
+            # The loader pins only what came as a tensor, and a copy from pageable memory waits for the device.
+            yield {name: tensor.pin_memory() for name, tensor in tensors.items()} if pinned else tensors
     finally:
         # A traceback may keep the iterator alive, and at exit Python would wait for workers that outlive its SIGTERM.
         if workers:

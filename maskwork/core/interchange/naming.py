@@ -102,7 +102,7 @@ def to_ours(spec: ModelSpec, source: Mapping[str, Any], naming: Naming, origin: 
     if changes:
         log.info("Reading %s: %s.", origin, "; ".join(changes))
     tensors = {ours: torch.cat(parts).float() for ours, parts in pieces.items()}
-    return Weights(_with_input_as_stored(spec, tensors, origin), tensors, origin)
+    return Weights(_with_input_as_stored(spec, tensors, origin), tensors, origin, is_foreign=True)
 
 
 def _with_input_as_stored(spec: ModelSpec, tensors: Tensors, origin: str) -> ModelSpec:

@@ -29,7 +29,7 @@ def open_weights(model: str | Path) -> Weights:
     if not str(model):
         raise UserError(f"The name of the model is empty. {_CHOICES}")
     with _as_fault_of(str(model)):
-        path = Path(model).expanduser()
+        path = run_folder.as_graphcore_names_it(Path(model).expanduser())
         if path.is_dir():
             is_run = (path / run_folder.CONFIG).is_file() or (path / checkpoints.FOLDER).is_dir()
             return _open_run(path) if is_run and not (path / "config.json").exists() else _open_folder(Folder(path))

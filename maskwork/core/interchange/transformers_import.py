@@ -94,7 +94,9 @@ def _at_input_size(weights: Weights, size: list[int]) -> Weights:
     old, table = weights.spec.encoder, weights.tensors["encoder.pos_embed"]
     new = old.replace(input_size=size)
     table = torch.cat([table[:, :1], resize_table(table[:, 1:], old.grid, new.grid)], dim=1)
-    return Weights(weights.spec.replace(encoder=new), {**weights.tensors, "encoder.pos_embed": table}, weights.origin)
+    return weights._replace(
+        spec=weights.spec.replace(encoder=new), tensors={**weights.tensors, "encoder.pos_embed": table}
+    )
 
 
 def _pair(size: Any) -> tuple[int, ...]:

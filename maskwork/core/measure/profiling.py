@@ -1,9 +1,10 @@
-"""Where one step's time goes, by kind of operator."""
+"""Where one step's time goes, and how fast the device could be."""
 
 from __future__ import annotations
 
 import collections
 import re
+import time
 from typing import Callable
 
 import torch
@@ -15,6 +16,23 @@ _KINDS = {
     "GELU": "gelu",
     "norms": "layer_norm",
 }
+
+
+def matrix_rate(device: str, precision: str, seconds: float = 0.3) -> float:
+    """The operations a second of large square products: the most that a model could reach on this device."""
+    side = 8192 if device == "cuda" else 1024
+    generator = torch.Generator().manual_seed(0)
+    left = torch.randn(side, side, generator=generator).to(device, getattr(torch, precision))
+
+    def timed(count: int) -> float:
+        started = time.perf_counter()
+        for _ in range(count):
+            product = left @ left
+        float(product[0, 0])  # waits for the device
+        return (time.perf_counter() - started) / count
+
+    timed(1)
+    return 2 * side**3 / timed(max(1, round(seconds / timed(1))))
 
 
 def time_by_kind(step: Callable[[], object], cuda: bool = False) -> dict[str, float]:

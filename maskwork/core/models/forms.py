@@ -2,34 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from typing import Callable, Hashable, Optional
+from typing import Callable, Optional
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 Attend = Callable[[Tensor, Tensor, Tensor, Optional[Tensor]], Tensor]
 Select = Callable[[Tensor, Tensor], Tensor]
-
-_KEEPS_CONSTANTS = ("cuda",)  # where a copy from the host can make the host wait
-
-
-def constant(like: Tensor, make: Callable[..., np.ndarray], *arguments: Hashable) -> Tensor:
-    """What `make` returns, on the device and in the type of `like`. Unlike a buffer, it belongs to no one IPU."""
-    if like.device.type in _KEEPS_CONSTANTS and type(like) is Tensor:  # not a tracer's stand-in
-        return _kept_constant(like.dtype, like.device, make, *arguments)
-    return torch.from_numpy(make(*arguments)).to(like.dtype).to(like.device, non_blocking=True)
-
-
-@functools.lru_cache(maxsize=256)
-def _kept_constant(
-    dtype: torch.dtype, device: torch.device, make: Callable[..., np.ndarray], *arguments: Hashable
-) -> Tensor:
-    with torch.inference_mode(False):  # or it could not be used in training later
-        return torch.from_numpy(make(*arguments)).to(device, dtype)
 
 
 def fused_attention(query: Tensor, key: Tensor, value: Tensor, key_bias: Tensor | None) -> Tensor:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import math
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from maskwork.core.models.forms import constant
+from maskwork.core.models.constants import constant
 from maskwork.geometry import Grid
 
 
@@ -30,7 +29,7 @@ def sincos_table(grid: Grid, width: int, class_token: bool) -> Tensor:
     return torch.from_numpy(np.pad(table, ((int(class_token), 0), (0, 0)))).float()[None]
 
 
-@functools.lru_cache(maxsize=None)
+@constant
 def _bicubic_weights(old: int, new: int) -> np.ndarray:
     """`[new, old]`: torch's bicubic interpolation along one axis (a = -0.75, corners not aligned, edges repeated)."""
     centres = (np.arange(new) + 0.5) * old / new - 0.5
@@ -48,11 +47,11 @@ def resize_table(table: Tensor, old: Grid, new: Grid) -> Tensor:
     for axis, (before, after) in enumerate(zip(old, new)):
         if before != after:
             table = table.reshape(math.prod(new[:axis]), before, -1)
-            table = constant(table, _bicubic_weights, before, after) @ table
+            table = _bicubic_weights(table, before, after) @ table
     return table.reshape(1, -1, width)
 
 
-@functools.lru_cache(maxsize=None)
+@constant
 def rotary_table(grid: Grid, head_width: int, as_vjepa2: bool) -> np.ndarray:
     """`[1, tokens, 2 * head_width]`: each channel's cosine, then its sine. Leftover channels are not turned.
 

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from maskwork.core.models.blocks import make_blocks
-from maskwork.core.models.forms import constant
+from maskwork.core.models.constants import constant
 from maskwork.core.models.positions import resize_table, rotary_table, sincos_table
 from maskwork.core.models.spec import Architecture, Stack
 from maskwork.geometry import Grid
@@ -41,15 +41,15 @@ def normalise(patches: Tensor, architecture: Architecture, dtype: torch.dtype) -
     """Patches of values from 0 to 255, in the units that the encoder was trained on."""
     patches = patches.to(dtype)
     mean, std, pixels = architecture.mean, architecture.std, patches.shape[-1] // 3
-    return torch.addcmul(
-        constant(patches, _offsets, mean, std, pixels), patches, constant(patches, _scales, std, pixels)
-    )
+    return torch.addcmul(_offsets(patches, mean, std, pixels), patches, _scales(patches, std, pixels))
 
 
+@constant
 def _offsets(mean: tuple[float, ...], std: tuple[float, ...], pixels: int) -> np.ndarray:
     return np.tile(-np.array(mean) / np.array(std), pixels)
 
 
+@constant
 def _scales(std: tuple[float, ...], pixels: int) -> np.ndarray:
     return np.tile(1 / (255 * np.array(std)), pixels)
 
@@ -97,7 +97,7 @@ class Transformer(nn.Module):
         if not self.architecture.rotary:
             return None
         as_vjepa2 = self.architecture.positions == "rotary_vjepa2"
-        return pick(constant(like, rotary_table, grid, self.stack.width // self.stack.heads, as_vjepa2))
+        return pick(rotary_table(like, grid, self.stack.width // self.stack.heads, as_vjepa2))
 
 
 class Decoder(Transformer):
@@ -120,7 +120,7 @@ class VisionTransformer(Transformer):
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.patch_embed.proj.weight.dtype
+        return self.norm.weight.dtype
 
     def embed(self, pixels: Tensor, pick: Pick = _every_token) -> Tensor:
         """Pixels from 0 to 255 to the first block's input: the class token, if any, then the picked patches."""

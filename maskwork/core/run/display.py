@@ -6,6 +6,7 @@ import contextlib
 import datetime
 import sys
 import time
+from pathlib import Path
 from typing import Any, Mapping
 
 from rich.console import Console
@@ -13,9 +14,9 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 
 class Display(contextlib.ExitStack):
-    def __init__(self, first_step: int, steps: int, unit: str, shown: bool) -> None:
+    def __init__(self, first_step: int, steps: int, unit: str, shown: bool, copy: Path | None) -> None:
         super().__init__()
-        self._steps, self._unit = steps, unit
+        self._steps, self._unit, self._copy = steps, unit, copy
         self._origin: tuple[int, float] | None = None  # the first report: what precedes it is start-up
         self._bar: Progress | None = None
         if shown and sys.stdout.isatty():
@@ -29,10 +30,17 @@ class Display(contextlib.ExitStack):
         self._origin = self._origin or (step, now)
         done, seconds = step - self._origin[0], now - self._origin[1]
         left = datetime.timedelta(seconds=round(seconds / done * (self._steps - step))) if done > 0 else "?"
-        loss = "-" if record["loss"] is None else f"{record['loss']:.4f}"
+        loss = "" if record["loss"] is None else f"loss {record['loss']:.4f}  "
         speed = f"{record['samples_per_s']:.{0 if record['samples_per_s'] >= 100 else 1}f} {self._unit}/s"
-        text = f"loss {loss}  lr {record['lr']:.1e}  {speed}  wait {record['data_wait']:.0%}  {left} left"
+        before, after = f"{loss}lr {record['lr']:.1e}", f"wait {record['data_wait']:.0%}  {left} left"
+        # Graphcore's benchmarks look for the figures that follow the words "loss" and "throughput".
+        line = f"step {step}/{self._steps}  epoch {record['epoch']}  {before}  throughput {speed}  {after}"
         if self._bar:
-            self._bar.update(self._task, completed=step, description=f"{step}/{self._steps}  {text}")
+            self._bar.update(
+                self._task, completed=step, description=f"{step}/{self._steps}  {before}  {speed}  {after}"
+            )
         else:
-            print(f"step {step}/{self._steps}  epoch {record['epoch']}  {text}", flush=True)
+            print(line, flush=True)
+        if self._copy:
+            with open(self._copy, "a", encoding="utf-8") as file:
+                print(line, file=file)

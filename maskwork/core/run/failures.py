@@ -8,6 +8,16 @@ from typing import Iterator
 from maskwork.errors import RunFailed
 
 
+class OutOfMemory(RunFailed):
+    def __init__(self, cause: str, cure: str = "Lower --batch_size, which leaves the result as it is.") -> None:
+        super().__init__(f"Memory ran out ({cause}). {cure}")
+        self.cause = cause
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return "out of memory" in str(error) or "can't allocate memory" in str(error)
+
+
 @contextlib.contextmanager
 def explaining_failures() -> Iterator[None]:
     """torch reports a dead worker or rank as a bare RuntimeError, from wherever the trainer happened to be."""
@@ -27,7 +37,6 @@ def explaining_failures() -> Iterator[None]:
             raise RunFailed(f"The loader ran out of shared memory in /dev/shm. {cure} {again}") from None
         if any(sign in text for sign in ("gloo/", "Connection closed by peer", "Connection reset by peer", "NCCL")):
             raise RunFailed(f"Another process of this run died or stopped answering ({first_line}). {again}") from None
-        if "out of memory" in text or "can't allocate memory" in text:
-            cure = "Lower --batch_size, which leaves the result as it is, or train with --activation_checkpointing."
-            raise RunFailed(f"Memory ran out ({first_line}). {cure}") from None
+        if is_out_of_memory(error):
+            raise OutOfMemory(first_line) from None
         raise

@@ -30,9 +30,14 @@ def holds_run(path: Path) -> bool:
     return any(os.path.exists(path / name) for name in (CONFIG, METRICS, SUMMARY, MODEL, "checkpoints"))
 
 
+def as_graphcore_names_it(path: Path) -> Path:
+    """Its commands pass OUTPUT/checkpoint.pth from one run to the next. Here that stands for the run in OUTPUT."""
+    return path.parent if path.name == "checkpoint.pth" and not path.exists() and holds_run(path.parent) else path
+
+
 def run_of(path: Path) -> Path | None:
     """The run folder that `path` is, or whose model file, checkpoint or folder of checkpoints it is."""
-    place = path.parent if path.is_file() else path
+    place = path.parent if path.is_file() else as_graphcore_names_it(path)
     place = place.parent if place.name == "checkpoints" else place
     stored = place / CONFIG
     return place if os.path.isfile(stored) and "format_version" in read_yaml(stored) else None

@@ -15,7 +15,7 @@ from maskwork.config.schema.execution import RunSettings
 from maskwork.core.backends.base import Backend, FeedsTraining, Steps
 from maskwork.core.optim.schedule import Schedule
 from maskwork.core.run import run_folder
-from maskwork.core.run.checkpoints import Checkpoint, Progress, list_checkpoints, newest_checkpoint, write_checkpoint
+from maskwork.core.run.checkpoints import Checkpoint, CheckpointWriter, Progress, list_checkpoints, newest_checkpoint
 from maskwork.core.run.interrupts import Interrupts
 from maskwork.core.run.meter import Meter
 from maskwork.core.weights.model_file import Weights
@@ -50,7 +50,7 @@ class Trainer:
 
     def __post_init__(self) -> None:
         self._losses: list[torch.Tensor] = []  # of the latest steps, left on the device until they are needed
-        self._saved_at = time.monotonic()
+        self._saved_at, self._writer = time.monotonic(), CheckpointWriter(self.config.keep_checkpoints)
         self.meter = Meter(self.backend)
 
     def run(self) -> int:
@@ -62,12 +62,14 @@ class Trainer:
                     self._save()
                 self._begin()
                 self.meter = Meter(self.backend)
-                while self.progress.step < self.feed.steps:
-                    if stopped_by := self._advance(interrupts):
-                        return stopped_by
+                stopped_by = 0
+                while self.progress.step < self.feed.steps and not stopped_by:
+                    stopped_by = self._advance(interrupts)
+                self._finish_writing()
         finally:
             self.backend.end()
-        return 0
+            self._writer.close()  # the folder stays locked until then
+        return stopped_by
 
     def _needs_first_checkpoint(self) -> bool:
         """To go back to, or because the run starts from another run's checkpoint, or will take no step at all."""
@@ -123,9 +125,10 @@ class Trainer:
         """Agree with the other processes on bad files, on stopping, and on whether a timed checkpoint is due."""
         backend, timed = self.backend, not (self.config.checkpoint_steps or self.config.saveckp_freq)
         overdue = timed and time.monotonic() - self._saved_at > CHECKPOINT_SECONDS
-        signals, overdues, bad, gave_up = zip(
-            *backend.group.gather((signal, overdue, backend.bad_files, backend.gave_up_loading))
-        )
+        own = signal, overdue, backend.bad_files, backend.gave_up_loading, self._writer.failure(wait=False)
+        signals, overdues, bad, gave_up, failures = zip(*backend.group.gather(own))
+        if failures[0]:
+            raise failures[0]
         self.feed.bad_files.add(index for part in bad for index in part)
         backend.bad_files = []
         if any(gave_up):
@@ -157,6 +160,7 @@ class Trainer:
     def _go_back(self, first: int) -> int:
         """The update has already happened, so return to the last checkpoint and leave those samples out."""
         spoilt = self.progress
+        self._finish_writing()
         if spoilt.rollbacks == MAX_RECOVERIES or not (self.path and (checkpoint := newest_checkpoint(self.path))):
             raise RunFailed(f"Step {first + 1} was non-finite, after {spoilt.rollbacks} recoveries. {_ADVICE}")
         log.warning("Step %d was non-finite. Going back to step %d, to skip it.", first + 1, checkpoint.progress.step)
@@ -185,22 +189,20 @@ class Trainer:
         """False means that the weights or the optimiser's state are not finite, and nothing was written."""
         if (path := self.path) is None:
             return True
+        self._finish_writing()  # so that there is never more than one copy waiting
         weights, state = self.backend.weights(), self.backend.state()
         self.progress.bad_files = sorted(self.feed.bad_files.indices)
-        checkpoint = Checkpoint(Weights(self.backend.method.spec, weights), state, self.progress)
+        progress = self.progress.model_copy(deep=True)
 
-        def write() -> bool:
-            if not all(tensor.isfinite().all() for tensor in (*weights.values(), *state.values())):
-                return False
-            try:
-                write_checkpoint(path, checkpoint, self.config.keep_checkpoints)
-            except OSError as error:
-                raise RunFailed(
-                    f"The checkpoint of step {self.progress.step} could not be written ({error}). Earlier checkpoints "
-                    f"are intact: free some space for {path}, and run the same command with --resume."
-                ) from None
-            return True
+        def start_writing() -> bool:
+            # A finite sum proves it in a fraction of the time.
+            if finite := all(t.sum().isfinite() or t.isfinite().all() for t in (*weights.values(), *state.values())):
+                self._writer.start(path, Checkpoint(Weights(self.backend.method.spec, weights), state, progress))
+            return finite
 
-        written = self.backend.group.on_writer(write)
         self._saved_at = time.monotonic()
-        return written
+        return self.backend.group.on_writer(start_writing)
+
+    def _finish_writing(self) -> None:
+        if failure := self.backend.group.gather(self._writer.failure(wait=True))[0]:
+            raise failure

@@ -29,6 +29,7 @@ class Weights(NamedTuple):
     spec: ModelSpec
     tensors: Tensors
     origin: str = "the model"  # for messages
+    is_foreign: bool = False  # whether another program stored them
 
 
 class WrongChecksum(UserError):

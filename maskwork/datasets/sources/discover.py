@@ -69,11 +69,13 @@ def open_validation(
     cache_dir: str | Path | None = None,
     validation_share: float | None = None,
     trained_on: str | None = None,
+    unnamed: bool = False,
 ) -> Source:
     """What to evaluate a classifier of `classes` on.
 
     That is the validation split if there is one; otherwise the seeded split if `validation_share` is given, and
     every sample if not. With `trained_on`, the seeded split is used only if its training part has that fingerprint.
+    `unnamed` classes are only numbers. Unless the data's are those numbers, they stand for its classes in sorted order.
     """
     catalog = read_catalog(path, video=video, cache_dir=cache_dir)
     if len(rows := catalog.rows(VALIDATION)):
@@ -84,6 +86,15 @@ def open_validation(
     else:
         rows = _labelled_rows(catalog, np.arange(len(catalog)), str(path))
         log.info("%s has no validation split, so all its samples are used, whether or not they were trained on.", path)
+    if unnamed and not set(catalog.classes_in(rows)) <= set(classes):
+        count = len(classes)
+        classes = catalog.classes if len(catalog.classes) == count else catalog.classes_in(rows)
+        if len(classes) != count:
+            raise UserError(
+                f"The model's {count} classes have no names, and {path} has {len(classes)}, so they cannot be paired "
+                'in sorted order. Name them in a file beside the weights: FILE.json with {"classes": [...]}.'
+            )
+        log.info("The model's classes have no names, so they are taken in sorted order: %s.", some(classes))
     _check_classes(catalog, rows, classes, "the model")
     return catalog.source(rows, classes)
 

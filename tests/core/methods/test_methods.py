@@ -6,7 +6,6 @@ import torch.nn.functional as F
 
 from maskwork.core.backends.pytorch import capabilities
 from maskwork.core.methods.classifier import mix_pixels
-from maskwork.core.models import forms
 from maskwork.core.models.forms import SelectByMatmul, matmul_attention
 from maskwork.core.models.vit import grid_of, normalise, to_patches
 from tests import runs
@@ -128,19 +127,6 @@ def test_padded_jepa_equals_unpadded(kind, changes):
     method, batch = method_and_batch(kind, **changes)
     assert not batch["context_valid_0"].all() and not batch["target_valid_0"].all()
     assert_same(method, method(batch), plain_jepa(method, batch))
-
-
-@pytest.mark.parametrize("kind", ["fast", "vjepa"])
-def test_constants_that_are_kept_as_on_a_gpu_are_sent_once(kind, monkeypatch):
-    job = runs.job(kind)
-    method, batch = job.build_method(), job.feed.example(job.feed.shapes[0])
-    sent_each_time = method(batch)
-    monkeypatch.setattr(forms, "_KEEPS_CONSTANTS", ("cpu",))
-    forms._kept_constant.cache_clear()
-    with torch.inference_mode():
-        method(batch)
-    monkeypatch.setattr(torch, "from_numpy", None)
-    assert_same(method, method(batch), sent_each_time)
 
 
 def test_rescaled_blocks_are_an_option():

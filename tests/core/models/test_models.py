@@ -54,7 +54,7 @@ def test_resized_positions_are_torchs_bicubic_ones(new):
 
 @pytest.mark.parametrize(("as_vjepa2", "relative"), [(False, True), (True, False)])
 def test_rotary_scores_depend_on_the_offset_alone(as_vjepa2, relative):
-    table = torch.from_numpy(rotary_table((4, 4, 4), 20, as_vjepa2))
+    table = rotary_table(torch.empty(0), (4, 4, 4), 20, as_vjepa2)
     query, key = (rotate(torch.randn(20).expand(1, 1, 64, 20), table)[0, 0] for _ in range(2))
     scores = torch.stack([query[at] @ key[at + 21] for at in (0, 5, 22, 42)])
     assert torch.allclose(scores, scores[0], atol=1e-4) == relative
@@ -71,7 +71,7 @@ def test_embedding_cut_patches_equals_the_strided_convolution(video):
 
 def test_a_block_that_skips_leading_outputs_gives_the_same_others():
     block, x = Block(SMALL, SMALL), torch.randn(2, 8, 24)
-    rotation = torch.from_numpy(rotary_table((2, 2, 2), 12, False))
+    rotation = rotary_table(torch.empty(0), (2, 2, 2), 12, False)
     torch.testing.assert_close(block(x, None, rotation, start=5), block(x, None, rotation)[:, 5:])
 
 

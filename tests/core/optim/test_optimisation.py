@@ -81,8 +81,9 @@ def test_an_overflow_lowers_the_loss_scale_and_is_no_fault(tmp_path):
     assert state["state/loss_scale"] == 2 ** (24 - 12 + state["state/adamw/encoder.cls_token/step"]) < 2**24
 
 
-@pytest.mark.skipif(not capabilities.HAS_COMPILE, reason="this torch is too old to compile blocks")
-def test_compiled_blocks_give_the_same_losses_and_are_not_compiled_again(plain_run, tmp_path, monkeypatch):
+@pytest.mark.skipif(not capabilities.HAS_COMPILE, reason="this torch is too old to compile")
+@pytest.mark.parametrize("recomputed", [False, True], ids=["with the backward pass", "under autograd"])
+def test_one_graph_a_shape_gives_the_same_losses(recomputed, plain_run, tmp_path, monkeypatch):
     graphs, compile_for_real = [], torch.compile
 
     def counting(graph, inputs):
@@ -92,9 +93,28 @@ def test_compiled_blocks_give_the_same_losses_and_are_not_compiled_again(plain_r
     monkeypatch.setattr(
         torch, "compile", lambda function, **options: compile_for_real(function, backend=counting, **options)
     )
-    runs.train("fast", tmp_path, compile=True)
+    runs.train("fast", tmp_path, compile=True, activation_checkpointing=recomputed, batch_size=4)
     assert runs.losses(tmp_path) == pytest.approx(runs.losses(plain_run("fast")), abs=1e-5)
-    assert len(graphs) == 3 * len(runs.job("fast").feed.shapes)  # the encoder's block, the decoder's, and its last
+    assert len(graphs) == len(runs.job("fast").feed.shapes)
+    assert not any("numpy" in graph.code or "maskwork.constant" not in graph.code for graph in graphs)
+
+
+@pytest.mark.skipif(not capabilities.HAS_HALF_ON_CPU, reason="this torch has no half precision on the CPU")
+def test_weights_are_cast_once_a_step_and_give_autocasts_gradients():
+    job = runs.job("mae", precision="bfloat16", batch_size=2)
+    backend = job.open_backend()
+    plain, batches = copy.deepcopy(backend.method), [job.feed.collate(micro) for micro in job.feed.tickets([0])]
+    for batch in batches:
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = plain(batch)
+        (loss / 4).backward()
+    with torch.profiler.profile(record_shapes=True) as profile:
+        backend._runner.backward(iter(batches), 4, torch.ones(()))
+    for ours, theirs in zip(backend.method.parameters(), plain.parameters()):
+        torch.testing.assert_close(ours.grad, theirs.grad, rtol=0, atol=0)
+    head = list(plain.decoder.pred.weight.shape)
+    casts = [event for event in profile.events() if event.name == "aten::_to_copy" and event.input_shapes[0] == head]
+    assert len(casts) == 1 + 4  # and back once for each gradient, which is summed in float32
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,17 @@
 import json
 import random
+import threading
 
 import pytest
 import safetensors.torch
+import torch
 
 from maskwork import UserError, load_encoder
+from maskwork.core.run import checkpoints
 from maskwork.core.run.checkpoints import read_checkpoint
+from maskwork.core.run.display import Display
 from maskwork.core.weights.model_file import METADATA_KEY
+from tests import runs
 
 
 @pytest.fixture
@@ -71,3 +76,21 @@ def test_any_wrong_value_in_the_metadata_ends_in_a_clear_error(value, stored, tm
 
         with pytest.raises(UserError):
             read_checkpoint(rewrite(stored, tmp_path / "x", change))
+
+
+def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_change_it(stored, tmp_path, monkeypatch):
+    write, show, later = checkpoints.write_checkpoint, Display.show, threading.Event()
+
+    def slowly(*arguments):
+        assert later.wait(60), "the training waited for the checkpoint"
+        write(*arguments)
+
+    monkeypatch.setattr(checkpoints, "write_checkpoint", slowly)
+    monkeypatch.setattr(Display, "show", lambda *given: later.set() if given[1]["step"] == 5 else show(*given))
+    runs.train("mae", tmp_path, checkpoint_steps=3)
+    found, expected = read_checkpoint(tmp_path / "checkpoints" / stored.name), read_checkpoint(stored)
+    assert found.progress.step == 3 and found.progress.last_loss == runs.losses(tmp_path)[2]
+    assert int(found.state["adamw/encoder.cls_token/step"]) == 3
+    torch.testing.assert_close(found.weights.tensors, expected.weights.tensors, rtol=0, atol=0)
+    runs.train("mae", tmp_path / "again", resume=tmp_path / "checkpoints" / stored.name)
+    assert runs.losses(tmp_path / "again") == runs.losses(tmp_path)[3:]

@@ -35,6 +35,11 @@ class IpuBackend(Backend):
         super().__init__(method, execution, group, schedule)
         check_ipus(method, execution, group)
         self._teacher = TeacherAverage(method, execution.ipu.ema_every)
+        if execution.synthetic and method.teacher_pairs():
+            self.left_out = (
+                "With synthetic data an IPU skips the transfers of weights, so the speed leaves out the teacher's "
+                "updates, which may be the main cost. `pretrain --generated_data` measures them."
+            )
         self._trainers: dict[Shape, TrainingExecutable] = {}
         self._validator: InferenceExecutable | None = None
         self._active: TrainingExecutable | None = None  # holds the IPUs, and the newest weights and state
@@ -68,7 +73,7 @@ class IpuBackend(Backend):
 
     def state(self) -> Tensors:
         device = self._active.fetch_state() if self._active else self._host_state
-        optimiser = {_OPTIMISER + name: tensor for name, tensor in device.optimiser.items()}
+        optimiser = {_OPTIMISER + name: tensor.clone() for name, tensor in device.optimiser.items()}
         random = {self._random_name(rank): own for rank, own in enumerate(self.group.gather(device.random))}
         return {**optimiser, **{name: own for name, own in random.items() if own is not None}, **self._teacher.state()}
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import copy
+import os
 from pathlib import Path
+from typing import Any
 
 import poptorch
 import torch
 
 from maskwork.config.resolving.execution import Execution
-from maskwork.config.schema.execution import IpuSettings
 from maskwork.core.backends.base import Group
 from maskwork.core.backends.ipu.placement import reserved_ipus, stages_of
 from maskwork.core.methods.base import Method
@@ -17,6 +18,8 @@ from maskwork.core.methods.base import Method
 # Values of PopART's enumerations, which PopTorch takes as integers.
 _RECOMPUTE_NOTHING, _RECOMPUTE_STANDARD, _RECOMPUTE_PIPELINE = 0, 1, 3
 _OVERLAP_UPDATES_SAVING_MEMORY = 3
+# Those that Graphcore's pod runs have: the first saves memory, and the second outlasts a slow host.
+_ENGINE_OPTIONS = {"opt.enableMultiAccessCopies": "false", "target.hostSyncTimeout": "3000"}
 
 
 def training_options(method: Method, execution: Execution, group: Group, graph: str) -> poptorch.Options:
@@ -33,7 +36,7 @@ def training_options(method: Method, execution: Execution, group: Group, graph: 
         options.Precision.setPartialsType(torch.float16 if config.half_partials else torch.float32)
         options.Training.setAutomaticLossScaling(config.use_als)
     _save_memory(options, execution)
-    return _with_users_options(options, execution.ipu, graph)
+    return _with_users_options(options, execution, graph)
 
 
 def inference_options(
@@ -41,7 +44,7 @@ def inference_options(
 ) -> poptorch.Options:
     options = _shared_options(method, execution, group)
     options.deviceIterations(iterations)
-    return _with_users_options(options, execution.ipu, graph)
+    return _with_users_options(options, execution, graph)
 
 
 def executable_cache(execution: Execution) -> Path | None:
@@ -89,9 +92,14 @@ def _save_memory(options: poptorch.Options, execution: Execution) -> None:
     options.TensorLocations.setOptimizerLocation(location)
 
 
-def _with_users_options(options: poptorch.Options, config: IpuSettings, graph: str) -> poptorch.Options:
+def _with_users_options(options: poptorch.Options, execution: Execution, graph: str) -> poptorch.Options:
     """The user's raw options win over ours. Profiling comes last, since it adds to their engine options."""
-    for name, value in copy.deepcopy(config.popart_options).items():
+    config, stated = execution.ipu, os.environ.get("POPLAR_ENGINE_OPTIONS", "")
+    raw: dict[str, Any] = copy.deepcopy(config.popart_options)
+    if execution.device == "ipu":
+        ours = {name: value for name, value in _ENGINE_OPTIONS.items() if name not in stated}
+        raw["engineOptions"] = {**ours, **raw.get("engineOptions", {})}
+    for name, value in raw.items():
         options._Popart.set(name, value)
     if config.profile:
         options.enableProfiling(str(Path(config.profile).expanduser() / graph))

@@ -43,13 +43,16 @@ class Instances(Group):
         return self._horovod.allgather_object(value) if self.size > 1 else [value]
 
 
-def join_instances() -> Group:
-    if under_poprun():
-        return Instances()
-    processes = max(int(os.environ.get(name, 1)) for name in ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE"))
-    if processes > 1:
+def check_launcher() -> None:
+    variables = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+    processes = max(int(os.environ.get(name, 1)) for name in variables)
+    if processes > 1 and not under_poprun():
         raise UserError(
             f"These {processes} processes would each train a model of their own, since only poprun joins IPUs. "
-            "Start them with poprun, or start one process with --replica."
+            "Start them with poprun, as `maskwork plan --hosts` shows, or start one process with --replica."
         )
-    return Group()
+
+
+def join_instances() -> Group:
+    check_launcher()
+    return Instances() if under_poprun() else Group()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from typing import Any, ContextManager, Iterator
+from typing import Iterator
 
 import torch
 from torch import Tensor
@@ -13,8 +13,10 @@ from torch import Tensor
 from maskwork.config.resolving.execution import Execution
 from maskwork.core.backends.base import Backend, FeedsEvaluation, FeedsTraining, Group, Steps
 from maskwork.core.backends.loading import load_batches
+from maskwork.core.backends.pytorch.casts import autocast, cast_once
+from maskwork.core.backends.pytorch.one_graph import OneGraph
 from maskwork.core.backends.pytorch.optimiser import Optimiser
-from maskwork.core.backends.pytorch.runners import Pipeline, WholeModel
+from maskwork.core.backends.pytorch.runners import Pipeline, Runner, WholeModel
 from maskwork.core.backends.pytorch.tuning import tune
 from maskwork.core.methods.base import Method, Tensors
 from maskwork.core.optim.schedule import Rates, Schedule
@@ -32,10 +34,12 @@ class PyTorchBackend(Backend):
         tune(method.to(self._device), execution)
 
     @functools.cached_property
-    def _runner(self) -> WholeModel | Pipeline:
-        if self.execution.placement.pipeline:
-            return Pipeline(self.method, self.group, self._autocast, self.execution.placement)
-        return WholeModel(self.method, self.group, self._autocast)
+    def _runner(self) -> Runner:
+        execution, settings = self.execution, self.execution.torch
+        # Several processes keep DistributedDataParallel, whose exchange of gradients overlaps the backward pass.
+        whole = settings.compile and self.group.size == 1 and not settings.activation_checkpointing
+        kind = Pipeline if execution.placement.pipeline else OneGraph if whole or execution.replays else WholeModel
+        return kind(self.method, self.group, execution)
 
     @functools.cached_property
     def _optimiser(self) -> Optimiser:
@@ -80,23 +84,18 @@ class PyTorchBackend(Backend):
         self._optimiser.restore(state)
 
     def predict(self, feed: FeedsEvaluation) -> Iterator[Tensors]:
-        if (
-            self.execution.placement.pipeline
-        ):  # without gradients the whole model fits, so every process takes its own samples
+        # Without gradients the whole model fits, so every process of a pipeline takes its own samples.
+        if self.execution.placement.pipeline:
             self._runner.share_weights()
         was_training = self.method.training
         self.method.eval()
-        yield from self._predictions(feed, self.execution.batch.size, self.execution.torch.compile, self._infer)
+        with cast_once(self.method, self.execution, lambda name: True):
+            yield from self._predictions(feed, self.execution.batch.size, self.execution.torch.compile, self._infer)
         self.method.train(was_training)
 
     def _infer(self, batch: Tensors) -> Tensor:
-        with torch.no_grad(), self._autocast():
+        with torch.no_grad(), autocast(self.execution):
             return self.method(self._to_device(batch))
-
-    def _autocast(self) -> ContextManager[Any]:
-        if self.execution.precision == "float32":
-            return contextlib.nullcontext()
-        return torch.autocast(self._device.type, getattr(torch, self.execution.precision))
 
     def _to_device(self, batch: Tensors) -> Tensors:
         """The host runs ahead of a GPU, so a copy on a stream of its own overlaps the work that is already queued."""

@@ -38,6 +38,7 @@ def check_capabilities(execution: Execution, problems: Problems) -> None:
     needs = [
         (half_on_cpu, HAS_HALF_ON_CPU, f"{execution.precision} on a CPU", 3),
         (execution.torch.compile, HAS_COMPILE, "--compile", 5),
+        (execution.replays, HAS_COMPILE, "--cuda_graphs", 5),
         (execution.placement.devices > 1, HAS_PIPELINING, "--pipeline off the IPU", 7),
     ]
     for wanted, available, what, minor in needs:

@@ -19,11 +19,19 @@ _T = TypeVar("_T")
 def launcher_variables() -> dict[str, str]:
     """torchrun's variables, taken from Slurm's where srun started the processes itself."""
     env = os.environ
-    if "WORLD_SIZE" in env or int(env.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
+    if "RANK" in env:
+        return {}
+    tasks = env.get("SLURM_STEP_NUM_TASKS", "1")
+    if env.get("WORLD_SIZE", tasks) != tasks:
+        raise UserError(
+            f"WORLD_SIZE is {env['WORLD_SIZE']}, but {tasks} process(es) were started and none has a RANK. Start that "
+            "many with srun or torchrun, or unset WORLD_SIZE."
+        )
+    if tasks == "1":
         return {}
     tasks_per_node = re.match(r"\d+", env.get("SLURM_STEP_TASKS_PER_NODE", "1"))
     return {
-        "WORLD_SIZE": env["SLURM_STEP_NUM_TASKS"],
+        "WORLD_SIZE": tasks,
         "RANK": env["SLURM_PROCID"],
         "LOCAL_RANK": env.get("SLURM_LOCALID", "0"),
         "LOCAL_WORLD_SIZE": tasks_per_node[0] if tasks_per_node else "1",

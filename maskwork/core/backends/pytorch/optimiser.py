@@ -87,7 +87,7 @@ class Optimiser:
             for slot, value in self._adamw.state.get(parameter, {}).items()
         }
         state = {**slots, "loss_scale": self.loss_scale, "good_steps": self._good_steps}
-        return {name: tensor.cpu() for name, tensor in state.items()}
+        return {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
 
     def restore(self, state: Tensors) -> None:
         slots = {

@@ -3,50 +3,59 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Callable, ContextManager, Iterator, Sequence
+from abc import ABC, abstractmethod
+from typing import Any, Callable, Iterator, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from maskwork.config.resolving.pipeline import Placement
+from maskwork.config.resolving.execution import Execution
 from maskwork.core.backends.base import Group
+from maskwork.core.backends.pytorch.casts import autocast, cast_once
 from maskwork.core.methods.base import Method, Segment, Tensors
 
-Autocast = Callable[[], ContextManager[Any]]
 
+class Runner(ABC):
+    stages: dist.ProcessGroup | None = None  # the processes that share this replica
 
-class WholeModel:
-    """One replica per process, by DistributedDataParallel where there are several."""
-
-    stages: dist.ProcessGroup | None = None
-
-    def __init__(self, method: Method, group: Group, autocast: Autocast) -> None:
-        self.replica, self._group, self._autocast = group.rank, group, autocast
-        self._model: nn.Module = method
-        if group.size > 1:
-            self._model = nn.parallel.DistributedDataParallel(method, gradient_as_bucket_view=True)
+    def __init__(self, method: Method, group: Group, execution: Execution) -> None:
+        self.replica, self._method, self._group, self._execution = group.rank, method, group, execution
 
     def owns(self, name: str) -> bool:
         return True
 
+    @abstractmethod
     def backward(self, batches: Iterator[Tensors], count: int, scale: Tensor) -> Tensor:
         """Leave the gradients of `scale` times the mean loss of `count` micro-batches a replica; return that mean."""
-        losses = []
-        for number in range(count):
-            postponed = isinstance(self._model, nn.parallel.DistributedDataParallel) and number < count - 1
-            with self._model.no_sync() if postponed else contextlib.nullcontext():  # type: ignore[operator]
-                with self._autocast():
-                    loss = self._model(next(batches))
-                loss.backward(scale / count)
-            losses.append(loss.detach())
+
+    def share_weights(self) -> None:  # noqa: B027 - most have nothing to share
+        """Bring every process's copy of the whole model up to date."""
+
+
+class WholeModel(Runner):
+    """One replica per process, by DistributedDataParallel where there are several."""
+
+    def __init__(self, method: Method, group: Group, execution: Execution) -> None:
+        super().__init__(method, group, execution)
+        self._model: nn.Module = method
+        if group.size > 1:
+            self._model = nn.parallel.DistributedDataParallel(method, gradient_as_bucket_view=True)
+
+    def backward(self, batches: Iterator[Tensors], count: int, scale: Tensor) -> Tensor:
+        losses, factor = [], scale / count
+        with cast_once(self._method, self._execution, self.owns):
+            for number in range(count):
+                postponed = self._group.size > 1 and number < count - 1
+                with self._model.no_sync() if postponed else contextlib.nullcontext():  # type: ignore[operator]
+                    with autocast(self._execution):
+                        loss = self._model(next(batches))
+                    loss.backward(factor)
+                losses.append(loss.detach())
         loss = torch.stack(losses).mean()
         if self._group.size > 1:
             dist.all_reduce(loss)
         return loss / self._group.size
-
-    def share_weights(self) -> None:
-        """Bring every process's copy of the whole model up to date."""
 
 
 class _StageModule(nn.Module):
@@ -65,15 +74,16 @@ class _StageModule(nn.Module):
         return tuple(torch.atleast_1d(carried[name]).contiguous() for name in self._sends)
 
 
-class Pipeline:
+class Pipeline(Runner):
     """`pipeline` has blocks per stage, and stage i is on process i % `devices` of its replica, so the stages loop.
 
     Each process keeps all the weights, but has activations, gradients and optimiser state for its own stages alone.
     """
 
-    def __init__(self, method: Method, group: Group, autocast: Autocast, placement: Placement) -> None:
-        pipeline, devices = placement.pipeline, placement.devices
-        self._method, self._autocast, self._devices = method, autocast, devices
+    def __init__(self, method: Method, group: Group, execution: Execution) -> None:
+        super().__init__(method, group, execution)
+        pipeline, devices = execution.placement.pipeline, execution.placement.devices
+        self._devices = devices
         self.replica, self._place = divmod(group.rank, devices)
         self._replicas = group.size // devices
         ranks = list(range(group.size))
@@ -97,7 +107,8 @@ class Pipeline:
         weights = (scale / (count * self._replicas)).expand(count)
         losses: list[Tensor] = []
         first = [torch.zeros(count, device=scale.device)] if self._place == 0 else []
-        self._schedules[shape].step(*first, micro=torch.arange(count), target=weights, losses=losses)
+        with cast_once(self._method, self._execution, self.owns):
+            self._schedules[shape].step(*first, micro=torch.arange(count), target=weights, losses=losses)
         self._batches = []
         if self._replicas > 1:
             for parameter in self._method.parameters():
@@ -116,7 +127,7 @@ class Pipeline:
         return stage % self._devices
 
     def _run(self, segments: Sequence[Segment], micro: int, carried: Tensors) -> Tensors:
-        with self._autocast():
+        with autocast(self._execution):
             return self._method.run(segments, self._batches[micro], carried)
 
     def _schedule(self, count: int, device: torch.device) -> Any:

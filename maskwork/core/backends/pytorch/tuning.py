@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import Any, Callable, TypeVar, cast
 
 import torch
 import torch.utils.checkpoint
@@ -11,12 +12,25 @@ from maskwork.config.resolving.execution import Execution
 from maskwork.core.backends.pytorch.capabilities import bfloat16_instructions
 from maskwork.core.methods.base import Method
 from maskwork.core.models.blocks import Block
-from maskwork.core.models.forms import Attend, SelectByMatmul, fused_attention, matmul_attention, select_by_gather
+from maskwork.core.models.constants import hide_from_compiler
+from maskwork.core.models.forms import (
+    Attend,
+    SelectByMatmul,
+    fused_attention,
+    matmul_attention,
+    select_by_gather,
+)
+
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 _SHORT_SEQUENCE = 48  # on a CPU, plain products beat the fused kernel up to about this many keys
 # With AVX-512's bfloat16 and no AMX, a prototype's MAE was fastest with plain products. The limit itself is a guess.
 _SHORT_SEQUENCE_AVX512_BF16 = 256
-_MAX_GRAPHS = 1024  # all blocks share one function, which gets a graph for each stack, shape and mode
+_MAX_GRAPHS = 1024  # one function gets a graph for each stage, shape and mode
+
+
+def _recomputed(function: Callable[..., Any], *inputs: Any, **named: Any) -> Any:
+    return torch.utils.checkpoint.checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False, **named)
 
 
 def _best_attention(execution: Execution) -> Attend:
@@ -32,13 +46,15 @@ def tune(method: Method, execution: Execution) -> None:
     attend = {"auto": best, "fused": fused_attention, "matmul": matmul_attention}[config.attention]
     select = SelectByMatmul(getattr(torch, execution.precision)) if execution.masking == "matmul" else select_by_gather
     method.use_forms(select, attend)
-    if config.compile:
-        torch._dynamo.config.cache_size_limit = torch._dynamo.config.accumulated_cache_size_limit = _MAX_GRAPHS
-    for block in method.modules():
-        if isinstance(block, Block):
-            forward = torch.compile(block.forward, dynamic=False, fullgraph=True) if config.compile else block.forward
-            if config.activation_checkpointing and block.norm1.weight.requires_grad:
-                recompute = torch.utils.checkpoint.checkpoint
-                forward = functools.partial(recompute, forward, use_reentrant=False, preserve_rng_state=False)
-            if config.compile or config.activation_checkpointing:
-                block.forward = forward  # type: ignore[method-assign]
+    if config.activation_checkpointing:
+        for block in method.modules():
+            if isinstance(block, Block) and block.norm1.weight.requires_grad:
+                block.forward = functools.partial(_recomputed, block.forward)  # type: ignore[method-assign]
+    if config.compile:  # all the segments that a process runs in one go, from the pixels to the loss
+        method.run = compiled(method.run)  # type: ignore[method-assign]
+
+
+def compiled(function: _F) -> _F:
+    torch._dynamo.config.cache_size_limit = torch._dynamo.config.accumulated_cache_size_limit = _MAX_GRAPHS
+    hide_from_compiler()
+    return cast(_F, torch.compile(function, dynamic=False, fullgraph=True))

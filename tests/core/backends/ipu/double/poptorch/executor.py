@@ -73,6 +73,9 @@ class PoplarExecutor:
             assert not options.get("enableExecutableCaching")
         elif "useOfflineIpuTarget" not in options and (max(ipus) + 1) * options["replicationFactor"] > machine.ipus:
             raise Error("failed to acquire the IPUs")
+        reserved = 2 ** math.ceil(math.log2((max(ipus) + 1) * options["replicationFactor"]))
+        if reserved % options["replicationFactor"]:
+            raise Error("the replicas do not divide the IPUs, which come in powers of two")
         if machine.compiler_error:
             raise Error(machine.compiler_error)
 
@@ -115,11 +118,15 @@ class PoplarExecutor:
 
     def copyWeightsToHost(self):
         self._need_device()
-        self.model.load_state_dict(self._device.state_dict())
+        if not self.options.get("enableSyntheticData"):
+            self.model.load_state_dict(self._device.state_dict())
+            machine.weight_transfers += 1
 
     def copyWeightsToDevice(self):
         self._need_device()
-        self._device.load_state_dict(self.model.state_dict())
+        if not self.options.get("enableSyntheticData"):
+            self._device.load_state_dict(self.model.state_dict())
+            machine.weight_transfers += 1
 
     def load_state_dict(self, state):
         self.model.load_state_dict(state)
@@ -171,6 +178,9 @@ class PoplarExecutor:
             losses = torch.stack([self._device(**piece) for piece in pieces]) * (math.nan if fault == "loss" else 1)
         weights = [self._device.get_parameter(name) for name in self._groups]
         own = torch.autograd.grad(losses.mean() * (math.nan if fault else 1), weights)
+        checked = self._half and self.options.get("enableFloatingPointExceptions")
+        if checked and max(gradient.abs().max() for gradient in own) * self.optimizer.loss_scaling > 65504:
+            raise Error("floating-point exception: overflow")
         gradients = [torch.stack(each).mean(0) for each in zip(*popdist.exchange(own))]
         if self.optimizer.max_grad_norm:
             norm = torch.stack([gradient.norm() for gradient in gradients]).norm()

@@ -12,6 +12,7 @@ class Machine:
         self.loaders = []
         self.calls = []  # (inputs, the first group's rate) for each training call
         self.sabotage = lambda inputs: None  # or "loss", or "gradient", for what is to become NaN
+        self.weight_transfers = 0
         self.compiler_error = None
 
 

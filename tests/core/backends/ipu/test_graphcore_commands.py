@@ -1,0 +1,124 @@
+"""The command lines of Graphcore's README and benchmarks.yml, and the patterns that read their logs.
+
+Each has the flags that it has there. Those that are added only make the model and the batch small.
+"""
+
+import json
+import re
+import sys
+from unittest import mock
+
+import pytest
+import torch
+
+from maskwork.cli import main
+from maskwork.core.weights.model_file import write_model_file
+from maskwork.jobs.job import load_job
+from tests import runs
+from tests.core.interchange.small import small_weights
+from tests.core.interchange.test_bare import research_names
+
+PATTERNS = {"throughput": r"throughput:?[ \t]*(\d+)", "loss": r"loss:?[ \t]*([e\d\.\-\+]+)"}
+NARROW = "--embed_dim 24 --num_heads 2 --input_size 32 --decoder_embed_dim 16 --decoder_num_heads 2"
+FEW = "--batch_size 1 --gradient_accumulation_count 15 --num_workers 0"
+TRACKED = "--wandb --wandb_run_name named"
+DEEP = {"width": 104, "depth": 12, "heads": 2, "patch_size": 16, "input_size": (32, 32)}  # too large to be tiny
+
+
+def figures(log):
+    """As Graphcore's benchmarks read them: the first of each is skipped."""
+    return {name: [float(text) for text in re.findall(pattern, log)[1:]] for name, pattern in PATTERNS.items()}
+
+
+@pytest.fixture(scope="module")
+def imagenet(tmp_path_factory):
+    return runs.make_classes(tmp_path_factory.mktemp("imagenet"), ("n01443537", "n01440764"), train=120)
+
+
+@pytest.fixture
+def wandb(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "wandb", mock.MagicMock(__spec__=mock.Mock()))
+    return sys.modules["wandb"]
+
+
+def save_as_graphcore(path, weights):
+    path.parent.mkdir(exist_ok=True)
+    tensors = {name: tensor.half() for name, tensor in research_names(weights).items()}
+    torch.save({"model": tensors, "optimizer": {"ipu_state": {}, "ipu_param": {}}, "epoch": 9}, path)
+    path.with_name(f"{path.name}.json").write_text(json.dumps({"heads": 2, "decoder_heads": 2}))
+
+
+@pytest.mark.parametrize(
+    ("flags", "instances"),
+    [
+        ("--config vit_base_pod16", 0),
+        (f"--config vit_base_pod16 --epochs 1 --warmup_epochs 0 {TRACKED}", 0),
+        (f"--config vit_base_pod64 --epochs 3 {TRACKED}", 4),
+        (f"--config vit_base_pod64 {TRACKED}", 4),
+    ],
+)
+def test_pretraining(machine, wandb, imagenet, capsys, flags, instances):
+    import popdist
+
+    steps = [] if "--epochs 1" in flags else ["--max_steps", "2", "--sharded", "--gradient_accumulation_count", "1"]
+    words = ["pretrain", *f"{flags} --data_path {imagenet} {NARROW} {FEW}".split(), *steps]
+    if instances:
+        assert popdist.poprun(lambda: main(words), instances, replicas=16, ipus_per_replica=4) == [0] * 4
+    else:
+        assert main(words) == 0
+    found = figures(capsys.readouterr().out)
+    assert len(found["throughput"]) == len(found["loss"]) == 1 and 0.5 < found["loss"][0] < 3
+    assert wandb.init.call_count == ("--wandb" in flags)
+    assert {ipu for _, ipu in machine.compiled[0].trace.stages} == {0, 1, 2, 3}
+
+
+@pytest.mark.parametrize("flags", ["", TRACKED])
+def test_finetuning_gets_graphcores_recipe(machine, wandb, imagenet, tmp_path, cli, flags):
+    save_as_graphcore(tmp_path / "pod64/checkpoint.pth", small_weights("mae", **DEEP))
+    line = f"--finetune pod64/checkpoint.pth --data_path {imagenet} {flags} {FEW} --input_size 32 --max_steps 2"
+    status, shown, notices = cli("finetune", *line.split())
+    assert status == 0 and "it is vit_base_finetune" in notices and figures(shown)["loss"]
+    (stored,) = tmp_path.glob("runs/vit_base_finetune*/config.yaml")
+    assert {"layer_decay: 0.65", "replica: 4", "device: ipu"} <= set(stored.read_text().splitlines())
+
+
+def test_off_the_ipu_large_weights_get_the_papers_recipe_and_tiny_ones_the_laptops(imagenet, tmp_path, plain_run):
+    write_model_file(tmp_path / "large.safetensors", small_weights("mae", **DEEP))
+    given = {"data_path": imagenet, "device": "cpu"}
+    large = load_job("finetune", None, {**given, "finetune": tmp_path / "large.safetensors"}).settings
+    assert (large["layer_decay"], large["input_size"], large["global_batch_size"]) == (0.65, [224, 224], 32)
+    given["finetune"] = plain_run("mae")
+    assert load_job("finetune", None, given).settings == load_job("finetune", "finetune_tiny", given).settings
+
+
+@pytest.mark.parametrize("flags", ["", TRACKED])
+def test_validation_takes_the_classes_in_sorted_order(machine, wandb, imagenet, tmp_path, cli, flags):
+    weights = small_weights("classifier", **DEEP)
+    weights.tensors.update({"head.weight": torch.zeros(2, 104), "head.bias": torch.tensor([1.0, 0.0])})
+    save_as_graphcore(tmp_path / "finetuned/checkpoint.pth", weights)
+    line = f"--eval --resume finetuned/checkpoint.pth --batch_size 16 --data_path {imagenet} {flags} --num_workers 0"
+    status, shown, notices = cli("finetune", *line.split())
+    assert status == 0 and "sorted" in notices and machine.compiled
+    assert "45.5" in shown or "45.45" in shown, "always the first class, which has 5 of the 11"
+    assert figures(shown)["loss"] == [pytest.approx(0.3133 + 6 / 11, abs=2e-3)] and figures(shown)["throughput"]
+    runs.make_pictures(tmp_path / "three/validation/a", 1)
+    status, _, error = cli("finetune", *line.replace(str(imagenet), "three").split())
+    assert status == 2 and "2" in error.splitlines()[-1]
+
+
+@pytest.mark.parametrize("device", ["ipu_model", "cpu"])
+@pytest.mark.parametrize(("command", "recipe"), [("pretrain", "mae_tiny_ipu"), ("finetune", "finetune_tiny_ipu")])
+def test_the_patterns_find_the_logged_figures(machine, tmp_path, cli, command, recipe, device):
+    small = f"--embed_dim 24 --max_steps 3 --print_freq 1 --num_workers 0 --log plain --device {device}"
+    shown = cli(command, "--config", recipe, "--output", tmp_path, *small.split())[1]
+    records = runs.records(tmp_path)[1:]
+    for log in (shown, (tmp_path / "plain").read_text()):
+        assert figures(log)["loss"] == pytest.approx([record["loss"] for record in records], abs=1e-4)
+        assert figures(log)["throughput"] == pytest.approx([record["samples_per_s"] for record in records], abs=1)
+
+
+def test_a_runs_folder_stands_for_its_checkpoint_pth(plain_run, cli):
+    line = ["finetune", "--eval", "--generated_data", "--json", "--device", "cpu", "--resume"]
+    by_file, by_folder = (cli(*line, plain_run("classifier") / name) for name in ("checkpoint.pth", "."))
+    assert by_file[0] == 0 and json.loads(by_file[1]) == json.loads(by_folder[1])
