@@ -38,8 +38,8 @@ def micro_batches(checkout: Path, compiled: bool) -> Work:
     return contestants.our_step("mae_base", {**NARROW, **LAYOUT, "device": "cpu", "compile": compiled})
 
 
-def hold_up(checkout: Path) -> float:
-    """Seconds in which the training loop stands still for a checkpoint of mae_base.
+def hold_ups(checkout: Path) -> list[float]:
+    """Seconds in which the training loop stands still for mae_base's first checkpoint, and for its second.
 
     Sleeping in short naps stands in for launching a device's work, so time without the interpreter counts too.
     """
@@ -68,8 +68,8 @@ def hold_up(checkout: Path) -> float:
     trainer._advance = timed
     settings = {"generated_data": True, "global_batch_size": 1, "device": "cpu", "num_workers": 0, "eval_every": 0}
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
-        maskwork.pretrain("mae_base", output=scratch, max_steps=19, checkpoint_steps=10, **settings)
-    return sum(late[9:18]) - 9 * statistics.median(late[1:9])
+        maskwork.pretrain("mae_base", output=scratch, max_steps=29, checkpoint_steps=10, **settings)
+    return [sum(late[at : at + 9]) - 9 * statistics.median(late[1:9]) for at in (9, 19)]
 
 
 def main() -> None:
@@ -93,8 +93,9 @@ def main() -> None:
     seconds = []
     for checkout in [HERE, peer] * options.rounds:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            seconds.append(pool.submit(hold_up, checkout).result())
-    row("A checkpoint's hold-up (s)", seconds[::2], seconds[1::2])
+            seconds.append(pool.submit(hold_ups, checkout).result())
+    for title, each in zip(("The first", "A later"), zip(*seconds)):
+        row(f"{title} checkpoint's hold-up (s)", list(each[::2]), list(each[1::2]))
 
 
 if __name__ == "__main__":

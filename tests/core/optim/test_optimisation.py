@@ -91,7 +91,7 @@ def test_one_graph_a_shape_gives_the_same_losses(recomputed, plain_run, tmp_path
         return graph.forward
 
     monkeypatch.setattr(
-        torch, "compile", lambda function, **options: compile_for_real(function, backend=counting, **options)
+        torch, "compile", lambda function, options, **rest: compile_for_real(function, backend=counting, **rest)
     )
     runs.train("fast", tmp_path, compile=True, activation_checkpointing=recomputed, batch_size=4)
     assert runs.losses(tmp_path) == pytest.approx(runs.losses(plain_run("fast")), abs=1e-5)

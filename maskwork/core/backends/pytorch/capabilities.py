@@ -13,6 +13,7 @@ TORCH_VERSION = tuple(int(part) for part in re.findall(r"\d+", torch.__version__
 HAS_FUSED_CPU_OPTIMISER = TORCH_VERSION >= (2, 4)
 HAS_HALF_ON_CPU = TORCH_VERSION >= (2, 3)
 HAS_COMPILE = TORCH_VERSION >= (2, 5)
+HAS_STANCES = TORCH_VERSION >= (2, 6)
 HAS_PIPELINING = TORCH_VERSION >= (2, 7)
 
 

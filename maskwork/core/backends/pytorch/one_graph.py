@@ -5,6 +5,7 @@ Compiled, it leaves autograd nothing to do at run time. Recorded as a CUDA graph
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from typing import Callable, Iterator
 
@@ -16,7 +17,7 @@ from maskwork.config.resolving.execution import Execution
 from maskwork.core.backends.base import Group
 from maskwork.core.backends.pytorch.casts import autocast, product_weights
 from maskwork.core.backends.pytorch.runners import Runner
-from maskwork.core.backends.pytorch.tuning import compiled
+from maskwork.core.backends.pytorch.tuning import compiled, unguarded
 from maskwork.core.methods.base import Method, Tensors
 
 _WARM_UPS = 3  # compiling, tuning and first allocations cannot be recorded
@@ -47,8 +48,9 @@ class OneGraph(Runner):
         add = self._recorded(first) if self._execution.replays else self._add
         torch._foreach_zero_(sums)
         add(first)
-        for _ in range(count - 1):
-            add(next(batches))
+        with unguarded() if self._execution.torch.compile else contextlib.nullcontext():
+            for _ in range(count - 1):
+                add(next(batches))
         if self._group.size > 1:
             flat = torch.cat([tensor.flatten() for tensor in sums])
             dist.all_reduce(flat)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from typing import Any, Callable, TypeVar, cast
+from typing import Any, Callable, ContextManager, TypeVar, cast
 
 import torch
 import torch.utils.checkpoint
 
 from maskwork.config.resolving.execution import Execution
-from maskwork.core.backends.pytorch.capabilities import bfloat16_instructions
+from maskwork.core.backends.pytorch.capabilities import HAS_STANCES, bfloat16_instructions
 from maskwork.core.methods.base import Method
 from maskwork.core.models.blocks import Block
 from maskwork.core.models.constants import hide_from_compiler
@@ -57,4 +58,11 @@ def tune(method: Method, execution: Execution) -> None:
 def compiled(function: _F) -> _F:
     torch._dynamo.config.cache_size_limit = torch._dynamo.config.accumulated_cache_size_limit = _MAX_GRAPHS
     hide_from_compiler()
-    return cast(_F, torch.compile(function, dynamic=False, fullgraph=True))
+    checks = {"size_asserts", "alignment_asserts"}.intersection(torch._inductor.list_options())  # of its own code
+    options: Any = dict.fromkeys(checks, False)
+    return cast(_F, torch.compile(function, dynamic=False, fullgraph=True, options=options))
+
+
+def unguarded() -> ContextManager[Any]:
+    """For calls just like the one before: the compiler does not check every module and weight for changes again."""
+    return torch.compiler.set_stance(skip_guard_eval_unsafe=True) if HAS_STANCES else contextlib.nullcontext()
