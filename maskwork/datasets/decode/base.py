@@ -40,6 +40,7 @@ class Video(Protocol):
     width: int
     frame_count: int
     fps: float | None  # None for a folder of frames
+    frame_times: np.ndarray | None  # ascending seconds from the first frame; None unless the rate varies
 
     def crop(self, frames: Sequence[int], box: Box, size: Size) -> np.ndarray:
         """RGB uint8 `[len(frames), *size, 3]`. `frames` never decreases, and may repeat."""

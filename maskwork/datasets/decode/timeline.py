@@ -14,6 +14,12 @@ if TYPE_CHECKING:
 MAX_FRAMES = 5_000_000  # 23 hours at 60 frames/s
 MAX_SCANNED_BYTES = 32 << 20  # reading more than this for one clip costs more than decoding the clip
 
+# How far the timestamps of a steady video may stray, in frames.
+_SLACK = 0.4  # more than a coarse time base adds, and less than a dropped frame
+_SPARSE_SLACK = 2  # where only some frames have a timestamp, it can be a neighbour's
+_END_SLACK = 8  # for the first and last _END_FRAMES, among which a cut through reordered frames leaves holes
+_END_FRAMES = 3
+
 
 class Timeline(NamedTuple):
     """Frames are numbered in the order shown. Times are in the stream's time base."""
@@ -22,6 +28,7 @@ class Timeline(NamedTuple):
     keyframes: np.ndarray  # the numbers of the frames known to need no earlier one
     seekable: bool = True  # False without usable timestamps: then `times` counts frames from the start
     exact: bool = True  # whether `times` are the timestamps themselves
+    seconds: np.ndarray | None = None  # per frame, from the first; None if the rate is steady or cannot be told
 
 
 def read_timeline(container: InputContainer, stream: VideoStream) -> Timeline:
@@ -31,19 +38,24 @@ def read_timeline(container: InputContainer, stream: VideoStream) -> Timeline:
     if timed and large and rate and rate == stream.base_rate and container.duration:
         second = ticks_per_second(stream)
         return _from_both_ends(container, stream, second / rate, int((container.duration / 1e6 + 1) * second))
-    times, keyframes = [], []
+    stamps, decode_stamps, keyframes = [], [], []
     for packet in _shown_packets(container, stream):
-        timed = timed and packet.pts is not None
-        times.append(packet.pts or 0)
+        stamps.append(packet.pts)
+        decode_stamps.append(packet.dts)
         if packet.is_keyframe:
-            keyframes.append(times[-1])
-        if len(times) > MAX_FRAMES:
+            keyframes.append(packet.pts or 0)
+        if len(stamps) > MAX_FRAMES:
             break
-    _check_length(len(times))
-    if not timed:
-        return Timeline(np.arange(len(times)), np.zeros(0), seekable=False, exact=False)
-    ascending = np.unique(times)
-    return Timeline(ascending, np.searchsorted(ascending, keyframes))
+    _check_length(len(stamps))
+    complete = None not in stamps
+    if timed and complete:
+        times = np.unique(np.array(stamps, np.int64))
+        seconds = _uneven_seconds(container, stream, times, _SLACK)
+        return Timeline(times, np.searchsorted(times, keyframes), seconds=seconds)
+    if not complete or container.format.name in ("avi", "asf"):  # these store the times of decoding only
+        stamps = decode_stamps
+    seconds = _uneven_seconds(container, stream, _filled_in(stamps), _SPARSE_SLACK if None in stamps else _SLACK)
+    return Timeline(np.arange(len(stamps)), np.zeros(0), seekable=False, exact=False, seconds=seconds)
 
 
 def ticks_per_second(stream: VideoStream) -> float:
@@ -57,7 +69,10 @@ def _can_seek(container: InputContainer, stream: VideoStream) -> bool:
 
 
 def _from_both_ends(container: InputContainer, stream: VideoStream, period: float, past_end: int) -> Timeline:
-    """A large file with a steady rate: its first and last timestamps give all the others."""
+    """A large file that states a steady rate: its first and last timestamps give all the others.
+
+    Should the rate vary after all, frames are skipped or repeated to keep to the stated one.
+    """
     first = stream.start_time or 0
     container.seek(first + past_end, stream=stream)
     last = max((packet.pts or 0 for packet in _shown_packets(container, stream)), default=None)
@@ -67,6 +82,37 @@ def _from_both_ends(container: InputContainer, stream: VideoStream, period: floa
     count = round((last - first) / period) + 1
     _check_length(count)
     return Timeline(np.ceil(first + (np.arange(count) - 0.5) * period).astype(np.int64), np.zeros(0), exact=False)
+
+
+def _filled_in(stamps: list[int | None]) -> np.ndarray:
+    """Ascending, with missing stamps spread evenly between the others. With too few to go by, the rate is steady."""
+    times, numbers = np.array(stamps, float), np.arange(len(stamps))
+    known = numbers[~np.isnan(times)]
+    if len(known) < 2:
+        return numbers
+    ascending = np.sort(times[known])
+    period = (ascending[-1] - ascending[0]) / (known[-1] - known[0])
+    return np.interp(numbers, known, ascending) + period * (numbers - numbers.clip(known[0], known[-1]))
+
+
+def _uneven_seconds(
+    container: InputContainer, stream: VideoStream, times: np.ndarray, slack: float
+) -> np.ndarray | None:
+    """The ascending `times` as seconds from the first, or None if the stated rate describes them."""
+    seconds, count = (times - float(times[0])) / ticks_per_second(stream), len(times)
+    if seconds[-1] <= 0:
+        return None
+    first = _END_FRAMES if count > 4 * _END_FRAMES else 0
+    last = count - 1 - first
+    period = (seconds[last] - seconds[first]) / (last - first)
+    error = abs(seconds - seconds[first] - period * (np.arange(count) - first))
+    allowed = max(slack * period, 0.001)  # timestamps are often rounded to milliseconds
+    if error[first : last + 1].max() > allowed or error.max() > _END_SLACK * period:
+        return seconds
+    if container.format.name.startswith("mov") and stream.average_rate:  # the mean includes frames trimmed off
+        miscounted = count * abs(period * float(stream.average_rate) - 1)
+        return seconds if miscounted > max(_END_SLACK, 0.05 * count) else None
+    return None
 
 
 def _shown_packets(container: InputContainer, stream: VideoStream) -> Iterator[Packet]:

@@ -13,6 +13,7 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 
 from maskwork.datasets.decode.base import BadFile, Box
+from maskwork.datasets.decode.colour import to_rgb, to_sdr
 from maskwork.datasets.decode.images import open_picture
 from maskwork.datasets.decode.resize import resize
 from maskwork.datasets.decode.timeline import read_timeline, ticks_per_second
@@ -39,6 +40,7 @@ class FrameFiles:
         self._paths, self._first = paths, open_picture(paths[0])
         self.height, self.width, self.frame_count = self._first.height, self._first.width, len(paths)
         self.fps: float | None = None
+        self.frame_times: np.ndarray | None = None
 
     def crop(self, frames: Sequence[int], box: Box, size: Size) -> np.ndarray:
         crops = {}
@@ -63,22 +65,23 @@ class VideoFile:
             if not 0 < height * width <= MAX_FRAME_PIXELS:
                 raise ValueError(f"its frames are damaged, or over the limit of {MAX_FRAME_PIXELS:,} pixels")
             rate = stream.average_rate or stream.guessed_rate
+            self._transfer, self._primaries = stream.codec_context.color_trc, stream.codec_context.color_primaries
             self._timeline = read_timeline(container, stream)
             self._turns = round(_rotation(container, stream) / 90) % 4
         self.height, self.width = (width, height) if self._turns % 2 else (height, width)
         self.frame_count = len(self._timeline.times)
         self.fps = float(rate) if rate else None
+        self.frame_times = self._timeline.seconds
 
     def crop(self, frames: Sequence[int], box: Box, size: Size) -> np.ndarray:
         wanted, positions = np.unique(frames, return_inverse=True)
         converter = VideoReformatter()  # one for the clip: setting it up costs more than converting a frame
-        height, width = self._stored_size
         crops = []
         with self._opened() as (container, stream):
             for frame in self._frames(container, stream, wanted):
-                pixels = converter.reformat(frame, width, height, "rgb24").to_ndarray()
+                pixels = to_rgb(converter, frame, self._stored_size, self._transfer)
                 cut = np.rot90(pixels, self._turns)[box.top : box.top + box.height, box.left : box.left + box.width]
-                crops.append(resize(cut, size))
+                crops.append(to_sdr(resize(cut, size), self._transfer, self._primaries))
         return np.stack([crops[position] for position in positions])
 
     def _frames(self, container: InputContainer, stream: VideoStream, wanted: np.ndarray) -> Iterator[av.VideoFrame]:

@@ -51,6 +51,7 @@ class _DriftingTexture:
     height = width = 32
     frame_count = 64
     fps: float | None = 16.0
+    frame_times: np.ndarray | None = None
 
     def __init__(self, direction: int, draws: Draws) -> None:
         self._draws = draws
