@@ -76,7 +76,7 @@ def peer_loader(photos: Path, transform: Callable[[], Any]) -> Work:
 
 def labelled_list(photos: Path, folder: Path) -> Path:
     """The photos with made-up labels, for fine-tuning's loader."""
-    lines = [f"{path},{number % 2},train" for number, path in enumerate(sorted(photos.resolve().glob("*.jpg")))]
+    lines = [f"{path},{number % 8},train" for number, path in enumerate(sorted(photos.resolve().glob("*.jpg")))]
     listed = folder / "labelled.csv"
     listed.write_text("\n".join(["path,label,split", *lines, lines[0].replace(",train", ",validation")]))
     return listed

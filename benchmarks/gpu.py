@@ -41,7 +41,6 @@ class Ours:
         self._settings = {"device": options.device, "precision": options.precision, "max_steps": 10**6}
         self._settings.update(batch_size=batch, global_batch_size=batch, num_workers=options.workers)
         self._settings.update(compile=compiled, cuda_graphs=compiled and options.graphs, memory_cache=False)
-        self._settings.update({"nb_classes": 1000} if task != "MAE" else {})
         self._job = load_job(None, self._recipe, {**self._settings, "synthetic_data": True})
         self._backend = self._job.open_backend()
 
@@ -72,7 +71,10 @@ def _transformers() -> tuple[nn.Module, Callable[[nn.Module], Loss], Any]:
 def _timm() -> tuple[nn.Module, Callable[[nn.Module], Loss], Any]:
     import timm
 
-    model, mix = timm.create_model("vit_base_patch16_224", drop_path_rate=0.1), timm.data.Mixup(0.8, 1.0)
+    model, mix = (
+        timm.create_model("vit_base_patch16_224", drop_path_rate=0.1, num_classes=8),
+        timm.data.Mixup(0.8, 1.0, num_classes=8),
+    )
 
     def loss(run: nn.Module, pixels: Tensor, labels: Tensor) -> Tensor:
         pixels, targets = mix(pixels, labels)
