@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from typing import Any, Iterator, Sequence
+import re
+from typing import Any, Callable, Iterator, Sequence
 
 
 class UserError(ValueError):
@@ -46,6 +47,23 @@ class Problems:
             raise UserError(self.messages[0])
         if self.messages:
             raise UserError(f"{len(self.messages)} problems:\n" + "\n".join(f"  - {m}" for m in self.messages))
+
+
+def printable(text: str, lines: bool = False) -> str:
+    """Users' text with its control codes spelled out. Without `lines`, so are its line breaks."""
+    shown = re.sub("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]", lambda code: ascii(code[0])[1:-1], text)
+    return shown if lines else shown.replace("\n", "\\n")
+
+
+class Notices(logging.Handler):
+    """Gives each notice to `show`, as one line."""
+
+    def __init__(self, show: Callable[[str], object]) -> None:
+        super().__init__()
+        self._show = show
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._show(printable(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()))
 
 
 @contextlib.contextmanager

@@ -50,18 +50,18 @@ def is_writing(run):
     return any((run / "checkpoints").glob(f".*{PARTIAL_SUFFIX}"))
 
 
-def kill_and_resume(trials, seed, folder, kinds=tuple(runs.KINDS)):
+def kill_and_resume(trials, seed, folder, kinds=tuple(runs.KINDS), **settings):
     """Returns how many kills met a live job, and how many of them left a half-written checkpoint."""
     generator, seconds, kills, torn = random.Random(seed), {}, 0, 0
     for trial in range(trials):
         kind, run = kinds[trial % len(kinds)], folder / f"trial-{trial}"
         if kind not in seconds:
-            process = start(kind, folder / kind)
+            process = start(kind, folder / kind, **settings)
             started = time.monotonic()
             finish(process, folder / kind)
             seconds[kind] = time.monotonic() - started
         for _ in range(generator.randint(1, 2)):
-            process = start(kind, run, num_workers=generator.choice([0, 0, 1]))
+            process = start(kind, run, num_workers=generator.choice([0, 0, 1]), **settings)
             time.sleep(generator.uniform(0, 0.8 * seconds[kind]))
             if generator.random() < 0.5:
                 while process.is_alive() and not is_writing(run):
@@ -70,7 +70,7 @@ def kill_and_resume(trials, seed, folder, kinds=tuple(runs.KINDS)):
             process.join()
             kills += process.exitcode == -signal.SIGKILL
             torn += is_writing(run)
-        finish(start(kind, run), run)
+        finish(start(kind, run, **settings), run)
         runs.assert_identical(run, folder / kind)
         assert not is_writing(run)
     return kills, torn

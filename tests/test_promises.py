@@ -38,7 +38,10 @@ def parameters(thing):
 
 
 def test_the_public_api_is_as_released_and_documented():
-    assert {name: parameters(thing) for name, thing in public_names().items()} == RELEASED["python"]
+    now = {name: parameters(thing) for name, thing in public_names().items()}
+    assert {name: now[name][: len(released)] for name, released in RELEASED["python"].items()} == RELEASED["python"]
+    added = [one for name, released in RELEASED["python"].items() for one in now[name][len(released) :]]
+    assert [one for one in added if "=" not in one] == [], "a new parameter needs a default"
     docs = (runs.ROOT / "docs/python.md").read_text() + (runs.ROOT / "docs/library.md").read_text()
     assert [name for name in public_names() if f"`{name.rpartition('.')[2]}" not in docs] == []
 
@@ -87,7 +90,7 @@ def test_a_run_of_version_1_opens_and_continues(kind, tmp_path, cli):
 
 def test_a_newer_run_is_refused(tmp_path, cli):
     run = shutil.copytree(FIXTURES / "runs-v1/mae", tmp_path / "run")
-    (run / "summary.json").write_text('{"format_version": 2}')
+    (run / "summary.json").write_text('{"format_version": 99}')
     assert "Upgrade maskwork" in cli("report", run)[2]
 
 

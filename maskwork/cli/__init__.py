@@ -12,8 +12,8 @@ import sys
 from typing import Sequence
 
 from maskwork.cli.parser import parse
-from maskwork.cli.results import in_words, printable
-from maskwork.errors import Interrupted, RunFailed, UserError, notices_to
+from maskwork.cli.results import in_words
+from maskwork.errors import Interrupted, Notices, RunFailed, UserError, notices_to, printable
 
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")
 
@@ -23,11 +23,9 @@ def _speaks() -> bool:
     return next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), "0") == "0"
 
 
-class _Notices(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        if _speaks():  # sys.stderr is looked up each time, because a progress bar takes it over
-            print(printable(prefix + record.getMessage()), file=sys.stderr, flush=True)
+def _show(notice: str) -> None:
+    if _speaks():  # sys.stderr is looked up each time, because a progress bar takes it over
+        print(notice, file=sys.stderr, flush=True)
 
 
 def main(words: Sequence[str] | None = None) -> int:
@@ -36,7 +34,9 @@ def main(words: Sequence[str] | None = None) -> int:
     arguments = parse(sys.argv[1:] if words is None else words)
     name, as_json, status = arguments.pop("command"), arguments.pop("json"), 0
     try:
-        with notices_to(_Notices(), logging.INFO), contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
+        with notices_to(Notices(_show), logging.INFO), contextlib.redirect_stdout(
+            sys.stderr if as_json else sys.stdout
+        ):
             result = getattr(importlib.import_module(f"maskwork.commands.{name}"), name)(**arguments)
     except Interrupted as stop:
         result, status = stop.summary, 128 + stop.signal
@@ -44,7 +44,7 @@ def main(words: Sequence[str] | None = None) -> int:
         print("Interrupted.", file=sys.stderr)
         return 130
     except (UserError, RunFailed, OSError) as error:
-        print(printable(f"Error: {_explain(error)}"), file=sys.stderr)
+        print(printable(f"Error: {_explain(error)}", lines=True), file=sys.stderr)
         return 1 if isinstance(error, RunFailed) else 2
     if _speaks():
         print(json.dumps(result) if as_json else in_words(name, result))

@@ -9,6 +9,7 @@ from maskwork import __version__
 from maskwork.cli.flags import Words, add_settings
 from maskwork.config.loading.layers import DEFAULT_RECIPES, recipe_names
 from maskwork.config.schema.tasks import TASK_DEFAULTS, EvaluateConfig, InferenceSettings
+from maskwork.config.schema.training import BandSettings, LayoutSettings
 from maskwork.jobs.settings import entries_of, schemas
 
 _MODEL = "a run folder, a weights file, a timm or transformers folder, or a Hugging Face id"
@@ -82,6 +83,7 @@ def _reconstruct(parser: Parser) -> None:
     parser.add_argument("--output", required=True, metavar="F.png")
     parser.add_argument("--mask_ratio", type=float, help="the share that is hidden [the model's]")
     parser.add_argument("--seed", type=int, help="decides the masks [0]")
+    add_settings(parser, [BandSettings], (), everything=True)
 
 
 def _export(parser: Parser) -> None:
@@ -102,11 +104,12 @@ def _plan(parser: Parser) -> None:
 
 
 def _pack(parser: Parser) -> None:
-    parser.add_argument("data_path", metavar="D", help="a folder or a CSV list")
+    parser.add_argument("data_path", metavar="D", help="a folder, a list, or tar, zip or Parquet files")
     parser.add_argument("--output", required=True, metavar="DIR")
     parser.add_argument("--short_side", type=int, help="shrink larger images to this; without it the bytes are kept")
     parser.add_argument("--num_workers", type=int, help="processes [one per core]")
     parser.add_argument("--cache_dir", help="where file indexes are kept [~/.cache/maskwork]")
+    add_settings(parser, [LayoutSettings], (), everything=True)
 
 
 def _benchmark(parser: Parser) -> None:

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import datetime
-import re
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from maskwork.errors import printable
+
 Result = Mapping[str, Any]
 _MAX_CONFUSION_CLASSES = 20
-
-
-def printable(text: str) -> str:
-    return re.sub("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> Iterator[str]:
@@ -77,7 +74,9 @@ def _probe(result: Result) -> Iterator[str]:
 
 def _predictions(result: Result) -> Iterator[str]:
     for found in result["predictions"]:
-        yield f"{found['path']}: " + ", ".join(f"{name} {p:.1%}" for name, p in found["probabilities"].items())
+        yield printable(
+            f"{found['path']}: " + ", ".join(f"{name} {p:.1%}" for name, p in found["probabilities"].items())
+        )
 
 
 def _plan(result: Result) -> Iterator[str]:
@@ -129,9 +128,9 @@ def _plain(result: Result, indent: str = "") -> Iterator[str]:
         if isinstance(value, dict):
             yield f"{indent}{name}:"
             yield from _plain(value, indent + "  ")
-        elif value not in (None, []) and name != "bad_files":
+        elif value not in (None, []) and name not in ("bad_files", "look"):
             yield f"{indent}{name}: " + (
-                f"{value:,.3f}".rstrip("0").rstrip(".") if isinstance(value, float) else f"{value}"
+                f"{value:,.3f}".rstrip("0").rstrip(".") if isinstance(value, float) else printable(f"{value}")
             )
 
 
@@ -149,4 +148,4 @@ _WORDING: dict[str, Callable[[Result], Iterator[str]]] = {
 def in_words(command: str, result: Result) -> str:
     bad = result.get("bad_files")
     counted = [f"Unreadable files: {bad if isinstance(bad, int) else len(bad)}."] if bad else []
-    return printable("\n".join([*counted, *_WORDING.get(command, _plain)(result)]))
+    return printable("\n".join([*counted, *_WORDING.get(command, _plain)(result)]), lines=True)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import math
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +16,14 @@ from maskwork.core.methods.base import Tensors
 from maskwork.core.methods.classifier import mix_pixels
 from maskwork.core.models.spec import Architecture
 from maskwork.core.models.vit import grid_of
-from maskwork.errors import UserError
+from maskwork.errors import Notices, UserError, notices_to
 from maskwork.files import atomic_path, output_file
-from maskwork.jobs.drawing import patch_map, save_picture, sheet, showing_only
+from maskwork.jobs.drawing import BANDS_AS_COLOURS, as_rgb, patch_map, save_picture, sheet, showing_only
 from maskwork.jobs.job import load_job
 
 _MAX_IMAGES, _MAX_CLIPS = 8, 2  # drawn of each micro-batch
 _MAX_FRAMES = 4
+_NOTE_WIDTH = 150
 _TINTS = np.array([(230, 60, 50), (40, 120, 240), (250, 200, 30), (40, 190, 110), (190, 80, 220), (30, 200, 210)])
 
 
@@ -31,7 +34,9 @@ def inspect(
     if batches < 1:
         raise UserError("batches must be at least 1.")
     target = output_file(output, ".npz", ".png")
-    job = load_job(None, config, settings, needs_hardware=False, cycle=True)
+    look: list[str] = []
+    with notices_to(Notices(look.append), logging.INFO):
+        job = load_job(None, config, settings, needs_hardware=False, cycle=True)
     tickets = itertools.islice(job.feed.tickets(range(job.feed.steps)), batches)
     loaded = [job.feed.collate(micro_batch) for micro_batch in tickets]
     if len(loaded) < batches:
@@ -46,9 +51,11 @@ def inspect(
         most = _MAX_CLIPS if encoder.video else _MAX_IMAGES
         samples = [_views(batch, row, encoder) for batch in loaded for row in range(min(len(batch["pixels"]), most))]
         rows = [row for views in samples for row in zip(*views.values())]  # a clip takes a row for each frame
-        save_picture(sheet(rows, list(samples[0]), 1 if encoder.video else 8 // len(samples[0])), target)
+        notes = [*look, *([BANDS_AS_COLOURS] if encoder.channels > 3 else [])]
+        note = "\n".join(line for text in notes for line in textwrap.wrap(text, _NOTE_WIDTH))
+        save_picture(sheet(rows, list(samples[0]), 1 if encoder.video else 8 // len(samples[0]), note), target)
     fields = {name: f"{str(field.dtype)[6:]} {list(field.shape)}" for name, field in loaded[0].items()}
-    return {"output": str(target), "batches": len(loaded), "fields": fields}
+    return {"output": str(target), "batches": len(loaded), "fields": fields, "look": look}
 
 
 def _views(batch: Tensors, row: int, encoder: Architecture) -> dict[str, list[np.ndarray]]:
@@ -57,7 +64,7 @@ def _views(batch: Tensors, row: int, encoder: Architecture) -> dict[str, list[np
     slices = np.unique(np.linspace(0, grid[0] - 1, _MAX_FRAMES).astype(int)) if encoder.video else np.zeros(1, int)
 
     def frames_of(pixels: torch.Tensor) -> list[np.ndarray]:
-        clip = pixels[row].byte().movedim(0, -1).reshape(-1, *pixels.shape[-2:], 3).numpy()
+        clip = as_rgb(pixels[row].movedim(0, -1).numpy()).reshape(-1, *pixels.shape[-2:], 3)
         return list(clip[slices * (encoder.tubelet_size or 1)])
 
     def maps_of(ids: np.ndarray) -> list[np.ndarray]:
@@ -66,6 +73,9 @@ def _views(batch: Tensors, row: int, encoder: Architecture) -> dict[str, list[np
 
     frames = frames_of(batch["pixels"])
     views = {"input": frames}
+    if encoder.pixel_range:  # for the eye alone: one range for all files leaves the dim ones dark
+        low, high = np.percentile(batch["pixels"][row].float().numpy(), [0.5, 99.5])
+        views["stretched"] = frames_of((batch["pixels"].float() - float(low)) * (255 / max(float(high - low), 1e-3)))
     if "mix_weight" in batch:
         views["mixed"] = frames_of(mix_pixels(batch, torch.float32).round())
     if "mask" in batch:

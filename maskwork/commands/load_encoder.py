@@ -5,32 +5,35 @@ from __future__ import annotations
 import functools
 import os
 from pathlib import Path
-from typing import Callable, Union
+from typing import Callable, Sequence, Union
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from maskwork.config.schema.training import BandSettings
 from maskwork.core.models.spec import Architecture
 from maskwork.core.models.vit import VisionTransformer
-from maskwork.datasets.decode.images import ArrayPicture
-from maskwork.datasets.decode.pillow import to_rgb
+from maskwork.datasets.decode.images import as_picture
+from maskwork.datasets.decode.profiles import through
 from maskwork.datasets.sources import discover
 from maskwork.datasets.transforms.crops import evaluation_crop
-from maskwork.errors import UserError
+from maskwork.errors import Problems, UserError
 from maskwork.jobs.inference import input_of
 from maskwork.jobs.models import build, encoder_of, open_model
+from maskwork.jobs.pixels import for_inference
+from maskwork.jobs.settings import load_settings
 
-Input = Union[str, "os.PathLike[str]", Image.Image]
+Input = Union[str, "os.PathLike[str]", Image.Image, np.ndarray, Tensor]
 
 
 def _channels(values: tuple[float, ...], like: Tensor, axes_after: int) -> Tensor:
-    return like.new_tensor(values).reshape(3, *[1] * axes_after)
+    return like.new_tensor(values).reshape(-1, *[1] * axes_after)
 
 
 class Encoder(nn.Module):
-    """Takes normalised floats `[B, 3, (T,) H, W]` of any size that the patches divide, and gives `[B, width]`."""
+    """Takes normalised floats `[B, C, (T,) H, W]` of any size that the patches divide, and gives `[B, width]`."""
 
     def __init__(self, vit: VisionTransformer, pool: str) -> None:
         super().__init__()
@@ -51,18 +54,33 @@ class Encoder(nn.Module):
 
 
 def _transform(known: Architecture, item: Input) -> Tensor:
-    """The evaluation crop and normalisation, of a Pillow image or a path. A video encoder's takes a video's path."""
-    if not isinstance(item, Image.Image):
-        opened = discover.open_files([os.fspath(item)], video=known.video).open(0)
+    """The evaluation crop and normalisation, of a path, a Pillow image or an array. A video encoder's takes a path."""
+    name = os.fspath(item) if isinstance(item, (str, os.PathLike)) else "the picture"
+    if isinstance(item, (str, os.PathLike)):
+        opened = discover.open_files([name], video=known.video).open(0)
     elif known.video:
         raise UserError("This encoder reads video. Give the path of a video, or of a folder of frames.")
     else:
-        opened = ArrayPicture(np.asarray(to_rgb(item)))
+        opened = as_picture(item, name)
+    opened = through(known.profile, opened, name)
     x = torch.from_numpy(evaluation_crop(opened, *input_of(known)).astype(np.float32)).movedim(-1, 0) / 255
     return ((x - _channels(known.mean, x, x.ndim - 1)) / _channels(known.std, x, x.ndim - 1)).contiguous()
 
 
-def load_encoder(model: str | Path, *, pool: str = "mean") -> tuple[nn.Module, Callable[[Input], Tensor]]:
-    """The encoder of any MODEL, on the CPU and in evaluation mode, and the transform that makes its input."""
-    vit = build(encoder_of(open_model(model), pool)).encoder
+def load_encoder(
+    model: str | Path,
+    *,
+    pool: str = "mean",
+    bands: Sequence[int] | None = None,
+    pixel_range: Sequence[float] | None = None,
+) -> tuple[nn.Module, Callable[[Input], Tensor]]:
+    """The encoder of any MODEL, on the CPU and in evaluation mode, and the transform that makes its input.
+
+    The transform applies the model's pixel profile, unless `bands` or `pixel_range` replace those parts of it.
+    """
+    given = load_settings(BandSettings, {"bands": bands, "pixel_range": pixel_range}, problems := Problems())
+    if given.pixel_range == "auto":
+        problems.add("pixel_range cannot be auto here, where there is no data set to measure. Give (low, high).")
+    problems.raise_any()
+    vit = build(for_inference(encoder_of(open_model(model), pool), None, given)).encoder
     return Encoder(vit, pool).eval(), functools.partial(_transform, vit.architecture)

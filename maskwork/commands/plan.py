@@ -78,7 +78,9 @@ def _job(source: str | Path | None, settings: Mapping[str, Any], instances: int)
     update: dict[str, Any] = {"device": "ipu"} if config.device == "auto" else {}
     if instances > 1 and not config.replica:
         update["replica"] = instances
-    has_data = bool(config.data_path and os.path.exists(os.path.expanduser(config.data_path)))
+    has_data = bool(config.data_path) and (
+        not isinstance(config.data_path, str) or os.path.exists(os.path.expanduser(config.data_path))
+    )
     if not has_data:
         if config.data_path:
             log.info("%s is not here, so the plan is made without it.", config.data_path)

@@ -9,6 +9,7 @@ from maskwork.datasets.sources import discover
 from maskwork.errors import UserError
 from maskwork.jobs.inference import Inference
 from maskwork.jobs.models import open_classifier
+from maskwork.jobs.pixels import for_inference, seen_by
 
 
 def predict(model: str | Path, files: Sequence[str | Path], *, top: int = 5, **settings: Any) -> dict[str, Any]:
@@ -18,7 +19,8 @@ def predict(model: str | Path, files: Sequence[str | Path], *, top: int = 5, **s
     options, weights = Inference.resolve({"max_bad_share": 1.0, **settings}), open_classifier(model)
     classes = weights.spec.classes
     source = discover.open_files([str(file) for file in files], video=weights.spec.encoder.video)
-    found = options.run(weights, source, "Predicting")
+    weights = for_inference(weights, source, options.settings)
+    found = options.run(weights, seen_by(weights.spec.encoder, source), "Predicting")
     best = found.values.softmax(1).topk(min(top, len(classes)))
     predictions = [
         {

@@ -12,11 +12,12 @@ from maskwork.errors import UserError
 from maskwork.jobs.data import check_one_source
 from maskwork.jobs.inference import Inference
 from maskwork.jobs.models import encoder_of, open_model
+from maskwork.jobs.pixels import for_generated, for_inference
 
 
 def probe(
     model: str | Path,
-    data_path: str | Path | None = None,
+    data_path: Any = None,
     *,
     pool: str = "mean",
     generated_data: bool = False,
@@ -29,11 +30,13 @@ def probe(
         raise UserError("generated_length must be at least 2.")
     options = Inference.resolve(settings)
     encoder = encoder_of(open_model(model), pool)
-    video = encoder.spec.encoder.video
-    if data_path:
-        splits = discover.open_splits(data_path, video=video, labelled=True, cache_dir=options.execution.cache_dir)
+    if generated_data:
+        splits = generated_splits(generated_length, encoder.spec.encoder.video)
     else:
-        splits = generated_splits(generated_length, video)
+        splits = discover.open_splits(data_path, options.reading(encoder), labelled=True)
+    encoder = for_inference(encoder, None if generated_data else splits.train, options.settings)
+    profile = encoder.spec.encoder.profile
+    splits = splits.through(for_generated(profile) if generated_data else profile)
     assert splits.validation is not None
     train = options.run(encoder, splits.train, "Training features")
     held = options.run(encoder, splits.validation, "Validation features")

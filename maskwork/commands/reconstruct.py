@@ -5,12 +5,15 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, Sequence
 
+from maskwork.config.schema.training import BandSettings
 from maskwork.datasets.sources import discover
-from maskwork.errors import UserError
+from maskwork.errors import Problems, UserError
 from maskwork.files import output_file
 from maskwork.jobs.drawing import save_picture
 from maskwork.jobs.models import entry_of, open_model
+from maskwork.jobs.pixels import for_inference, seen_by
 from maskwork.jobs.reconstruction import BORROWED, draw_reconstructions
+from maskwork.jobs.settings import load_settings
 
 _MAX_FILES = 256
 
@@ -22,8 +25,11 @@ def reconstruct(
     *,
     mask_ratio: float | None = None,
     seed: int = 0,
+    **settings: Any,
 ) -> dict[str, Any]:
     """Draw each file's original, masked and reconstructed forms side by side."""
+    given = load_settings(BandSettings, settings, problems := Problems())
+    problems.raise_any()
     target, weights = output_file(output, ".png", ".jpg", ".jpeg", inputs=files), open_model(model)
     if not entry_of(weights).reconstructs:
         raise UserError(
@@ -36,5 +42,6 @@ def reconstruct(
     source = discover.open_files([str(file) for file in files])
     if len(source) > _MAX_FILES:
         raise UserError(f"One picture holds at most {_MAX_FILES} reconstructions, not {len(source)}. Name fewer files.")
-    save_picture(draw_reconstructions(weights, source, seed), target)
+    weights = for_inference(weights, source, given)
+    save_picture(draw_reconstructions(weights, seen_by(weights.spec.encoder, source), seed), target)
     return {"output": str(target), "note": BORROWED.replace("\n", " ") if weights.spec.norm_pix_loss else None}

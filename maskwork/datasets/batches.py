@@ -17,6 +17,7 @@ from maskwork.datasets.transforms.augment import Augment
 from maskwork.datasets.transforms.crops import CROP_DRAWS, TrainingCrop
 from maskwork.datasets.transforms.regularise import drop_path_field, mix_fields
 from maskwork.geometry import Shape, Step
+from maskwork.pixels import Profile
 
 Batch = Dict[str, torch.Tensor]
 Masker = Callable[[Draws, Draws], Dict[str, np.ndarray]]
@@ -36,7 +37,7 @@ class Ticket(NamedTuple):
 
 
 def stack_pixels(samples: Sequence[np.ndarray]) -> torch.Tensor:
-    """`[(T,) H, W, 3]` arrays as `[B, 3, (T,) H, W]`, still channels-last in memory, which is how patches are cut.
+    """`[(T,) H, W, C]` arrays as `[B, C, (T,) H, W]`, still channels-last in memory, which is how patches are cut.
 
     This is the only copy: in a worker, `default_collate` stacks straight into shared memory.
     """
@@ -99,7 +100,7 @@ class TrainingBatches:
                 return self.crop(self.source.open(index), shape, crop_draws), index
             except BadFile:
                 continue
-        return blank_pixels(shape), -1
+        return blank_pixels(shape, self.source.profile), -1
 
 
 @dataclass
@@ -134,5 +135,5 @@ class LabelledBatches(TrainingBatches):
         return self.augment(samples, draws.child("augment"))
 
 
-def blank_pixels(shape: Shape) -> np.ndarray:
-    return np.zeros((*shape.axes, 3), np.uint8)
+def blank_pixels(shape: Shape, profile: Profile) -> np.ndarray:
+    return np.zeros((*shape.axes, profile.channels), profile.dtype)

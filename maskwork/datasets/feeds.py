@@ -90,7 +90,7 @@ class EvaluationFeed:
     def collate(self, numbers: Sequence[int]) -> Batch:
         """`valid` is false for padding and for unreadable files, whose index is in `bad`."""
         index = np.array(numbers, np.int64) // self._clips.per_video
-        pixels, bad = [blank_pixels(self._shape)] * len(numbers), np.full(len(numbers), -1)
+        pixels, bad = [blank_pixels(self._shape, self.source.profile)] * len(numbers), np.full(len(numbers), -1)
         for row in np.flatnonzero(index >= 0).tolist():
             try:
                 item = self.source.open(int(index[row]))

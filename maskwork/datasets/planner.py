@@ -7,6 +7,7 @@ up without replaying the ones before it.
 from __future__ import annotations
 
 import itertools
+from typing import Callable
 
 import numpy as np
 
@@ -18,23 +19,37 @@ from maskwork.datasets.samplers.shapes import ShapeMenu
 from maskwork.errors import UserError
 from maskwork.geometry import Shape, Step
 
+_MAX_EPOCH = 2**29  # its order is held in memory
+
 
 class StepPlan:
     """With one batch size an epoch drops its remainder. A multi-scale epoch fills its last batch from its start."""
 
-    def __init__(self, menu: ShapeMenu, length: ScheduleSettings, samples: int, steps_per_call: int = 1) -> None:
+    def __init__(
+        self,
+        menu: ShapeMenu,
+        length: ScheduleSettings,
+        samples: int,
+        steps_per_call: int = 1,
+        flags_for_batch: Callable[[int], str] = "--global_batch_size {}".format,
+    ) -> None:
         sampler, self.seed = menu.settings, length.seed
         self._order = EpochOrder(
             self.seed, sampler.num_repeats, sampler.truncated_repeat_aug_sampler, sampler.start_shuffling_from_epoch
         )
         self.menu, self._samples, self._epoch_length = menu, samples, self._order.length(samples)
         self._last_order: tuple[int, np.ndarray] | None = None
+        if samples * sampler.num_repeats > _MAX_EPOCH:
+            raise UserError(
+                f"An epoch has {samples * sampler.num_repeats:,} samples, and the limit is {_MAX_EPOCH:,}. "
+                "Lower --num_repeats or --num_clips, and raise --epochs instead."
+            )
         if self._epoch_length < menu.largest_batch:
             fits = 2 ** (max(1, menu.batch * self._epoch_length // menu.largest_batch).bit_length() - 1)
             more_clips = " Each video can also give several samples, with --num_clips." if menu.shapes[0].frames else ""
             raise UserError(
                 f"The data has {self._epoch_length} training samples, fewer than one batch of {menu.largest_batch}. "
-                f"Add data, or lower the batch, as in --global_batch_size {fits}.{more_clips}"
+                f"Add data, or lower the batch, as in {flags_for_batch(fits)}.{more_clips}"
             )
         self._listed = self._list_steps(menu.scales, length) if menu.scales else None
         if self._listed is not None:

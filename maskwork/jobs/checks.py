@@ -14,13 +14,14 @@ from PIL import Image
 from maskwork.core.backends.base import Backend
 from maskwork.core.measure import probes
 from maskwork.core.run import run_folder
+from maskwork.core.run.trainer import BLANK_INPUT
 from maskwork.core.weights.model_file import Weights
 from maskwork.datasets.draws import Draws
 from maskwork.datasets.feeds import EvaluationFeed
 from maskwork.datasets.sources.base import Source, Subset
 from maskwork.geometry import Shape
 from maskwork.jobs import models
-from maskwork.jobs.drawing import save_picture
+from maskwork.jobs.drawing import as_rgb, save_picture
 from maskwork.jobs.inference import Inference, input_of, outputs_of
 from maskwork.jobs.job import Job
 from maskwork.jobs.reconstruction import draw_reconstructions, mean_predictor_loss
@@ -78,8 +79,8 @@ class Validation(_Check):
             frames = self.job.spec.encoder.frames
             thumbnails = EvaluationFeed(self._feed.source, Shape(_THUMBNAIL, _THUMBNAIL, min(frames, 1), 1))
             for place, mistake in enumerate(result["mistakes"]):
-                pixels = thumbnails.collate([mistake["index"]])["pixels"].reshape(3, _THUMBNAIL, _THUMBNAIL)
-                picture = Image.fromarray(pixels.permute(1, 2, 0).numpy())
+                pixels = thumbnails.collate([mistake["index"]])["pixels"].reshape(-1, _THUMBNAIL, _THUMBNAIL)
+                picture = Image.fromarray(as_rgb(pixels.permute(1, 2, 0).numpy()))
                 mistake["picture"] = _save_picture(self.folder, f"mistake-{place:02}.jpg", picture)
             run_folder.write_record(self.folder / run_folder.VALIDATION, result)
         bad_files = self.job.feed.bad_files.names() + result["bad_files"]
@@ -116,9 +117,8 @@ class FeatureCheck(_Check):
             figures["reconstruction"] = _save_picture(self.folder, f"step-{step:08}.jpg", picture)
         self._record(step, figures)
         if figures["collapsed"]:
-            log.warning(
-                "The features have collapsed: they barely differ between samples. Lower --lr or, for JEPA, raise --ema."
-            )
+            cure = BLANK_INPUT if job.is_blank else "Lower --lr or, for JEPA, raise --ema."
+            log.warning("The features have collapsed: they barely differ between samples. %s", cure)
         return figures
 
     def _judge(self, weights: Weights) -> tuple[dict[str, Any], Source]:

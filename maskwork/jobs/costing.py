@@ -27,10 +27,13 @@ def costs_of(
     """The method on the meta device, and its costs for a micro-batch of the shape that has the most pixels."""
     shape = max(shapes, key=lambda shape: shape.batch * math.prod(shape.axes))
     size = shape.batch // execution.batch.micro_batches
-    masker = maskers.get(shape.axes)
+    masker, profile = maskers.get(shape.axes), spec.encoder.profile
     fields = masker(Draws("step"), Draws("sample", [0])) if masker else {"label": np.zeros(1, np.int64)}
     with torch.device("meta"):
-        method, pixels = untrained(entry, spec), torch.empty(size, 3, *shape.axes, dtype=torch.uint8)
+        method, pixels = (
+            untrained(entry, spec),
+            torch.empty(size, profile.channels, *shape.axes, dtype=getattr(torch, profile.dtype)),
+        )
     batch = {name: torch.from_numpy(one).to("meta").expand(size, *one.shape[1:]) for name, one in fields.items()}
     method = device_copy(method.to("meta"), execution)
     return method, segment_costs(method, {"pixels": pixels, **batch})

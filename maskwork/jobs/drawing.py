@@ -17,6 +17,19 @@ _MIN_TILE = 128
 _MASK_GREY = 128
 
 
+BANDS_AS_COLOURS = "Red, green and blue are the means of the last, middle and first third of the bands."
+
+
+def as_rgb(pixels: np.ndarray) -> np.ndarray:
+    """`[..., C]` levels of any type as uint8 `[..., 3]`."""
+    count, levels = pixels.shape[-1], pixels.astype(np.float32)
+    if count > 3:
+        levels = np.stack([third.mean(-1) for third in reversed(np.array_split(levels, 3, -1))], -1)
+    elif count < 3:
+        levels = np.stack([levels[..., 0], levels.mean(-1), levels[..., -1]], -1)
+    return levels.round().clip(0, 255).astype(np.uint8)
+
+
 def patch_map(flags: np.ndarray, patch_size: int) -> np.ndarray:
     """Flags `[rows, columns]` for patches, as flags `[H, W, 1]` for pixels."""
     return flags.astype(bool).repeat(patch_size, 0).repeat(patch_size, 1)[:, :, None]

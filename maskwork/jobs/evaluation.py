@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from maskwork.config.resolving.execution import resolve_execution
 from maskwork.config.resolving.unused import mention_unused
 from maskwork.config.schema.tasks import EvaluateConfig, FinetuneConfig
+from maskwork.config.schema.training import LayoutSettings
 from maskwork.core.backends import choose_device, describe_machine, join_group, open_backend
 from maskwork.core.backends.base import Backend
 from maskwork.core.backends.pytorch.capabilities import check_capabilities
@@ -22,11 +23,13 @@ from maskwork.core.weights.model_file import Weights
 from maskwork.datasets.feeds import EvaluationFeed
 from maskwork.datasets.sources import discover
 from maskwork.datasets.sources.base import Source
+from maskwork.datasets.sources.finding import Reading
 from maskwork.datasets.sources.generated import generated_splits
 from maskwork.errors import Problems, UserError
 from maskwork.jobs.data import check_one_source
 from maskwork.jobs.inference import input_of, outputs_of
 from maskwork.jobs.models import build, open_classifier
+from maskwork.jobs.pixels import for_inference, seen_by
 from maskwork.jobs.scoring import score
 from maskwork.jobs.settings import load_config, load_settings
 
@@ -63,6 +66,8 @@ def evaluate_model(
         source = _validation_source(
             config, weights, trained if isinstance(trained, FinetuneConfig) else None, fingerprint
         )
+        weights = for_inference(weights, source if config.data_path else None, config)
+        source = seen_by(weights.spec.encoder, source, generated=not config.data_path)
         feed = EvaluationFeed(source, *input_of(spec.encoder, config.num_clips), config.max_bad_share)
         with contextlib.closing(open_backend(build(weights), execution, group)) as backend:
             report = _Lines(backend, print_freq) if print_freq and group.is_writer else None
@@ -101,14 +106,15 @@ def _validation_source(
         if source is None or tuple(source.classes) != spec.classes:
             raise UserError(f"{weights.origin} was not trained on generated data. Give --data_path instead.")
         return source
-    path = Path(config.data_path).expanduser()
-    same_place = trained and trained.data_path and Path(trained.data_path).resolve() == path.resolve()
+    path = Path(config.data_path).expanduser() if isinstance(config.data_path, str) else None
+    same_place = trained and trained.data_path and path and Path(trained.data_path).resolve() == path.resolve()
+    if trained and same_place:  # it is read as it was for training
+        config = config.replace(**{n: v for n, v in trained.part(LayoutSettings) if n not in config.model_fields_set})
     return discover.open_validation(
-        path,
+        path or config.data_path,
+        Reading.of(config, spec.encoder.video),
         classes=spec.classes,
         unnamed=weights.is_foreign and spec.classes == tuple(map(str, range(len(spec.classes)))),
-        video=spec.encoder.video,
-        cache_dir=config.cache_dir,
         validation_share=trained.validation_share if trained and (same_place or fingerprint) else None,
         trained_on=None if same_place else fingerprint,
     )

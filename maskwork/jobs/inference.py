@@ -23,6 +23,7 @@ from maskwork.core.run.failures import explaining_failures
 from maskwork.core.weights.model_file import Weights
 from maskwork.datasets.feeds import EvaluationFeed
 from maskwork.datasets.sources.base import Source
+from maskwork.datasets.sources.finding import Reading
 from maskwork.datasets.transforms.clips import Clips
 from maskwork.errors import Problems
 from maskwork.geometry import Shape
@@ -80,8 +81,7 @@ class Inference(NamedTuple):
     """A model in one process, on a CPU or a GPU."""
 
     execution: Execution
-    num_clips: int
-    max_bad_share: float
+    settings: InferenceSettings
 
     @classmethod
     def resolve(cls, given: Mapping[str, Any]) -> Inference:
@@ -93,10 +93,15 @@ class Inference(NamedTuple):
         execution = resolve_execution(config, [], machine, problems)
         check_capabilities(execution, problems)
         problems.raise_any()
-        return cls(execution, config.num_clips, config.max_bad_share)
+        return cls(execution, settings)
+
+    def reading(self, weights: Weights) -> Reading:
+        return Reading.of(self.settings, weights.spec.encoder.video)
 
     def run(self, weights: Weights, source: Source, title: str | None = None) -> Outputs:
-        """With a `title`, progress and bad files are shown."""
-        feed = EvaluationFeed(source, *input_of(weights.spec.encoder, self.num_clips), self.max_bad_share, not title)
+        """`source` is seen through the weights' profile. With a `title`, progress and bad files are shown."""
+        feed = EvaluationFeed(
+            source, *input_of(weights.spec.encoder, self.settings.num_clips), self.settings.max_bad_share, not title
+        )
         with explaining_failures():
             return outputs_of(open_backend(build(weights), self.execution, Group()), feed, title)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import copy
+import functools
 import json
 from pathlib import Path
 from typing import Any, Mapping, NamedTuple, Sequence
 
-from maskwork.config.resolving.batch import BatchLayout, check_shapes
+from maskwork.config.resolving.batch import BatchLayout, check_shapes, flags_for_batch
 from maskwork.config.resolving.execution import Execution, Machine, resolve_execution
-from maskwork.config.resolving.sizes import Sizes, check_geometry, resolve_sizes
+from maskwork.config.resolving.sizes import Sizes, check_geometry, check_masking, resolve_sizes
 from maskwork.config.resolving.unused import mention_unused
 from maskwork.config.schema.execution import RunSettings
 from maskwork.config.schema.tasks import STARTING_WEIGHTS, AugmentSettings, Config, FinetuneConfig
@@ -19,7 +20,7 @@ from maskwork.core.backends.base import Backend, Group
 from maskwork.core.backends.ipu.pod import check_launcher
 from maskwork.core.backends.pytorch.capabilities import check_capabilities
 from maskwork.core.methods.base import Method
-from maskwork.core.models.spec import ModelSpec
+from maskwork.core.models.spec import Architecture, ModelSpec
 from maskwork.core.optim.schedule import Schedule, resolve_schedule
 from maskwork.core.weights.model_file import Weights
 from maskwork.core.weights.transfer import start_from
@@ -28,13 +29,13 @@ from maskwork.datasets.feeds import TrainingFeed
 from maskwork.datasets.planner import StepPlan
 from maskwork.datasets.samplers.shapes import ShapeMenu
 from maskwork.datasets.sources.base import Source, Splits
-from maskwork.datasets.transforms.augment import Augment
+from maskwork.datasets.transforms.augment import Augment, check_policy
 from maskwork.datasets.transforms.crops import TrainingCrop
 from maskwork.errors import Problems
 from maskwork.geometry import Shape
 from maskwork.jobs import models
 from maskwork.jobs.costing import balanced
-from maskwork.jobs.data import open_data
+from maskwork.jobs.data import Data, open_data
 from maskwork.jobs.fitting import fitting_batch
 from maskwork.jobs.inference import clips_of
 from maskwork.jobs.methods import METHODS, Entry
@@ -54,6 +55,7 @@ class Job(NamedTuple):
     feed: TrainingFeed
     maskers: Maskers
     group: Group
+    is_blank: bool  # whether the model sees next to nothing of the data
 
     def build_method(self) -> Method:
         method = models.untrained(self.method, self.spec, self.execution.seed)
@@ -80,11 +82,13 @@ def prepare_job(
     cycle: bool = False,
     start: Weights | None = None,
     instances: int = 1,
+    resumed: Architecture | None = None,
 ) -> Job:
     """Raises one error for all of `problems` and those found here. `typed` is what the user gave directly.
 
     Without `needs_hardware` the device is taken on trust. With `cycle`, a small data set is repeated, not refused.
     `start` stands in for the starting weights that `config` names, and `instances` for those that poprun will start.
+    A `resumed` encoder decides the pixel profile.
     """
     method = config.part(METHODS[config.method])
     machine, group = _find_machine(config, needs_hardware, instances, problems)
@@ -95,10 +99,14 @@ def prepare_job(
         check_capabilities(execution, problems)
     menu, maskers = _shapes(config, method, sizes, execution, sound, problems)
     with problems.collect():
-        splits, plan, decided = _plan(config, menu, execution, typed, cycle)
+        (splits, pixels, decided), plan = _plan(config, menu, execution, typed, cycle, start, resumed)
+    with problems.collect():
+        check_policy(getattr(config, "aa", None))
     problems.raise_any()
 
-    spec = models.spec_of(method, sizes, splits.train.classes if config.task == "finetune" else (), start)
+    spec = models.spec_of(
+        method, sizes, splits.train.classes if config.task == "finetune" else (), start, pixels.as_fields()
+    )
     if not isinstance(config.pipeline, list):
         execution = balanced(execution, method, spec, menu.shapes, maskers)
     schedule = resolve_schedule(config, execution.batch.total, **method.optimisation())
@@ -107,9 +115,9 @@ def prepare_job(
     mention_unused(config, execution, sizes.frames, typed, of_other_methods(method))
 
     resolved = {**sizes.as_settings(), **execution.as_settings(), **decided, "lr": schedule.peak_lr}
-    settings = json.loads(json.dumps({**config.model_dump(), **resolved}))
+    settings = json.loads(json.dumps({**config.model_dump(exclude={"data_path"}), "data_path": None, **resolved}))
     run = config.part(RunSettings)
-    job = Job(settings, method, spec, start, execution, schedule, run, splits, feed, maskers, group)
+    job = Job(settings, method, spec, start, execution, schedule, run, splits, feed, maskers, group, pixels.is_blank)
     fits = config.batch_size == "auto" and needs_hardware and not config.gradient_accumulation_count
     return job.with_batch(fitting_batch(job)) if fits else job
 
@@ -167,6 +175,7 @@ def _shapes(
         with problems.collect():
             menu = ShapeMenu(sampler, sizes, batch.total)
             masked: Sequence[Shape] = menu.shapes if config.task == "pretrain" else ()
+            check_masking(execution.masking, [sizes.grid(shape) for shape in masked])
             maskers = {shape.axes: method.masker(sizes.grid(shape), execution) for shape in masked}
             check_shapes(batch, sampler, [shape.batch for shape in menu.shapes])
             return menu, maskers
@@ -174,19 +183,31 @@ def _shapes(
 
 
 def _plan(
-    config: Config, menu: ShapeMenu, execution: Execution, typed: Mapping[str, Any], cycle: bool
-) -> tuple[Splits, StepPlan, dict[str, Any]]:
+    config: Config,
+    menu: ShapeMenu,
+    execution: Execution,
+    typed: Mapping[str, Any],
+    cycle: bool,
+    start: Weights | None,
+    resumed: Architecture | None,
+) -> tuple[Data, StepPlan]:
     video, one_call = bool(menu.shapes[0].frames), menu.largest_batch * config.device_iterations
     length = config.generated_length if "generated_length" in typed else max(config.generated_length, one_call)
-    splits, decided = open_data(config, video, length, least=one_call if cycle else 0)
-    samples = len(splits.train) * (config.num_clips if video else 1)
-    return splits, StepPlan(menu, config.part(ScheduleSettings), samples, execution.batch.steps_per_call), decided
+    encoder = resumed or (start.spec.encoder if start else None)
+    data = open_data(config, video, length, one_call if cycle else 0, encoder, resumed is not None)
+    samples = len(data.splits.train) * (config.num_clips if video else 1)
+    advice = functools.partial(
+        flags_for_batch, config, execution.batch.replicas, execution.placement.least_accumulation, execution.on_ipu
+    )
+    return data, StepPlan(menu, config.part(ScheduleSettings), samples, execution.batch.steps_per_call, advice)
 
 
 def _batches(config: Config, spec: ModelSpec, source: Source, maskers: Maskers, hflip: float) -> TrainingBatches:
     encoder = spec.encoder
-    crop = TrainingCrop(config.crop_scale, config.crop_ratio, hflip, clips_of(encoder, config.num_clips))
+    crop = TrainingCrop(
+        config.crop_scale, config.crop_ratio, hflip, clips_of(encoder, config.num_clips), config.vflip, config.rot90
+    )
     if not isinstance(config, FinetuneConfig):
         return MaskedBatches(source, crop, config.seed, maskers)
-    augment = Augment(config.part(AugmentSettings), encoder.mean, encoder.std)
+    augment = Augment(config.part(AugmentSettings), encoder.mean, encoder.std, encoder.profile)
     return LabelledBatches(source, crop, config.seed, augment, config.drop_path, encoder.depth)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Any, Mapping, Sequence
 
 import torch
 
@@ -41,9 +41,11 @@ def settings_of(spec: ModelSpec, method: Entry) -> dict[str, Any]:
     return settings
 
 
-def spec_of(method: Entry, sizes: Sizes, classes: Sequence[str], start: Weights | None) -> ModelSpec:
+def spec_of(
+    method: Entry, sizes: Sizes, classes: Sequence[str], start: Weights | None, pixels: Mapping[str, Any]
+) -> ModelSpec:
     """What no setting covers is taken over from the starting weights."""
-    fields = dict(start.spec.encoder) if start else {}
+    fields = {**(dict(start.spec.encoder) if start else {}), **pixels}
     fields.update({name: getattr(sizes, setting) for name, setting in _SETTING_OF.items()})
     if sizes.frames:
         fields.update({name: getattr(sizes, name) for name in _VIDEO_SETTINGS}, frames=max(sizes.frames))
@@ -96,7 +98,7 @@ def encoder_of(weights: Weights, pool: Any = "mean") -> Weights:
         raise UserError("This encoder has no class token. Use the pool mean.")
     kept = with_prefix(weights.tensors, f"{entry_of(weights).downstream}.")
     spec = ModelSpec(method=Entry.stored_as, encoder=weights.spec.encoder, pool=pool)
-    return Weights(spec, {f"encoder.{name}": tensor for name, tensor in kept.items()}, weights.origin)
+    return weights._replace(spec=spec, tensors={f"encoder.{name}": tensor for name, tensor in kept.items()})
 
 
 def open_classifier(model: str | Path, opened: Weights | None = None) -> Weights:

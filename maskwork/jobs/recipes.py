@@ -12,8 +12,8 @@ from maskwork.config.schema.tasks import Config, FinetuneConfig
 from maskwork.core.backends import choose_device
 from maskwork.core.models.spec import Architecture
 from maskwork.core.weights.model_file import Weights
-from maskwork.datasets.sources.catalog import TRAIN
-from maskwork.datasets.sources.discover import read_catalog
+from maskwork.datasets.sources.finding import Reading, read_catalog
+from maskwork.datasets.sources.splits import TRAIN
 from maskwork.errors import Problems, UserError, notices_off
 from maskwork.jobs.models import open_model
 from maskwork.jobs.settings import load_config
@@ -75,7 +75,7 @@ def _finetuning_recipe(given: Config, encoder: Architecture, typed: Mapping[str,
     samples = 0
     with contextlib.suppress(UserError), notices_off():
         if given.data_path:
-            samples = len(read_catalog(given.data_path, video=encoder.video, cache_dir=given.cache_dir).rows(TRAIN))
+            samples = len(read_catalog(given.data_path, Reading.of(given, encoder.video), False).rows(TRAIN))
     batch = min(1024, 2 ** (max(_SMALLEST_BATCH, samples // _STEPS_IN_AN_EPOCH).bit_length() - 1))
     micro = given.micro_batch or 1
     return "finetune_base", {"global_batch_size": -(-batch // micro) * micro}

@@ -17,7 +17,7 @@ from maskwork.datasets.draws import Draws
 from maskwork.datasets.feeds import EvaluationFeed
 from maskwork.datasets.masks.mae import RandomMasker
 from maskwork.datasets.sources.base import Source
-from maskwork.jobs.drawing import patch_map, sheet, showing_only
+from maskwork.jobs.drawing import BANDS_AS_COLOURS, as_rgb, patch_map, sheet, showing_only
 from maskwork.jobs.inference import input_of
 from maskwork.jobs.models import build
 
@@ -28,7 +28,7 @@ BORROWED = (
 
 @torch.no_grad()
 def fill_in(method: MAE, pixels: torch.Tensor, ids_shuffle: torch.Tensor) -> np.ndarray:
-    """One picture `[3, H, W]`, as `[H, W, 3]` with the model's predictions in place of the hidden patches."""
+    """One picture `[C, H, W]`, as 8-bit RGB with the model's predictions in place of the hidden patches."""
     encoder = method.spec.encoder
     patches = to_patches(pixels[None], encoder)[0].float()
     predicted = method.predict({"pixels": pixels[None], "ids_shuffle": ids_shuffle[None]})[0]
@@ -38,8 +38,8 @@ def fill_in(method: MAE, pixels: torch.Tensor, ids_shuffle: torch.Tensor) -> np.
         original = (patches[hidden] - mean) / std
         predicted = predicted * (original.var(-1, keepdim=True) + 1e-6).sqrt() + original.mean(-1, keepdim=True)
     patches[hidden] = predicted * std + mean
-    tiles = patches.reshape(*encoder.grid, encoder.patch_size, encoder.patch_size, 3)
-    return tiles.transpose(1, 2).reshape(*encoder.input_size, 3).round().clamp(0, 255).byte().numpy()
+    tiles = patches.reshape(*encoder.grid, encoder.patch_size, encoder.patch_size, -1)
+    return as_rgb(tiles.transpose(1, 2).reshape(*encoder.input_size, -1).numpy())
 
 
 def draw_reconstructions(
@@ -56,10 +56,11 @@ def draw_reconstructions(
             continue
         pixels = batch["pixels"][0]
         visible = patch_map(1 - masks["mask"][index].reshape(spec.encoder.grid), spec.encoder.patch_size)
-        original = pixels.permute(1, 2, 0).numpy()
+        original = as_rgb(pixels.permute(1, 2, 0).numpy())
         filled = fill_in(method, pixels, torch.from_numpy(masks["ids_shuffle"][index]))
         rows.append([original, showing_only(original, visible), filled])
-    return sheet(rows, ["original", "masked", "reconstructed"], columns, BORROWED if spec.norm_pix_loss else "")
+    notes = [*([BORROWED] if spec.norm_pix_loss else []), *([BANDS_AS_COLOURS] if spec.encoder.channels > 3 else [])]
+    return sheet(rows, ["original", "masked", "reconstructed"], columns, "\n".join(notes))
 
 
 def mean_predictor_loss(spec: ModelSpec, batch: Tensors) -> float:

@@ -9,17 +9,19 @@ from typing import Any, Mapping
 
 from maskwork.config.schema.execution import DeviceSettings, IpuSettings, RunSettings, TorchSettings
 from maskwork.config.schema.tasks import STARTING_WEIGHTS, Config
+from maskwork.config.schema.training import LayoutSettings
 from maskwork.core.run import run_folder
 from maskwork.core.run.checkpoints import Checkpoint, list_checkpoints, newest_checkpoint, read_checkpoint, step_of
 from maskwork.errors import Problems, UserError
 from maskwork.jobs.job import Job
+from maskwork.jobs.settings import schemas
 
 log = logging.getLogger(__name__)
 
 _NUMERICS = {"precision", "device_iterations", "ema_every", "stochastic_rounding", "half_partials", "half_accumulation"}
 _EXECUTION = {name for group in (DeviceSettings, TorchSettings, IpuSettings) for name in group.model_fields} - _NUMERICS
 _QUIET = {*RunSettings.model_fields, "cache_dir", "eval_samples", "max_bad_share"}
-_MENTIONED = {*_EXECUTION, "data_path", "memory_cache", "epochs", "max_steps"}
+_MENTIONED = {*_EXECUTION, *LayoutSettings.model_fields, "data_path", "memory_cache", "epochs", "max_steps"}
 
 
 def stored_config(settings: Mapping[str, Any]) -> Path | None:
@@ -105,7 +107,7 @@ def check_continues(job: Job, checkpoint: Checkpoint) -> None:
     if progress.fingerprint != job.splits.train.fingerprint:
         problems.add(
             f"The training data has changed: it had {progress.samples} samples and now has {len(job.splits.train)}, "
-            "with other names or labels. Put it back as it was, or start a new run from this one's weights."
+            "with other names, labels or splits. Put it back as it was, or start a new run from this one's weights."
         )
     if progress.step > job.feed.steps:
         problems.add(f"The run is at step {progress.step}, past the {job.feed.steps} steps that are now asked for.")
@@ -121,6 +123,8 @@ def _check_settings(now: Mapping[str, Any], stored: Mapping[str, Any], problems:
             f"The run to resume is a {stored.get('task')} run, not a {now['task']} one. Choose another --output."
         )
         return
+    # What a run's release had no setting for, it did in the default way.
+    stored = {**{name: field.default for name, field in schemas()[now["task"]].model_fields.items()}, **stored}
     changed = {
         name: f"{name} was {stored[name]} and is now {now[name]}"
         for name in now

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
 import shlex
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any, Mapping
 
 from maskwork.config.loading.layers import dump_config
+from maskwork.config.schema.training import LayoutSettings
 from maskwork.core.backends.base import Backend
 from maskwork.core.run import run_folder
 from maskwork.core.run.checkpoints import Checkpoint, Progress
@@ -19,7 +21,7 @@ from maskwork.core.run.failures import OutOfMemory, explaining_failures
 from maskwork.core.run.trackers import Trackers, check_trackers
 from maskwork.core.run.trainer import Trainer
 from maskwork.core.weights.model_file import Weights, write_model_file
-from maskwork.errors import Interrupted, Problems, UserError, notices_to
+from maskwork.errors import Interrupted, Notices, Problems, UserError, notices_to
 from maskwork.files import locked, write_text
 from maskwork.jobs import resume
 from maskwork.jobs.checks import FeatureCheck, Validation, validation_feed
@@ -41,7 +43,9 @@ def train(recipe: Recipe, problems: Problems, typed: Mapping[str, Any]) -> dict[
     elif config.output or config.resume:
         log.info("output and resume are not used: nothing is saved with synthetic_data or compile_only.")
     check_trackers(config, problems)
-    job = prepare_job(config, typed, problems, start=checkpoint.weights if checkpoint else recipe.start)
+    run_folder.check_log_name(config.log, problems)
+    start, resumed = (checkpoint.weights, checkpoint.weights.spec.encoder) if checkpoint else (recipe.start, None)
+    job = prepare_job(config, typed, problems, start=start, resumed=resumed)
     try:
         return _start(job, checkpoint, recipe.name if saves else None, seen)
     except OutOfMemory as error:
@@ -82,7 +86,7 @@ def _claim_folder(job: Job, name: str, step: int, seen: list[Path], stack: conte
         run_folder.reopen(path)
     if job.run.log:
         file = (path / Path(job.run.log).name).open("a", encoding="utf-8", errors="backslashreplace")
-        stack.enter_context(notices_to(logging.StreamHandler(stack.enter_context(file))))
+        stack.enter_context(notices_to(Notices(functools.partial(print, file=stack.enter_context(file), flush=True))))
     return path
 
 
@@ -104,7 +108,7 @@ def _run(job: Job, backend: Backend, checkpoint: Checkpoint | None, path: Path |
             display.show(record)
             trackers.log(record)
 
-        trainer = Trainer(job.run, job.schedule, backend, feed, progress, path, report, check.during)
+        trainer = Trainer(job.run, job.schedule, backend, feed, progress, path, report, check.during, job.is_blank)
         copy = folder / Path(job.run.log).name if folder and job.run.log else None
         unit = "clips" if job.spec.encoder.video else "images"
         with Display(progress.step, feed.steps, unit, job.group.is_writer, copy) as display:
@@ -161,7 +165,7 @@ def _summarise(job: Job, trainer: Trainer, path: Path | None, status: str) -> di
 def _next_command(job: Job, path: Path, status: str) -> str:
     task, data_path = job.method.task, job.settings["data_path"]
     run = os.path.join(".", path) if str(path).startswith("-") else str(path)
-    data = ["--data_path", data_path] if data_path else ["--generated_data"]
+    data = ["--generated_data"] if job.settings["generated_data"] else ["--data_path", data_path or "FOLDER"]
     if status == "interrupted":
         words = [task, "--output", run, "--resume"]
     elif task == "finetune":
@@ -170,5 +174,8 @@ def _next_command(job: Job, path: Path, status: str) -> str:
         recipe = "finetune_tiny" if is_tiny(job.spec.encoder) else "finetune_base"
         data = data if job.splits.train.classes else ["--data_path", "LABELLED_FOLDER"]
         words = ["finetune", "--config", recipe, "--finetune", run, *data]
+        for name, field in LayoutSettings.model_fields.items():
+            if job.settings[name] != field.default and data_path in data:
+                words += [f"--{name}", str(job.settings[name])]
     launcher = [os.environ["MASKWORK_LAUNCHER"]] if "MASKWORK_LAUNCHER" in os.environ else []  # setup.sh sets it
     return shlex.join([*launcher, "maskwork", *words])

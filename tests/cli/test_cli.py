@@ -1,4 +1,5 @@
 import contextlib
+import errno
 import json
 import os
 import pty
@@ -132,3 +133,46 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
         re.search(r"6/6  loss \S+  lr \S+  \S+ images/s  wait \d+%  0:00:00 left", shown.decode())
         and b"step 2/6" not in shown
     )
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ("pretrain --log config.yaml", ["log cannot be"]),
+        ("pretrain --log Model.safetensors", ["log cannot be"]),
+        ("pretrain --num_repeats 1000000000 --num_clips 1000000000", ["num_repeats", "num_clips"]),
+        ("pretrain --num_repeats 10000 --generated_length 100000000", ["An epoch has"]),
+        ("pretrain --fps 1e-320 --crop_ratio 1e-320 1e300", ["fps", "crop_ratio"]),
+        ("pretrain --input_size 2896 --masking matmul", ["--masking gather"]),
+        ("pretrain --pixel_range 5 5 --in_chans 513", ["LOW below HIGH", "in_chans"]),
+        ("pretrain --pixel_range 0 1 2", ["LOW HIGH"]),
+        ("pretrain --mean 0.1 0.2", ["each of the 3 channels"]),
+        ("finetune --recount 1000000000 --aa nonsense --epochs -1", ["recount", "aa cannot", "epochs"]),
+    ],
+)
+def test_wild_settings_are_all_refused_before_anything_is_made(flags, named, cli, tmp_path):
+    status, _, error = cli(*flags.split(), "--generated_data", "--output", tmp_path / "run")
+    assert status == 2 and all(word in error for word in named) and not (tmp_path / "run").exists()
+
+
+def test_a_last_rate_that_cannot_act_gets_a_notice(cli):
+    assert "with --lr_decay none: min_lr" in cli("plan", "--lr_decay", "none", "--min_lr", "1e-5")[2]
+
+
+def test_a_class_name_stays_text(cli, tmp_path):
+    data = runs.make_classes(tmp_path / "data", ("a\x1b[31m", "b\nFinished"))
+    (data / "train/a\x1b[31m/0.jpg").write_bytes(b"")
+    shown = "".join(cli(*runs.command("classifier", tmp_path / "run", data_path=data, log="log"))[1:])
+    shown = shown.replace("\nFinished after", "") + (tmp_path / "run/log").read_text()
+    shown += "".join(cli("evaluate", tmp_path / "run", "--data_path", data)[1:])
+    shown += "".join(cli("predict", tmp_path / "run", data / "train/b\nFinished/1.jpg")[1:])
+    assert "\x1b" not in shown and "\nFinished" not in shown and "b\\nFinished" in shown
+
+
+def test_a_full_dev_shm_is_named(cli, tmp_path, monkeypatch):
+    def no_room(*arguments, **options):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("multiprocessing.synchronize.SemLock.__init__", no_room)
+    status, _, error = cli(*runs.command("mae", tmp_path, num_workers=1))
+    assert status == 1 and "/dev/shm" in error

@@ -13,6 +13,7 @@ from maskwork.commands.pack import pack
 from maskwork.datasets.decode.base import BadFile
 from maskwork.datasets.sources.archive import read_archive, write_archive
 from maskwork.datasets.sources.discover import open_all, open_splits
+from maskwork.datasets.sources.finding import Reading
 from maskwork.datasets.sources.packs import samples as pack_samples
 from maskwork.datasets.sources.packs import writer as pack_writer
 from maskwork.datasets.sources.packs.reader import INDEX_NAME, UNFINISHED_NAME, VERSION
@@ -164,7 +165,7 @@ def test_a_pack_of_version_1_still_opens():
 def test_a_newer_pack_a_cut_shard_and_a_video_recipe_are_refused(out):
     shutil.copytree(FIXTURE, out)
     with pytest.raises(UserError, match="pack of images"):
-        open_splits(out, video=True)
+        open_splits(out, Reading(video=True))
     (out / "train-000000.tar").write_bytes(b"cut")
     with pytest.raises(UserError, match=r"train-000000\.tar is missing or has the wrong size"):
         open_splits(out)

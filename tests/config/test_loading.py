@@ -75,7 +75,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         ("extends: c.yml", "extends itself"),
         ("a: {seed: 1}\nb: {seed: 2}", "c.yml:a"),
         ("seed: !!python/object/apply:os.getcwd []", "not valid YAML"),
-        ("format_version: 2", "Upgrade maskwork"),
+        ("format_version: 99", "Upgrade maskwork"),
         pytest.param(BOMB, "limit", id="anchors"),
         pytest.param("a: " + "[" * 2000, "not valid YAML", id="nesting"),
         pytest.param("#" * 2**21, "limit of 1 MiB", id="size"),

@@ -3,6 +3,8 @@
 import io
 
 import numpy as np
+import pytest
+import tifffile
 from PIL import Image
 
 from maskwork.datasets.decode.base import Box
@@ -21,6 +23,35 @@ def noise(height, width):
 def encode(image, format="JPEG", **options):
     buffer = io.BytesIO()
     image.save(buffer, format, **options)
+    return buffer.getvalue()
+
+
+def tiff(values, **options):
+    buffer = io.BytesIO()
+    tifffile.imwrite(buffer, values, **options)
+    return buffer.getvalue()
+
+
+def npy(values):
+    buffer = io.BytesIO()
+    np.save(buffer, values)
+    return buffer.getvalue()
+
+
+def dicom(values, padding=None, **tags):
+    pydicom = pytest.importorskip("pydicom")
+    file, buffer = pydicom.Dataset(), io.BytesIO()
+    file.preamble, file.file_meta = bytes(128), pydicom.dataset.FileMetaDataset()
+    file.file_meta.TransferSyntaxUID = pydicom.uid.ExplicitVRLittleEndian
+    file.update({"Rows": values.shape[-2], "Columns": values.shape[-1], "SamplesPerPixel": 1, "BitsAllocated": 16})
+    file.update({"BitsStored": 12, "HighBit": 11, "PixelRepresentation": int(values.dtype.kind == "i")})
+    file.update({"NumberOfFrames": values[..., 0, 0].size, "PhotometricInterpretation": "MONOCHROME2", **tags})
+    file.add_new("PixelData", "OW", values.tobytes())
+    if padding is not None:
+        file.add_new("PixelPaddingValue", "US", padding)
+    if pydicom.__version__ < "3":
+        file.is_little_endian, file.is_implicit_VR = True, False
+    file.save_as(buffer)
     return buffer.getvalue()
 
 

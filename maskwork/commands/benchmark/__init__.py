@@ -19,8 +19,9 @@ from maskwork.core.measure.profiling import matrix_rate, time_by_kind
 from maskwork.core.run.failures import explaining_failures
 from maskwork.datasets.batches import MaskedBatches, TrainingBatches, stack_pixels
 from maskwork.datasets.decode import images, resize, video
+from maskwork.datasets.decode.resize_floats import resize_floats
 from maskwork.datasets.feeds import SteadyFeed
-from maskwork.datasets.sources.packs.reader import PackedFiles
+from maskwork.datasets.sources.containers.members import read_span
 from maskwork.datasets.transforms.augment import Augment
 from maskwork.errors import Problems, UserError
 from maskwork.geometry import Shape
@@ -109,8 +110,8 @@ def _loader_shares(profile: cProfile.Profile) -> dict[str, float]:
         return sum(times.get(function.__code__, 0.0) for function in functions)
 
     seconds = {
-        "reading files": spent(images.read_image_file, PackedFiles.read, video.VideoFile.__init__),
-        "resizing": spent(resize.resize),
+        "reading files": spent(images.read_image_file, read_span, video.VideoFile.__init__),
+        "resizing": spent(resize.resize, resize_floats),
         "augmentation": spent(Augment.__call__),
         "flipping and stacking": spent(resize.mirror, stack_pixels),
     }

@@ -74,6 +74,18 @@ def _accumulation(total: int, replicas: int, micro: int | None, given: int | Non
     return count
 
 
+def flags_for_batch(config: TrainConfig, replicas: int, least: int, on_ipu: bool, most: int) -> str:
+    """What to add to the command for a global batch of at most so many."""
+    replicas = replicas if on_ipu else config.replica or replicas
+    if replicas * least > most:
+        return "--replica 1 --pipeline none --global_batch_size 1 --batch_size 1 --gradient_accumulation_count 1"
+    if replicas == least == 1 and not (config.micro_batch or config.gradient_accumulation_count):
+        return f"--global_batch_size {most}"
+    size = min(config.micro_batch or most, most // (replicas * least))
+    count = most // (replicas * size)
+    return f"--global_batch_size {size * count * replicas} --batch_size {size} --gradient_accumulation_count {count}"
+
+
 def check_shapes(layout: BatchLayout, settings: SamplerSettings, batches: Sequence[int]) -> None:
     """`batches` has the global batch of every shape."""
     pieces, multiple = layout.micro_batches, settings.batch_multiple

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import logging
+import math
 import re
 from typing import Any, Collection, Mapping, NamedTuple, Sequence
 
 from maskwork.config.loading.layers import nearest
 from maskwork.config.schema.tasks import TrainConfig
 from maskwork.config.schema.training import SamplerSettings
-from maskwork.errors import Problems
+from maskwork.errors import Problems, UserError
 from maskwork.geometry import MAX_TOKENS, Grid, Shape, Size, token_grid
 
 log = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ SIZES = {
     "giant": (1408, 40, 22, 48 / 11, 224),
 }
 _FROM_WEIGHTS_UNLESS_SET = ("input_size", "frames", "frame_stride", "fps")
+_MAX_MATMUL_TOKENS = 2**14
 DECODER_SIZES = ("decoder_embed_dim", "decoder_depth", "decoder_num_heads")
 
 
@@ -100,6 +102,15 @@ def resolve_sizes(
         problems.add("The starting weights are an image encoder's, which cannot read video. Leave out frames.")
     decoder = tuple(sizes[name] or usual or sizes["num_heads"] for name, usual in zip(DECODER_SIZES, usual_decoder))
     return Sizes._make([*(sizes[name] for name in Sizes._fields[:-1]), decoder])
+
+
+def check_masking(masking: str, grids: Sequence[Grid]) -> None:
+    tokens = max(map(math.prod, grids), default=0)
+    if masking == "matmul" and tokens > _MAX_MATMUL_TOKENS:
+        raise UserError(
+            f"Masking by products needs a matrix of tokens by tokens, so its limit is {_MAX_MATMUL_TOKENS:,} tokens, "
+            f"and this input has {tokens:,}. Use --masking gather, a smaller input or a larger patch_size."
+        )
 
 
 def check_geometry(sizes: Sizes, sampler: SamplerSettings, problems: Problems) -> bool:

@@ -8,7 +8,13 @@ from typing import Collection, Iterable
 from maskwork.config.resolving.execution import Execution
 from maskwork.config.schema.execution import IpuSettings, TorchSettings
 from maskwork.config.schema.tasks import ExecutionConfig, FinetuneConfig, PretrainConfig, TrainConfig
-from maskwork.config.schema.training import MultiScaleSettings, RisingSettings, VideoSettings, ViewSettings
+from maskwork.config.schema.training import (
+    LayoutSettings,
+    MultiScaleSettings,
+    RisingSettings,
+    VideoSettings,
+    ViewSettings,
+)
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +46,8 @@ def mention_unused(
     if not isinstance(config, TrainConfig):
         return
     only(not config.data_path, "with --data_path", {"generated_length"} & {*typed})
+    only(config.lr_decay != "none", "with --lr_decay none", {"min_lr"} & {*typed})
+    only(bool(config.data_path), "without --data_path", LayoutSettings.model_fields)
     only(config.lr is None, "with lr", {"blr"} & {*typed})
     only(config.sampler == "multiscale", "without --sampler multiscale", MultiScaleSettings.model_fields)
     only(config.sampler == "views", "without --sampler views", ViewSettings.model_fields)

@@ -6,7 +6,7 @@ from typing import ClassVar, Literal, Optional, Union
 
 from maskwork.config.schema import training
 from maskwork.config.schema.execution import DeviceSettings, IpuSettings, RunSettings, TorchSettings
-from maskwork.config.schema.values import Count, PositiveShare, Settings, Share, ShareRange, setting
+from maskwork.config.schema.values import Count, Few, PositiveShare, Settings, Share, ShareRange, setting
 
 VALIDATION_SHARE = 0.1
 
@@ -46,7 +46,7 @@ class AugmentSettings(Settings):
     color_jitter: Optional[Share] = setting(None, "how far brightness, contrast and saturation may change")
     reprob: Share = setting(0.25, "the chance of erasing")
     remode: Literal["pixel", "rand", "const"] = setting("pixel", "erase with noise, a random colour or the mean colour")
-    recount: Count = setting(1, "erased regions")
+    recount: Few = setting(1, "erased regions")
     mixup: float = setting(0.0, "mixup's alpha; 0 for none", ge=0)
     cutmix: float = setting(0.0, "cutmix's alpha; 0 for none", ge=0)
     cutmix_minmax: Optional[ShareRange] = setting(None, "the range of a cutmix box's sides, in place of alpha")
@@ -67,13 +67,13 @@ class ExecutionConfig(training.SourceSettings, DeviceSettings, TorchSettings, Ip
     """What a back end needs to run a model."""
 
 
-class EvaluateConfig(ExecutionConfig):
+class EvaluateConfig(training.BandSettings, ExecutionConfig):
     """Video"""
 
-    num_clips: Count = setting(1, "clips per video, whose outputs are averaged")
+    num_clips: Few = setting(1, "clips per video, whose outputs are averaged")
 
 
-class InferenceSettings(Settings):
+class InferenceSettings(training.BandSettings, training.LayoutSettings):
     """Running the model"""
 
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "auto takes CUDA where there is one")
@@ -82,7 +82,7 @@ class InferenceSettings(Settings):
     )
     batch_size: Count = setting(32, "samples in one pass")
     num_workers: Optional[int] = setting(None, "loader processes; chosen from the cores if not given", ge=0, le=1024)
-    num_clips: Count = setting(1, "clips per video, whose outputs are averaged")
+    num_clips: Few = setting(1, "clips per video, whose outputs are averaged")
     max_bad_share: Share = setting(0.1, "stop when more than this share of the files is unreadable")
     cache_dir: Optional[str] = setting(None, "where file indexes are kept; ~/.cache/maskwork if not given")
 

@@ -6,12 +6,45 @@ from typing import Literal, Optional
 
 from maskwork.config.schema import values
 from maskwork.config.schema.values import Count, Positive, Settings, Share, setting
+from maskwork.pixels import MAX_BANDS
 
 
-class SourceSettings(Settings):
+class LayoutSettings(Settings):
+    """Lists, tables and splits"""
+
+    path_column: Optional[str] = setting(None, "the column of paths or images, by its heading or its number from 1")
+    label_column: Optional[str] = setting(None, "the column of labels; in shards, a member's ending or a JSON key")
+    split_column: Optional[str] = setting(None, "the column of splits")
+    find_splits: bool = setting(True, "take folders, files and columns with names such as train and test for splits")
+
+
+class BandSettings(Settings):
+    """Bands"""
+
+    bands: Optional[values.Bands] = setting(None, "which of the files' bands to take, in this order, counted from 0")
+    pixel_range: Optional[values.PixelRanges] = setting(
+        None, "LOW HIGH, the values that become 0 and 255, for all channels or for each; auto measures them"
+    )
+
+
+class PixelSettings(BandSettings):
+    """Channels"""
+
+    in_chans: Optional[int] = setting(
+        None, "the model's channels; by default the files' bands, or 3 for grey", gt=0, le=MAX_BANDS
+    )
+    mean: Optional[values.Means] = setting(
+        None, "each channel's, from 0 to 1; measured unless the data is 8-bit colour or grey"
+    )
+    std: Optional[values.Spreads] = setting(None, "each channel's spread, likewise")
+
+
+class SourceSettings(LayoutSettings):
     """Data"""
 
-    data_path: Optional[str] = setting(None, "a folder of images or videos, a CSV list, or a pack")
+    data_path: values.DataPath = setting(
+        None, "a folder of images or videos, a list, a zip file, shards, Parquet or a pack"
+    )
     generated_data: bool = setting(False, "use data that the host generates, with labels that can be learned")
     generated_length: int = setting(1_000_000, "generated samples in an epoch", gt=0, le=10**8)
     cache_dir: Optional[str] = setting(
@@ -26,8 +59,10 @@ class SampleSettings(Settings):
     synthetic_data: bool = setting(False, "measure throughput without loading: no data is needed and nothing is saved")
     memory_cache: bool = setting(False, "keep a small data set's decoded images in memory")
     crop_scale: values.ShareRange = setting((0.2, 1.0), "the random crop's area, as a share of the picture")
-    crop_ratio: values.Range = setting((3 / 4, 4 / 3), "the random crop's aspect ratio, relative to the input's")
+    crop_ratio: values.AspectRange = setting((3 / 4, 4 / 3), "the random crop's aspect ratio, relative to the input's")
     hflip: Share = setting(0.5, "the chance of a horizontal flip")
+    vflip: Share = setting(0.0, "the chance of a vertical flip, for pictures that have no up")
+    rot90: Share = setting(0.0, "the chance of a quarter turn, likewise")
 
 
 class ModelSettings(Settings):
@@ -52,9 +87,13 @@ class VideoSettings(Settings):
 
     frames: values.Counts = setting([], "clip lengths, or view counts; each step takes one. Empty for still images")
     tubelet_size: Count = setting(2, "frames in one token")
-    frame_stride: Count = setting(4, "take every n-th frame")
-    fps: Optional[Positive] = setting(None, "take this many frames a second instead, where a video states its rate")
-    num_clips: Count = setting(1, "clips per video, each from its own part of it")
+    frame_stride: Count = setting(
+        4, "a clip spans this many times --frames, and its frames are spread evenly over that"
+    )
+    fps: Optional[float] = setting(
+        None, "take about this many frames a second instead, by their timestamps", ge=1e-3, le=1e4
+    )
+    num_clips: values.Few = setting(1, "clips per video, each from its own part of it")
     rotary: bool = setting(False, "3D rotary attention in place of a position table")
 
 
@@ -84,7 +123,7 @@ class ShapeSettings(Settings):
 
     sampler: Literal["fixed", "multiscale", "views", "rising"] = setting("fixed", "how the shape changes between steps")
     shape_steps: Count = setting(1, "steps for which a shape is held; make it long on an IPU")
-    num_repeats: Count = setting(1, "use each sample this many times in a row, with different crops")
+    num_repeats: values.Few = setting(1, "use each sample this many times in a row, with different crops")
     truncated_repeat_aug_sampler: bool = setting(False, "cut an epoch with repeats back to the data's length")
     start_shuffling_from_epoch: int = setting(0, "earlier epochs keep the data's order", ge=0)
 
@@ -126,5 +165,5 @@ class SamplerSettings(ShapeSettings, MultiScaleSettings, ViewSettings, RisingSet
     """All that decides the shape of a step."""
 
 
-class LearningSettings(ScheduleSettings, ModelSettings, SampleSettings, VideoSettings, SamplerSettings):
+class LearningSettings(ScheduleSettings, ModelSettings, PixelSettings, SampleSettings, VideoSettings, SamplerSettings):
     """All that decides what is learned."""

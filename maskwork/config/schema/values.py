@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import copy
 import re
-from typing import TYPE_CHECKING, Any, Dict, List, Optional, Tuple, TypeVar, Union
+from typing import TYPE_CHECKING, Any, Dict, List, Literal, Optional, Tuple, TypeVar, Union
 
 import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
+
+from maskwork.pixels import MAX_BANDS
 
 if TYPE_CHECKING:
     from typing import Annotated
@@ -82,6 +84,38 @@ def _typed_values(value: Any) -> Any:
     return typed
 
 
+class GivenData:
+    """A Python caller's own data set, in the place of a path."""
+
+    def __init__(self, data: Any) -> None:
+        self.data = data
+
+
+def _path_or_data(value: Any) -> Any:
+    if value is None or isinstance(value, (str, GivenData)):
+        return value
+    if isinstance(value, (int, float)) and not isinstance(value, bool):
+        return str(value)
+    if isinstance(value, bool) or (isinstance(value, list) and all(isinstance(item, str) for item in value)):
+        raise ValueError("give one path")
+    return GivenData(value)
+
+
+def _in_pairs(value: Any) -> Any:
+    if value in ("auto", ["auto"], None):
+        return value and "auto"
+    flat = [number for part in _as_list(value) for number in _as_list(part)]
+    if len(flat) % 2:
+        raise ValueError("give LOW HIGH for all channels, or such a pair for each")
+    return [_rising((float(str(low)), float(str(high)))) for low, high in zip(flat[::2], flat[1::2])]
+
+
+def _rising(pair: tuple[float, float]) -> tuple[float, float]:
+    if not pair[0] < pair[1] or max(map(abs, pair)) > 1e30 or pair[1] - pair[0] < 1e-30:
+        raise ValueError("give LOW below HIGH, and both must fit in a float32")
+    return pair
+
+
 Listed = BeforeValidator(_as_list)
 Count = Annotated[int, Field(gt=0, lt=2**31)]
 Positive = Annotated[float, Field(gt=0)]
@@ -100,6 +134,18 @@ Resolutions = Annotated[List[HeightWidth], Listed]
 Shares = Annotated[List[PositiveShare], Listed]
 Positives = Annotated[List[Positive], Listed]
 Options = Annotated[Dict[str, Union[bool, int, float, str, List[str], Dict[str, str]]], BeforeValidator(_typed_values)]
+DataPath = Annotated[Any, AfterValidator(_path_or_data)]
+PerBand = Field(min_length=1, max_length=MAX_BANDS)
+Bands = Annotated[List[Annotated[int, Field(ge=0, lt=MAX_BANDS)]], PerBand, Listed]
+PixelRanges = Annotated[
+    Union[Literal["auto"], Annotated[List[Tuple[float, float]], PerBand]],
+    BeforeValidator(_in_pairs),
+]
+Means = Annotated[List[Share], PerBand, Listed]
+Spreads = Annotated[List[Annotated[float, Field(ge=1e-3, le=10)]], PerBand, Listed]
+Aspect = Annotated[float, Field(ge=1e-3, le=1e3)]
+AspectRange = Annotated[Tuple[Aspect, Aspect], Listed, AfterValidator(_ascending)]
+Few = Annotated[int, Field(gt=0, le=10_000)]
 Switch = Annotated[bool, BeforeValidator(lambda value: value or False)]
 
 

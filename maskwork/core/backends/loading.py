@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import functools
 import multiprocessing
 import os
@@ -14,6 +15,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from maskwork.core.backends.allocator import keep_freed_memory
 from maskwork.core.methods.base import Tensors
+from maskwork.core.run.failures import NO_SHARED_MEMORY
+from maskwork.errors import RunFailed
 
 _GRACE_SECONDS = 300
 _SMALL_BYTES = 2**17
@@ -58,7 +61,12 @@ def load_batches(
         worker_init_fn=outlive_interrupts,
         generator=torch.Generator(),  # or the loader would draw a seed from the global one
     )
-    batches = iter(loader)
+    try:
+        batches = iter(loader)
+    except OSError as error:  # the workers' locks are files there
+        if error.errno != errno.ENOSPC:
+            raise
+        raise RunFailed(f"{NO_SHARED_MEMORY} --num_workers 0 needs none.") from None
     try:
         for batch in batches:
             tensors = {name: torch.as_tensor(field) for name, field in batch.items()}

@@ -15,12 +15,13 @@ from typing import Any
 import torch
 
 from maskwork.core.interchange.folders import read_tensors
-from maskwork.core.interchange.naming import class_names, timm_naming, to_ours
+from maskwork.core.interchange.naming import class_names, per_channel, timm_naming, to_ours
 from maskwork.core.methods.base import Tensors
 from maskwork.core.models.spec import Architecture, ModelSpec, Stack
 from maskwork.core.weights.model_file import Weights
 from maskwork.errors import UserError
 from maskwork.files import read_json
+from maskwork.geometry import IMAGENET_MEAN, IMAGENET_STD
 
 log = logging.getLogger(__name__)
 
@@ -123,6 +124,8 @@ class _BareFile:
         if len(kernel) == 5:
             fields.update(self._video_fields(), tubelet_size=kernel[2], class_token=False)
         fields.update({name: self.facts[name] for name in _ENCODER_FACTS if name in self.facts})
+        for name, usual in (("mean", IMAGENET_MEAN), ("std", IMAGENET_STD)):
+            fields[name] = per_channel(fields.get(name, usual), kernel[1])
         if isinstance(fields.get("input_size"), int):
             fields["input_size"] = (fields["input_size"],) * 2
         if not fields.get("positions", "").startswith("rotary"):

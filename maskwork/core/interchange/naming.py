@@ -12,7 +12,7 @@ from maskwork.core.methods.base import Method, Tensors
 from maskwork.core.methods.classifier import Classifier
 from maskwork.core.methods.mae import MAE
 from maskwork.core.models.positions import sincos_table
-from maskwork.core.models.spec import ModelSpec
+from maskwork.core.models.spec import Architecture, ModelSpec
 from maskwork.core.weights.model_file import Weights
 from maskwork.errors import UserError, some
 
@@ -123,6 +123,37 @@ def floor_safe_ratio(width: int, mlp_ratio: float) -> float:
     """The ratio for a library that floors the width of the MLP, where we round it."""
     hidden = round(width * mlp_ratio)
     return mlp_ratio if math.floor(width * mlp_ratio) == hidden else (hidden + 0.25) / width
+
+
+_PROFILE = {"mean", "std", "bands", "pixel_range", "pixel_depth"}
+
+
+def own_notes(encoder: Architecture, **notes: Any) -> dict[str, Any]:
+    """The entry of an export's config that has what the library's own settings cannot say."""
+    if encoder.bands or encoder.pixel_range:
+        notes["pixels"] = encoder.model_dump(include=_PROFILE)
+    return {"maskwork": notes} if notes else {}
+
+
+def stored_profile(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in config.get("maskwork", {}).get("pixels", {}).items() if name in _PROFILE}
+
+
+def normalisation(encoder: Architecture) -> tuple[list[float], list[float]]:
+    """The mean and spread for an export. With a pixel range they are in the files' own units, and so apply it."""
+    ranges = encoder.pixel_range or [(0.0, 1.0)] * encoder.channels
+    if encoder.pixel_range:
+        log.info("The export's mean and std are in the files' own units. Clip values to the pixel_range in its config.")
+    if encoder.bands:
+        log.info("The export takes the files' bands %s, in that order.", " ".join(map(str, encoder.bands)))
+    mean = [low + value * (high - low) for value, (low, high) in zip(encoder.mean, ranges)]
+    return mean, [value * (high - low) for value, (low, high) in zip(encoder.std, ranges)]
+
+
+def per_channel(values: Any, channels: int) -> list[float]:
+    """Configs often keep RGB's three values beside another number of channels."""
+    listed = list(values) if isinstance(values, (list, tuple)) else [values]
+    return listed if len(listed) == channels else [sum(listed) / len(listed)] * channels
 
 
 def class_names(names: Any, count: int) -> tuple[str, ...]:

@@ -11,7 +11,18 @@ import torch
 from torch import nn
 
 from maskwork.core.interchange.folders import Folder
-from maskwork.core.interchange.naming import Exported, class_names, floor_safe_ratio, timm_naming, to_ours, to_theirs
+from maskwork.core.interchange.naming import (
+    Exported,
+    class_names,
+    floor_safe_ratio,
+    normalisation,
+    own_notes,
+    per_channel,
+    stored_profile,
+    timm_naming,
+    to_ours,
+    to_theirs,
+)
 from maskwork.core.methods.base import Tensors
 from maskwork.core.models.spec import Architecture, ModelSpec
 from maskwork.core.weights.model_file import Weights
@@ -45,7 +56,8 @@ def to_timm(weights: Weights) -> Exported:
     classifier = spec.method == "classifier"
     pool = "token" if classifier and spec.pool == "cls" else "avg"
     norm_after_pool = classifier and pool == "avg"
-    config = {
+    mean, std = normalisation(encoder)
+    config: dict[str, Any] = {
         "architecture": "vit_base_patch16_224",  # any plain ViT would do: the arguments replace all of its sizes
         "num_classes": len(spec.classes),
         "num_features": encoder.width,
@@ -53,6 +65,7 @@ def to_timm(weights: Weights) -> Exported:
         "model_args": {
             "img_size": encoder.input_size,
             "patch_size": encoder.patch_size,
+            **({"in_chans": encoder.channels} if encoder.channels != 3 else {}),
             "embed_dim": encoder.width,
             "depth": encoder.depth,
             "num_heads": encoder.heads,
@@ -63,23 +76,24 @@ def to_timm(weights: Weights) -> Exported:
             "act_layer": "gelu_tanh" if encoder.gelu == "tanh" else "gelu",
         },
         "pretrained_cfg": {
-            "input_size": (3, *encoder.input_size),
+            "input_size": (encoder.channels, *encoder.input_size),
             "fixed_input_size": True,
             "interpolation": "bicubic",
             "crop_pct": 1.0 if evaluation_resize(encoder.input_size) == encoder.input_size else 0.875,
             "crop_mode": "center",
-            "mean": encoder.mean,
-            "std": encoder.std,
+            "mean": mean,
+            "std": std,
             "num_classes": len(spec.classes),
-            "first_conv": "patch_embed.proj",
+            "first_conv": "patch_embed.proj" if encoder.channels == 3 else [],  # or timm would take it for RGB's
             "classifier": "head",
         },
         **({"label_names": spec.classes} if classifier else {}),
+        **own_notes(encoder),
     }
     tensors = dict(weights.tensors)
     if encoder.norm_eps != _TIMM_EPS:
         tensors = _change_eps(tensors, encoder.norm_eps, _TIMM_EPS)
-        config["maskwork"] = {"norm_eps": encoder.norm_eps}
+        config.update(own_notes(encoder, norm_eps=encoder.norm_eps))
         log.warning(
             "timm's norm epsilon is %g and this model's is %g, so the residual stream is rescaled to give the "
             "same outputs. To train further or to run in float16, use --format transformers, which needs no scaling.",
@@ -98,6 +112,10 @@ def from_timm(folder: Folder, config: dict[str, Any], read: Callable[[], Tensors
     data = config.get("pretrained_cfg", config)  # older folders keep these keys at the top
     model = _model_without_weights(folder.name, config, data)
     block, embedding = model.blocks[0], model.patch_embed
+    gelu, tensors = _gelu_form(block.mlp.act, folder.name), read()
+    # timm saves a model that was made with in_chans under the config of its RGB original.
+    channels = tensors.get("patch_embed.proj.weight", embedding.proj.weight).shape[1]
+    stated = {name: per_channel(data.get(name, model.pretrained_cfg[name]), channels) for name in ("mean", "std")}
     encoder = Architecture(
         width=model.embed_dim,
         depth=len(model.blocks),
@@ -107,8 +125,8 @@ def from_timm(folder: Folder, config: dict[str, Any], read: Callable[[], Tensors
         input_size=embedding.img_size,
         class_token=model.cls_token is not None,
         norm_eps=block.norm1.eps,
-        gelu=_gelu_form(block.mlp.act, folder.name),
-        **{name: data.get(name, model.pretrained_cfg[name]) for name in ("mean", "std")},
+        gelu=gelu,
+        **{**stated, **stored_profile(config)},
     )
     spec = ModelSpec(method="encoder", encoder=encoder)
     norm_after_pool = isinstance(model.fc_norm, nn.LayerNorm)
@@ -117,7 +135,6 @@ def from_timm(folder: Folder, config: dict[str, Any], read: Callable[[], Tensors
         classes = class_names(config.get("label_names", data.get("label_names")), model.num_classes)
         spec = spec.replace(method="classifier", classes=classes, pool="mean" if averages_patches else "cls")
 
-    tensors = read()
     if model.no_embed_class and encoder.class_token and "pos_embed" in tensors:
         tensors["pos_embed"] = nn.functional.pad(tensors["pos_embed"], (0, 0, 1, 0))
         log.info("Reading %s: the class token gets a position of zero.", folder.name)
@@ -139,7 +156,7 @@ def _model_without_weights(origin: str, config: dict[str, Any], data: dict[str, 
     if name in timm.list_models(module=["vision_transformer", "deit"]):
         given: dict[str, Any] = {key: config[key] for key in ("num_classes", "global_pool") if key in config}
         if "input_size" in data:
-            given["img_size"] = tuple(data["input_size"][1:])
+            given.update(in_chans=data["input_size"][0], img_size=tuple(data["input_size"][1:]))
         given.update(config.get("model_args") or {})
         if unknown := sorted(set(given) - set(inspect.signature(VisionTransformer).parameters)):
             raise UserError(f"{origin} sets {unknown[0]}, which this timm's vision transformer lacks. Upgrade timm.")

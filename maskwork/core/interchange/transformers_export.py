@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from maskwork.core.interchange.naming import Exported, floor_safe_ratio, to_theirs
+from maskwork.core.interchange.naming import Exported, floor_safe_ratio, normalisation, own_notes, to_theirs
 from maskwork.core.interchange.transformers_names import GELU_FORMS, SETTINGS, vit_naming, vjepa2_naming
 from maskwork.core.models.positions import resize_table
 from maskwork.core.models.spec import Architecture
@@ -37,6 +37,8 @@ def to_transformers(weights: Weights) -> Exported:
         **_common_settings(encoder),
         "intermediate_size": round(encoder.width * encoder.mlp_ratio),
         "image_size": encoder.input_size[0] if _is_square(encoder) else encoder.input_size,
+        **({"num_channels": encoder.channels} if encoder.channels != 3 else {}),
+        **own_notes(encoder),
     }
     arguments = ""
     if spec.method != "classifier":
@@ -55,7 +57,7 @@ def to_transformers(weights: Weights) -> Exported:
         config.update(_PLAIN_BEIT)
         if not _is_square(encoder):
             tensors["encoder.pos_embed"] = _square_table(tensors["encoder.pos_embed"], encoder)
-            config.update(image_size=max(encoder.input_size), maskwork={"input_size": encoder.input_size})
+            config.update(image_size=max(encoder.input_size), **own_notes(encoder, input_size=encoder.input_size))
     if spec.classes:
         config.update(id2label=dict(enumerate(spec.classes)), label2id={name: i for i, name in enumerate(spec.classes)})
     # ViT's own processor squeezes the whole picture into the input. BiT's resizes and then crops, as we do.
@@ -94,7 +96,8 @@ def _to_vjepa2(weights: Weights) -> Exported:
         "frames_per_clip": encoder.frames,
         "tubelet_size": encoder.tubelet_size,
         "pred_num_hidden_layers": 0,
-        "maskwork": {"fps": encoder.fps, "frame_stride": encoder.frame_stride},
+        **({"in_chans": encoder.channels} if encoder.channels != 3 else {}),
+        **own_notes(encoder, fps=encoder.fps, frame_stride=encoder.frame_stride),
     }
     log.info("The export has no predictor, so call the model with skip_predictor=True.")
     processor = {"video_processor_type": "VJEPA2VideoProcessor", **_processor(encoder)}
@@ -131,16 +134,17 @@ def _processor(encoder: Architecture) -> dict[str, Any]:
     height, width = evaluation_resize(encoder.input_size)
     if not _is_square(encoder):
         log.warning("transformers stretches a picture of other proportions to %dx%d, where we crop it.", height, width)
+    mean, std = normalisation(encoder)
     return {
-        "do_convert_rgb": True,
+        "do_convert_rgb": encoder.channels == 3 and encoder.profile.is_photographic,
         "do_resize": True,
         "size": {"shortest_edge": height} if _is_square(encoder) else {"height": height, "width": width},
         "resample": _BICUBIC,
         "do_center_crop": True,
         "crop_size": dict(zip(("height", "width"), encoder.input_size)),
-        "do_rescale": True,
+        "do_rescale": not encoder.pixel_range,
         "rescale_factor": 1 / 255,
         "do_normalize": True,
-        "image_mean": encoder.mean,
-        "image_std": encoder.std,
+        "image_mean": mean,
+        "image_std": std,
     }

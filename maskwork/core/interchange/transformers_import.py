@@ -5,11 +5,10 @@ from __future__ import annotations
 import logging
 from typing import Any, Callable
 
-import numpy as np
 import torch
 
 from maskwork.core.interchange.folders import Folder
-from maskwork.core.interchange.naming import class_names, to_ours
+from maskwork.core.interchange.naming import class_names, per_channel, stored_profile, to_ours
 from maskwork.core.interchange.transformers_names import GELU_FORMS, SETTINGS, vit_naming, vjepa2_naming
 from maskwork.core.methods.base import Tensors
 from maskwork.core.models.positions import resize_table
@@ -111,7 +110,10 @@ def _encoder(folder: Folder, config: dict[str, Any]) -> Architecture:
             "Use other weights."
         )
     fields = {ours: config[theirs] for ours, theirs in SETTINGS.items()}
-    fields.update(_normalisation(folder, kind), gelu=GELU_FORMS[config["hidden_act"]])
+    channels = config.get("in_chans" if kind == "vjepa2" else "num_channels", 3)
+    fields.update(
+        stored_profile(config) or _normalisation(folder, kind, channels), gelu=GELU_FORMS[config["hidden_act"]]
+    )
     fields.update(patch_size=_pair(config["patch_size"])[0], class_token="jepa" not in kind)
     if kind != "vjepa2":
         fields.update(input_size=_pair(config["image_size"]), mlp_ratio=config["intermediate_size"] / width)
@@ -128,7 +130,7 @@ def _encoder(folder: Folder, config: dict[str, Any]) -> Architecture:
     )
 
 
-def _normalisation(folder: Folder, kind: str) -> dict[str, Any]:
+def _normalisation(folder: Folder, kind: str, channels: int) -> dict[str, Any]:
     """The mean and spread of pixels from 0 to 1 that have the effect of the folder's processor."""
     processor = folder.json("video_preprocessor_config.json") if kind == "vjepa2" else {}
     processor = processor or folder.json("preprocessor_config.json")
@@ -139,4 +141,4 @@ def _normalisation(folder: Folder, kind: str) -> dict[str, Any]:
     elif "image_mean" not in processor:
         log.warning("%s does not say how to normalise pixels, so mean %s and std %s are assumed.", folder.name, *usual)
     top = 255 * (processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1)
-    return {name: (np.broadcast_to(value, 3) / top).tolist() for name, value in (("mean", mean), ("std", std))}
+    return {name: [one / top for one in per_channel(value, channels)] for name, value in (("mean", mean), ("std", std))}

@@ -32,6 +32,8 @@ class Segment(NamedTuple):
 class Method(nn.Module):
     """The last segment returns `{"output": ...}`: the loss, or a classifier's logits in evaluation mode."""
 
+    predicts_pixels = False  # whether its decoder's head has an output for each value of a patch
+
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         self.spec = spec

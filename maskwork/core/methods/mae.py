@@ -22,10 +22,12 @@ from maskwork.geometry import kept_tokens
 class MAE(Method):
     """`decode_ratio` below 1 decodes and scores only that share of the hidden patches."""
 
+    predicts_pixels = True
+
     def __init__(self, spec: ModelSpec, decode_ratio: float = 1.0) -> None:
         super().__init__(spec)
         self.decode_ratio = decode_ratio
-        self.decoder = Decoder(spec.decoder, spec.encoder, 3 * spec.encoder.patch_size**2)
+        self.decoder = Decoder(spec.decoder, spec.encoder, spec.encoder.channels * spec.encoder.patch_size**2)
         initialise(self.encoder, "xavier")
         initialise(self.decoder, "xavier")
 

@@ -5,9 +5,19 @@ from __future__ import annotations
 import math
 from typing import Any, Literal, Optional, Tuple, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from maskwork.geometry import IMAGENET_MEAN, IMAGENET_STD, MAX_TOKENS, Grid, token_grid
+from maskwork.pixels import MAX_BANDS, Depth, Profile
 
 _Self = TypeVar("_Self", bound="_Spec")
 
@@ -44,8 +54,12 @@ class Architecture(Stack):
     positions: Literal["fixed", "learned", "rotary", "rotary_vjepa2"] = "fixed"
     norm_eps: PositiveFloat = 1e-6
     gelu: Literal["erf", "tanh"] = "erf"
-    mean: Tuple[float, float, float] = IMAGENET_MEAN
-    std: Tuple[PositiveFloat, PositiveFloat, PositiveFloat] = IMAGENET_STD
+    # The pixel profile. There is a mean and a spread for each channel, on the scale of 0 to 1.
+    mean: Tuple[FiniteFloat, ...] = Field(default=IMAGENET_MEAN, min_length=1, max_length=MAX_BANDS)
+    std: Tuple[PositiveFloat, ...] = IMAGENET_STD
+    bands: Optional[Tuple[NonNegativeInt, ...]] = None
+    pixel_range: Optional[Tuple[Tuple[FiniteFloat, FiniteFloat], ...]] = None
+    pixel_depth: Depth = "8_bit"
     # Video encoders have a tubelet size. Their clips are `frames` long, taken at `fps`, or else at `frame_stride`.
     tubelet_size: Optional[PositiveInt] = None
     frames: int = Field(default=0, ge=0)
@@ -59,6 +73,24 @@ class Architecture(Stack):
         if math.prod(self.grid) > MAX_TOKENS:
             raise ValueError(f"the input has more than {MAX_TOKENS:,} patches")
         return self
+
+    @model_validator(mode="after")
+    def _has_one_of_each_for_a_channel(self) -> Architecture:
+        if any(len(part) != self.channels for part in (self.std, self.bands, self.pixel_range) if part is not None):
+            raise ValueError("mean, std, bands and pixel_range must have one entry for each channel")
+        if any(low >= high for low, high in self.pixel_range or ()) or (
+            self.pixel_depth == "deep" and not self.pixel_range
+        ):
+            raise ValueError("pixel_range must rise")
+        return self
+
+    @property
+    def channels(self) -> int:
+        return len(self.mean)
+
+    @property
+    def profile(self) -> Profile:
+        return Profile(self.channels, self.bands, self.pixel_range, self.pixel_depth)
 
     @property
     def video(self) -> bool:

@@ -1,7 +1,7 @@
 """One vision transformer for 2D and 3D grids of any shape, with timm's parameter names.
 
-Pixels stay uint8 until they have been cut into patches and the wanted patches are picked, so that a hidden patch is
-never converted, normalised or embedded.
+Pixels keep their narrow type until they have been cut into patches and the wanted patches are picked, so that a hidden
+patch is never converted, normalised or embedded.
 """
 
 from __future__ import annotations
@@ -31,16 +31,16 @@ def grid_of(pixels: Tensor, architecture: Architecture) -> Grid:
 
 
 def to_patches(pixels: Tensor, architecture: Architecture) -> Tensor:
-    """`[B, 3, (T,) H, W]` to `[B, tokens, values]`, with a patch's values ordered (frame,) row, column, channel."""
+    """`[B, C, (T,) H, W]` to `[B, tokens, values]`, with a patch's values ordered (frame,) row, column, channel."""
     grid, patch = grid_of(pixels, architecture), architecture.patch_shape
-    cut = pixels.reshape(len(pixels), 3, *(n for pair in zip(grid, patch) for n in pair))
+    cut = pixels.reshape(*pixels.shape[:2], *(n for pair in zip(grid, patch) for n in pair))
     return cut.permute(0, *range(2, cut.ndim, 2), *range(3, cut.ndim, 2), 1).flatten(1, len(grid)).flatten(2)
 
 
 def normalise(patches: Tensor, architecture: Architecture, dtype: torch.dtype) -> Tensor:
     """Patches of values from 0 to 255, in the units that the encoder was trained on."""
     patches = patches.to(dtype)
-    mean, std, pixels = architecture.mean, architecture.std, patches.shape[-1] // 3
+    mean, std, pixels = architecture.mean, architecture.std, patches.shape[-1] // architecture.channels
     return torch.addcmul(_offsets(patches, mean, std, pixels), patches, _scales(patches, std, pixels))
 
 
@@ -59,8 +59,9 @@ class PatchEmbed(nn.Module):
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
+        patch = architecture.patch_shape
         convolution: Callable[..., nn.Conv2d | nn.Conv3d] = nn.Conv3d if architecture.video else nn.Conv2d
-        self.proj = convolution(3, architecture.width, architecture.patch_shape, architecture.patch_shape)
+        self.proj = convolution(architecture.channels, architecture.width, patch, patch)
 
     def forward(self, patches: Tensor) -> Tensor:
         kernel = self.proj.weight
@@ -131,7 +132,7 @@ class VisionTransformer(Transformer):
         return torch.cat([(self.cls_token + self.pos_embed[:, :1]).expand(len(x), -1, -1), x], dim=1)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """Pixels `[B, 3, (T,) H, W]` from 0 to 255 to normed tokens `[B, tokens, width]`, the class token first."""
+        """Pixels `[B, C, (T,) H, W]` from 0 to 255 to normed tokens `[B, tokens, width]`, the class token first."""
         x = self.embed(pixels)
         rotation = self.rotation(grid_of(pixels, self.architecture), x)
         for block in self.blocks:

@@ -7,6 +7,11 @@ from typing import Iterator
 
 from maskwork.errors import RunFailed
 
+NO_SHARED_MEMORY = (
+    "The loader ran out of shared memory in /dev/shm. Lower --num_workers or --batch_size, or enlarge it "
+    "(Docker: --shm-size)."
+)
+
 
 class OutOfMemory(RunFailed):
     def __init__(self, cause: str, cure: str = "Lower --batch_size, which leaves the result as it is.") -> None:
@@ -33,8 +38,7 @@ def explaining_failures() -> Iterator[None]:
             cure = "If memory or /dev/shm ran out, lower --num_workers."
             raise RunFailed(f"A loader worker died ({first_line}). {cure} {again}") from None
         if any(sign in text for sign in ("allocate shared memory", "</torch_")):
-            cure = "Lower --num_workers or --batch_size, or enlarge it (Docker: --shm-size)."
-            raise RunFailed(f"The loader ran out of shared memory in /dev/shm. {cure} {again}") from None
+            raise RunFailed(f"{NO_SHARED_MEMORY} {again}") from None
         if any(sign in text for sign in ("gloo/", "Connection closed by peer", "Connection reset by peer", "NCCL")):
             raise RunFailed(f"Another process of this run died or stopped answering ({first_line}). {again}") from None
         if is_out_of_memory(error):

@@ -12,7 +12,7 @@ from typing import Any, Mapping
 
 from maskwork.config.loading.yaml_file import read_yaml
 from maskwork.core.run.checkpoints import list_checkpoints, step_of
-from maskwork.errors import check_version
+from maskwork.errors import Problems, check_version
 from maskwork.files import PARTIAL_SUFFIX, read_json, write_json, write_text
 
 FORMAT_VERSION = 1  # of the folder's layout and its JSON files; summary.json and config.yaml carry it
@@ -28,6 +28,13 @@ LOCK = ".lock"
 
 def holds_run(path: Path) -> bool:
     return any(os.path.exists(path / name) for name in (CONFIG, METRICS, SUMMARY, MODEL, "checkpoints"))
+
+
+def check_log_name(log: str | None, problems: Problems) -> None:
+    name, own = Path(log or "log").name.lower(), (CONFIG, METRICS, EVALUATIONS, VALIDATION, SUMMARY, PICTURES, LOCK)
+    others = ("", "..", "checkpoints", "tensorboard", "wandb", "wandb_id.txt", "report.html", "config.json")
+    if name in (*own, *others) or name.endswith((".safetensors", PARTIAL_SUFFIX)):
+        problems.add(f"log cannot be {log!r}, which the run folder needs for itself. Try train.log.")
 
 
 def as_graphcore_names_it(path: Path) -> Path:

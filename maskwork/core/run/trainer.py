@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 MAX_RECOVERIES = 3
 CHECKPOINT_SECONDS = 600
+BLANK_INPUT = "The input is nearly constant. Look at it with `maskwork inspect`, and check the files and --pixel_range."
 _ADVICE = (
     "Lower --lr or --loss_scale, lengthen --warmup_epochs, or try --clip_grad 1 or --precision float32, in a new run. "
     "The checkpoints hold only finite weights."
@@ -47,11 +48,12 @@ class Trainer:
     path: Path | None
     report: Callable[[dict[str, Any]], None]
     evaluate: Callable[[int], object]
+    input_is_blank: bool = False
 
     def __post_init__(self) -> None:
         self._losses: list[torch.Tensor] = []  # of the latest steps, left on the device until they are needed
         self._saved_at, self._writer = time.monotonic(), CheckpointWriter(self.config.keep_checkpoints)
-        self.meter = Meter(self.backend)
+        self.meter, self._advice = Meter(self.backend), BLANK_INPUT if self.input_is_blank else _ADVICE
 
     def run(self) -> int:
         """Train to the end. Returns 0, or the signal that stopped the run once it was saved."""
@@ -154,7 +156,7 @@ class Trainer:
                 progress.skipped_steps.append(number)
                 streak = min(MAX_RECOVERIES + 1, self.feed.steps)
                 if progress.skipped_steps[-streak:] == list(range(number - streak + 1, number + 1)):
-                    raise RunFailed(f"{streak} steps in a row were non-finite. {_ADVICE}")
+                    raise RunFailed(f"{streak} steps in a row were non-finite. {self._advice}")
         return True
 
     def _go_back(self, first: int) -> int:
@@ -162,7 +164,7 @@ class Trainer:
         spoilt = self.progress
         self._finish_writing()
         if spoilt.rollbacks == MAX_RECOVERIES or not (self.path and (checkpoint := newest_checkpoint(self.path))):
-            raise RunFailed(f"Step {first + 1} was non-finite, after {spoilt.rollbacks} recoveries. {_ADVICE}")
+            raise RunFailed(f"Step {first + 1} was non-finite, after {spoilt.rollbacks} recoveries. {self._advice}")
         log.warning("Step %d was non-finite. Going back to step %d, to skip it.", first + 1, checkpoint.progress.step)
         suspects = [*range(first, spoilt.step)]
         if first - 1 in spoilt.skipped_steps:  # skipping did not help: the update before those steps was the bad one

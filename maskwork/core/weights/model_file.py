@@ -18,7 +18,7 @@ from maskwork.core.models.spec import ModelSpec
 from maskwork.errors import UserError, check_version, some
 from maskwork.files import atomic_path
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 METADATA_KEY = "maskwork"
 STATE_PREFIX = "state/"  # a checkpoint is a model file that also holds training state under these names
 
@@ -101,6 +101,8 @@ def read_model_file(path: Path) -> tuple[Weights, Tensors, dict[str, Any]]:
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 - not a mapping
         intact = record.pop("checksum") == _checksum(tensors, record)
         spec = ModelSpec.model_validate(record.pop("spec"))
+        if record["format_version"] == 1:
+            spec = spec.replace(encoder=spec.encoder.replace(pixel_depth="high_byte"))
     except UserError:
         raise
     except (safetensors.SafetensorError, OSError, ValueError, LookupError, TypeError) as error:

@@ -10,6 +10,7 @@ from maskwork.core.methods.base import Method, Tensors
 from maskwork.core.models.positions import resize_table
 from maskwork.core.models.spec import Architecture
 from maskwork.core.models.vit import VisionTransformer
+from maskwork.core.weights.channels import channel_change, fit_channels, fit_pixel_head
 from maskwork.core.weights.model_file import Weights, load_strictly, with_prefix
 
 log = logging.getLogger(__name__)
@@ -29,7 +30,8 @@ def start_from(method: Method, weights: Weights, downstream: Weights) -> None:
     changes = []
 
     def load(part: str, tensors: Tensors) -> None:
-        load_strictly(method.get_submodule(part), _fit_positions(tensors, old.encoder, new.encoder), weights.origin)
+        fitted = fit_channels(_fit_positions(tensors, old.encoder, new.encoder), old.encoder, new.encoder)
+        load_strictly(method.get_submodule(part), fitted, weights.origin)
 
     for part, module in method.named_children():
         if isinstance(module, VisionTransformer):  # a teacher is one too
@@ -42,10 +44,13 @@ def start_from(method: Method, weights: Weights, downstream: Weights) -> None:
     if old.encoder.grid != new.encoder.grid and not new.encoder.rotary:
         before, after = ("x".join(map(str, spec.encoder.grid)) for spec in (old, new))
         changes.append(f"positions are resized from {before} to {after}")
+    if change := channel_change(old.encoder, new.encoder):
+        changes.append(change)
     if old.encoder.class_token and not new.encoder.class_token:
         changes.append("the class token is dropped")
     if new.decoder and (old.method, old.decoder, old.mask_configs) == (new.method, new.decoder, new.mask_configs):
-        load("decoder", with_prefix(weights.tensors, "decoder."))
+        decoder = with_prefix(weights.tensors, "decoder.")
+        load("decoder", fit_pixel_head(decoder, old.encoder, new.encoder) if method.predicts_pixels else decoder)
     elif old.decoder or new.decoder:
         changes.append("the decoder is new" if new.decoder else "the decoder is dropped")
     if new.classes and (old.classes, old.pool) == (new.classes, new.pool):

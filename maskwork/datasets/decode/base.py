@@ -2,16 +2,31 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Protocol, Sequence
+import contextlib
+from typing import Iterator, NamedTuple, Protocol, Sequence
 
 import numpy as np
 
 from maskwork.errors import UserError
 from maskwork.geometry import Size
 
+MAX_FILE_BYTES = 2 * 10**9
+
 
 class BadFile(UserError):
     """One sample cannot be read. The message names the file and the reason."""
+
+
+@contextlib.contextmanager
+def failing_as(name: str) -> Iterator[None]:
+    """Decoders raise many kinds of error for a damaged file."""
+    try:
+        yield
+    except BadFile:
+        raise
+    except Exception as error:
+        reason = " ".join(str(error).split()).rstrip(".")
+        raise BadFile(f"Cannot read {name}: {reason or type(error).__name__}.") from None
 
 
 class Box(NamedTuple):
@@ -22,6 +37,9 @@ class Box(NamedTuple):
     height: int
     width: int
 
+    def of(self, pixels: np.ndarray) -> np.ndarray:
+        return pixels[self.top : self.top + self.height, self.left : self.left + self.width]
+
 
 class Picture(Protocol):
     """An image whose upright size is known, so that a crop can be chosen before anything is decoded."""
@@ -30,7 +48,13 @@ class Picture(Protocol):
     width: int
 
     def crop(self, box: Box, size: Size, exact: bool = False) -> np.ndarray:
-        """RGB uint8 `[*size, 3]`: the box, resized bicubically. `exact` forbids decoding at a reduced scale."""
+        """`[*size, C]`: the box, resized bicubically. `exact` forbids decoding at a reduced scale.
+
+        It is RGB uint8, unless the picture is seen through a pixel profile.
+        """
+
+    def held(self) -> Picture:
+        """One that gives the same crops with nothing left to decode, and can be pickled."""
 
 
 class Video(Protocol):

@@ -1,22 +1,36 @@
-"""Image files as pictures: upright 8-bit RGB, whatever the format. The content decides, never the suffix."""
+"""Image files as pictures: upright, whatever the format. The content decides, never the suffix."""
 
 from __future__ import annotations
 
+import io
 import os
 import stat
+from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 
-from maskwork.datasets.decode.base import BadFile, Box, Picture
+from maskwork.datasets.decode.arrays import from_array, read_deep_colour, read_npy
+from maskwork.datasets.decode.base import MAX_FILE_BYTES, BadFile, Box, Picture
+from maskwork.datasets.decode.dicom import read_dicom
 from maskwork.datasets.decode.jpeg import JpegPicture
 from maskwork.datasets.decode.jpeg_header import JpegHeader, read_jpeg_header
-from maskwork.datasets.decode.pillow import MAX_PIXELS, TOO_MANY_PIXELS, decode_image, opened_image
+from maskwork.datasets.decode.pillow import (
+    MAX_PIXELS,
+    TOO_MANY_PIXELS,
+    decode_image,
+    opened_image,
+    orientation_of,
+    to_rgb,
+    upright,
+)
+from maskwork.datasets.decode.raster import Raster
 from maskwork.datasets.decode.resize import resize
 from maskwork.geometry import Size
 
-MAX_FILE_BYTES = 2 * 10**9
 _LARGE_FILE_BYTES = 2**25  # above this, the header is checked before the rest is read
+_TIFF_MARKS, _NPY_MARK, _DICOM_MARK = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"), b"\x93NUMPY", slice(128, 132)
 
 
 class ArrayPicture:
@@ -27,7 +41,10 @@ class ArrayPicture:
         self.height, self.width = pixels.shape[:2]
 
     def crop(self, box: Box, size: Size, exact: bool = False) -> np.ndarray:
-        return resize(self._pixels[box.top : box.top + box.height, box.left : box.left + box.width], size)
+        return resize(box.of(self._pixels), size)
+
+    def held(self) -> Picture:
+        return ArrayPicture(np.ascontiguousarray(self._pixels))
 
 
 def open_picture(path: str) -> Picture:
@@ -39,14 +56,54 @@ def decode_picture(data: bytes, name: str) -> Picture:
     header = _checked_header(data, name)
     if header and header.channels in (1, 3):
         return JpegPicture(data, header, name)
-    return ArrayPicture(np.asarray(decode_image(data, name)))
+    if raster := _beyond_pillow(data, name):
+        return raster
+    with opened_image(io.BytesIO(data), name) as image:
+        return from_pillow(image, name, data)
+
+
+def as_picture(thing: Any, name: str) -> Picture:
+    """A path, encoded bytes, a Pillow image, an array, or a tensor with its channels first."""
+    if isinstance(thing, (str, os.PathLike)):
+        return open_picture(os.fspath(thing))
+    if isinstance(thing, bytes):
+        return decode_picture(thing, name)
+    if isinstance(thing, Image.Image):
+        return from_pillow(thing, name)
+    if isinstance(thing, torch.Tensor):
+        values = thing.detach().cpu()
+        bands_at = 2 if values.ndim == 3 and values.shape[2] <= 4 < len(values) else 0
+        return from_array((values.float() if values.is_floating_point() else values).numpy(), name, bands_at)
+    return from_array(np.asarray(thing), name)
+
+
+def _beyond_pillow(data: bytes, name: str) -> Raster | None:
+    if data[_DICOM_MARK] == b"DICM":
+        return read_dicom(data, name)
+    if data.startswith(_TIFF_MARKS):
+        from maskwork.datasets.decode.tiff import read_tiff  # tifffile takes a while to import
+
+        return read_tiff(data, name)
+    return read_npy(data, name) if data.startswith(_NPY_MARK) else read_deep_colour(data, name)
+
+
+def from_pillow(image: Image.Image, name: str, encoded: bytes = b"") -> Picture:
+    image.load()
+    deep, alpha = image.mode.startswith(("I", "F")), image.mode in ("LA", "RGBA")
+    if not (deep or alpha):
+        return ArrayPicture(np.asarray(to_rgb(image)))
+    values = upright(np.atleast_3d(np.asarray(image)), orientation_of(image))
+    clear = image.info.get("transparency") if deep else None
+    missing = (clear, clear) if isinstance(clear, int) else None
+    return Raster(values, name, alpha, missing, encoded=encoded if missing else b"")
 
 
 def load_image(path: str) -> Image.Image:
-    """The whole picture, for code that works on Pillow images."""
+    """The whole picture as 8-bit RGB, for code that works on Pillow images."""
     data = read_image_file(path)
     _checked_header(data, path)
-    return decode_image(data, path)
+    raster = _beyond_pillow(data, path)
+    return Image.fromarray(raster.as_rgb()) if raster else decode_image(data, path)
 
 
 def read_image_file(path: str) -> bytes:
@@ -66,7 +123,8 @@ def _read(descriptor: int, path: str) -> bytes:
         raise BadFile(f"Cannot read {path}: it is not a regular file.")
     if status.st_size > MAX_FILE_BYTES:
         raise BadFile(f"Cannot read {path}: it is larger than the limit of {MAX_FILE_BYTES // 10**9} GB.")
-    if status.st_size > _LARGE_FILE_BYTES:
+    start = os.read(descriptor, _DICOM_MARK.stop) if status.st_size > _LARGE_FILE_BYTES else b""
+    if start and not (start.startswith((*_TIFF_MARKS, _NPY_MARK)) or start[_DICOM_MARK] == b"DICM"):
         with open(descriptor, "rb", closefd=False) as file, opened_image(file, path):
             pass
     return os.pread(descriptor, status.st_size, 0)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import simplejpeg
 
-from maskwork.datasets.decode.base import Box
+from maskwork.datasets.decode.base import Box, Picture
 from maskwork.datasets.decode.jpeg_cut import MIN_WIDTH, cut_jpeg
 from maskwork.datasets.decode.jpeg_header import FLIP_COLUMNS, FLIP_ROWS, TRANSPOSE, JpegHeader
 from maskwork.datasets.decode.pillow import decode_image, upright
@@ -19,7 +19,7 @@ _HEADROOM = 1.5
 
 
 class JpegPicture:
-    """Unless a crop is exact, it uses a reduced scale where one is enough, and the fast DCT (off by about 1 in 255)."""
+    """Unless a crop is exact, it uses a reduced scale where one is enough."""
 
     def __init__(self, data: bytes, header: JpegHeader, name: str) -> None:
         self._data = data
@@ -33,19 +33,25 @@ class JpegPicture:
         spare = 1 if exact or self._header.width < MIN_WIDTH else min(box.height / size[0], box.width / size[1])
         reduction = next((factor for factor in _REDUCTIONS if factor * _HEADROOM <= spare), 1)
         try:
-            pixels = upright(self._decode(self._stored(box), reduction, exact), self._header.orientation)
+            pixels = upright(self._decode(self._stored(box), reduction), self._header.orientation)
         except ValueError:  # Pillow reads some files that simplejpeg refuses, and says what is wrong with the rest
-            whole = np.asarray(decode_image(self._data, self._name))
-            pixels = whole[box.top : box.top + box.height, box.left : box.left + box.width]
+            pixels = box.of(np.asarray(decode_image(self._data, self._name)))
         return resize(pixels, size)
 
-    def _decode(self, region: Box, reduction: int, exact: bool) -> np.ndarray:
+    def held(self) -> Picture:
+        from maskwork.datasets.decode.images import ArrayPicture
+
+        whole = Box(0, 0, self._header.height, self._header.width)
+        try:
+            return _HeldJpeg(self._header, {factor: self._decode(whole, factor).copy() for factor in (*_REDUCTIONS, 1)})
+        except ValueError:
+            return ArrayPicture(np.asarray(decode_image(self._data, self._name)))
+
+    def _decode(self, region: Box, reduction: int) -> np.ndarray:
         margin = 0 if self._header.unit_size == (8, 8) else 2 * reduction  # only subsampled colour is interpolated
         data, held, has_surplus = cut_jpeg(self._data, self._header, region, margin)
         height, width = (-(-held.height // reduction), -(-held.width // reduction)) if reduction > 1 else (0, 0)
-        pixels = simplejpeg.decode_jpeg(
-            data, fastdct=not exact, min_height=height, min_width=width, strict=not has_surplus
-        )
+        pixels = simplejpeg.decode_jpeg(data, min_height=height, min_width=width, strict=not has_surplus)
         rows = _span(region.top - held.top, region.height, reduction)
         return pixels[rows, _span(region.left - held.left, region.width, reduction)]
 
@@ -60,6 +66,18 @@ class JpegPicture:
         if header.orientation in FLIP_COLUMNS:
             left = header.width - left - width
         return Box(top, left, height, width)
+
+
+class _HeldJpeg(JpegPicture):
+    """Decoded at every scale, which takes a third more memory than the full size."""
+
+    def __init__(self, header: JpegHeader, scales: dict[int, np.ndarray]) -> None:
+        super().__init__(b"", header, "")
+        self._scales = scales
+
+    def _decode(self, region: Box, reduction: int) -> np.ndarray:
+        rows, columns = _span(region.top, region.height, reduction), _span(region.left, region.width, reduction)
+        return self._scales[reduction][rows, columns]
 
 
 def _span(start: int, length: int, reduction: int) -> slice:

@@ -11,7 +11,7 @@ from typing import IO, Iterator
 import numpy as np
 from PIL import Image, ImageFile
 
-from maskwork.datasets.decode.base import BadFile
+from maskwork.datasets.decode.base import BadFile, failing_as
 from maskwork.datasets.decode.jpeg_header import FLIP_COLUMNS, FLIP_ROWS, ORIENTATION_TAG, TRANSPOSE
 
 MAX_PIXELS = 2**28
@@ -24,12 +24,24 @@ def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     return pixels.swapaxes(0, 1) if orientation in TRANSPOSE else pixels
 
 
+def orientation_of(image: Image.Image) -> int:
+    with contextlib.suppress(Exception):  # broken metadata does not spoil a picture
+        return image.getexif().get(ORIENTATION_TAG, 1)
+    return 1
+
+
+def by_type(values: np.ndarray) -> np.ndarray:
+    """As uint8: the high byte of 16 bits, and floats from 0 to 1, or to 255 if any is above 1."""
+    if values.dtype.kind != "f":
+        return (values.astype(np.int64).clip(0, 65535) >> 8).astype(np.uint8)
+    values = np.nan_to_num(values)
+    return np.round(values.clip(0, 255) * (255 if values.max() <= 1 else 1)).astype(np.uint8)
+
+
 def to_rgb(image: Image.Image) -> Image.Image:
     """Upright 8-bit RGB without metadata. Transparency is laid over white; 16-bit samples keep their high byte."""
     image.load()  # first, since loading a TIFF turns it upright and drops the tag
-    orientation = 1
-    with contextlib.suppress(Exception):  # broken metadata does not spoil a picture
-        orientation = image.getexif().get(ORIENTATION_TAG, 1)
+    orientation = orientation_of(image)
     if image.mode.startswith(("I", "F")):
         image = _to_8_bits(image)
     if image.has_transparency_data:
@@ -42,14 +54,10 @@ def to_rgb(image: Image.Image) -> Image.Image:
 def _to_8_bits(image: Image.Image) -> Image.Image:
     """For deep grey images, which Pillow's own conversion clips at 255."""
     values = np.asarray(image)
-    if image.mode == "F":
-        values = np.nan_to_num(values)
-        grey = np.round(values.clip(0, 255) * (255 if values.max() <= 1 else 1))
-    else:
-        grey = values.clip(0, 65535) >> 8
+    grey = by_type(values)
     if "transparency" in image.info:
         grey[values == image.info["transparency"]] = 255
-    return Image.fromarray(grey.astype(np.uint8))
+    return Image.fromarray(grey)
 
 
 def decode_image(data: bytes, name: str) -> Image.Image:
@@ -61,15 +69,13 @@ def decode_image(data: bytes, name: str) -> Image.Image:
 def opened_image(file: IO[bytes], name: str) -> Iterator[Image.Image]:
     """An image within the pixel limit, of which only the header is read. Errors in the block become BadFile."""
     Image.init()
-    try:
-        with _LIMITS:
+    with failing_as(name), _LIMITS:
+        try:
             yield Image.open(file, formats=[known for known in _FORMATS if known in Image.OPEN])
-    except Image.DecompressionBombError:
-        raise BadFile(f"Cannot read {name}: {TOO_MANY_PIXELS}.") from None
-    except Image.UnidentifiedImageError:
-        raise BadFile(f"Cannot read {name}: it is damaged, or is not an image in a known format.") from None
-    except Exception as error:  # Pillow's plug-ins raise many kinds
-        raise BadFile(f"Cannot read {name}: {str(error).rstrip('.') or type(error).__name__}.") from None
+        except Image.DecompressionBombError:
+            raise BadFile(f"Cannot read {name}: {TOO_MANY_PIXELS}.") from None
+        except Image.UnidentifiedImageError:
+            raise BadFile(f"Cannot read {name}: it is damaged, or is not an image in a known format.") from None
 
 
 class _PillowLimits:

@@ -1,4 +1,4 @@
-"""Antialiased bicubic resizing, and mirroring, that never leave uint8."""
+"""Antialiased bicubic resizing, which never leaves uint8, and mirroring."""
 
 from __future__ import annotations
 
@@ -27,6 +27,8 @@ def resize(pixels: np.ndarray, size: Size) -> np.ndarray:
 
 def mirror(pixels: np.ndarray) -> np.ndarray:
     """Left to right. torch has a vectorised kernel for it, while NumPy moves a byte at a time."""
+    if pixels.dtype != np.uint8 or pixels.shape[-1] != 3:
+        return torch.from_numpy(pixels).flip(-2).numpy()
     if native.mirror:
         return _with_kernel(native.mirror, pixels, pixels.shape[-3:-1])
     rows = np.ascontiguousarray(pixels).reshape(1, -1, *pixels.shape[-2:])

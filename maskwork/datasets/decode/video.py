@@ -6,13 +6,13 @@ import contextlib
 import os
 import stat
 from itertools import chain, groupby
-from typing import TYPE_CHECKING, Iterator, Sequence
+from typing import TYPE_CHECKING, Callable, Iterator, Sequence
 
 import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
-from maskwork.datasets.decode.base import BadFile, Box
+from maskwork.datasets.decode.base import BadFile, Box, Picture
 from maskwork.datasets.decode.colour import to_rgb, to_sdr
 from maskwork.datasets.decode.images import open_picture
 from maskwork.datasets.decode.resize import resize
@@ -37,21 +37,26 @@ class FrameFiles:
     """Images of one size, as the frames of a video. Only those that a clip uses are read."""
 
     def __init__(self, paths: Sequence[str]) -> None:
-        self._paths, self._first = paths, open_picture(paths[0])
-        self.height, self.width, self.frame_count = self._first.height, self._first.width, len(paths)
+        self._paths, self.first = paths, open_picture(paths[0])
+        self._view: Callable[[Picture, str], Picture] = lambda picture, path: picture
+        self.height, self.width, self.frame_count = self.first.height, self.first.width, len(paths)
         self.fps: float | None = None
         self.frame_times: np.ndarray | None = None
+
+    def seen_as(self, view: Callable[[Picture, str], Picture]) -> FrameFiles:
+        self._view = view
+        return self
 
     def crop(self, frames: Sequence[int], box: Box, size: Size) -> np.ndarray:
         crops = {}
         for number in dict.fromkeys(frames):
-            picture = open_picture(self._paths[number]) if number else self._first
+            picture = open_picture(self._paths[number]) if number else self.first
             if (picture.height, picture.width) != (self.height, self.width):
                 raise BadFile(
                     f"Cannot read {self._paths[number]}: it is {picture.width}x{picture.height}, and the first frame "
                     f"of its video is {self.width}x{self.height}. Give all frames one size."
                 )
-            crops[number] = picture.crop(box, size)
+            crops[number] = self._view(picture, self._paths[number]).crop(box, size)
         return np.stack([crops[number] for number in frames])
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from maskwork.datasets.decode.base import Picture, Video
+from maskwork.pixels import Profile
 
 
 class Source(ABC):
@@ -17,6 +18,7 @@ class Source(ABC):
     classes: list[str]  # sorted names; empty when there are no labels
     labels: np.ndarray  # per sample, its position in `classes`, or -1
     fingerprint: str  # changes when the samples, their order or their labels do; not when the data is moved
+    profile = Profile()  # of the pixels that its samples give
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -36,6 +38,9 @@ class Splits(NamedTuple):
     train: Source
     validation: Source | None
 
+    def through(self, profile: Profile) -> Splits:
+        return Splits(Profiled(self.train, profile), self.validation and Profiled(self.validation, profile))
+
 
 def fingerprint(*parts: np.ndarray | str | list[str]) -> str:
     digest = hashlib.sha256()
@@ -44,13 +49,24 @@ def fingerprint(*parts: np.ndarray | str | list[str]) -> str:
     return digest.hexdigest()[:16]
 
 
-class Subset(Source):
+class Wrapped(Source):
+    """The samples of `source`, for a subclass to change something about."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self.classes, self.labels, self.fingerprint = source.classes, source.labels, source.fingerprint
+        self.profile = source.profile
+
+    def name(self, index: int) -> str:
+        return self._source.name(index)
+
+
+class Subset(Wrapped):
     """Those samples of `source`, in that order, with its classes."""
 
     def __init__(self, source: Source, indices: np.ndarray) -> None:
-        self._source = source
+        super().__init__(source)
         self._indices = indices
-        self.classes = source.classes
         self.labels = source.labels[indices]
         self.fingerprint = fingerprint(source.fingerprint, indices)
 
@@ -59,3 +75,16 @@ class Subset(Source):
 
     def open(self, index: int) -> Picture | Video:
         return self._source.open(int(self._indices[index]))
+
+
+class Profiled(Wrapped):
+    """`source`, seen through a model's pixel profile."""
+
+    def __init__(self, source: Source, profile: Profile) -> None:
+        super().__init__(source)
+        self.profile = profile
+
+    def open(self, index: int) -> Picture | Video:
+        from maskwork.datasets.decode.profiles import through  # on first use, since it imports torch
+
+        return through(self.profile, self._source.open(index), self._source.name(index))

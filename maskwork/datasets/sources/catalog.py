@@ -1,4 +1,4 @@
-"""What a folder, a list or a pack holds: every sample with its class and split, from which sources are cut."""
+"""What the data holds: every sample with its class and split, from which sources are cut."""
 
 from __future__ import annotations
 
@@ -10,14 +10,7 @@ import numpy as np
 
 from maskwork.datasets.decode.base import BadFile, Picture, Video
 from maskwork.datasets.sources.base import Source, fingerprint
-from maskwork.datasets.sources.names import IMAGE, Names, is_litter, kind_of, natural_order
-
-TRAIN, VALIDATION, UNUSED = range(3)
-SPLIT_OF_NAME = {
-    **dict.fromkeys(["train", "training"], TRAIN),
-    **dict.fromkeys(["validation", "val", "valid"], VALIDATION),
-    **dict.fromkeys(["test", "testing"], UNUSED),
-}
+from maskwork.datasets.sources.names import Names, natural_order, pictures_among
 
 
 class Store(Protocol):
@@ -57,10 +50,10 @@ class LooseFiles:
 
 def _frames_in(folder: str) -> list[str]:
     try:
-        names = [name for name in os.listdir(folder) if kind_of(name) == IMAGE and not is_litter(name)]
+        names = os.listdir(folder)
     except OSError as error:
         raise BadFile(f"Cannot read {folder}: {error.strerror}.") from None
-    if not names:
+    if not (names := pictures_among(names)[0]):
         raise BadFile(f"Cannot read {folder}: the folder holds no frames.")
     return [os.path.join(folder, name) for name in sorted(names, key=natural_order)]
 
@@ -72,6 +65,7 @@ class Catalog:
     classes: list[str]  # sorted, over all splits
     labels: np.ndarray  # int32; -1 for none
     splits: np.ndarray  # uint8
+    unlabelled: str = ""  # how to get labels, where there are none and the usual advice would not do
 
     def __len__(self) -> int:
         return len(self.names)

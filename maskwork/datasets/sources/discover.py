@@ -1,48 +1,46 @@
-"""From the path that a user gives (a folder, a CSV list or a pack) to sources."""
+"""Cutting the data into the sources that a command needs."""
 
 from __future__ import annotations
 
 import logging
 import os
 from pathlib import Path
-from typing import Callable, Sequence
+from typing import Any, Callable, Sequence
 
 import numpy as np
 
 from maskwork.config.schema.tasks import VALIDATION_SHARE
 from maskwork.datasets.draws import Draws
 from maskwork.datasets.sources.base import Source, Splits
-from maskwork.datasets.sources.catalog import TRAIN, UNUSED, VALIDATION, Catalog, LooseFiles
-from maskwork.datasets.sources.folders import read_class_folders, read_folder
-from maskwork.datasets.sources.lists import LIST_SUFFIXES, read_list
-from maskwork.datasets.sources.names import IMAGE, OTHER, VIDEO, Names, kind_of
-from maskwork.datasets.sources.packs.reader import is_pack, read_pack
+from maskwork.datasets.sources.catalog import Catalog
+from maskwork.datasets.sources.finding import Reading, existing, files_catalog, read_catalog
+from maskwork.datasets.sources.folders import read_class_folders
+from maskwork.datasets.sources.splits import SPLIT_NAMES, TEST, TRAIN, UNUSED, VALIDATION
 from maskwork.errors import UserError, some
 
 log = logging.getLogger(__name__)
 
+_USUAL = Reading()
 _HOW_TO_LABEL = "Put the files in one folder per class, or give a CSV list of paths and labels."
 
 
 def open_splits(
-    path: str | Path,
-    *,
-    video: bool = False,
-    labelled: bool = False,
-    cache_dir: str | Path | None = None,
-    validation_share: float = VALIDATION_SHARE,
+    path: Any, how: Reading = _USUAL, *, labelled: bool = False, validation_share: float = VALIDATION_SHARE
 ) -> Splits:
     """The training and validation samples, labelled by the training samples' classes.
 
     With `labelled`, labels are required, and data without a validation split gets a seeded one. Without it nothing
     is held out or refused, and a validation split whose labels do not fit the training split's is left out.
     """
-    catalog = read_catalog(path, video=video, cache_dir=cache_dir)
+    catalog, path = read_catalog(path, how, labelled), _called(path)
     train, validation = catalog.rows(TRAIN), catalog.rows(VALIDATION)
     if not len(train):
-        raise UserError(f"{path} has no training split, only others ({catalog.path(0)}). Add one named `train`.")
+        raise UserError(
+            f"{path} has no training split, only others ({catalog.path(0)}). "
+            "Add one named `train`, or give --no_find_splits."
+        )
     if len(unused := catalog.rows(UNUSED)):
-        log.info("Not using %d samples outside the two splits, such as %s.", len(unused), catalog.path(unused[0]))
+        log.info("Not using %d samples outside the splits, such as %s.", len(unused), catalog.path(unused[0]))
     classes = catalog.classes_in(train)
     if labelled:
         train = _labelled_rows(catalog, train, str(path))
@@ -56,17 +54,28 @@ def open_splits(
         else:
             train, validation = _hold_out(catalog, train, validation_share)
             log.info("The data has no validation split, so %d samples are held out, evenly by class.", len(validation))
+    _describe(catalog, {TRAIN: train, VALIDATION: validation, TEST: catalog.rows(TEST)}, classes)
     held_out = catalog.source(validation, classes)
     usable = len(held_out) > 0 and (not classes or held_out.labels.min() >= 0)
     return Splits(catalog.source(train, classes), held_out if usable else None)
 
 
+def _called(data: Any) -> str:
+    return str(data) if isinstance(data, (str, os.PathLike)) else "The data set"
+
+
+def _describe(catalog: Catalog, splits: dict[int, np.ndarray], classes: Sequence[str]) -> None:
+    counts = ", ".join(f"{len(rows):,} {SPLIT_NAMES[split]}" for split, rows in splits.items() if len(rows))
+    sizes = np.bincount(catalog.labels[splits[TRAIN]] + 1)[1:]
+    named = [f"{name!r} ({size:,})" for name, size in zip(classes, sizes[sizes > 0])]
+    log.info("Samples: %s. %s", counts, f"Classes: {some(named)}." if classes else "No classes.")
+
+
 def open_validation(
-    path: str | Path,
+    path: Any,
+    how: Reading = _USUAL,
     *,
     classes: Sequence[str],
-    video: bool = False,
-    cache_dir: str | Path | None = None,
     validation_share: float | None = None,
     trained_on: str | None = None,
     unnamed: bool = False,
@@ -77,7 +86,7 @@ def open_validation(
     every sample if not. With `trained_on`, the seeded split is used only if its training part has that fingerprint.
     `unnamed` classes are only numbers. Unless the data's are those numbers, they stand for its classes in sorted order.
     """
-    catalog = read_catalog(path, video=video, cache_dir=cache_dir)
+    catalog, path = read_catalog(path, how), _called(path)
     if len(rows := catalog.rows(VALIDATION)):
         rows = _labelled_rows(catalog, rows, f"The validation split of {path}")
     elif (held := _held_out(catalog, classes, validation_share, trained_on)) is not None:
@@ -109,64 +118,21 @@ def _held_out(
     return held if trained_on in (None, catalog.source(train, classes).fingerprint) else None
 
 
-def open_all(path: str | Path, *, video: bool = False, cache_dir: str | Path | None = None) -> Source:
+def open_all(path: Any, how: Reading = _USUAL) -> Source:
     """Every sample of every split. A single image or video file works too."""
-    return _whole(read_catalog(path, video=video, cache_dir=cache_dir))
+    return _whole(read_catalog(path, how, labelled=False))
 
 
 def open_files(paths: Sequence[str], *, video: bool = False) -> Source:
     """Those files in that order, without labels. With `video`, a folder of frames counts as a file."""
-    return _whole(_files_catalog([os.fspath(path) for path in paths], video))
+    return _whole(files_catalog([os.fspath(path) for path in paths], video))
 
 
 def index_folder(
     root: str | Path, *, is_valid_file: Callable[[str], bool] | None = None, cache_dir: str | Path | None = None
 ) -> Source:
     """Images whose class is their top-level folder. `is_valid_file` gets each path, and replaces the suffix test."""
-    return _whole(read_class_folders(_existing(root), is_valid_file, cache_dir))
-
-
-def read_catalog(path: str | Path, *, video: bool = False, cache_dir: str | Path | None = None) -> Catalog:
-    path = _existing(path)
-    if is_pack(path):
-        if video:
-            raise UserError(f"{path} is a pack of images, but videos are wanted. Give a folder of videos or frames.")
-        return read_pack(path)
-    if path.is_dir():
-        return read_folder(path, video, cache_dir)
-    if kind_of(path.name) != OTHER:
-        return _files_catalog([str(path)], video)
-    if path.suffix.lower() not in LIST_SUFFIXES:
-        raise UserError(f"{path} is not a folder or a list. Unpack an archive first, and save a spreadsheet as .csv.")
-    return read_list(path, video)
-
-
-def _existing(path: str | Path) -> Path:
-    """Made absolute, so that a source still works after the process changes directory."""
-    if not os.fspath(path):
-        raise UserError("The data path is empty. Give a folder, a CSV list or a pack.")
-    absolute = Path(os.path.expanduser(path)).absolute()
-    try:
-        absolute.stat()
-    except FileNotFoundError:
-        raise UserError(f"{path} does not exist. Check the path.") from None
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    return absolute
-
-
-def _files_catalog(paths: Sequence[str], video: bool) -> Catalog:
-    if not paths:
-        raise UserError("No files were given. Name at least one.")
-    for path in paths:
-        if _existing(path).is_dir():
-            if not video:
-                raise UserError(f"{path} is a folder. Name the image files in it.")
-        elif kind_of(path) == (IMAGE if video else VIDEO):
-            found, wanted = ("an image", "videos") if video else ("a video", "images")
-            raise UserError(f"{path} is {found}, but this model takes {wanted}. Give {wanted}, or use another model.")
-    names = Names.of(map(os.path.expanduser, paths))
-    return Catalog(LooseFiles("", video), names, [], np.full(len(names), -1, np.int32), np.zeros(len(names), np.uint8))
+    return _whole(read_class_folders(existing(root), is_valid_file, cache_dir))
 
 
 def _whole(catalog: Catalog) -> Source:
@@ -177,7 +143,8 @@ def _labelled_rows(catalog: Catalog, rows: np.ndarray, what: str) -> np.ndarray:
     has_label = catalog.labels[rows] >= 0
     strays = rows[~has_label]
     if len(strays) == len(rows):
-        raise UserError(f"{what} has no labels: files such as {catalog.path(rows[0])} have no class. {_HOW_TO_LABEL}")
+        how = catalog.unlabelled or _HOW_TO_LABEL
+        raise UserError(f"{what} has no labels: files such as {catalog.path(rows[0])} have no class. {how}")
     if len(strays):
         log.warning("Leaving out %d samples that have no class, such as %s.", len(strays), catalog.path(strays[0]))
     return rows[has_label]

@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
-import unicodedata
+import re
 from pathlib import Path
-from typing import Callable, NamedTuple, Sequence
+from typing import Callable, NamedTuple
 
 import numpy as np
 
-from maskwork.datasets.sources.catalog import (
-    SPLIT_OF_NAME,
-    TRAIN,
-    UNUSED,
-    VALIDATION,
-    Catalog,
-    LooseFiles,
-    number_classes,
-)
+from maskwork.datasets.sources.catalog import Catalog, LooseFiles, number_classes
 from maskwork.datasets.sources.index import FileIndex, index_files
-from maskwork.datasets.sources.names import IMAGE, UNSUPPORTED_IMAGE, VIDEO, Names
+from maskwork.datasets.sources.names import IMAGE, OTHER, UNSUPPORTED_IMAGE, VIDEO, Names, are_pictures
+from maskwork.datasets.sources.splits import Place, read_layout
 from maskwork.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -30,19 +24,23 @@ class _Samples(NamedTuple):
     """Samples in groups, each of which lies in one folder."""
 
     names: Names
-    places: list[list[str]]  # per group, the folders that lead to it from the root
+    places: list[Place]  # per group, the folders that lead to it from the root
     counts: list[int]
 
 
-def read_folder(root: Path, video: bool, cache_dir: str | Path | None) -> Catalog:
-    index = index_files(root, cache_dir)
-    samples = _videos_and_scenes(index) if video else _files(index, index.kinds == IMAGE)
+def read_folder(root: Path, index: FileIndex, video: bool, find_splits: bool) -> Catalog:
+    pictures, note = are_pictures(index.kinds)
+    if not (video or pictures.any()):
+        pictures = _dicom_without_suffixes(root, index)
+    samples = _videos_and_scenes(index, pictures) if video else _files(index, pictures)
     if not samples.counts:
         raise _nothing_found(root, index, video)
+    if note:
+        log.info("%s", note)
     if len(skipped := np.flatnonzero(index.kinds == UNSUPPORTED_IMAGE)):
         example = index.names[skipped[0]]
         log.warning("Leaving out %d images such as %s. To use them, convert them to JPEG.", len(skipped), example)
-    return _catalog(LooseFiles(str(root), video), samples, _split_folders(samples.places))
+    return _catalog(LooseFiles(str(root), video), samples, find_splits)
 
 
 def read_class_folders(
@@ -59,46 +57,39 @@ def read_class_folders(
             raise UserError(f"is_valid_file accepts none of the {len(chosen):,} files in {root}. Check the filter.")
     if not chosen.any():
         raise _nothing_found(root, index, video=False)
-    return _catalog(LooseFiles(str(root), video=False), _files(index, chosen), {})
+    return _catalog(LooseFiles(str(root), video=False), _files(index, chosen), find_splits=False)
 
 
-def _catalog(store: LooseFiles, samples: _Samples, split_folders: dict[str, int]) -> Catalog:
-    rest = UNUSED if TRAIN in split_folders.values() else TRAIN
-    splits, class_names = [], []
-    for place in samples.places:
-        if place and place[0] in split_folders:
-            splits.append(split_folders[place[0]])
-            place = place[1:]
-        else:
-            splits.append(rest)
-            place = place if rest == TRAIN else []
-        class_names.append(unicodedata.normalize("NFC", place[0]) if place else "")  # macOS decomposes accents
-    classes, labels = number_classes(class_names)
-    counts = samples.counts
-    return Catalog(store, samples.names, classes, labels.repeat(counts), np.array(splits, np.uint8).repeat(counts))
+def _catalog(store: LooseFiles, samples: _Samples, find_splits: bool) -> Catalog:
+    layout, counts = read_layout(samples.places, find_splits), samples.counts
+    if layout.note:
+        log.info("%s", layout.note)
+    classes, labels = number_classes(layout.classes)
+    return Catalog(
+        store, samples.names, classes, labels.repeat(counts), np.array(layout.splits, np.uint8).repeat(counts)
+    )
 
 
-def _split_folders(places: Sequence[list[str]]) -> dict[str, int]:
-    """The top-level folders that are splits. Beside `bus` and `car`, a `train` that is like them is a class."""
-    tops = sorted({place[0] for place in places if place})
-    found = {top: split for name, split in SPLIT_OF_NAME.items() for top in tops if top.lower() == name}
-    has_classes = any(len(place) > 1 and place[0] in found for place in places)
-    if len(found) == 1 < len(tops) and not has_classes:
-        return {}
-    # Of `validation` and `val`, one is often a link to the other.
-    spare = [top for top in found if found[top] == VALIDATION][1:]
-    return {**found, **dict.fromkeys(spare, UNUSED)}
+def _dicom_without_suffixes(root: Path, index: FileIndex) -> np.ndarray:
+    """Scanners name their files IM0001, or by a number with dots in it. One file stands for all."""
+    names = (index.names[row].rpartition("/")[2] for row in range(len(index.names)))
+    bare = np.fromiter((name != "DICOMDIR" and bool(re.fullmatch(r"[^.]+|.*\.\d+", name)) for name in names), bool)
+    rows = np.flatnonzero(bare := bare & (index.kinds == OTHER))
+    with contextlib.suppress(OSError, IndexError), open(root / index.names[rows[len(rows) // 2]], "rb") as file:
+        if file.read(132)[128:] == b"DICM":
+            return bare
+    return np.zeros_like(bare)
 
 
 def _files(index: FileIndex, chosen: np.ndarray) -> _Samples:
     counts = _per_folder(index, chosen)
-    places = [folder.prefix.split("/")[:-1] for folder, count in zip(index.folders, counts) if count]
+    places = [tuple(folder.prefix.split("/")[:-1]) for folder, count in zip(index.folders, counts) if count]
     return _Samples(index.names.take(slice(None) if chosen.all() else chosen), places, counts[counts > 0].tolist())
 
 
-def _videos_and_scenes(index: FileIndex) -> _Samples:
+def _videos_and_scenes(index: FileIndex, is_image: np.ndarray) -> _Samples:
     """Video files, and scenes: folders with two or more images, no video, and no samples further down."""
-    is_image, is_video = index.kinds == IMAGE, index.kinds == VIDEO
+    is_video = index.kinds == VIDEO
     frame_keys = _per_folder(index, np.where(is_image, index.names.keys, 0)).astype(np.uint32)
     frame_counts, video_counts = _per_folder(index, is_image), _per_folder(index, is_video)
     lengths, keys, chosen = index.names.lengths.copy(), index.names.keys.copy(), is_video.copy()
@@ -106,7 +97,7 @@ def _videos_and_scenes(index: FileIndex) -> _Samples:
     start, last_used = len(index.names), None
     for i, folder in reversed(list(enumerate(index.folders))):  # backwards, so subfolders come before their parent
         start -= folder.file_count
-        place = folder.prefix.split("/")[:-1]
+        place = tuple(folder.prefix.split("/")[:-1])
         is_leaf = last_used is None or not last_used.startswith(folder.prefix)
         if video_counts[i]:
             places.append(place)

@@ -8,113 +8,142 @@ import itertools
 import logging
 import os
 import re
-import sys
 import unicodedata
 from pathlib import Path
-from typing import NamedTuple, Sequence
+from typing import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from maskwork.datasets.sources.catalog import SPLIT_OF_NAME, TRAIN, Catalog, LooseFiles, number_classes
-from maskwork.datasets.sources.names import IMAGE, OTHER, VIDEO, Names, kind_of
+from maskwork.config.schema.training import LayoutSettings
+from maskwork.datasets.sources.catalog import Catalog, LooseFiles, number_classes
+from maskwork.datasets.sources.columns import (
+    MOST_VALUES,
+    PATH_HEADINGS,
+    Columns,
+    class_name,
+    find_columns,
+    heading,
+    named_column,
+)
+from maskwork.datasets.sources.names import ARRAY, IMAGE, OTHER, VIDEO, Names, kind_of
+from maskwork.datasets.sources.splits import TEST, TRAIN, VALIDATION, read_layout
 from maskwork.datasets.sources.table import Row, Table, read_table
-from maskwork.errors import UserError
+from maskwork.errors import UserError, some
 
 log = logging.getLogger(__name__)
 
 LIST_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".lst", ".list")
-# Headings in order of preference, without case, spaces or punctuation.
-_PATH_HEADINGS = ("path", "filepath", "imagepath", "videopath", "filename", "file", "image", "video", "scene")
-_LABEL_HEADINGS = ("label", "labels", "class", "classname", "category", "target")
-_SPLIT_HEADINGS = ("split", "subset", "set", "partition")
-_NEVER_LABELS = ("", "id", "index", "unnamed0", "caption", "note", "notes", "comment")
-_SAMPLED_ROWS = 100  # rows looked at to tell columns apart, and to see that the files are where the list says
+_SAMPLED_ROWS = 100  # rows looked at to find the table's width, and to see that the files are where the list says
 
 
-class _Columns(NamedTuple):
-    path: int
-    label: int | None
-    split: int | None
-
-
-def read_list(path: Path, video: bool) -> Catalog:
+def read_list(path: Path, video: bool, layout: LayoutSettings) -> Catalog:
     """Paths are relative to the list, and its order is kept."""
     root = str(path.parent)
     table = read_table(path, functools.partial(_rate, root=root, video=video))
     if table is None:
         raise UserError(f"{path} names no {'videos' if video else 'images'}. Give one path per row, then its label.")
     header, missing = _header(table)
-    sample = [*missing, table.first, *itertools.islice(table.rest, _SAMPLED_ROWS)]
-    columns = _columns(path, table.path_column, header, sample)
-    width = len(header) or max(len(row.cells) for row in sample)
+    column = _path_column(table, header, layout.path_column, path)
 
+    def rows() -> Iterator[tuple[Row, str]]:
+        for row in itertools.chain(missing, [table.first], table.rest()):
+            name = _path(_cell(row, column), root)
+            if row.cells != header and (not row.cells[0].startswith("#") or os.path.exists(os.path.join(root, name))):
+                yield row, name
+
+    width = len(header) or max((len(row.cells) for row, _ in itertools.islice(rows(), _SAMPLED_ROWS)), default=0)
+    others = [other for other in range(width) if other != column and not _rating(table, other)]
+    columns = find_columns(str(path), header, _values(others, (row for row, _ in rows())), layout)
     names, class_names, splits = [], [], bytearray()
-    for row in itertools.chain(sample, table.rest):
-        name = _path(_cell(row, columns.path), root)
-        if row.cells == header or (row.cells[0].startswith("#") and not os.path.exists(os.path.join(root, name))):
-            continue
+    for row, name in rows():
         if problem := _problem(row, name, root, video, columns, width):
             raise UserError(f"{path}, line {row.line}: {problem}")
         names.append(name)
-        class_names.append(_class_name(_cell(row, columns.label)))
-        splits.append(SPLIT_OF_NAME.get(_cell(row, columns.split).lower(), TRAIN))
+        class_names.append(class_name(_cell(row, columns.label)))
+        splits.append(columns.split_of(functools.partial(_cell, row)) if columns.splits else TRAIN)
     if not any(os.path.exists(os.path.join(root, name)) for name in names[:: len(names) // _SAMPLED_ROWS + 1]):
         example = f", such as {os.path.join(root, names[0])}," if names else ""
         raise UserError(f"The files that {path} names{example} do not exist. Give paths relative to the list.")
     classes, labels = number_classes(class_names)
     _warn_of_twins(path, classes)
-    return Catalog(LooseFiles(root, video), Names.of(names), classes, labels, np.array(splits, np.uint8))
+    for note in columns.notes:
+        log.info("%s", note)
+    found = np.array(splits, np.uint8) if columns.splits or not layout.find_splits else _splits_by_folder(names)
+    return Catalog(LooseFiles(root, video), Names.of(names), classes, labels, found, columns.unlabelled)
 
 
 def _rate(cell: str, root: str, video: bool) -> int:
     """2 for a sample that exists, 1 for what is only named like one."""
     path = os.path.join(root, _path(cell, root))
-    if kind_of(cell) != OTHER:
+    if kind_of(cell) != OTHER or (cell and not video and os.path.isfile(path)):
         return 1 + os.path.isfile(path)
     if video and cell:
         with contextlib.suppress(OSError), os.scandir(path) as entries:
-            return 2 * any(kind_of(entry.name) == IMAGE for entry in entries)
+            return 2 * any(kind_of(entry.name) in (IMAGE, ARRAY) for entry in entries)
     return 0
+
+
+def _rating(table: Table, column: int) -> int:
+    return table.ratings[column] if column < len(table.ratings) else 0
 
 
 def _header(table: Table) -> tuple[list[str], list[Row]]:
     """The headings, and the rows between them and the first sample that was found, which must not be lost."""
+    column = table.ratings.index(max(table.ratings))
     for i, row in reversed(list(enumerate(table.above))):
-        if _heading(_cell(row, table.path_column)) in _PATH_HEADINGS:
+        if any(heading(cell) in PATH_HEADINGS for at, cell in enumerate(row.cells) if _rating(table, at)):
             return row.cells, table.above[i + 1 :]
+    # A row that is written like a sample's is one, with a mistake in it.
+    like_samples = itertools.takewhile(lambda row: _is_like_path(_cell(row, column)), reversed(table.above))
+    missing = list(like_samples)[::-1]
+    above = table.above[: len(table.above) - len(missing)]
     # Unknown headings differ from a title by standing above every column, except perhaps a first one of row numbers.
-    filled = [column for column, cell in enumerate(table.first.cells) if cell and column]
-    if table.above and all(_cell(table.above[-1], column) for column in [table.path_column, *filled]):
-        return table.above[-1].cells, []
-    return [], []
+    filled = [at for at, cell in enumerate(table.first.cells) if cell and at]
+    return above[-1].cells if above and all(_cell(above[-1], at) for at in [column, *filled]) else [], missing
 
 
-def _columns(path: Path, path_column: int, header: Sequence[str], sample: Sequence[Row]) -> _Columns:
-    """By heading where that is known, and otherwise by content."""
-    headings = [_heading(cell) for cell in header]
-    label, split = (
-        next((headings.index(name) for name in names if name in headings), None)
-        for names in (_LABEL_HEADINGS, _SPLIT_HEADINGS)
-    )
-    others = []
-    for column in range(len(header) or max(len(row.cells) for row in sample)):
-        values = {_cell(row, column).lower() for row in sample if not row.cells[0].startswith("#")} - {""}
-        if column in (path_column, label, split) or not values:
-            continue
-        if split is None and values <= set(SPLIT_OF_NAME):
-            split = column
-        elif not header or headings[column] not in _NEVER_LABELS:
-            others.append(column)
-    if label is None and len(others) == 1:
-        label = others[0]
-    elif label is None and others:
-        log.warning("%s has several columns that could be labels, so none is used. Give one the heading `label`.", path)
-    return _Columns(path_column, label, split)
+def _is_like_path(cell: str) -> bool:
+    return bool(re.search(r"\.[A-Za-z][A-Za-z0-9]{1,3}$|\S[/\\]\S*\d", cell[-256:])) and not cell.startswith("#")
 
 
-def _problem(row: Row, name: str, root: str, video: bool, columns: _Columns, width: int) -> str | None:
+def _path_column(table: Table, header: Sequence[str], given: str | None, path: Path) -> int:
+    if given:
+        return named_column("path_column", given, header, len(table.ratings), str(path))
+    headings = [heading(cell) if _rating(table, at) else "" for at, cell in enumerate(header)]
+    best = [at for at, rating in enumerate(table.ratings) if rating == max(table.ratings)]
+    headed = [headings.index(name) for name in PATH_HEADINGS if name in headings]
+    if headed:  # a bare file name may stand beside a path under some other heading
+        same_file = [at for at in best if table.first.cells[at].endswith(table.first.cells[headed[0]])]
+        return next((at for at in headed if at in best), same_file[0] if same_file else headed[0])
+    if len({table.first.cells[at] for at in best}) > 1:
+        listed = some([repr(header[at]) if at < len(header) else str(at + 1) for at in best])
+        raise UserError(f"{path} names files in the columns {listed}. Choose one with --path_column.")
+    return best[0]
+
+
+def _values(columns: Sequence[int], rows: Iterable[Row]) -> dict[int, set[str]]:
+    values: dict[int, set[str]] = {column: set() for column in columns}
+    for row in rows if columns else ():
+        for column, found in values.items():
+            if len(found) < MOST_VALUES:
+                found.add(_cell(row, column))
+    return values
+
+
+def _splits_by_folder(names: Sequence[str]) -> np.ndarray:
+    """Without a column of splits, a list that takes files both from `train` and from `test` keeps them apart."""
+    folders = [name.rpartition("/")[0] for name in names]
+    distinct = list(dict.fromkeys(folders))
+    layout = read_layout([tuple(folder.split("/")) for folder in distinct])
+    if TRAIN not in layout.splits or not {VALIDATION, TEST} & set(layout.splits):
+        return np.zeros(len(names), np.uint8)
+    log.info("Splits: the list has no column for them, so its files' folders decide. --no_find_splits turns that off.")
+    return np.fromiter(map(dict(zip(distinct, layout.splits)).__getitem__, folders), np.uint8, len(names))
+
+
+def _problem(row: Row, name: str, root: str, video: bool, columns: Columns, width: int) -> str | None:
     kind = kind_of(name)
-    if any("\n" in _cell(row, column) for column in columns):
+    if "\n" in name or any("\n" in _cell(row, column) for column in (columns.label, *columns.splits)):
         return "a cell runs over several lines. Check that its quotes are closed."
     if any(row.cells[width:]):
         return f"there are {len(row.cells)} cells where {width} are expected. Put quotes around cells with separators."
@@ -123,8 +152,9 @@ def _problem(row: Row, name: str, root: str, video: bool, columns: _Columns, wid
         return f"{name} is {found}, but {wanted} are wanted. Remove the row, or use another recipe."
     if not name or (kind == OTHER and not video and not os.path.isfile(os.path.join(root, name))):
         return f"{name!r} is not the path of a sample. Correct or remove the row."
-    if columns.split is not None and (split := _cell(row, columns.split)).lower() not in SPLIT_OF_NAME:
-        return f"the split is {split!r}. Use train, validation or test."
+    for column, meanings in columns.splits.items():
+        if _cell(row, column) not in meanings:
+            return f"the split is {_cell(row, column)!r}. Use train, validation or test."
     return None
 
 
@@ -140,10 +170,6 @@ def _cell(row: Row, column: int | None) -> str:
     return row.cells[column] if column is not None and column < len(row.cells) else ""
 
 
-def _heading(cell: str) -> str:
-    return re.sub(r"[^a-z0-9]", "", cell.lower())
-
-
 def _path(cell: str, root: str) -> str:
     """Windows writes backslashes, and macOS decomposes accents. The spelling that exists wins."""
     if cell.isascii() and "\\" not in cell:
@@ -152,10 +178,3 @@ def _path(cell: str, root: str) -> str:
     spellings = [slashed, cell, unicodedata.normalize("NFC", slashed), unicodedata.normalize("NFD", slashed)]
     spellings = [os.fsdecode(name.encode()) for name in spellings]  # file names are UTF-8 whatever the locale
     return next((name for name in spellings if os.path.exists(os.path.join(root, name))), spellings[0])
-
-
-def _class_name(cell: str) -> str:
-    """Spreadsheets and pandas write the label 3 as 3.0."""
-    if cell.endswith("0") and (number := re.fullmatch(r"(-?[0-9]+)[.,]00?", cell)):
-        cell = number[1]
-    return sys.intern(unicodedata.normalize("NFC", cell))

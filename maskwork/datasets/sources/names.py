@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import zlib
@@ -10,11 +11,16 @@ from typing import Iterable, Sequence
 
 import numpy as np
 
-OTHER, IMAGE, VIDEO, UNSUPPORTED_IMAGE = range(4)
+OTHER, IMAGE, VIDEO, UNSUPPORTED_IMAGE, ARRAY, PARQUET, TAR, ZIP = range(8)
+CONTAINERS = (PARQUET, TAR, ZIP)
 _SUFFIXES = {
     IMAGE: "avif bmp gif jfif jpe jpeg jpg pbm pgm png pnm ppm tif tiff webp",
     VIDEO: "3gp avi flv m4v mkv mov mp4 mpeg mpg mts ogv webm wmv",
     UNSUPPORTED_IMAGE: "arw cr2 cr3 dng heic heif jxl nef",
+    ARRAY: "dcm dicom ima npy",
+    PARQUET: "parquet",
+    TAR: "tar tgz",
+    ZIP: "zip",
 }
 KIND_OF_SUFFIX = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
 NAME_ARRAYS = {"text": "uint8", "lengths": "int32", "keys": "uint32"}
@@ -23,13 +29,37 @@ _LITTER |= {"thumbs.db", "desktop.ini"}
 
 
 def kind_of(name: str) -> int:
-    _, dot, suffix = name.rpartition(".")
+    stem, dot, suffix = name.rpartition(".")
+    if suffix in ("gz", "bz2", "xz") and stem.endswith(".tar"):
+        return TAR
     return KIND_OF_SUFFIX.get(suffix.lower(), OTHER) if dot else OTHER
 
 
 def is_litter(name: str) -> bool:
     """Hidden files, and what operating systems, archivers and network drives leave behind."""
     return name.startswith(".") or name.lower() in _LITTER
+
+
+def are_pictures(kinds: np.ndarray) -> tuple[np.ndarray, str]:
+    """Arrays and DICOM files often lie beside pictures as masks or originals, so they count only if they are more.
+
+    The second result says what was left out.
+    """
+    images, arrays = kinds == IMAGE, kinds == ARRAY
+    if arrays.sum() > images.sum():
+        return images | arrays, ""
+    return (
+        images,
+        f"Leaving out {arrays.sum()} .npy and DICOM files, since most files are ordinary pictures."
+        if arrays.any()
+        else "",
+    )
+
+
+def pictures_among(paths: Sequence[str]) -> tuple[list[str], str]:
+    kinds = [OTHER if any(map(is_litter, path.split("/"))) else kind_of(path) for path in paths]
+    chosen, note = are_pictures(np.array(kinds, np.uint8))
+    return list(itertools.compress(paths, chosen)), note
 
 
 def natural_order(name: str) -> tuple[list[str | int], str]:

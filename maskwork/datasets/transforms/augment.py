@@ -1,22 +1,27 @@
-"""Fine-tuning's changes to each sample's pixels, all in uint8: RandAugment, colour jitter and erasing."""
+"""Fine-tuning's changes to each sample's pixels: RandAugment, colour jitter and erasing."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import math
 import random
 import statistics
-from typing import Callable, Iterator, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 import numpy as np
 from PIL import Image, ImageEnhance
 
 from maskwork.config.schema.tasks import AugmentSettings
 from maskwork.datasets.draws import Draws
-from maskwork.datasets.transforms.warps import fast_operations
+from maskwork.datasets.transforms.warps import array_operation, fast_operations
 from maskwork.errors import UserError
+from maskwork.pixels import Profile
 
+log = logging.getLogger(__name__)
+
+_RGB = Profile()
 _ERASED_AREA = (0.02, 1 / 3)
 _ERASED_ASPECT = 0.3
 
@@ -32,8 +37,19 @@ def _borrowed_generators() -> Iterator[None]:
         np.random.set_state(states[1])
 
 
+def _without_colours(settings: AugmentSettings) -> AugmentSettings:
+    is_rand = (settings.aa or "").startswith("rand")
+    left_out = ["color_jitter"] if settings.color_jitter else []
+    if settings.aa:
+        left_out.append("RandAugment's changes of colour and tone" if is_rand else f"aa {settings.aa}")
+    if left_out:
+        log.info("Left out, since the pixels are not 8-bit colour or grey: %s.", " and ".join(left_out))
+    return settings.model_copy(update={"color_jitter": None, "aa": settings.aa if is_rand else None})
+
+
 @functools.lru_cache(maxsize=None)
-def _policy(name: str, side: int, fill: tuple[int, ...]) -> Callable[[Image.Image], Image.Image]:
+def _policy(name: str, side: int, fill: tuple[int, ...], colours: bool = True) -> Callable[[Any], Any]:
+    """It works on Pillow images or, without `colours`, on arrays."""
     from timm.data import auto_augment
 
     options = {"translate_const": int(side * 0.45), "img_mean": fill, "interpolation": Image.Resampling.BICUBIC}
@@ -41,7 +57,8 @@ def _policy(name: str, side: int, fill: tuple[int, ...]) -> Callable[[Image.Imag
         if name.startswith("rand"):
             policy, faster = auto_augment.rand_augment_transform(name, options), fast_operations()
             for operation in policy.ops:
-                operation.aug_fn = faster.get(operation.name, operation.aug_fn)
+                usual = faster.get(operation.name, operation.aug_fn)
+                operation.aug_fn = usual if colours else array_operation(operation.name, fill)
             return policy
         if name.startswith("augmix"):
             return auto_augment.augment_and_mix_transform(name, {**options, "translate_pct": 0.3})
@@ -50,20 +67,26 @@ def _policy(name: str, side: int, fill: tuple[int, ...]) -> Callable[[Image.Imag
         raise UserError(f"aa cannot be {name!r}: give a policy such as rand-m9-mstd0.5-inc1, or none.") from None
 
 
-class Augment:
-    """The frames of a clip all get the same changes."""
+def check_policy(name: str | None) -> None:
+    if name:
+        _policy(name, 224, (0, 0, 0))
 
-    def __init__(self, settings: AugmentSettings, mean: Sequence[float], std: Sequence[float]) -> None:
-        self.settings = settings
+
+class Augment:
+    """The frames of a clip all get the same changes. Only 8-bit colour and grey have their colours changed."""
+
+    def __init__(
+        self, settings: AugmentSettings, mean: Sequence[float], std: Sequence[float], profile: Profile = _RGB
+    ) -> None:
+        self._colours = profile.is_photographic
+        self.settings = settings if self._colours else _without_colours(settings)
         normal = [statistics.NormalDist().inv_cdf((n + 0.5) / 256) for n in range(256)]
         levels = 255 * (np.array(mean)[:, None] + np.outer(std, normal))
         self._noise_levels = levels.round().clip(0, 255).astype(np.uint8)
         self._fill = tuple(min(max(round(255 * value), 0), 255) for value in mean)
-        if settings.aa:
-            _policy(settings.aa, 224, self._fill)
 
     def __call__(self, samples: Sequence[np.ndarray], draws: Draws) -> list[np.ndarray]:
-        """`[(T,) H, W, 3]` arrays, with a row of `draws` for each."""
+        """`[(T,) H, W, C]` arrays, with a row of `draws` for each."""
         with _borrowed_generators():
             return [self._change(pixels, draws.generator(row)) for row, pixels in enumerate(samples)]
 
@@ -80,15 +103,18 @@ class Augment:
         return pixels
 
     def _distort(self, frame: np.ndarray, seed: int) -> np.ndarray:
-        image, jitter = Image.fromarray(frame), self.settings.color_jitter
         random.seed(seed)
         np.random.seed(seed % 2**32)
+        if not self._colours:
+            return _policy(self.settings.aa, min(frame.shape[:2]), self._fill, False)(frame)
+        copies, jitter = 3 // frame.shape[2], self.settings.color_jitter
+        image = Image.fromarray(frame.repeat(copies, 2) if copies > 1 else frame)
         if self.settings.aa:
-            image = _policy(self.settings.aa, min(image.size), self._fill)(image)
+            image = _policy(self.settings.aa, min(image.size), self._fill * copies)(image)
         if jitter:
             for enhancer in random.sample([ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color], 3):
                 image = enhancer(image).enhance(random.uniform(1 - jitter, 1 + jitter))
-        return np.asarray(image)
+        return np.asarray(image)[:, :, : frame.shape[2]]
 
     def _erase(self, pixels: np.ndarray, generator: np.random.Generator) -> None:
         height, width = pixels.shape[-3:-1]
@@ -106,5 +132,7 @@ class Augment:
         """Standard normal values in the encoder's units, as bytes: one for each pixel, one for all, or just zero."""
         if self.settings.remode == "const":
             return np.array(self._fill, np.uint8)
-        quantiles = generator.integers(256, size=shape if self.settings.remode == "pixel" else 3, dtype=np.uint8)
+        quantiles = generator.integers(
+            256, size=shape if self.settings.remode == "pixel" else shape[-1], dtype=np.uint8
+        )
         return np.stack([levels.take(quantiles[..., c]) for c, levels in enumerate(self._noise_levels)], axis=-1)

@@ -1,4 +1,4 @@
-"""From an opened picture or video to uint8 pixels of the model's shape. The crop is chosen before decoding."""
+"""From an opened picture or video to pixels of the model's shape. The crop is chosen before decoding."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from maskwork.datasets.transforms.clips import Clips
 from maskwork.geometry import Shape, Size, evaluation_resize
 
 _TRIES = 10
-CROP_DRAWS = 4 + 2 * _TRIES  # flip, place in time, top, left; then an area and a ratio for each try
+# Flip, place in time, top, left; an area and a ratio for each try; then the vertical flip and the turn.
+CROP_DRAWS = 6 + 2 * _TRIES
 _MAX_SPARE = 4  # evaluation resizes the whole picture, unless it is this many times longer than the crop
 
 
@@ -31,24 +32,32 @@ def random_box(picture: Size, scale: tuple[float, float], ratio: tuple[float, fl
 
 
 class TrainingCrop(NamedTuple):
-    """A random resized crop and flip. One crop and one flip apply to a whole clip."""
+    """A random resized crop, flips and a quarter turn. The same ones apply to a whole clip."""
 
     scale: tuple[float, float] = (0.2, 1.0)
     ratio: tuple[float, float] = (3 / 4, 4 / 3)
     hflip: float = 0.5
     clips: Clips = Clips()
+    vflip: float = 0.0
+    rot90: float = 0.0
 
     def __call__(self, item: Picture | Video, shape: Shape, draws: Sequence[float], clip: int = 0) -> np.ndarray:
-        """`[(T,) H, W, 3]`, from CROP_DRAWS uniform numbers."""
-        size, aspect = (shape.height, shape.width), shape.width / shape.height
+        """`[(T,) H, W, C]`, from CROP_DRAWS uniform numbers."""
+        turned = draws[-1] < self.rot90
+        size = (shape.width, shape.height) if turned else (shape.height, shape.width)
+        aspect = size[1] / size[0]
         ratio = self.ratio[0] * aspect, self.ratio[1] * aspect
-        box = random_box((item.height, item.width), self.scale, ratio, draws[2:])
+        box = random_box((item.height, item.width), self.scale, ratio, draws[2:-2])
         if shape.frames:
             video = cast(Video, item)
             pixels = video.crop(self.clips.frames(video, shape.frames, clip, draws[1]), box, size)
         else:
             pixels = cast(Picture, item).crop(box, size)
-        return mirror(pixels) if draws[0] < self.hflip else pixels
+        if draws[0] < self.hflip:
+            pixels = mirror(pixels)
+        if draws[-2] < self.vflip:
+            pixels = np.flip(pixels, -3).copy()
+        return np.rot90(pixels, axes=(-3, -2)).copy() if turned else pixels
 
 
 def evaluation_crop(item: Picture | Video, shape: Shape, clips: Clips | None = None, clip: int = 0) -> np.ndarray:

@@ -38,7 +38,7 @@ def test_a_renamed_weight_is_named(stored, tmp_path):
 
 def test_a_newer_version_is_refused(stored, tmp_path):
     with pytest.raises(UserError, match="Upgrade maskwork"):
-        read_checkpoint(rewrite(stored, tmp_path / "x", lambda record, _: record.update(format_version=2)))
+        read_checkpoint(rewrite(stored, tmp_path / "x", lambda record, _: record.update(format_version=99)))
 
 
 def test_a_model_file_is_not_a_checkpoint(stored):

@@ -11,6 +11,7 @@ import pytest
 
 from maskwork.datasets.decode.base import BadFile
 from maskwork.datasets.sources.discover import open_all
+from maskwork.datasets.sources.finding import Reading
 from maskwork.datasets.sources.packs.reader import INDEX_NAME
 from maskwork.errors import UserError
 from tests.datasets.sample_files import listed, make_files, whole
@@ -41,11 +42,11 @@ def pack(tmp_path):
 
 def test_a_damaged_file_index_only_costs_a_scan(tmp_path):
     rng, root = random.Random(0), make_files(tmp_path / "data", ["a/1.jpg", "a/2.jpg", "b/3.jpg"])
-    expected = listed(open_all(root, cache_dir=tmp_path), root)
+    expected = listed(open_all(root, Reading(cache_dir=tmp_path)), root)
     (cache,) = tmp_path.glob("index-*")
     for _ in range(ROUNDS // 2):
         cache.write_bytes(damage(cache.read_bytes(), rng))
-        assert listed(open_all(root, cache_dir=tmp_path), root) == expected
+        assert listed(open_all(root, Reading(cache_dir=tmp_path)), root) == expected
 
 
 @pytest.mark.parametrize("name", [INDEX_NAME, "train-000000.tar"])
@@ -92,7 +93,7 @@ def test_a_damaged_list(video, tmp_path):
     for _ in range(ROUNDS):
         path.write_bytes(damage(sound, rng, rng.choice([range(256), b',;"\n\r\t #\\/.'])))
         try:
-            source = open_all(path, video=video)
+            source = open_all(path, Reading(video=video))
             assert len(source) > 0 and source.labels.max() < len(source.classes)
             outcomes.add("read")
         except UserError as error:

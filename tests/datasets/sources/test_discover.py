@@ -8,6 +8,7 @@ import pytest
 from maskwork.datasets.decode.base import BadFile, Box
 from maskwork.datasets.sources.base import Subset
 from maskwork.datasets.sources.discover import open_all, open_files, open_splits, open_validation
+from maskwork.datasets.sources.finding import Reading
 from maskwork.errors import UserError
 from tests.datasets.sample_files import encode, listed, make_files, scene, whole
 
@@ -90,7 +91,7 @@ def test_files_without_a_class_are_left_out_of_labelled_data_with_a_notice(tmp_p
     ("names", "options", "message"),
     [
         ([], {}, "is empty"),
-        (["a.zip"], {}, r"only other files such as a\.zip"),
+        (["a.rar"], {}, r"only other files such as a\.rar"),
         (["a.mp4"], {}, r"no images, only videos such as a\.mp4"),
         (["a.jpg"], {"video": True}, "only single images"),
         (["test/a/1.jpg", "val/a/1.jpg"], {}, "no training split"),
@@ -104,11 +105,11 @@ def test_files_without_a_class_are_left_out_of_labelled_data_with_a_notice(tmp_p
 )
 def test_unusable_data_is_explained(names, options, message, tmp_path):
     with pytest.raises(UserError, match=message):
-        open_splits(make_files(tmp_path, names), **options)
+        open_splits(make_files(tmp_path, names), Reading(options.pop("video", False)), **options)
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("gone", "does not exist"), ("a.zip", "Unpack"), ("a.mp4", "is a video")]
+    ("name", "message"), [("gone", "does not exist"), ("a.zip", "not a zip file"), ("a.mp4", "is a video")]
 )
 def test_an_unusable_path_is_explained(name, message, tmp_path):
     with pytest.raises(UserError, match=message):
@@ -154,17 +155,17 @@ def test_a_subset_keeps_classes_and_takes_the_order_given(tmp_path):
 def test_videos_and_leaf_folders_of_frames_are_samples(tmp_path):
     frames = [f"train/{folder}/{i}.jpg" for folder in ("run", "run/scene é", "run/scene2") for i in range(2)]
     make_files(tmp_path, [*frames, "train/jump/1.MP4", "train/jump/1.jpg", "train/jump/2.jpg", "val/run/2.webm"])
-    train, validation = open_splits(tmp_path, video=True, labelled=True)
+    train, validation = open_splits(tmp_path, Reading(video=True), labelled=True)
     expected = [("train/jump/1.MP4", "jump"), ("train/run/scene é", "run"), ("train/run/scene2", "run")]
     assert listed(train, tmp_path) == expected and validation.labels.tolist() == [1]
     make_files(tmp_path, ["train/run/scene2/3.jpg"])
-    assert open_splits(tmp_path, video=True).train.fingerprint != train.fingerprint
+    assert open_splits(tmp_path, Reading(video=True)).train.fingerprint != train.fingerprint
 
 
 def test_frames_are_in_natural_order(tmp_path):
     for seed, name in enumerate(["f1.png", "f2.png", "f10.png", "._f1.png"]):
         (tmp_path / name).write_bytes(encode(scene(seed=seed), "PNG"))
-    source = open_all(tmp_path, video=True)
+    source = open_all(tmp_path, Reading(video=True))
     video = source.open(0)
     assert len(source) == 1 and source.name(0) == str(tmp_path) and video.frame_count == 3
     assert np.array_equal(video.crop([2], Box(0, 0, 48, 64), (48, 64))[0], scene(seed=2))

@@ -3,6 +3,7 @@ import os
 import pytest
 
 from maskwork.datasets.sources.discover import open_all, open_splits
+from maskwork.datasets.sources.finding import Reading
 from maskwork.errors import UserError
 from tests.datasets.sample_files import listed, make_files
 
@@ -57,10 +58,11 @@ def test_the_split_column(header, write, tmp_path):
     assert train.classes == ["x", "y"] and listed(validation, tmp_path) == [("im/b c.jpg", "y")]
 
 
-def test_labels_are_optional_and_never_guessed_among_several_columns(write, tmp_path, caplog):
+def test_labels_are_optional_and_never_guessed_among_several_columns(write, tmp_path):
     for text in ["im/b c.jpg\n", f"{tmp_path}/im/b c.jpg\n", "id,path\n7,im/b c.jpg\n", "im/b c.jpg,640,480\n"]:
         assert listed(open_all(write(text)), tmp_path) == [("im/b c.jpg", None)]
-    assert "heading `label`" in caplog.text
+    with pytest.raises(UserError, match=r"number 2, number 3 could hold them\. Give --label_column"):
+        open_splits(write("im/b c.jpg,640,480\n"), labelled=True)
 
 
 def test_labels_that_differ_only_in_case_get_a_notice(write, caplog):
@@ -71,7 +73,7 @@ def test_labels_that_differ_only_in_case_get_a_notice(write, caplog):
 def test_videos_and_scenes(write, tmp_path):
     make_files(tmp_path, ["clip.mp4"])
     for text in ["im 3\nclip.mp4 4\n", "scene,label\nim,3\nclip.mp4,4\n"]:
-        assert listed(open_all(write(text), video=True), tmp_path) == [("im", "3"), ("clip.mp4", "4")]
+        assert listed(open_all(write(text), Reading(video=True)), tmp_path) == [("im", "3"), ("clip.mp4", "4")]
 
 
 @pytest.mark.parametrize(

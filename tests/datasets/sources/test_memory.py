@@ -3,11 +3,12 @@ import shutil
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from maskwork.datasets.decode.base import BadFile, Box
 from maskwork.datasets.sources.discover import open_all
 from maskwork.datasets.sources.memory import MemoryCached
-from tests.datasets.sample_files import make_files, whole
+from tests.datasets.sample_files import make_files, noise, random_box, whole
 
 BOX = Box(5, 7, 30, 40)
 
@@ -28,12 +29,24 @@ def test_cached_crops_equal_uncached_ones_and_need_no_files(source, tmp_path):
         cached.open(1)
 
 
+@pytest.mark.parametrize("orientation", [1, 6])
+def test_crops_at_a_reduced_scale_equal_uncached_ones(orientation, tmp_path):
+    exif, generator = Image.Exif(), np.random.default_rng(0)
+    exif[274] = orientation
+    noise(403, 517).save(tmp_path / "large.jpg", exif=exif)
+    source = open_all(tmp_path)
+    plain, held = source.open(0), MemoryCached(source).open(0)
+    for side in [8, 16, 32, 64] * 10:
+        box = random_box(generator, plain.height, plain.width)
+        assert np.array_equal(held.crop(box, (side, side)), plain.crop(box, (side, side)))
+
+
 def test_an_exact_crop_is_exact_whatever_is_cached(source):
     assert np.array_equal(whole(MemoryCached(source).open(0), exact=True), whole(source.open(0), exact=True))
 
 
 def test_what_does_not_fit_is_read_from_its_file(source, tmp_path, caplog):
-    cached = MemoryCached(source, max_bytes=2 * 48 * 64 * 3)
+    cached = MemoryCached(source, max_bytes=25_000)
     assert "cache is full" in caplog.text
     assert np.array_equal(whole(cached.open(3)), whole(source.open(3)))
     shutil.rmtree(tmp_path)

@@ -10,7 +10,6 @@ from __future__ import annotations
 import copy
 
 import poptorch
-import torch
 from torch import Tensor, nn
 
 from maskwork.config.resolving.execution import Execution
@@ -40,7 +39,7 @@ class Graph(nn.Module):
         carried: Tensors = {}
         for number, stage in enumerate(stages_of(self.method, self._placement)):
             poptorch.Block.start(stage.name, ipu_id=stage.ipu)
-            own = {name: self._widened(streams[f"{name}_{number}"]) for name in self._fields[number]}
+            own = {name: self._widened(name, streams[f"{name}_{number}"]) for name in self._fields[number]}
             carried = self._run(stage, {**batch, **own}, carried)
         output = carried["output"]
         return poptorch.identity_loss(output, reduction="none") if self.method.training else output
@@ -54,6 +53,6 @@ class Graph(nn.Module):
                 carried = {**carried, **{name: poptorch.recomputationCheckpoint(t) for name, t in made.items()}}
         return {name: poptorch.nop(t) if t is received.get(name) else t for name, t in carried.items()}
 
-    def _widened(self, tensor: Tensor) -> Tensor:
-        """Pixels travel as bytes, but an IPU computes on wider types, all of which hold a pixel exactly."""
-        return tensor.to(self.method.encoder.dtype) if tensor.dtype == torch.uint8 else tensor
+    def _widened(self, name: str, tensor: Tensor) -> Tensor:
+        """Pixels travel as bytes or in float16. The model's own type holds them exactly."""
+        return tensor.to(self.method.encoder.dtype) if name.endswith("pixels") else tensor

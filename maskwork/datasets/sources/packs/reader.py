@@ -11,11 +11,13 @@ import numpy as np
 
 from maskwork.datasets.decode.base import BadFile, Picture
 from maskwork.datasets.sources.archive import read_archive
-from maskwork.datasets.sources.catalog import UNUSED, Catalog
+from maskwork.datasets.sources.catalog import Catalog
+from maskwork.datasets.sources.containers.members import read_span
 from maskwork.datasets.sources.names import NAME_ARRAYS, Names
+from maskwork.datasets.sources.splits import TEST
 from maskwork.errors import NewerFormat, UserError
 
-VERSION = 1
+VERSION = 2
 INDEX_NAME = "maskwork-pack.npz"
 UNFINISHED_NAME = "maskwork-pack.unfinished"  # a folder that holds the writer's progress
 _ARRAYS = {"labels": "int32", "splits": "uint8", "shards": "int32", "offsets": "int64", "sizes": "int64"}
@@ -37,19 +39,11 @@ class PackedFiles:
         return decode_picture(self.read(row, path), path)
 
     def read(self, row: int, path: str) -> bytes:
-        """The shard is opened for each read, so there are no descriptors to run out of, pickle or share."""
         size = int(self.sizes[row])
         if not size:
             raise BadFile(self.header["bad_files"].get(str(row), f"Cannot read {path}: the file is empty."))
         shard = f"{self.root}/{self.header['shards'][self.shards[row]]['name']}"
-        try:
-            descriptor = os.open(shard, os.O_RDONLY)
-            try:
-                return os.pread(descriptor, size, self.offsets[row])
-            finally:
-                os.close(descriptor)
-        except OSError as error:
-            raise BadFile(f"Cannot read {path} from {shard}: {error.strerror}.") from None
+        return read_span(shard, self.offsets[row], size, path)
 
 
 def is_pack(path: Path) -> bool:
@@ -94,7 +88,7 @@ def _check_index(header: dict[str, Any], arrays: dict[str, np.ndarray], count: i
     shard_bytes = np.array([int(shard["bytes"]) for shard in header["shards"]], np.int64)
     if not (
         within(arrays["labels"], -1, len(header["classes"]) - 1)
-        and within(arrays["splits"], 0, UNUSED)
+        and within(arrays["splits"], 0, TEST)
         and within(arrays["shards"], 0, len(shard_bytes) - 1)
         and within(arrays["offsets"], 0, shard_bytes[arrays["shards"]])
         and within(arrays["sizes"], 0, shard_bytes[arrays["shards"]] - arrays["offsets"])

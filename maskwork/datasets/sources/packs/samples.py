@@ -8,12 +8,21 @@ import os
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generator, Iterable, NamedTuple
 
+import numpy as np
+import tifffile
+import torch
 from PIL import Image
 
 from maskwork.datasets.decode.base import BadFile, Box
 from maskwork.datasets.decode.images import decode_picture
+from maskwork.datasets.decode.profiles import chosen_values
+from maskwork.datasets.decode.raster import Raster
+from maskwork.datasets.decode.resize_floats import resize_floats
+from maskwork.datasets.decode.tiff import ALPHA_NOTE
 from maskwork.datasets.sources.catalog import Catalog
-from maskwork.datasets.sources.names import IMAGE, kind_of
+from maskwork.datasets.sources.names import ARRAY, IMAGE, kind_of
+from maskwork.geometry import Size
+from maskwork.pixels import Profile
 
 _QUALITY = 90
 _MAX_JPEG_SIDE = 65500
@@ -48,6 +57,8 @@ def _prepare(catalog: Catalog, row: int, short_side: int | None) -> PackedSample
         whole = Box(0, 0, picture.height, picture.width)
         scale = short_side / min(whole.height, whole.width) if short_side else 1
         size = (round(whole.height * scale), round(whole.width * scale))
+        if isinstance(picture, Raster) and _is_more_than_a_jpeg(picture):
+            return PackedSample(row, *(_smaller(picture, size) if scale < 1 else (data, _suffix(data, path))))
         if scale >= 1 or max(size) > _MAX_JPEG_SIDE:
             picture.crop(whole, (1, 1))  # the cheapest way to read all of it
             return PackedSample(row, data, _suffix(data, path))
@@ -60,8 +71,35 @@ def _prepare(catalog: Catalog, row: int, short_side: int | None) -> PackedSample
     return PackedSample(row, encoded.getvalue(), "jpg")
 
 
+def _is_more_than_a_jpeg(raster: Raster) -> bool:
+    return raster.is_deep or raster.values.shape[2] - raster.alpha not in (1, 3) or raster.note == ALPHA_NOTE
+
+
+def _smaller(raster: Raster, size: Size) -> tuple[bytes, str]:
+    """As a TIFF with every band in its own units. Each pixel that touches one without data has none."""
+    values = chosen_values(raster.values, Profile(), raster.missing)
+    missing, kind = torch.from_numpy(np.isnan(values)), raster.values.dtype.newbyteorder("=")
+    smaller = resize_floats(torch.from_numpy(np.nan_to_num(values)), size)
+    if missing.any():
+        smaller[resize_floats(missing.float(), size).abs() > 1e-4] = torch.nan
+    result = smaller.numpy()
+    if kind.kind != "f" and not missing.any():
+        result = result.astype(np.float64).round().clip(np.iinfo(kind).min, np.iinfo(kind).max).astype(kind)
+    bands, encoded = result.shape[2], io.BytesIO()
+    is_rgba = raster.alpha and bands == 4
+    extra = {"planarconfig": "contig", "extrasamples": [2] if raster.alpha else [0] * (bands - 1)} if bands > 1 else {}
+    tifffile.imwrite(
+        encoded,
+        result if bands > 1 else result[:, :, 0],
+        photometric="rgb" if is_rgba else "minisblack",
+        metadata=None,
+        **extra,
+    )
+    return encoded.getvalue(), "tif"
+
+
 def _suffix(data: bytes, path: str) -> str:
     """Other readers choose a decoder by the suffix, and expect one spelling for JPEG."""
     if data.startswith(b"\xff\xd8"):
         return "jpg"
-    return os.path.splitext(path)[1][1:].lower() if kind_of(path) == IMAGE else "img"
+    return os.path.splitext(path)[1][1:].lower() if kind_of(path) in (IMAGE, ARRAY) else "img"

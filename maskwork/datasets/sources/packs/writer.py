@@ -17,10 +17,11 @@ import numpy as np
 from maskwork.datasets.draws import Draws
 from maskwork.datasets.sources.archive import read_archive, write_archive
 from maskwork.datasets.sources.base import fingerprint
-from maskwork.datasets.sources.catalog import TRAIN, UNUSED, VALIDATION, Catalog
+from maskwork.datasets.sources.catalog import Catalog
 from maskwork.datasets.sources.names import Names
 from maskwork.datasets.sources.packs.reader import INDEX_NAME, UNFINISHED_NAME, VERSION, is_pack
 from maskwork.datasets.sources.packs.samples import PackedSample, prepare_samples
+from maskwork.datasets.sources.splits import TRAIN, UNUSED, VALIDATION
 from maskwork.errors import UserError
 from maskwork.files import PARTIAL_SUFFIX, atomic_path, locked
 
@@ -44,14 +45,15 @@ def write_pack(
 ) -> None:
     """Make or finish the pack in `output`. `advance` is told of each further count of samples done."""
     variant = catalog.store.variant + (f"short side {short_side};" if short_side else "")
-    origin = fingerprint(catalog.names.keys, catalog.labels, catalog.splits, catalog.classes, variant)
+    groups = np.minimum(catalog.splits, UNUSED)  # test samples lie among the others
+    origin = fingerprint(catalog.names.keys, catalog.labels, groups, catalog.classes, variant)
     with _claimed(output, origin) as work:
         if not (output / INDEX_NAME).exists():
             # Shards are shuffled for readers that stream them. The index restores the catalog's order.
-            order = np.lexsort((Draws("pack").bits(len(catalog))[0], catalog.splits))
+            order = np.lexsort((Draws("pack").bits(len(catalog))[0], groups))
             shards: list[_Shard] = []
             for split, prefix in _SHARD_PREFIXES.items():
-                rows, number = order[catalog.splits[order] == split], 0
+                rows, number = order[groups[order] == split], 0
                 while len(rows):
                     path = output / f"{prefix}-{number:06d}.tar"
                     if shard := _finished_shard(path, work, int(rows[0])):

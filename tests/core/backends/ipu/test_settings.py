@@ -5,7 +5,8 @@ import torch
 
 from maskwork.cli import main
 from maskwork.errors import RunFailed, UserError
-from tests.core.backends.ipu.runs import CLASSIFIER, IJEPA, LOOPED, MAE, SHAPES, STRAIGHT, train
+from tests.core.backends.ipu.runs import CLASSIFIER, IJEPA, LOOPED, MAE, SHAPES, STRAIGHT, losses, on_cpu, train
+from tests.runs import flags
 
 HALF = {**MAE, **LOOPED, "precision": "float16", "compile_only": True, "generated_length": 40}
 
@@ -99,6 +100,23 @@ def test_a_mistake_is_refused_with_a_value_that_works(machine, tmp_path, changes
     with pytest.raises(UserError, match=cure):
         train(tmp_path, MAE, **changes)
     assert not machine.compiled
+
+
+@pytest.mark.parametrize("layout", [{}, STRAIGHT, {**STRAIGHT, "generated_length": 3}])
+def test_the_advice_for_too_little_data_works(machine, tmp_path, cli, layout):
+    job = {**CLASSIFIER, "generated_length": 10, **layout, "batch_size": 4, "replica": 2, "max_steps": 1}
+    words = [job.pop("task"), *flags({**job, "gradient_accumulation_count": 8}), "--output", tmp_path]
+    status, _, error = cli(*words)
+    assert status == 2 and cli(*words, *error.partition("as in ")[2].strip(".\n").split())[0] == 0
+
+
+@pytest.mark.parametrize("precision", ["float16", "float32"])
+def test_deep_bands_travel_in_float16_and_give_the_cpus_losses(machine, tmp_path, precision):
+    job = {**CLASSIFIER, **STRAIGHT, "in_chans": 5, "pixel_range": [0, 4095]}
+    train(tmp_path / "ipu", job, precision=precision)
+    on_cpu(tmp_path / "cpu", job)
+    assert machine.compiled[0].inputs["pixels_0"] == ((6, 5, 16, 16), torch.float16)
+    assert losses(tmp_path / "ipu") == pytest.approx(losses(tmp_path / "cpu"), rel=0.01)
 
 
 @pytest.mark.parametrize(

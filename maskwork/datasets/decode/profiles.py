@@ -1,0 +1,122 @@
+"""Seeing a picture or a video through a pixel profile: bands are chosen, and put on the model's scale."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from maskwork.datasets.decode.base import BadFile, Box, Picture
+from maskwork.datasets.decode.images import ArrayPicture
+from maskwork.datasets.decode.raster import Raster
+from maskwork.datasets.decode.resize_floats import resize_floats
+from maskwork.geometry import Size
+from maskwork.pixels import Profile, Range
+
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+_HUGE = 1e30  # larger values stand for no data, by the custom of netCDF and GDAL
+
+
+def through(profile: Profile, item: Any, name: str) -> Any:
+    """A Picture or Video whose crops have the profile's channels and type."""
+    is_rgb = profile.channels == 3 and profile.is_photographic
+    if hasattr(item, "seen_as"):  # a folder of frames, each of which is a picture
+        return item.seen_as(functools.partial(through, profile))
+    if not isinstance(item, Raster):
+        check_bands(profile, 3, name)
+        return item if is_rgb else _FromRgb(item, profile)
+    if not (is_rgb and profile.depth == "high_byte"):
+        check_bands(profile, bands_of(item, profile), name)
+    if is_rgb:
+        return ArrayPicture(item.as_rgb(by_pillow=profile.depth == "high_byte"))
+    return _FromRaster(item if profile.depth == "deep" else item.in_8_bits(), profile)
+
+
+def bands_of(raster: Raster, profile: Profile) -> int:
+    """An alpha channel is data only if the profile asks for it."""
+    count = raster.values.shape[2]
+    return count - (raster.alpha and not profile.bands and count != profile.channels)
+
+
+def check_bands(profile: Profile, count: int, name: str) -> None:
+    if not profile.takes(count):
+        wanted = f"bands {' '.join(map(str, profile.bands))}, counted from 0" if profile.bands else profile.channels
+        raise BadFile(
+            f"Cannot use {name}: it has {count} band{'s' if count > 1 else ''}, and the model takes {wanted}."
+        )
+
+
+def chosen_values(values: np.ndarray, profile: Profile, missing: Range | None = None) -> np.ndarray:
+    """A float32 copy of the profile's bands, with NaN for no data. One band may stand for three."""
+    if profile.bands:
+        values = values[..., list(profile.bands)]
+    with np.errstate(over="ignore", invalid="ignore"):
+        floats = values.astype(np.float32, order="C")
+        if missing:
+            floats[(np.float32(missing[0]) <= floats) & (floats <= np.float32(missing[1]))] = np.nan
+        if values.dtype.kind == "f":
+            floats[np.abs(floats) > _HUGE] = np.nan
+    return (floats * _LUMA).sum(-1, keepdims=True) if floats.shape[-1] == 3 and profile.channels == 1 else floats
+
+
+@functools.lru_cache(maxsize=64)
+def _line(ranges: tuple[Range, ...]) -> tuple[Tensor, Tensor]:
+    low, high = torch.tensor(ranges[:1] if len(set(ranges)) == 1 else ranges, dtype=torch.float64).T
+    return low.float(), (255 / (high - low)).float()
+
+
+def _on_scale(values: np.ndarray, ranges: tuple[Range, ...] | None) -> Tensor:
+    """What has no data becomes black."""
+    levels = torch.from_numpy(values)
+    if not ranges:
+        return levels
+    low, gain = _line(ranges)
+    return (levels - low).mul_(gain).nan_to_num_(0.0).clamp_(0, 255)
+
+
+def _finished(levels: Tensor, profile: Profile) -> np.ndarray:
+    levels = levels.clamp_(0, 255) if profile.ranges else levels.round_().clamp_(0, 255)
+    result = torch.empty(*levels.shape[:-1], profile.channels, dtype=getattr(torch, profile.dtype))
+    return result.copy_(levels).numpy()
+
+
+class _FromRaster:
+    def __init__(self, raster: Raster, profile: Profile) -> None:
+        self._raster, self._profile, self.height, self.width = raster, profile, raster.height, raster.width
+
+    def held(self) -> Picture:
+        return _FromRaster(self._raster.held(), self._profile)
+
+    def crop(self, box: Box, size: Size, exact: bool = False) -> np.ndarray:
+        raster, profile = self._raster, self._profile
+        region, count = box.of(raster.values), bands_of(raster, profile)
+        ranges = profile.ranges if raster.is_deep == (profile.depth == "deep") else None
+        levels = _on_scale(chosen_values(region[:, :, :count], profile, raster.missing if ranges else None), ranges)
+        if count < region.shape[2]:
+            opaque = 1 if region.dtype.kind == "f" else np.iinfo(region.dtype).max
+            cover = torch.from_numpy(region[:, :, count:].astype(np.float32) / opaque).nan_to_num_(0.0).clamp_(0, 1)
+            levels = levels * cover + 255 * (1 - cover)
+        return _finished(resize_floats(levels, size), profile)
+
+
+class _FromRgb:
+    """An 8-bit picture or video keeps its own fast crop, and only the result is converted."""
+
+    def __init__(self, item: Any, profile: Profile) -> None:
+        self._item, self._profile = item, profile
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._item, name)
+
+    def held(self) -> Picture:
+        return _FromRgb(self._item.held(), self._profile)
+
+    def crop(self, *arguments: Any, **options: Any) -> np.ndarray:
+        profile, pixels = self._profile, self._item.crop(*arguments, **options)
+        ranges = None if profile.depth == "deep" else profile.ranges
+        return _finished(_on_scale(chosen_values(pixels, profile), ranges), profile)

@@ -1,0 +1,78 @@
+"""Saying what the model will see of the data, and warning where that is next to nothing."""
+
+from __future__ import annotations
+
+import logging
+
+from maskwork.datasets.decode.profiles import bands_of
+from maskwork.datasets.decode.raster import FEW_LEVELS
+from maskwork.datasets.survey import Survey
+from maskwork.errors import some
+from maskwork.pixels import Profile
+
+log = logging.getLogger(__name__)
+
+_MOSTLY = 0.9  # of the values
+
+
+def describe_pixels(survey: Survey, profile: Profile) -> None:
+    if not survey.files:
+        return
+    types = " and ".join(sorted({file.values.dtype.name for file in survey.files}))
+    chosen = f" (bands {' '.join(map(str, profile.bands))})" if profile.bands else ""
+    if profile.ranges:
+        distinct = profile.ranges[:1] if len(set(profile.ranges)) == 1 else profile.ranges
+        scale = f"from {some([f'{low:.6g} to {high:.6g}' for low, high in distinct])}"
+    else:
+        scale = "by their type's range" if survey.is_deep else "from 0 to 255"
+    count = survey.bands(profile)
+    log.info(
+        f"Pixels: {count} band{'s' if count > 1 else ''} of {types}, as {profile.channels} "
+        f"channel{'s' if profile.channels > 1 else ''}{chosen}, {scale}."
+    )
+
+
+def warn_of_pixels(survey: Survey, profile: Profile) -> bool:
+    """Returns whether the whole sample is blank."""
+    laid_over_white = [bands_of(file, profile) < file.values.shape[2] for file in survey.files]
+    for note in dict.fromkeys(
+        f.note for f, white in zip(survey.files, laid_over_white) if f.note and (white or not f.alpha)
+    ):
+        log.info("%s", note)
+    levels = survey.levels(profile)
+    if profile.depth != "high_byte" and (odd := [file for file in survey.files if file.name not in levels]):
+        log.warning(
+            "%s has other bands than most files (%d), and such files count as unreadable.",
+            odd[0].name,
+            odd[0].values.shape[2],
+        )
+    if profile.depth == "deep" and (plain := [file.name for file in survey.files if not file.is_deep]):
+        log.warning("The pixel range is for deep files. Those of 8 bits, such as %s, keep their own levels.", plain[0])
+    if not levels:
+        return False
+    low, high = min(float(seen.min()) for seen in levels.values()), max(float(seen.max()) for seen in levels.values())
+    is_deep = survey.is_deep or profile.ranges
+    cure = "Give --pixel_range LOW HIGH, or --pixel_range auto to measure it"
+    if high - low < FEW_LEVELS:
+        how = "black" if high < FEW_LEVELS else "white" if low > 255 - FEW_LEVELS else "constant"
+        why = (
+            " The model reads a 16-bit sample's high byte, as it did when it was made."
+            if is_deep and profile.depth == "high_byte"
+            else ""
+        )
+        log.warning(
+            f"The pictures are nearly {how}: the model sees levels {low:.0f} to {high:.0f} of 255.{why} {cure}, "
+            "or check the files."
+        )
+        return True
+    flat = [name for name, seen in levels.items() if seen.max() - seen.min() < FEW_LEVELS]
+    if is_deep and 10 * len(flat) > len(levels):
+        log.warning(
+            f"{len(flat)} of {len(levels)} sampled files, such as {flat[0]}, span under {FEW_LEVELS} levels of 255. "
+            "If their units differ from the others', convert them. --pixel_range sets another range for all."
+        )
+    elif profile.ranges and sum(((seen == 0) | (seen == 255)).mean() for seen in levels.values()) > _MOSTLY * len(
+        levels
+    ):
+        log.warning(f"Most values lie at the ends of the pixel range or beyond, and so are black or white. {cure}.")
+    return False
