@@ -46,6 +46,7 @@ rebuild() {
     local python=$1
     PATH=${PATH//"$venv/bin:"/}  # the environment may be active, and its interpreter is about to go
     command -v "$python" >/dev/null || [[ $python != python3 ]] || python=python
+    [[ $python != "$venv"/* ]] || fail "PYTHON lies in $venv, which is to be rebuilt. Unset it, or name another."
     "$python" -c 'import sys; sys.exit(sys.version_info < (3, 8))' 2>/dev/null ||
         fail "cannot run $python, or it is older than 3.8. Install it, or set PYTHON to another interpreter."
     echo "setup.sh: building $venv, which takes a few minutes"

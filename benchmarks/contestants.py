@@ -27,7 +27,7 @@ LOADER_BATCH = 50
 def our_loader(recipe: str, data: Path, workers: int = 0, kernels: bool = True, **settings: Any) -> Work:
     """Whole batches as the trainer gets them, masks and all."""
     if not kernels:
-        native.cut_jpeg = native.resize = native.mirror = native.warp = None
+        native.cut_jpeg = native.resize = native.mirror = native.warp = native.levels = None
     settings.update(data_path=data, device="cpu", max_steps=10**6)
     settings.update(batch_size=LOADER_BATCH, global_batch_size=LOADER_BATCH)
     feed = load_job(None, recipe, settings).feed

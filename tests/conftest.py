@@ -61,7 +61,7 @@ def drop_kernels(monkeypatch):
     from maskwork.datasets.transforms import augment
 
     def drop():
-        for name in ("cut_jpeg", "resize", "mirror", "warp"):
+        for name in ("cut_jpeg", "resize", "mirror", "warp", "levels"):
             monkeypatch.setattr(native, name, None)
         augment._policy.cache_clear()
 

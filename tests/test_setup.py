@@ -92,6 +92,12 @@ def test_an_environment_outlives_the_variables_that_made_it(setup):
     assert setup(PYTHON="")[1] == ""
 
 
+def test_an_environment_is_not_wiped_for_its_own_interpreter(setup):
+    setup()
+    own = setup.clone / ".venv/bin/python"
+    assert "PYTHON lies in" in setup(PYTHON=str(own))[0].stderr and own.exists()
+
+
 def test_an_enabled_sdks_wheels_are_installed(setup, tmp_path):
     (tmp_path / "sdk/poplar").mkdir(parents=True)
     assert "no poptorch wheel" in setup(POPLAR_SDK_ENABLED=str(tmp_path / "sdk/poplar"))[0].stderr

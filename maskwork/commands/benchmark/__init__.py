@@ -19,7 +19,7 @@ from maskwork.core.measure.profiling import matrix_rate, time_by_kind
 from maskwork.core.run.failures import explaining_failures
 from maskwork.datasets.batches import MaskedBatches, TrainingBatches, stack_pixels
 from maskwork.datasets.decode import images, resize, video
-from maskwork.datasets.decode.resize_floats import resize_floats
+from maskwork.datasets.decode.profiles import FromRaster
 from maskwork.datasets.feeds import SteadyFeed
 from maskwork.datasets.sources.containers.members import read_span
 from maskwork.datasets.transforms.augment import Augment
@@ -111,7 +111,7 @@ def _loader_shares(profile: cProfile.Profile) -> dict[str, float]:
 
     seconds = {
         "reading files": spent(images.read_image_file, read_span, video.VideoFile.__init__),
-        "resizing": spent(resize.resize, resize_floats),
+        "resizing": spent(resize.resize, FromRaster.crop),
         "augmentation": spent(Augment.__call__),
         "flipping and stacking": spent(resize.mirror, stack_pixels),
     }

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from maskwork.datasets.decode import native
 from maskwork.datasets.decode.base import BadFile, Box, Picture
 from maskwork.datasets.decode.images import ArrayPicture
 from maskwork.datasets.decode.raster import Raster
@@ -32,7 +33,7 @@ def through(profile: Profile, item: Any, name: str) -> Any:
         check_bands(profile, bands_of(item, profile), name)
     if is_rgb:
         return ArrayPicture(item.as_rgb(by_pillow=profile.depth == "high_byte"))
-    return _FromRaster(item if profile.depth == "deep" else item.in_8_bits(), profile)
+    return FromRaster(item if profile.depth == "deep" else item.in_8_bits(), profile)
 
 
 def bands_of(raster: Raster, profile: Profile) -> int:
@@ -63,9 +64,10 @@ def chosen_values(values: np.ndarray, profile: Profile, missing: Range | None = 
 
 
 @functools.lru_cache(maxsize=64)
-def _line(ranges: tuple[Range, ...]) -> tuple[Tensor, Tensor]:
-    low, high = torch.tensor(ranges[:1] if len(set(ranges)) == 1 else ranges, dtype=torch.float64).T
-    return low.float(), (255 / (high - low)).float()
+def _line(ranges: tuple[Range, ...]) -> np.ndarray:
+    """Each channel's low end, and its gain."""
+    low, high = np.array(ranges).T
+    return np.array([low, 255 / (high - low)], np.float32)
 
 
 def _on_scale(values: np.ndarray, ranges: tuple[Range, ...] | None) -> Tensor:
@@ -73,7 +75,7 @@ def _on_scale(values: np.ndarray, ranges: tuple[Range, ...] | None) -> Tensor:
     levels = torch.from_numpy(values)
     if not ranges:
         return levels
-    low, gain = _line(ranges)
+    low, gain = torch.from_numpy(_line(ranges[:1] if len(set(ranges)) == 1 else ranges))
     return (levels - low).mul_(gain).nan_to_num_(0.0).clamp_(0, 255)
 
 
@@ -83,23 +85,35 @@ def _finished(levels: Tensor, profile: Profile) -> np.ndarray:
     return result.copy_(levels).numpy()
 
 
-class _FromRaster:
+class FromRaster:
     def __init__(self, raster: Raster, profile: Profile) -> None:
         self._raster, self._profile, self.height, self.width = raster, profile, raster.height, raster.width
 
     def held(self) -> Picture:
-        return _FromRaster(self._raster.held(), self._profile)
+        return FromRaster(self._raster.held(), self._profile)
 
     def crop(self, box: Box, size: Size, exact: bool = False) -> np.ndarray:
         raster, profile = self._raster, self._profile
         region, count = box.of(raster.values), bands_of(raster, profile)
         ranges = profile.ranges if raster.is_deep == (profile.depth == "deep") else None
+        if native.levels and ranges and count == region.shape[2] and (count > 1 or len(set(ranges)) == 1):
+            return self._by_kernel(region, ranges, size)
         levels = _on_scale(chosen_values(region[:, :, :count], profile, raster.missing if ranges else None), ranges)
         if count < region.shape[2]:
             opaque = 1 if region.dtype.kind == "f" else np.iinfo(region.dtype).max
             cover = torch.from_numpy(region[:, :, count:].astype(np.float32) / opaque).nan_to_num_(0.0).clamp_(0, 1)
             levels = levels * cover + 255 * (1 - cover)
         return _finished(resize_floats(levels, size), profile)
+
+    def _by_kernel(self, region: np.ndarray, ranges: tuple[Range, ...], size: Size) -> np.ndarray:
+        profile, missing, bands = self._profile, self._raster.missing, region.shape[2]
+        is_interleaved = region[0].flags.c_contiguous and region.dtype in (np.uint16, np.float32)
+        if profile.bands or missing or bands > profile.channels or not is_interleaved:
+            region = chosen_values(region, profile, missing)
+        result = np.empty((*size, region.shape[2]), np.float16)
+        assert native.levels
+        native.levels(region, _line(ranges[: region.shape[2]]), result, *size)
+        return result if result.shape[2] == profile.channels else np.concatenate([result] * profile.channels, 2)
 
 
 class _FromRgb:

@@ -12,11 +12,14 @@ from maskwork.config.schema.tasks import AugmentSettings
 from maskwork.datasets.decode import native
 from maskwork.datasets.decode.base import Box
 from maskwork.datasets.decode.images import open_picture
+from maskwork.datasets.decode.profiles import through
+from maskwork.datasets.decode.raster import Raster
 from maskwork.datasets.decode.resize import mirror, resize
 from maskwork.datasets.draws import Draws
 from maskwork.datasets.transforms.augment import Augment
 from maskwork.datasets.transforms.warps import fast_operations
 from maskwork.geometry import IMAGENET_MEAN, IMAGENET_STD
+from maskwork.pixels import Profile
 from tests.datasets.sample_files import encode, noise, random_box, scene
 
 pytestmark = pytest.mark.skipif(not native.cut_jpeg, reason="the C kernels are not built")
@@ -182,3 +185,20 @@ def test_augmented_crops_do_not_depend_on_the_kernels(tmp_path, drop_kernels):
     ours = crops()
     drop_kernels()
     assert all(np.array_equal(a, b) for a, b in zip(ours, crops()))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_deep_crops_do_not_depend_on_the_kernel(seed, drop_kernels):
+    generator, bands = np.random.default_rng(seed), [1, 2, 3, 8, 13][seed % 5]
+    height, width, *size = generator.integers(1, 90, 4).tolist()
+    values = generator.integers(0, 5000, (height, width, bands)).astype(["uint16", "float32", ">i4"][seed % 3])
+    if seed % 3 == 1:
+        values.flat[::7] = generator.choice([np.nan, np.inf, -np.inf, 3e38, -3e38], values.flat[::7].shape)
+    unaligned = np.frombuffer(b"0" + values.tobytes(), values.dtype, offset=1).reshape(values.shape)
+    ranges = tuple((100.0 * band, 4000.0) for band in range(bands))
+    picture = through(Profile(bands, None, ranges, "deep"), Raster(unaligned, "x"), "x")
+    box = random_box(generator, height, width)
+    fast = [picture.crop(box, wanted) for wanted in (size, box[2:])]
+    drop_kernels()
+    for found, wanted in zip(fast, (size, box[2:])):
+        np.testing.assert_allclose(found, picture.crop(box, wanted), rtol=1e-3, atol=2e-3)

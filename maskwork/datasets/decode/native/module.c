@@ -97,6 +97,41 @@ static PyObject *py_warp(PyObject *module, PyObject *args) {
     return conclude(&from, &to, done ? NULL : PyExc_MemoryError, "too little memory to warp a picture");
 }
 
+static PyObject *py_levels(PyObject *module, PyObject *args) {
+    PyObject *source;
+    Py_buffer from, line, to;
+    Py_ssize_t height, width;
+    if (!PyArg_ParseTuple(args, "Oy*w*nn", &source, &line, &to, &height, &width))
+        return NULL;
+    if (!PyObject_GetBuffer(source, &from, PyBUF_RECORDS_RO)) {
+        const char *format = from.format + (from.format[0] == '=' || from.format[0] == '<');
+        Py_ssize_t bands = from.ndim == 3 && from.len ? from.shape[2] : 0;
+        if (!bands || (strcmp(format, "H") && strcmp(format, "f")) || (bands > 1 && from.strides[2] != from.itemsize) ||
+            (from.shape[1] > 1 && from.strides[1] != bands * from.itemsize) || line.len != 8 * bands || height < 1 ||
+            width < 1 || to.len / 2 / bands / height < width) {
+            PyErr_SetString(PyExc_ValueError, "samples must be uint16 or float32 [H, W, C], and the rest must fit them");
+        } else {
+            Samples samples = {from.buf, from.shape[0], from.shape[1], bands, from.strides[0], *format == 'f'};
+            PyThreadState *thread = PyEval_SaveThread();
+            bool done = levels(samples, line.buf, (float *)line.buf + bands, to.buf, height, width);
+            PyEval_RestoreThread(thread);
+            if (!done)
+                PyErr_NoMemory();
+        }
+        PyBuffer_Release(&from);
+    }
+    PyBuffer_Release(&line);
+    PyBuffer_Release(&to);
+    return PyErr_Occurred() ? NULL : Py_BuildValue("");
+}
+
+static PyMethodDef with_fma[] = {
+    {"levels", py_levels, METH_VARARGS,
+     "levels(source, line, target, height, width): fill the float16 target with (source - low) * gain, clipped to 0 "
+     "to 255 and resized. `line` is float32: each band's low, and then each one's gain."},
+    {NULL},
+};
+
 static PyMethodDef with_avx2[] = {
     {"resize", py_resize, METH_VARARGS, "resize(source, target): fill the target with the source, resized."},
     {"mirror", py_mirror, METH_VARARGS, "mirror(source, target): fill the target with the source, left to right."},
@@ -112,6 +147,9 @@ __attribute__((visibility("default"))) PyMODINIT_FUNC PyInit__kernels(void) {
     PyObject *module = PyModule_Create(&definition);
 #ifdef __x86_64__
     if (module && __builtin_cpu_supports("avx2") && PyModule_AddFunctions(module, with_avx2))
+        Py_CLEAR(module);
+    if (module && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+        PyModule_AddFunctions(module, with_fma))
         Py_CLEAR(module);
 #endif
     return module;

@@ -21,11 +21,6 @@ typedef struct {
     int shift;
 } Filter;
 
-INLINE double cubic(double x) {
-    x = fabs(x);
-    return x < 1 ? (1.5 * x - 2.5) * x * x + 1 : x < 2 ? ((-0.5 * x + 2.5) * x - 4) * x + 2 : 0;
-}
-
 /* The inputs that count towards an output: how many, and the first. */
 INLINE ptrdiff_t reach(double centre, double support, ptrdiff_t inputs, ptrdiff_t *first) {
     ptrdiff_t start = (ptrdiff_t)(centre - support + 0.5), end = (ptrdiff_t)(centre + support + 0.5);
@@ -54,7 +49,7 @@ AVX2 static bool make_filter(Filter *filter, ptrdiff_t inputs, ptrdiff_t outputs
         double centre = scale * (i + 0.5), total = 0, *row = exact + i * taps;
         ptrdiff_t first, count = reach(centre, 2 * stretch, inputs, &first);
         for (ptrdiff_t j = 0; j < count; j++)
-            total += row[j] = cubic((j + first - centre + 0.5) * squeeze);
+            total += row[j] = cubic_weight((j + first - centre + 0.5) * squeeze);
         for (ptrdiff_t j = 0; j < count; j++) {
             row[j] /= total;
             largest = row[j] > largest ? row[j] : largest;
