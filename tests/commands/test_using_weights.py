@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torch.utils.flop_counter import FlopCounterMode
 
 import maskwork
 from maskwork.commands.benchmark import benchmark
@@ -198,7 +197,7 @@ def test_benchmark(what, made, cli):
 
 def test_benchmark_step_gives_the_share_of_the_matrix_rate(monkeypatch):
     job = runs.job("mae", attention="matmul")
-    with FlopCounterMode(display=False) as counter:
+    with pytest.importorskip("torch.utils.flop_counter").FlopCounterMode(display=False) as counter:
         job.build_method()(job.feed.example(job.feed.shapes[0])).backward()
     monkeypatch.setattr("maskwork.commands.benchmark.matrix_rate", lambda device, precision: 1e12)
     result = benchmark("step", seconds=0.05, **runs.settings_of("mae"))

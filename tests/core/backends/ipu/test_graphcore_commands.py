@@ -111,6 +111,7 @@ def test_validation_takes_the_classes_in_sorted_order(machine, wandb, imagenet, 
 @pytest.mark.parametrize(("command", "recipe"), [("pretrain", "mae_tiny_ipu"), ("finetune", "finetune_tiny_ipu")])
 def test_the_patterns_find_the_logged_figures(machine, tmp_path, cli, command, recipe, device):
     small = f"--embed_dim 24 --max_steps 3 --print_freq 1 --num_workers 0 --log plain --device {device}"
+    small += " --precision float32" if device == "cpu" else ""  # torch 2.0 has no float16 there
     shown = cli(command, "--config", recipe, "--output", tmp_path, *small.split())[1]
     records = runs.records(tmp_path)[1:]
     for log in (shown, (tmp_path / "plain").read_text()):
