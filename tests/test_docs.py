@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 
+import numpy as np
 import pytest
 
 from maskwork.cli import main
@@ -31,6 +32,9 @@ def belongings(tmp_path_factory):
     shutil.copy(data / "train/red/0.jpg", root / "photo.jpg")
     runs.make_classes(root / "flowers", train=16)
     runs.make_pictures(root / "photos", 60)
+    (root / "scans").mkdir()
+    for number, values in enumerate(np.random.default_rng(0).integers(0, 4000, (32, 24, 24, 5), np.uint16)):
+        np.save(root / f"scans/{number}.npy", values)
     runs.train("mae", root / "runs/mae", data_path=data)
     runs.train("classifier", root / "runs/classifier", data_path=data)
     shutil.copytree(root / "runs/mae", root / "facebook/vit-mae-base")  # a small stand-in, which needs no download

@@ -5,6 +5,7 @@ import inspect
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 
@@ -85,6 +86,17 @@ def test_a_run_of_version_1_opens_and_continues(kind, tmp_path, cli):
     features = encoder(pixels if kind == "vjepa" else pixels[:, :, 0])[0].tolist()
     assert features == pytest.approx(json.loads((stored / "features.json").read_text()), abs=1e-4)
     assert cli(runs.task_of(kind), "--output", run, "--resume")[0] == 0  # from step 2, the only checkpoint kept
+    assert runs.losses(run) == pytest.approx(runs.losses(stored), abs=2e-3) and len(runs.losses(run)) == 4
+
+
+def test_a_run_and_a_pack_of_version_2_open(tmp_path, cli):
+    stored, pack = FIXTURES / "runs-v2/classifier", FIXTURES / "pack-v2"
+    run = shutil.copytree(stored, tmp_path / "run")
+    status, _, notices = cli("embed", run, "--data_path", pack, "--output", tmp_path / "f.npz")
+    assert status == 0 and "(bands 4 1), from -30 to 0" in notices
+    wanted = json.loads((stored / "features.json").read_text())
+    np.testing.assert_allclose(np.load(tmp_path / "f.npz")["features"], wanted, atol=2e-3)
+    assert cli("report", run)[0] == cli("finetune", "--output", run, "--resume")[0] == 0
     assert runs.losses(run) == pytest.approx(runs.losses(stored), abs=2e-3) and len(runs.losses(run)) == 4
 
 

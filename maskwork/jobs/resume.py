@@ -108,6 +108,7 @@ def check_continues(job: Job, checkpoint: Checkpoint) -> None:
         problems.add(
             f"The training data has changed: it had {progress.samples} samples and now has {len(job.splits.train)}, "
             "with other names, labels or splits. Put it back as it was, or start a new run from this one's weights."
+            + ("" if "find_splits" in progress.settings else " If the files are as they were, try --no_find_splits.")
         )
     if progress.step > job.feed.steps:
         problems.add(f"The run is at step {progress.step}, past the {job.feed.steps} steps that are now asked for.")
