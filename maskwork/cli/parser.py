@@ -14,9 +14,9 @@ from maskwork.jobs.settings import entries_of, schemas
 
 _MODEL = "a run folder, a weights file, a timm or transformers folder, or a Hugging Face id"
 _SWITCHES = "Defaults in brackets apply where the recipe is silent. Turn any switch off with --no_NAME."
-_EVERYDAY = ["data_path", "generated_data", "output", "resume", "method", "init_from", "finetune", "model"]
-_EVERYDAY += ["input_size", "epochs", "max_steps", "global_batch_size", "batch_size", "blr", "lr", "seed", "eval_every"]
-_EVERYDAY += ["device", "precision", "num_workers"]
+_EVERYDAY = ["data_path", "generated_data", "output", "resume", "method", "init_from", "teacher", "finetune"]
+_EVERYDAY += ["model", "input_size", "epochs", "max_steps", "global_batch_size", "batch_size", "blr", "lr", "seed"]
+_EVERYDAY += ["optimizer", "eval_every", "device", "precision", "num_workers"]
 
 
 class Parser(argparse.ArgumentParser):
@@ -49,10 +49,11 @@ def _evaluate(parser: Parser) -> None:
     parser.add_settings(EvaluateConfig)
 
 
-def _features(parser: Parser) -> None:
-    parser.add_argument("model", metavar="MODEL", help=_MODEL)
+def _pooling(parser: Parser, attentive: bool = True) -> None:
+    about = "the mean of the normed patch tokens, or the class token"
+    about += "; attentive adds a probe that learns how to pool" if attentive else ""
     parser.add_argument(
-        "--pool", choices=["mean", "cls"], help="the mean of the normed patch tokens, or the class token [mean]"
+        "--pool", choices=["mean", "cls", *(["attentive"] if attentive else [])], help=f"{about} [mean]"
     )
     add_settings(parser, [InferenceSettings], (), everything=True)
 
@@ -61,13 +62,15 @@ def _probe(parser: Parser) -> None:
     parser.add_argument("--data_path", help="labelled images or videos")
     parser.add_argument("--generated_data", action="store_true", help="use generated data instead")
     parser.add_argument("--generated_length", type=int, help="how many generated samples have labels [200]")
-    _features(parser)
+    parser.add_argument("model", metavar="MODEL", help=_MODEL)
+    _pooling(parser)
 
 
 def _embed(parser: Parser) -> None:
     parser.add_argument("--data_path", required=True, help="images or videos")
     parser.add_argument("--output", required=True, metavar="F.npz", help="gets the arrays `paths` and `features`")
-    _features(parser)
+    parser.add_argument("model", metavar="MODEL", help=_MODEL)
+    _pooling(parser, attentive=False)
 
 
 def _predict(parser: Parser) -> None:

@@ -69,7 +69,9 @@ def _evaluation(result: Result) -> Iterator[str]:
 
 
 def _probe(result: Result) -> Iterator[str]:
-    yield f"kNN {result['knn_top1']:.1%}, linear {result['linear_top1']:.1%}, on {result['count']:,} samples."
+    names = {"knn_top1": "kNN", "linear_top1": "linear", "attentive_top1": "attentive"}
+    scores = ", ".join(f"{name} {result[key]:.1%}" for key, name in names.items() if key in result)
+    yield f"{scores}, on {result['count']:,} samples."
 
 
 def _predictions(result: Result) -> Iterator[str]:

@@ -37,6 +37,8 @@ def inspect(
     look: list[str] = []
     with notices_to(Notices(look.append), logging.INFO):
         job = load_job(None, config, settings, needs_hardware=False, cycle=True)
+    if job.feed.steps and target.suffix.lower() == ".npz":  # a picture does not show a teacher's stored features
+        job.feed.prepare(min(job.feed.steps - 1, (batches - 1) // job.feed.micro_batches), 1)
     tickets = itertools.islice(job.feed.tickets(range(job.feed.steps)), batches)
     loaded = [job.feed.collate(micro_batch) for micro_batch in tickets]
     if len(loaded) < batches:

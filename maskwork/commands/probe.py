@@ -11,8 +11,8 @@ from maskwork.datasets.sources.generated import generated_splits
 from maskwork.errors import UserError
 from maskwork.jobs.data import check_one_source
 from maskwork.jobs.inference import Inference
-from maskwork.jobs.models import encoder_of, open_model
-from maskwork.jobs.pixels import for_generated, for_inference
+from maskwork.jobs.models import open_model
+from maskwork.jobs.probing import probe_encoder
 
 
 def probe(
@@ -24,26 +24,22 @@ def probe(
     generated_length: int = 200,
     **settings: Any,
 ) -> dict[str, Any]:
-    """The validation accuracy of nearest neighbours and of a linear classifier, on features extracted once."""
+    """The validation accuracy of nearest neighbours and of a linear classifier, on features extracted once.
+
+    `pool="attentive"` adds a classifier that learns how to pool the tokens.
+    """
     check_one_source(data_path, generated_data)
     if generated_length < 2:
         raise UserError("generated_length must be at least 2.")
     options = Inference.resolve(settings)
-    encoder = encoder_of(open_model(model), pool)
+    weights = open_model(model)
     if generated_data:
-        splits = generated_splits(generated_length, encoder.spec.encoder.video)
+        splits = generated_splits(generated_length, weights.spec.encoder.video)
     else:
-        splits = discover.open_splits(data_path, options.reading(encoder), labelled=True)
-    encoder = for_inference(encoder, None if generated_data else splits.train, options.settings)
-    profile = encoder.spec.encoder.profile
-    splits = splits.through(for_generated(profile) if generated_data else profile)
-    assert splits.validation is not None
-    train = options.run(encoder, splits.train, "Training features")
-    held = options.run(encoder, splits.validation, "Validation features")
-    tensors = [tensor.to(options.execution.device) for tensor in (train.values, train.labels, held.values)]
+        splits = discover.open_splits(data_path, options.reading(weights), labelled=True)
+    train, held, predictions = probe_encoder(options, weights, splits, pool, generated_data)
     return {
-        "knn_top1": probes.accuracy(probes.knn_predict(*tensors).cpu(), held.labels),
-        "linear_top1": probes.accuracy(probes.linear_predict(*tensors).cpu(), held.labels),
+        **{f"{name}_top1": probes.accuracy(found, held.labels) for name, found in predictions.items()},
         "count": len(held.labels),
         "train_count": len(train.labels),
         "effective_rank": probes.feature_health(held.values)["effective_rank"],

@@ -17,7 +17,7 @@ class BadFiles:
 
     def __init__(self, source: Source, max_share: float, outcome: str | None) -> None:
         """`outcome` says what becomes of a bad file. Without one, the files are counted but not named."""
-        self._source, self._max_share, self._outcome = source, max_share, outcome
+        self._source, self.max_share, self._outcome = source, max_share, outcome
         self.indices: set[int] = set()
 
     def add(self, indices: Iterable[int]) -> None:
@@ -29,10 +29,10 @@ class BadFiles:
         count, total = len(self.indices), len(self._source)
         if count == total:
             raise UserError(f"None of the files can be read. {self._reason(min(self.indices))}")
-        if count > max(self._max_share * total, self._max_share > 0):
+        if count > max(self.max_share * total, self.max_share > 0):
             raise UserError(
                 f"{count} of {total} files cannot be read, such as {self.names()[0]}. That is more than max_bad_share "
-                f"({self._max_share:g}) allows. Repair them or raise --max_bad_share; removing them takes a new run."
+                f"({self.max_share:g}) allows. Repair them or raise --max_bad_share; removing them takes a new run."
             )
 
     def names(self) -> list[str]:

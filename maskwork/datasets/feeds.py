@@ -29,6 +29,10 @@ class TrainingFeed:
     def step(self, number: int) -> Step:
         return self.plan.step(number)
 
+    def prepare(self, first: int, steps_per_call: int) -> int:
+        """Make whatever the steps from `first` on need. Returns the step at which it must be called again."""
+        return self.steps
+
     def tickets(self, steps: Iterable[int], part: int = 0, parts: int = 1) -> Iterator[list[Ticket]]:
         """The micro-batches of each step that fall to one of `parts` equal parts of the replicas."""
         count = self.micro_batches // parts

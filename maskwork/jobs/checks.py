@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 
 _THUMBNAIL = 128
 _RECONSTRUCTIONS = 6
+_GLANCE, _GLANCED_AT = 16, 128  # pixels a side, and samples
 
 
 def validation_feed(job: Job) -> EvaluationFeed:
@@ -108,7 +109,7 @@ class FeatureCheck(_Check):
         figures, held = self._judge(weights)
         if "knn_top1" in figures:
             if self._untrained_knn is None:
-                fresh = models.untrained(job.method, job.spec, job.execution.seed).state_dict()
+                fresh = models.untrained(job.method, job.spec, job.execution.seed).stored()
                 self._untrained_knn = self._judge(Weights(job.spec, fresh))[0]["knn_top1"]
             figures["untrained_knn_top1"] = self._untrained_knn
         if job.method.reconstructs and self.folder:
@@ -128,13 +129,20 @@ class FeatureCheck(_Check):
         inference, encoder = Inference.resolve(host), models.encoder_of(weights)
         memory, held = self._samples()
         queries = inference.run(encoder, held)
-        figures: dict[str, Any] = probes.feature_health(queries.values)
+        figures: dict[str, Any] = probes.feature_health(queries.values, self._varies_in_one_way)
         if memory is not None:
             known = inference.run(encoder, memory)
             figures["knn_top1"] = probes.accuracy(
                 probes.knn_predict(known.values, known.labels, queries.values), queries.labels
             )
         return figures, held
+
+    @functools.cached_property
+    def _varies_in_one_way(self) -> bool:
+        held = self._samples()[1]
+        feed = EvaluationFeed(held, Shape(_GLANCE, _GLANCE, min(self.job.spec.encoder.frames, 1), 1))
+        batch = feed.collate(np.linspace(0, len(held) - 1, min(len(held), _GLANCED_AT)).astype(int).tolist())
+        return bool(batch["valid"].any()) and probes.varies_in_one_way(batch["pixels"][batch["valid"]])
 
     def _samples(self) -> tuple[Source | None, Source]:
         """Labelled samples to remember, if there are any, and others to judge on."""

@@ -13,10 +13,11 @@ from maskwork.config.resolving.pipeline import balanced_pipeline
 from maskwork.core.backends.ipu.placement import device_copy
 from maskwork.core.measure.costs import Cost, segment_costs
 from maskwork.core.methods.base import Method
+from maskwork.core.methods.distillation import compares_class_tokens
 from maskwork.core.models.spec import ModelSpec
 from maskwork.datasets.batches import Maskers
 from maskwork.datasets.draws import Draws
-from maskwork.geometry import Shape
+from maskwork.geometry import Shape, kept_tokens
 from maskwork.jobs.methods import Entry
 from maskwork.jobs.models import untrained
 
@@ -29,6 +30,9 @@ def costs_of(
     size = shape.batch // execution.batch.micro_batches
     masker, profile = maskers.get(shape.axes), spec.encoder.profile
     fields = masker(Draws("step"), Draws("sample", [0])) if masker else {"label": np.zeros(1, np.int64)}
+    if spec.teacher:  # in case they are stored
+        count = compares_class_tokens(spec) + kept_tokens(fields["ids_shuffle"].shape[1], spec.mask_ratio)
+        fields["teacher_tokens"] = np.zeros((1, count, spec.teacher.encoder.width), np.float16)
     with torch.device("meta"):
         method, pixels = (
             untrained(entry, spec),

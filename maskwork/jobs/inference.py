@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import sys
-from typing import Any, Callable, Iterable, Mapping, NamedTuple
+from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple
 
 import torch
 from rich.console import Console
@@ -17,7 +17,7 @@ from maskwork.config.schema.tasks import EvaluateConfig, InferenceSettings
 from maskwork.core.backends import describe_machine, host_device, open_backend
 from maskwork.core.backends.base import Backend, Group
 from maskwork.core.backends.pytorch.capabilities import check_capabilities
-from maskwork.core.methods.base import Tensors
+from maskwork.core.methods.base import Method, Tensors
 from maskwork.core.models.spec import Architecture
 from maskwork.core.run.failures import explaining_failures
 from maskwork.core.weights.model_file import Weights
@@ -51,6 +51,14 @@ def input_of(encoder: Architecture, num_clips: int = 1) -> tuple[Shape, Clips]:
     return Shape(*encoder.input_size, encoder.frames, 1), clips_of(encoder, num_clips)
 
 
+def _predictions(backend: Backend, feed: EvaluationFeed, title: str | None) -> Iterator[Tensors]:
+    batches: Iterable[Tensors] = backend.predict(feed)
+    if title and sys.stderr.isatty():
+        count = math.ceil(len(feed) / backend.execution.batch.size)
+        batches = track(batches, title, count, console=Console(stderr=True), transient=True)
+    return iter(batches)
+
+
 def outputs_of(
     backend: Backend, feed: EvaluationFeed, title: str | None = None, report: Callable[[Tensors], None] | None = None
 ) -> Outputs:
@@ -58,11 +66,7 @@ def outputs_of(
 
     The device is waited for only every few hundred batches, unless each is wanted by `report`.
     """
-    batches: Iterable[Tensors] = backend.predict(feed)
-    if title and sys.stderr.isatty():
-        count = math.ceil(len(feed) / backend.execution.batch.size)
-        batches = track(batches, title, count, console=Console(stderr=True), transient=True)
-    own, waiting = [], iter(batches)
+    own, waiting = [], _predictions(backend, feed, title)
     while chunk := list(itertools.islice(waiting, 1 if report else _BATCHES_ON_THE_DEVICE)):
         own.append({name: torch.cat([batch[name] for batch in chunk]).cpu() for name in chunk[0]})
         if report:
@@ -100,8 +104,20 @@ class Inference(NamedTuple):
 
     def run(self, weights: Weights, source: Source, title: str | None = None) -> Outputs:
         """`source` is seen through the weights' profile. With a `title`, progress and bad files are shown."""
-        feed = EvaluationFeed(
-            source, *input_of(weights.spec.encoder, self.settings.num_clips), self.settings.max_bad_share, not title
-        )
+        feed = self.feed(weights, source, quiet=not title)
         with explaining_failures():
             return outputs_of(open_backend(build(weights), self.execution, Group()), feed, title)
+
+    def feed(self, weights: Weights, source: Source, quiet: bool = False) -> EvaluationFeed:
+        shown = input_of(weights.spec.encoder, self.settings.num_clips)
+        return EvaluationFeed(source, *shown, self.settings.max_bad_share, quiet)
+
+    def stream(self, method: Method, feed: EvaluationFeed, title: str) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """For outputs too large to keep. Batch by batch: the samples, which could be read, and `[B, clips, ...]`."""
+        clips, batch = len(feed) // len(feed.source), self.execution.batch
+        whole = self.execution._replace(batch=batch._replace(size=max(1, batch.size // clips) * clips))
+        with explaining_failures():
+            for found in _predictions(open_backend(method, whole, Group()), feed, title):
+                feed.bad_files.add(found["bad"].tolist())
+                output, valid = (found[name].unflatten(0, (-1, clips)) for name in ("output", "valid"))
+                yield found["index"][::clips], valid.all(1), output.float().cpu()

@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 import functools
 import json
+import logging
+import os
 from pathlib import Path
 from typing import Any, Mapping, NamedTuple, Sequence
 
@@ -22,7 +24,7 @@ from maskwork.core.backends.pytorch.capabilities import check_capabilities
 from maskwork.core.methods.base import Method
 from maskwork.core.models.spec import Architecture, ModelSpec
 from maskwork.core.optim.schedule import Schedule, resolve_schedule
-from maskwork.core.weights.model_file import Weights
+from maskwork.core.weights.model_file import Weights, load_strictly, with_prefix
 from maskwork.core.weights.transfer import start_from
 from maskwork.datasets.batches import LabelledBatches, MaskedBatches, Maskers, TrainingBatches
 from maskwork.datasets.feeds import TrainingFeed
@@ -31,7 +33,7 @@ from maskwork.datasets.samplers.shapes import ShapeMenu
 from maskwork.datasets.sources.base import Source, Splits
 from maskwork.datasets.transforms.augment import Augment, check_policy
 from maskwork.datasets.transforms.crops import TrainingCrop
-from maskwork.errors import Problems
+from maskwork.errors import Problems, UserError
 from maskwork.geometry import Shape
 from maskwork.jobs import models
 from maskwork.jobs.costing import balanced
@@ -39,8 +41,13 @@ from maskwork.jobs.data import Data, open_data
 from maskwork.jobs.fitting import fitting_batch
 from maskwork.jobs.inference import clips_of
 from maskwork.jobs.methods import METHODS, Entry
-from maskwork.jobs.recipes import load_recipe
+from maskwork.jobs.recipes import following, load_recipe, mention_contradictions
 from maskwork.jobs.settings import of_other_methods
+from maskwork.jobs.teaching import fit_teacher, open_teacher, with_stored_crops
+
+log = logging.getLogger(__name__)
+
+_TEACHING = {"teacher", "teacher_crops"}
 
 
 class Job(NamedTuple):
@@ -56,11 +63,15 @@ class Job(NamedTuple):
     maskers: Maskers
     group: Group
     is_blank: bool  # whether the model sees next to nothing of the data
+    teacher: Weights | None = None  # where the method runs a frozen one
 
     def build_method(self) -> Method:
         method = models.untrained(self.method, self.spec, self.execution.seed)
         if self.start:
             start_from(method, self.start, models.encoder_of(self.start))
+        if self.teacher:
+            module = method.get_submodule("teacher").to_empty(device="cpu").requires_grad_(False)
+            load_strictly(module, with_prefix(self.teacher.tensors, "encoder."), self.teacher.origin)
         return method
 
     def with_batch(self, batch: BatchLayout) -> Job:
@@ -90,16 +101,22 @@ def prepare_job(
     `start` stands in for the starting weights that `config` names, and `instances` for those that poprun will start.
     A `resumed` encoder decides the pixel profile.
     """
-    method = config.part(METHODS[config.method])
     machine, group = _find_machine(config, needs_hardware, instances, problems)
     start = _open_start(config, start, problems)
+    if start and not resumed:
+        mention_contradictions(config, start, typed)
+    config = following(config, start)
+    method = config.part(METHODS[config.method])
+    teacher = _open_teacher(method, problems)
     sizes, sound = _sizes(config, method, start, typed, problems)
     execution = resolve_execution(config, sizes.depths, machine, problems)
+    if execution.on_ipu and config.optimizer == "muon":
+        problems.add("PopTorch has no Muon, so an IPU cannot use it. Give --optimizer adamw.")
     if needs_hardware:
         check_capabilities(execution, problems)
     menu, maskers = _shapes(config, method, sizes, execution, sound, problems)
     with problems.collect():
-        (splits, pixels, decided), plan = _plan(config, menu, execution, typed, cycle, start, resumed)
+        (splits, pixels, decided), plan = _plan(config, menu, execution, typed, cycle, start or teacher, resumed)
     with problems.collect():
         check_policy(getattr(config, "aa", None))
     problems.raise_any()
@@ -107,17 +124,28 @@ def prepare_job(
     spec = models.spec_of(
         method, sizes, splits.train.classes if config.task == "finetune" else (), start, pixels.as_fields()
     )
-    if not isinstance(config.pipeline, list):
-        execution = balanced(execution, method, spec, menu.shapes, maskers)
     schedule = resolve_schedule(config, execution.batch.total, **method.optimisation())
     batches = _batches(config, spec, splits.train, maskers, decided["hflip"])
     feed = TrainingFeed(plan, batches, execution.batch.micro_batches, config.max_bad_share)
+    if teacher:
+        method, spec, teacher, feed = _taught(config, method, spec, teacher, feed, execution, typed)
+    if not isinstance(config.pipeline, list):
+        execution = balanced(execution, method, spec, menu.shapes, maskers)
+    config = _with_checks(config, method, plan.steps)
     mention_unused(config, execution, sizes.frames, typed, of_other_methods(method))
 
-    resolved = {**sizes.as_settings(), **execution.as_settings(), **decided, "lr": schedule.peak_lr}
+    resolved = {
+        **method.model_dump(include=_TEACHING),
+        **sizes.as_settings(),
+        **execution.as_settings(),
+        **decided,
+        "lr": schedule.peak_lr,
+    }
     settings = json.loads(json.dumps({**config.model_dump(exclude={"data_path"}), "data_path": None, **resolved}))
     run = config.part(RunSettings)
-    job = Job(settings, method, spec, start, execution, schedule, run, splits, feed, maskers, group, pixels.is_blank)
+    job = Job(
+        settings, method, spec, start, execution, schedule, run, splits, feed, maskers, group, pixels.is_blank, teacher
+    )
     fits = config.batch_size == "auto" and needs_hardware and not config.gradient_accumulation_count
     return job.with_batch(fitting_batch(job)) if fits else job
 
@@ -147,6 +175,44 @@ def _open_start(config: Config, start: Weights | None, problems: Problems) -> We
     return None
 
 
+def _open_teacher(method: Entry, problems: Problems) -> Weights | None:
+    if taught := method.taught_by():
+        with problems.collect():
+            return open_teacher(taught[0])
+    return None
+
+
+def _taught(
+    config: Config,
+    method: Entry,
+    spec: ModelSpec,
+    teacher: Weights,
+    feed: TrainingFeed,
+    execution: Execution,
+    typed: Mapping[str, Any],
+) -> tuple[Entry, ModelSpec, Weights | None, TrainingFeed]:
+    """Stored features take the teacher's place. A recipe's wish for them gives way where they cannot be had."""
+    name, sets = method.taught_by() or ("", 0)
+    if os.path.exists(place := os.path.expanduser(name)):  # so that the run resumes from any folder
+        method = method.replace(teacher=os.path.abspath(place))
+    teacher, description = fit_teacher(teacher, spec.encoder)
+    spec = spec.replace(teacher=description)
+    if sets:
+        try:
+            return method, spec, None, with_stored_crops(feed, spec, teacher, sets, execution, config.cache_dir)
+        except UserError as obstacle:
+            if "teacher_crops" in typed:
+                raise UserError(f"{obstacle} Give --teacher_crops 0.") from None
+            log.info("%s The teacher runs at each step instead.", obstacle)
+    return method.replace(teacher_crops=0), spec, teacher, feed
+
+
+def _with_checks(config: Config, method: Entry, steps: int) -> Config:
+    if not method.may_collapse or "eval_every" in config.model_fields_set or config.synthetic_data:
+        return config
+    return config.replace(eval_every=min(steps, max(100, min(steps // 4, 5000))))
+
+
 def _sizes(
     config: Config, method: Entry, start: Weights | None, typed: Mapping[str, Any], problems: Problems
 ) -> tuple[Sizes, bool]:
@@ -158,7 +224,7 @@ def _sizes(
         has_class_token = start.spec.encoder.class_token if start else not (sizes.frames and sizes.rotary)
         if not (config.global_pool or has_class_token):
             problems.add("This encoder has no class token to classify. Use --global_pool.")
-    elif bool(sizes.frames) != method.video:
+    elif method.video not in (None, bool(sizes.frames)):
         video = " or ".join(name for name, entry in METHODS.items() if entry.video)
         wanted = "needs frames, as in --frames 16" if method.video else f"takes images; for video use {video}"
         problems.add(f"method {config.method} {wanted}.")

@@ -26,9 +26,19 @@ class Entry(Settings):
     task: ClassVar[str] = "pretrain"
     stored_as: ClassVar[str] = "encoder"  # the `method` of its model files
     downstream: ClassVar[str] = "encoder"  # the part of its model that is fine-tuned, probed and exported
-    video: ClassVar[bool] = False
+    video: ClassVar[Optional[bool]] = False  # None if it takes pictures or clips
+    may_collapse: ClassVar[bool] = False  # if so, its features are checked without being asked
     reconstructs: ClassVar[bool] = False  # whether its model predicts pixels, as MAE's does
     usual_decoder: ClassVar[Tuple[Optional[int], ...]] = ()  # width, depth and heads; None for as many as the encoder
+
+    def taught_by(self) -> tuple[str, int] | None:
+        """The MODEL of a frozen teacher, and for how many crops of a sample its features are stored."""
+        return None
+
+    @classmethod
+    def settings_in(cls, spec: ModelSpec) -> dict[str, Any]:
+        """Those of its settings that weights of its own kind were trained with."""
+        return {}
 
     def describe(self, encoder: Architecture) -> dict[str, Any]:
         """What it adds to the ModelSpec, or changes in it."""
@@ -47,16 +57,25 @@ class Entry(Settings):
         return {}
 
 
-class Mae(Entry):
-    """MAE"""
+class RandomlyMasked(Entry):
+    """MAE and distillation"""
 
     mask_ratio: float = setting(0.75, "the share of the patches that is hidden", gt=0, lt=1)
+
+
+class Mae(RandomlyMasked):
+    """MAE"""
+
     norm_pix_loss: bool = setting(False, "predict each patch with its own mean and spread taken out")
     decode_ratio: values.PositiveShare = setting(1.0, "the share of the hidden patches that is decoded")
 
     stored_as = "mae"
     reconstructs = True
     usual_decoder = (512, 8, 16)
+
+    @classmethod
+    def settings_in(cls, spec: ModelSpec) -> dict[str, Any]:
+        return {"mask_ratio": spec.mask_ratio, "norm_pix_loss": spec.norm_pix_loss}
 
     def describe(self, encoder: Architecture) -> dict[str, Any]:
         return {"mask_ratio": self.mask_ratio, "norm_pix_loss": self.norm_pix_loss}
@@ -74,6 +93,34 @@ class Mae(Entry):
         return RandomMasker(grid, self.mask_ratio, dtype if matrices else None)
 
 
+class Distill(RandomlyMasked):
+    """Distillation"""
+
+    teacher: Optional[str] = setting(None, "the frozen MODEL whose features are predicted")
+    teacher_crops: int = setting(
+        0, "store the teacher's features for this many fixed crops of each sample; 0 runs it at each step", ge=0, le=100
+    )
+
+    stored_as = "distill"
+    video = None
+
+    def taught_by(self) -> tuple[str, int]:
+        return self.teacher or "", self.teacher_crops
+
+    def describe(self, encoder: Architecture) -> dict[str, Any]:
+        return {"mask_ratio": self.mask_ratio}
+
+    def build(self, spec: ModelSpec) -> Method:
+        from maskwork.core.methods.distillation import Distillation
+
+        return Distillation(spec, runs_teacher=not self.teacher_crops)
+
+    def masker(self, grid: Grid, execution: Execution) -> Masker:
+        from maskwork.datasets.masks.mae import RandomMasker
+
+        return RandomMasker(grid, self.mask_ratio)
+
+
 class Jepa(Entry):
     """I-JEPA and V-JEPA"""
 
@@ -85,10 +132,11 @@ class Jepa(Entry):
 
     stored_as = "jepa"
     downstream = "teacher"
+    may_collapse = True
     usual_decoder = (384, 12, None)
 
     def describe(self, encoder: Architecture) -> dict[str, Any]:
-        return {"encoder": encoder.replace(class_token=False)}
+        return {"encoder": encoder.replace(class_token=False, registers=0)}
 
     def build(self, spec: ModelSpec) -> Method:
         from maskwork.core.methods.jepa import JEPA
@@ -159,7 +207,13 @@ class Classification(Entry, FinetuneSettings):
         return Classifier(spec, self.smoothing)
 
     def optimisation(self) -> dict[str, Any]:
-        return {"layer_decay": self.layer_decay, "without_decay": ("cls_token", "pos_embed")}
+        return {"layer_decay": self.layer_decay, "without_decay": ("cls_token", "reg_token", "pos_embed")}
 
 
-METHODS: dict[str, type[Entry]] = {"mae": Mae, "ijepa": Ijepa, "vjepa": Vjepa, "classifier": Classification}
+METHODS: dict[str, type[Entry]] = {
+    "mae": Mae,
+    "ijepa": Ijepa,
+    "vjepa": Vjepa,
+    "distill": Distill,
+    "classifier": Classification,
+}

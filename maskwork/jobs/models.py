@@ -37,7 +37,7 @@ def settings_of(spec: ModelSpec, method: Entry) -> dict[str, Any]:
             {name: getattr(encoder, name) for name in (*_VIDEO_SETTINGS, "rotary")}, frames=[encoder.frames]
         )
     if spec.decoder and spec.method == method.stored_as:
-        settings.update(zip(DECODER_SIZES, (getattr(spec.decoder, name) for name in _STACK)))
+        settings.update(zip(DECODER_SIZES, spec.decoder.sizes))
     return settings
 
 
@@ -45,7 +45,7 @@ def spec_of(
     method: Entry, sizes: Sizes, classes: Sequence[str], start: Weights | None, pixels: Mapping[str, Any]
 ) -> ModelSpec:
     """What no setting covers is taken over from the starting weights."""
-    fields = {**(dict(start.spec.encoder) if start else {}), **pixels}
+    fields = {**(dict(start.spec.encoder) if start else {}), **pixels, "table_size": None}
     fields.update({name: getattr(sizes, setting) for name, setting in _SETTING_OF.items()})
     if sizes.frames:
         fields.update({name: getattr(sizes, name) for name in _VIDEO_SETTINGS}, frames=max(sizes.frames))
@@ -54,7 +54,9 @@ def spec_of(
     elif not start:
         fields.update(positions="rotary", class_token=False)
     encoder = Architecture(**fields)
-    decoder = Stack(**dict(zip(_STACK, sizes.decoder))) if sizes.decoder else None
+    decoder = Stack.model_validate(dict(zip(_STACK, sizes.decoder))) if sizes.decoder else None
+    if start and (own := start.spec.decoder) and sizes.decoder == own.sizes and start.spec.method == method.stored_as:
+        decoder = own  # with its own kind of MLP
     usual = {"method": method.stored_as, "encoder": encoder, "decoder": decoder, "classes": classes}
     return ModelSpec.model_validate({**usual, **method.describe(encoder)})
 

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 _NUMERICS = {"precision", "device_iterations", "ema_every", "stochastic_rounding", "half_partials", "half_accumulation"}
 _EXECUTION = {name for group in (DeviceSettings, TorchSettings, IpuSettings) for name in group.model_fields} - _NUMERICS
 _QUIET = {*RunSettings.model_fields, "cache_dir", "eval_samples", "max_bad_share"}
-_MENTIONED = {*_EXECUTION, *LayoutSettings.model_fields, "data_path", "memory_cache", "epochs", "max_steps"}
+_MENTIONED = {*_EXECUTION, *LayoutSettings.model_fields, "data_path", "memory_cache", "epochs", "max_steps", "teacher"}
 
 
 def stored_config(settings: Mapping[str, Any]) -> Path | None:
@@ -109,6 +109,12 @@ def check_continues(job: Job, checkpoint: Checkpoint) -> None:
             f"The training data has changed: it had {progress.samples} samples and now has {len(job.splits.train)}, "
             "with other names, labels or splits. Put it back as it was, or start a new run from this one's weights."
             + ("" if "find_splits" in progress.settings else " If the files are as they were, try --no_find_splits.")
+        )
+    now, then = job.spec.teacher, checkpoint.weights.spec.teacher
+    if now and then and now.digest != then.digest:
+        problems.add(
+            f"The teacher {job.settings['teacher']} does not have the weights that this run began with. Give that "
+            "--teacher, or start a new run with --init_from."
         )
     if progress.step > job.feed.steps:
         problems.add(f"The run is at step {progress.step}, past the {job.feed.steps} steps that are now asked for.")

@@ -21,13 +21,15 @@ from maskwork.core.run.failures import OutOfMemory, explaining_failures
 from maskwork.core.run.trackers import Trackers, check_trackers
 from maskwork.core.run.trainer import Trainer
 from maskwork.core.weights.model_file import Weights, write_model_file
-from maskwork.errors import Interrupted, Notices, Problems, UserError, notices_to
+from maskwork.datasets.sources.discover import open_splits
+from maskwork.datasets.sources.finding import Reading
+from maskwork.errors import Interrupted, Notices, Problems, UserError, notices_off, notices_to
 from maskwork.files import locked, write_text
 from maskwork.jobs import resume
 from maskwork.jobs.checks import FeatureCheck, Validation, validation_feed
 from maskwork.jobs.fitting import cure_for_memory
 from maskwork.jobs.job import Job, prepare_job
-from maskwork.jobs.recipes import Recipe, is_tiny
+from maskwork.jobs.recipes import Recipe
 
 log = logging.getLogger(__name__)
 
@@ -162,6 +164,18 @@ def _summarise(job: Job, trainer: Trainer, path: Path | None, status: str) -> di
     }
 
 
+def _has_classes_to_learn(job: Job) -> bool:
+    if len(job.splits.train.classes) < 2 or not job.settings["data_path"]:
+        return len(job.splits.train.classes) > 1
+    layout = LayoutSettings(**{name: job.settings[name] for name in LayoutSettings.model_fields})
+    with contextlib.suppress(UserError), notices_off():
+        open_splits(
+            job.settings["data_path"], Reading(job.spec.encoder.video, job.settings["cache_dir"], layout), labelled=True
+        )
+        return True
+    return False
+
+
 def _next_command(job: Job, path: Path, status: str) -> str:
     task, data_path = job.method.task, job.settings["data_path"]
     run = os.path.join(".", path) if str(path).startswith("-") else str(path)
@@ -171,9 +185,13 @@ def _next_command(job: Job, path: Path, status: str) -> str:
     elif task == "finetune":
         words = ["evaluate", run, *data]
     else:
-        recipe = "finetune_tiny" if is_tiny(job.spec.encoder) else "finetune_base"
-        data = data if job.splits.train.classes else ["--data_path", "LABELLED_FOLDER"]
-        words = ["finetune", "--config", recipe, "--finetune", run, *data]
+        data = data if _has_classes_to_learn(job) else ["--data_path", "LABELLED_FOLDER"]
+        words = [
+            "finetune",
+            "--finetune",
+            run,
+            *data,
+        ]  # which chooses a recipe and a batch that suit them
         for name, field in LayoutSettings.model_fields.items():
             if job.settings[name] != field.default and data_path in data:
                 words += [f"--{name}", str(job.settings[name])]

@@ -104,6 +104,9 @@ class ScheduleSettings(Settings):
     epochs: Count = setting(100, "passes over the data")
     max_steps: Optional[int] = setting(None, "the length in steps, in place of epochs; warm-up keeps its share", ge=0)
     global_batch_size: Optional[Count] = setting(None, "samples per step, over all replicas")
+    optimizer: Literal["adamw", "muon"] = setting(
+        "adamw", "muon takes the blocks' matrices and leaves the rest to AdamW; not on an IPU"
+    )
     blr: Positive = setting(1e-3, "the peak rate for a global batch of 256; it is scaled in proportion")
     lr: Optional[float] = setting(None, "the peak rate itself, in place of blr", ge=0)
     start_lr: float = setting(0.0, "the rate that warm-up starts from", ge=0)
@@ -111,7 +114,7 @@ class ScheduleSettings(Settings):
     warmup_epochs: float = setting(5.0, "epochs of linear warm-up", ge=0)
     lr_decay: Literal["cosine", "linear", "none"] = setting("cosine", "the rate's course after warm-up")
     schedule_stretch: float = setting(1.0, "lay the schedules out over this many times the run's length", ge=1)
-    weight_decay: float = setting(0.05, "AdamW's decay; 1-D parameters have none", ge=0)
+    weight_decay: float = setting(0.05, "the weights' decay; 1-D parameters have none", ge=0)
     final_weight_decay: Optional[float] = setting(None, "the decay moves to this along a cosine", ge=0)
     betas: values.Betas = setting((0.9, 0.999), "AdamW's two averaging factors")
     clip_grad: Optional[Positive] = setting(None, "the limit on the gradient's norm")

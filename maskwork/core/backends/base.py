@@ -33,6 +33,7 @@ class FeedsTraining(Protocol):
     def step(self, number: int) -> Step: ...
     def tickets(self, steps: Iterable[int], part: int = 0, parts: int = 1) -> Iterator[list[Any]]: ...
     def example(self, shape: Shape) -> Tensors: ...
+    def prepare(self, first: int, steps_per_call: int) -> int: ...
 
 
 class FeedsEvaluation(Protocol):
@@ -116,7 +117,7 @@ class Backend(ABC):
 
     @abstractmethod
     def weights(self) -> Tensors:
-        """A float32 copy on the host of the method's state dictionary."""
+        """A float32 copy on the host of what the method stores."""
 
     @abstractmethod
     def state(self) -> Tensors:

@@ -1,4 +1,4 @@
-"""Checkpoints that come without a config: Meta's MAE, I-JEPA and V-JEPA, Graphcore's MAE, and timm state dictionaries.
+"""Checkpoints that come without a config: Meta's MAE, JEPAs and DINOv2, Graphcore's MAE, and timm state dictionaries.
 
 Sizes are read from the shapes. What shapes cannot tell is taken from the standard models, unless a JSON file beside
 the checkpoint states it.
@@ -15,23 +15,58 @@ from typing import Any
 import torch
 
 from maskwork.core.interchange.folders import read_tensors
-from maskwork.core.interchange.naming import class_names, per_channel, timm_naming, to_ours
+from maskwork.core.interchange.naming import (
+    class_names,
+    per_channel,
+    registers_with_their_positions,
+    timm_naming,
+    to_ours,
+)
 from maskwork.core.methods.base import Tensors
 from maskwork.core.models.spec import Architecture, ModelSpec, Stack
-from maskwork.core.weights.model_file import Weights
-from maskwork.errors import UserError
+from maskwork.core.weights.model_file import Weights, with_prefix
+from maskwork.errors import UserError, some
 from maskwork.files import read_json
 from maskwork.geometry import IMAGENET_MEAN, IMAGENET_STD
 
 log = logging.getLogger(__name__)
 
-_ENTRIES = ("target_encoder", "model", "state_dict", "encoder")  # where the weights may be; JEPA's teacher comes first
+# Where the weights may be, and of several encoders in one file, which to take. A moving average comes first.
+_TEACHERS = ("target_encoder", "ema_encoder", "teacher", "teacher_backbone")
+_ENTRIES = (*_TEACHERS, "model", "state_dict", "model_state_dict", "module", "net", "encoder", "backbone")
+_MARK = "patch_embed.proj.weight"
+_OTHER_NAMES = {
+    r"^register_tokens$": "reg_token",
+    r"\.w12\.": ".fc1.",
+    r"\.w3\.": ".fc2.",
+    r"^blocks\.\d+\.(?=\d)": "blocks.",
+}
 _STANDARD_HEADS = {
-    "heads": {192: 3, 384: 6, 768: 12, 1024: 16, 1280: 16, 1408: 16, 1664: 16},
+    "heads": {192: 3, 384: 6, 768: 12, 1024: 16, 1280: 16, 1408: 16, 1536: 24, 1664: 16},
     "decoder_heads": {512: 16},
 }
 _VJEPA_TABLES = ((1, 1568, 1024), (1, 1568, 1280), (1, 4608, 1280))  # of the three released models
-_ENCODER_FACTS = ("input_size", "positions", "norm_eps", "gelu", "mean", "std", "frames", "frame_stride", "fps")
+_VJEPA2_TABLES = [
+    (1, slices * side**2, width)
+    for slices in (8, 32)
+    for side in (16, 24)
+    for width in (1024, 1280, 1408)
+    if (slices, side, width) != (8, 24, 1280)
+]
+_VJEPA2_FILES = {"vitl": 256, "vith": 256, "vitg": 256, "vitg-384": 384}  # the released ones, with their input sizes
+_DINOV2_TABLE, _DINOV2_INPUT = (518, 518), (224, 224)
+_ENCODER_FACTS = (
+    "input_size",
+    "resizing",
+    "positions",
+    "norm_eps",
+    "gelu",
+    "mean",
+    "std",
+    "frames",
+    "frame_stride",
+    "fps",
+)
 _MAE_FACTS = ("mask_ratio", "norm_pix_loss")
 _FACTS = (*_STANDARD_HEADS, *_ENCODER_FACTS, *_MAE_FACTS, "classes")
 
@@ -39,11 +74,7 @@ _FACTS = (*_STANDARD_HEADS, *_ENCODER_FACTS, *_MAE_FACTS, "classes")
 def read_bare(path: Path) -> Weights:
     contents = read_tensors(path)
     entry = next((entry for entry in _ENTRIES if isinstance(contents.get(entry), dict)), None)
-    tensors = {
-        re.sub(r"^((module|_orig_mod|backbone)\.)+", "", name): tensor
-        for name, tensor in (contents[entry] if entry else contents).items()
-        if isinstance(tensor, torch.Tensor)
-    }
+    tensors = _unwrapped(path, _flat(contents[entry] if entry else contents))
     if not any(name.startswith("blocks.") for name in tensors):
         raise UserError(
             f"{path} holds no vision transformer with timm's names (blocks.0.attn.qkv.weight and so on). "
@@ -54,6 +85,29 @@ def read_bare(path: Path) -> Weights:
         others = ", ".join(key for key in contents if key != entry)
         log.info("Reading %s: the weights are its entry %s; not loaded: %s.", path, entry, others)
     return _BareFile(path, tensors, _recorded_facts(contents)).weights()
+
+
+def _flat(contents: dict[str, Any], depth: int = 3) -> Tensors:
+    tensors = {str(name): value for name, value in contents.items() if isinstance(value, torch.Tensor)}
+    for entry in (entry for entry in _ENTRIES if depth and isinstance(contents.get(entry), dict)):
+        tensors.update({f"{entry}.{name}": tensor for name, tensor in _flat(contents[entry], depth - 1).items()})
+    return tensors
+
+
+def _unwrapped(path: Path, tensors: Tensors) -> Tensors:
+    """Whatever stands before the patch embedding's name is a wrapper's, such as `module.` or Lightning's `model.`."""
+    tensors = {re.sub(r"(^|(?<=\.))((module|_orig_mod)\.)+", "", name): tensor for name, tensor in tensors.items()}
+    prefixes = [name[: -len(_MARK)] for name in tensors if f".{name}".endswith(f".{_MARK}")]
+    teachers = [prefix for prefix in prefixes if set(prefix.split(".")) & set(_TEACHERS)]
+    if len(choices := teachers or prefixes or [""]) > 1:
+        raise UserError(f"{path} holds several encoders, under {some(choices)} Save the one that you want by itself.")
+    prefix = choices[0]
+    if outside := sorted({name.rpartition(".")[0] or name for name in tensors if not name.startswith(prefix)}):
+        log.info("Reading %s: the weights are those under %s; not loaded: %s.", path, prefix[:-1], some(outside))
+    tensors = with_prefix(tensors, prefix)
+    for theirs, ours in _OTHER_NAMES.items():
+        tensors = {re.sub(theirs, ours, name): tensor for name, tensor in tensors.items()}
+    return tensors
 
 
 def _recorded_facts(contents: dict[str, Any]) -> dict[str, Any]:
@@ -87,12 +141,43 @@ class _BareFile:
             spec = spec.replace(method="classifier", classes=classes, pool="mean" if norm == "fc_norm" else "cls")
         spare: tuple[str, ...] = ("head.",) if spec.decoder else ("head.", "decoder_", "mask_token")
         spare += ("pos_embed",) if spec.encoder.rotary else ()
-        weights = to_ours(spec, self.tensors, timm_naming(norm), str(self.path), spare)
+        weights = to_ours(
+            spec, self._with_one_row_before_the_patches(spec.encoder), timm_naming(norm), str(self.path), spare
+        )
         self._log_assumptions(weights.spec)
         return weights
 
+    def _rows_before_the_patches(self, tokens: int) -> int:
+        """timm's table has rows for all the tokens before them, or for none. Meta's has one for the class token."""
+        has_class, registers = "cls_token" in self.tensors, self._registers()
+        size, side = self.facts.get("input_size"), self._shape(_MARK, 4)[-1]
+        patches = size and math.prod(n // side for n in ((size, size) if isinstance(size, int) else size))
+        # Without a class token, room for one counts too, so that a lost token is reported.
+        counts = (1, 0, 1 + registers) if has_class else (registers, 0, *([] if size else [1]))
+        fitting = (n for n in counts if (tokens - n == patches if size else _square_side(tokens - n)))
+        return next(fitting, int(has_class))
+
+    def _with_one_row_before_the_patches(self, encoder: Architecture) -> Tensors:
+        if encoder.video or encoder.rotary:
+            return self.tensors
+        table = self.tensors["pos_embed"]
+        rows = self._rows_before_the_patches(table.shape[1])
+        if rows > encoder.class_token:
+            return registers_with_their_positions(self.tensors, encoder.class_token)
+        return {**self.tensors, "pos_embed": torch.nn.functional.pad(table, (0, 0, encoder.class_token - rows, 0))}
+
+    def _registers(self) -> int:
+        return self._shape("reg_token", 3)[1] if "reg_token" in self.tensors else 0
+
     def _log_assumptions(self, spec: ModelSpec) -> None:
-        shown = ("heads", "gelu", "norm_eps", "mean", "std", *(("positions", "frames") if spec.encoder.video else ()))
+        shown = (
+            "heads",
+            "gelu",
+            "norm_eps",
+            "mean",
+            "std",
+            *(("positions", "frames", "input_size") if spec.encoder.video else ()),
+        )
         assumed = {name: getattr(spec.encoder, name) for name in shown}
         if spec.decoder:
             assumed.update(decoder_heads=spec.decoder.heads, norm_pix_loss=spec.norm_pix_loss)
@@ -110,17 +195,25 @@ class _BareFile:
         return UserError(f"{self.path} does not say {what}. State it in {self.facts_path}, for example {{{example}}}.")
 
     def _stack(self, prefix: str, heads_key: str) -> Stack:
-        hidden, width = self._shape(f"{prefix}blocks.0.mlp.fc1.weight", 2)
+        first, width = self._shape(f"{prefix}blocks.0.mlp.fc1.weight", 2)
+        gated = first == 2 * self._shape(f"{prefix}blocks.0.mlp.fc2.weight", 2)[1]
         numbers = [int(match[1]) for name in self.tensors if (match := re.match(rf"{prefix}blocks\.(\d+)\.", name))]
         heads = self.facts.get(heads_key, _STANDARD_HEADS[heads_key].get(width))
         if heads is None:
             what = f"how many attention heads its {prefix}blocks have, and {width} is not a standard width"
             raise self._ask(what, f'"{heads_key}": 4')
-        return Stack(width=width, depth=max(numbers) + 1, heads=heads, mlp_ratio=hidden / width)
+        return Stack(
+            width=width,
+            depth=max(numbers) + 1,
+            heads=heads,
+            mlp_ratio=first / (1 + gated) / width,
+            gated_mlp=gated,
+            layer_scale=f"{prefix}blocks.0.ls1.gamma" in self.tensors,
+        )
 
     def _encoder(self) -> Architecture:
         kernel = self._shape("patch_embed.proj.weight", 4, 5)
-        fields = {**dict(self._stack("", "heads")), "patch_size": kernel[-1]}
+        fields = {**dict(self._stack("", "heads")), "patch_size": kernel[-1], "registers": self._registers()}
         if len(kernel) == 5:
             fields.update(self._video_fields(), tubelet_size=kernel[2], class_token=False)
         fields.update({name: self.facts[name] for name in _ENCODER_FACTS if name in self.facts})
@@ -132,29 +225,47 @@ class _BareFile:
             tokens = self._shape("pos_embed", 3)[1]
             if len(kernel) == 5:
                 tokens //= fields["frames"] // kernel[2]
-            else:  # a table with room for a class token counts too, so that a lost token is reported
-                spare_row = "input_size" not in fields and _square_side(tokens - 1) is not None
-                fields["class_token"] = "cls_token" in self.tensors or spare_row
+            else:
+                rows = self._rows_before_the_patches(tokens)
+                tokens -= rows
+                fields["class_token"] = "cls_token" in self.tensors or (rows == 1 and not fields["registers"])
+                fields.setdefault("resizing", "antialiased" if fields["registers"] else "bicubic")
             if "input_size" not in fields:
-                side = _square_side(tokens - fields["class_token"])
+                side = _square_side(tokens)
                 if side is None:
                     raise self._ask("its input size, and pos_embed fits no square one", '"input_size": [224, 320]')
                 fields["input_size"] = (side * kernel[-1],) * 2
+                if fields["layer_scale"] and fields["input_size"] == _DINOV2_TABLE:
+                    fields.update(input_size=_DINOV2_INPUT, table_size=_DINOV2_TABLE)
         return Architecture(**fields)
 
     def _video_fields(self) -> dict[str, Any]:
         """V-JEPA 2 may store a position table that it never uses, so a table alone does not make a file V-JEPA's."""
         table = self.tensors.get("pos_embed")
-        usual = "rotary_vjepa2" if table is None else "fixed" if tuple(table.shape) in _VJEPA_TABLES else None
+        released = _VJEPA2_FILES.get(self.path.stem)
+        is_unused = released or table is None or not table.any() or tuple(table.shape) in _VJEPA2_TABLES
+        usual = (
+            "rotary_vjepa2" if is_unused else "fixed" if tuple(self._shape("pos_embed", 3)) in _VJEPA_TABLES else None
+        )
         positions = self.facts.get("positions", usual)
         if positions is None:
             what = 'whether its positions are V-JEPA\'s ("fixed") or V-JEPA 2\'s ("rotary_vjepa2")'
             raise self._ask(what, '"positions": "rotary_vjepa2"')
         if not positions.startswith("rotary"):
-            return {"frames": 16}
-        if self._shape("patch_embed.proj.weight", 5)[0] == 1408 and "heads" not in self.facts:
-            raise self._ask("how many attention heads it has, and V-JEPA 2's ViT-g has 22 or 16", '"heads": 22')
-        return {"positions": positions, "frames": 16, "fps": 4.0, "input_size": (256, 256)}
+            return {"frames": 16, "resizing": "linear"}
+        if self._shape(_MARK, 5)[0] == 1408 and "heads" not in self.facts:
+            if not released:
+                raise self._ask("how many attention heads it has, and V-JEPA 2's ViT-g has 22 or 16", '"heads": 22')
+            self.facts["heads"] = 22
+        is_384 = re.search(r"(?<!\d)384(?!\d)", self.path.stem) or (table is not None and table.shape[1] % 24**2 == 0)
+        side = released or (384 if is_384 else 256)
+        return {
+            "positions": positions,
+            "frames": 16,
+            "fps": 4.0,
+            "input_size": (side, side),
+            "heads": self._stack("", "heads").heads,
+        }
 
 
 def _square_side(count: int) -> int | None:

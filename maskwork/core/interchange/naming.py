@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from typing import Any, Mapping, NamedTuple
+from typing import Any, Mapping, NamedTuple, Sequence
 
 import torch
 
@@ -14,6 +14,7 @@ from maskwork.core.methods.mae import MAE
 from maskwork.core.models.positions import sincos_table
 from maskwork.core.models.spec import Architecture, ModelSpec
 from maskwork.core.weights.model_file import Weights
+from maskwork.core.weights.transfer import fit_positions
 from maskwork.errors import UserError, some
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,8 @@ class Naming(NamedTuple):
             return [self.parts[part] + rest]
         _, number, *path, leaf = rest.split(".")
         module = ".".join(path)
+        if whole := self.block.get(f"{module}.{leaf}"):
+            return [f"{self.parts[part]}.{number}.{piece}" for piece in whole]
         return [f"{self.parts[part]}.{number}.{piece}.{leaf}" for piece in self.block.get(module, (module,))]
 
 
@@ -49,7 +52,7 @@ def timm_naming(norm: str = "norm") -> Naming:
     """timm's names, which the research code shares, with those of MAE's decoder."""
     return Naming(
         {
-            **{f"encoder.{part}": part for part in ("cls_token", "pos_embed", "patch_embed", "blocks")},
+            **{f"encoder.{part}": part for part in ("cls_token", "reg_token", "pos_embed", "patch_embed", "blocks")},
             **{f"decoder.{part}": f"decoder_{part}" for part in ("embed", "pos_embed", "blocks", "norm", "pred")},
             "encoder.norm": norm,
             "decoder.mask_token": "mask_token",
@@ -113,10 +116,29 @@ def _with_input_as_stored(spec: ModelSpec, tensors: Tensors, origin: str) -> Mod
         log.info("Reading %s: the input size becomes %dx%d, a whole number of patches.", origin, *size)
         encoder = encoder.replace(input_size=size)
     if not encoder.rotary:
-        table = sincos_table(encoder.grid, encoder.width, encoder.class_token)
+        table = sincos_table(encoder.table_grid, encoder.width, encoder.class_token)
         fixed = spec.method != "classifier" and torch.allclose(tensors["encoder.pos_embed"], table, atol=5e-3)
         encoder = encoder.replace(positions="fixed" if fixed else "learned")
     return spec.replace(encoder=encoder)
+
+
+def at_input_size(weights: Weights, size: Sequence[int] | None = None) -> Weights:
+    """With the position table made for the input itself, or for one of another `size`."""
+    old = weights.spec.encoder
+    new = old.replace(input_size=size or old.input_size, table_size=None)
+    table = fit_positions(weights.tensors["encoder.pos_embed"], old, new)
+    return weights._replace(
+        spec=weights.spec.replace(encoder=new), tensors={**weights.tensors, "encoder.pos_embed": table}
+    )
+
+
+def registers_with_their_positions(tensors: Tensors, class_token: bool) -> Tensors:
+    """From timm's names, where the table has rows for the registers."""
+    if "reg_token" not in tensors or "pos_embed" not in tensors:
+        return tensors
+    table, registers = tensors["pos_embed"].float(), tensors["reg_token"]
+    first, own, patches = table.tensor_split([class_token, class_token + registers.shape[1]], dim=1)
+    return {**tensors, "reg_token": registers + own, "pos_embed": torch.cat([first, patches], dim=1)}
 
 
 def floor_safe_ratio(width: int, mlp_ratio: float) -> float:

@@ -13,11 +13,13 @@ from torch import nn
 from maskwork.core.interchange.folders import Folder
 from maskwork.core.interchange.naming import (
     Exported,
+    at_input_size,
     class_names,
     floor_safe_ratio,
     normalisation,
     own_notes,
     per_channel,
+    registers_with_their_positions,
     stored_profile,
     timm_naming,
     to_ours,
@@ -31,9 +33,11 @@ from maskwork.geometry import evaluation_resize
 
 log = logging.getLogger(__name__)
 
+# An export's arguments replace all the sizes of these. Only a name can choose the gated MLP.
+_PLAIN, _GATED = "vit_base_patch16_224", "vit_giant_patch14_dinov2"
 _TIMM_EPS = 1e-6
 _NEGLIGIBLE_EPS = 1e-9  # to imitate a smaller one would only make activations larger
-_WRITE_TO_RESIDUAL = ("cls_token", "pos_embed", "proj.weight", "proj.bias", "fc2.weight", "fc2.bias")
+_WRITE_TO_RESIDUAL = ("cls_token", "reg_token", "pos_embed", "proj.weight", "proj.bias", "fc2.weight", "fc2.bias")
 
 
 def _change_eps(tensors: Tensors, old: float, new: float) -> Tensors:
@@ -58,7 +62,7 @@ def to_timm(weights: Weights) -> Exported:
     norm_after_pool = classifier and pool == "avg"
     mean, std = normalisation(encoder)
     config: dict[str, Any] = {
-        "architecture": "vit_base_patch16_224",  # any plain ViT would do: the arguments replace all of its sizes
+        "architecture": _GATED if encoder.gated_mlp else _PLAIN,
         "num_classes": len(spec.classes),
         "num_features": encoder.width,
         "global_pool": pool,
@@ -69,11 +73,15 @@ def to_timm(weights: Weights) -> Exported:
             "embed_dim": encoder.width,
             "depth": encoder.depth,
             "num_heads": encoder.heads,
-            "mlp_ratio": floor_safe_ratio(encoder.width, encoder.mlp_ratio),
+            "mlp_ratio": floor_safe_ratio(
+                encoder.width, (1 + encoder.gated_mlp) * round(encoder.width * encoder.mlp_ratio) / encoder.width
+            ),
             "class_token": encoder.class_token,
             "global_pool": pool,
             "fc_norm": norm_after_pool,
-            "act_layer": "gelu_tanh" if encoder.gelu == "tanh" else "gelu",
+            **({} if encoder.gated_mlp else {"act_layer": "gelu_tanh" if encoder.gelu == "tanh" else "gelu"}),
+            **({"init_values": 1.0} if encoder.layer_scale else {}),
+            **({"reg_tokens": encoder.registers} if encoder.registers else {}),
         },
         "pretrained_cfg": {
             "input_size": (encoder.channels, *encoder.input_size),
@@ -88,12 +96,19 @@ def to_timm(weights: Weights) -> Exported:
             "classifier": "head",
         },
         **({"label_names": spec.classes} if classifier else {}),
-        **own_notes(encoder),
+        **own_notes(encoder, resizing=encoder.resizing),
     }
-    tensors = dict(weights.tensors)
+    tensors = dict(at_input_size(weights).tensors)
+    if encoder.gated_mlp and not encoder.layer_scale:
+        ones = torch.ones(encoder.width)
+        tensors.update({f"encoder.blocks.{i}.ls{n}.gamma": ones for i in range(encoder.depth) for n in (1, 2)})
+    if encoder.registers:  # timm's table has rows for them
+        table, first = tensors["encoder.pos_embed"], int(encoder.class_token)
+        zeros = torch.zeros_like(tensors["encoder.reg_token"])
+        tensors["encoder.pos_embed"] = torch.cat([table[:, :first], zeros, table[:, first:]], dim=1)
     if encoder.norm_eps != _TIMM_EPS:
         tensors = _change_eps(tensors, encoder.norm_eps, _TIMM_EPS)
-        config.update(own_notes(encoder, norm_eps=encoder.norm_eps))
+        config.update(own_notes(encoder, resizing=encoder.resizing, norm_eps=encoder.norm_eps))
         log.warning(
             "timm's norm epsilon is %g and this model's is %g, so the residual stream is rescaled to give the "
             "same outputs. To train further or to run in float16, use --format transformers, which needs no scaling.",
@@ -112,7 +127,8 @@ def from_timm(folder: Folder, config: dict[str, Any], read: Callable[[], Tensors
     data = config.get("pretrained_cfg", config)  # older folders keep these keys at the top
     model = _model_without_weights(folder.name, config, data)
     block, embedding = model.blocks[0], model.patch_embed
-    gelu, tensors = _gelu_form(block.mlp.act, folder.name), read()
+    gated = type(block.mlp).__name__ == "GluMlp" and not block.mlp.gate_last and isinstance(block.mlp.act, nn.SiLU)
+    gelu, tensors = _gelu_form(nn.GELU() if gated else block.mlp.act, folder.name), read()
     # timm saves a model that was made with in_chans under the config of its RGB original.
     channels = tensors.get("patch_embed.proj.weight", embedding.proj.weight).shape[1]
     stated = {name: per_channel(data.get(name, model.pretrained_cfg[name]), channels) for name in ("mean", "std")}
@@ -120,7 +136,11 @@ def from_timm(folder: Folder, config: dict[str, Any], read: Callable[[], Tensors
         width=model.embed_dim,
         depth=len(model.blocks),
         heads=block.attn.num_heads,
-        mlp_ratio=block.mlp.fc1.out_features / model.embed_dim,
+        mlp_ratio=block.mlp.fc2.in_features / model.embed_dim,
+        gated_mlp=gated,
+        layer_scale=hasattr(block.ls1, "gamma"),
+        registers=model.num_reg_tokens,
+        resizing=config.get("maskwork", {}).get("resizing", "antialiased"),
         patch_size=embedding.patch_size[0],
         input_size=embedding.img_size,
         class_token=model.cls_token is not None,
@@ -138,6 +158,8 @@ def from_timm(folder: Folder, config: dict[str, Any], read: Callable[[], Tensors
     if model.no_embed_class and encoder.class_token and "pos_embed" in tensors:
         tensors["pos_embed"] = nn.functional.pad(tensors["pos_embed"], (0, 0, 1, 0))
         log.info("Reading %s: the class token gets a position of zero.", folder.name)
+    elif not model.no_embed_class:
+        tensors = registers_with_their_positions(tensors, encoder.class_token)
     if trained_eps := config.get("maskwork", {}).get("norm_eps"):
         tensors = _change_eps(tensors, encoder.norm_eps, trained_eps)
         spec = spec.replace(encoder=encoder.replace(norm_eps=trained_eps))

@@ -7,10 +7,25 @@ from typing import Any
 
 import torch
 
-from maskwork.core.interchange.naming import Exported, floor_safe_ratio, normalisation, own_notes, to_theirs
-from maskwork.core.interchange.transformers_names import GELU_FORMS, SETTINGS, vit_naming, vjepa2_naming
+from maskwork.core.interchange.naming import (
+    Exported,
+    at_input_size,
+    floor_safe_ratio,
+    normalisation,
+    own_notes,
+    to_theirs,
+)
+from maskwork.core.interchange.transformers_names import (
+    GELU_FORMS,
+    SETTINGS,
+    dinov2_hidden_width,
+    dinov2_naming,
+    vit_naming,
+    vjepa2_naming,
+)
+from maskwork.core.methods.base import Tensors
 from maskwork.core.models.positions import resize_table
-from maskwork.core.models.spec import Architecture
+from maskwork.core.models.spec import Architecture, Resizing
 from maskwork.core.weights.model_file import Weights
 from maskwork.errors import UserError
 from maskwork.geometry import evaluation_resize
@@ -32,7 +47,14 @@ def to_transformers(weights: Weights) -> Exported:
     spec, encoder = weights.spec, weights.spec.encoder
     if encoder.video or encoder.rotary:
         return _to_vjepa2(weights)
-    tensors = dict(weights.tensors)
+    if encoder.layer_scale and encoder.class_token and spec.method != "classifier":
+        return _to_dinov2(weights)
+    if encoder.registers or encoder.gated_mlp:
+        raise UserError(
+            f"{weights.origin} has registers or a gated MLP, which transformers has only in DINOv2's encoder, with its "
+            "class token and layer scale. Use --format timm."
+        )
+    tensors = _without_layer_scale(at_input_size(weights).tensors)
     config = {
         **_common_settings(encoder),
         "intermediate_size": round(encoder.width * encoder.mlp_ratio),
@@ -56,14 +78,20 @@ def to_transformers(weights: Weights) -> Exported:
         naming = vit_naming("beit.", beit=True, norm_in_pooler=True)
         config.update(_PLAIN_BEIT)
         if not _is_square(encoder):
-            tensors["encoder.pos_embed"] = _square_table(tensors["encoder.pos_embed"], encoder)
+            tensors["encoder.pos_embed"] = _square_table(tensors["encoder.pos_embed"], encoder.replace(table_size=None))
             config.update(image_size=max(encoder.input_size), **own_notes(encoder, input_size=encoder.input_size))
     if spec.classes:
         config.update(id2label=dict(enumerate(spec.classes)), label2id={name: i for i, name in enumerate(spec.classes)})
+    return _folder(to_theirs(tensors, naming), kind, model_class, config, encoder, arguments)
+
+
+def _folder(
+    tensors: Tensors, kind: str, model_class: str, config: dict[str, Any], encoder: Architecture, arguments: str = ""
+) -> Exported:
     # ViT's own processor squeezes the whole picture into the input. BiT's resizes and then crops, as we do.
     processor = {"image_processor_type": "BitImageProcessor", **_processor(encoder)}
     return Exported(
-        to_theirs(tensors, naming),
+        tensors,
         {
             "config.json": {"model_type": kind, "architectures": [model_class], **config},
             "preprocessor_config.json": processor,
@@ -71,6 +99,47 @@ def to_transformers(weights: Weights) -> Exported:
         model_class,
         f'transformers.{model_class}.from_pretrained("{{folder}}"{arguments})',
     )
+
+
+def _without_layer_scale(tensors: Tensors) -> Tensors:
+    """A branch's last layer takes the scale in."""
+    plain = dict(tensors)
+    for name in (name for name in tensors if name.endswith(".gamma")):
+        scale, layer = plain.pop(name), name.replace("ls1.gamma", "attn.proj").replace("ls2.gamma", "mlp.fc2")
+        plain[f"{layer}.weight"] = plain[f"{layer}.weight"] * scale[:, None]
+        plain[f"{layer}.bias"] = plain[f"{layer}.bias"] * scale
+    return plain
+
+
+def _to_dinov2(weights: Weights) -> Exported:
+    encoder = weights.spec.encoder
+    hidden, gated = round(encoder.width * encoder.mlp_ratio), encoder.gated_mlp
+    ratio = next((n for n in range(1, 97) if dinov2_hidden_width(encoder.width, n, gated) == hidden), None)
+    if ratio is None:
+        raise UserError(f"transformers' DINOv2 cannot have an MLP of {hidden} at this width. Use --format timm.")
+    kind, model_class = (
+        ("dinov2_with_registers", "Dinov2WithRegistersModel") if encoder.registers else ("dinov2", "Dinov2Model")
+    )
+    resizing: Resizing = "antialiased" if encoder.registers else "bicubic"
+    notes: dict[str, Any] = {}
+    if encoder.resizing != resizing or encoder.table_grid[0] != encoder.table_grid[1]:
+        weights = at_input_size(weights)
+        encoder, notes = weights.spec.encoder, {} if _is_square(encoder) else {"input_size": encoder.input_size}
+    tensors = {
+        **weights.tensors,
+        "encoder.pos_embed": _square_table(weights.tensors["encoder.pos_embed"], encoder, resizing),
+    }
+    config = {
+        **_common_settings(encoder),
+        "mlp_ratio": ratio,
+        "use_swiglu_ffn": gated,
+        "image_size": max(encoder.table_size or encoder.input_size),
+        "num_channels": encoder.channels,
+        **({"num_register_tokens": encoder.registers} if encoder.registers else {}),
+        **own_notes(encoder, **notes),
+    }
+    theirs = {**to_theirs(tensors, dinov2_naming("", gated)), "embeddings.mask_token": torch.zeros(1, encoder.width)}
+    return _folder(theirs, kind, model_class, config, encoder)
 
 
 def _to_vjepa2(weights: Weights) -> Exported:
@@ -121,10 +190,12 @@ def _common_settings(encoder: Architecture) -> dict[str, Any]:
     }
 
 
-def _square_table(table: torch.Tensor, encoder: Architecture) -> torch.Tensor:
-    """BEiT holds a square table and resizes it bicubically to the input. This is one that resizes to `table`."""
-    side = max(encoder.grid)
-    resizing = (resize_table(torch.eye(side, dtype=torch.float64)[None], (side,), (n,))[0] for n in encoder.grid)
+def _square_table(table: torch.Tensor, encoder: Architecture, how: Resizing = "bicubic") -> torch.Tensor:
+    """BEiT and DINOv2 hold a square table and resize it to the input. This is one that resizes to `table`."""
+    side = max(encoder.table_grid)
+    if side == min(encoder.table_grid):
+        return table
+    resizing = (resize_table(torch.eye(side, dtype=torch.float64)[None], (side,), (n,), how)[0] for n in encoder.grid)
     rows, columns = map(torch.linalg.pinv, resizing)
     square = torch.einsum("ir,jc,rcd->ijd", rows, columns, table[0, 1:].double().unflatten(0, encoder.grid))
     return torch.cat([table[:, :1], square.float().flatten(0, 1)[None]], dim=1)

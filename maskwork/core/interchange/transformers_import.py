@@ -5,13 +5,17 @@ from __future__ import annotations
 import logging
 from typing import Any, Callable
 
-import torch
-
 from maskwork.core.interchange.folders import Folder
-from maskwork.core.interchange.naming import class_names, per_channel, stored_profile, to_ours
-from maskwork.core.interchange.transformers_names import GELU_FORMS, SETTINGS, vit_naming, vjepa2_naming
+from maskwork.core.interchange.naming import at_input_size, class_names, per_channel, stored_profile, to_ours
+from maskwork.core.interchange.transformers_names import (
+    GELU_FORMS,
+    SETTINGS,
+    dinov2_hidden_width,
+    dinov2_naming,
+    vit_naming,
+    vjepa2_naming,
+)
 from maskwork.core.methods.base import Tensors
-from maskwork.core.models.positions import resize_table
 from maskwork.core.models.spec import Architecture, ModelSpec, Stack
 from maskwork.core.weights.model_file import Weights
 from maskwork.errors import UserError
@@ -31,7 +35,10 @@ _IMAGE_DEFAULTS = {
     "patch_size": 16,
     "qkv_bias": True,
 }
+_DINOV2_DEFAULTS = {**_IMAGE_DEFAULTS, "layer_norm_eps": 1e-6, "mlp_ratio": 4, "use_swiglu_ffn": False}
 _DEFAULTS: dict[str, dict[str, Any]] = {
+    "dinov2": {**_DINOV2_DEFAULTS, "patch_size": 14},
+    "dinov2_with_registers": {**_DINOV2_DEFAULTS, "num_register_tokens": 4},
     "vit": _IMAGE_DEFAULTS,
     "ijepa": _IMAGE_DEFAULTS,
     "beit": {**_IMAGE_DEFAULTS, "use_mean_pooling": True},
@@ -69,7 +76,10 @@ def from_transformers(folder: Folder, config: dict[str, Any], read: Callable[[],
     base = "vit." if kind == "vit_mae" else f"{kind}."  # a model with a head holds its encoder under this name
     prefix = base if any(name.startswith(base) for name in tensors) else ""
     averages = kind == "beit" and config["use_mean_pooling"]
-    naming = vjepa2_naming(prefix) if kind == "vjepa2" else vit_naming(prefix, kind == "beit", averages, tensors)
+    if kind.startswith("dinov2"):
+        naming = dinov2_naming(prefix, spec.encoder.gated_mlp, tensors)
+    else:
+        naming = vjepa2_naming(prefix) if kind == "vjepa2" else vit_naming(prefix, kind == "beit", averages, tensors)
     if not config["qkv_bias"]:
         naming = naming._replace(zero=tuple(f"{part}.bias" for part in naming.block["attn.qkv"]))
 
@@ -83,19 +93,10 @@ def from_transformers(folder: Folder, config: dict[str, Any], read: Callable[[],
         classes = class_names(config.get("id2label"), len(tensors["classifier.weight"]))
         spec = spec.replace(method="classifier", classes=classes, pool="mean" if averages else "cls")
     spare = ("classifier.", "decoder.", "pooler.", *(prefix + part for part in ("pooler.dense.", "predictor.")))
-    weights = to_ours(spec, tensors, naming, folder.name, (*spare, f"{prefix}embeddings.mask_token"))
+    unused = ("mask_token", *(["register_tokens"] if config.get("num_register_tokens") == 0 else []))
+    weights = to_ours(spec, tensors, naming, folder.name, (*spare, *(f"{prefix}embeddings.{name}" for name in unused)))
     size = config.get("maskwork", {}).get("input_size")
-    return _at_input_size(weights, size) if size else weights
-
-
-def _at_input_size(weights: Weights, size: list[int]) -> Weights:
-    """Resize BEiT's square position table to a rectangular input, as BEiT does on every call."""
-    old, table = weights.spec.encoder, weights.tensors["encoder.pos_embed"]
-    new = old.replace(input_size=size)
-    table = torch.cat([table[:, :1], resize_table(table[:, 1:], old.grid, new.grid)], dim=1)
-    return weights._replace(
-        spec=weights.spec.replace(encoder=new), tensors={**weights.tensors, "encoder.pos_embed": table}
-    )
+    return at_input_size(weights, size) if size else weights
 
 
 def _pair(size: Any) -> tuple[int, ...]:
@@ -115,6 +116,8 @@ def _encoder(folder: Folder, config: dict[str, Any]) -> Architecture:
         stored_profile(config) or _normalisation(folder, kind, channels), gelu=GELU_FORMS[config["hidden_act"]]
     )
     fields.update(patch_size=_pair(config["patch_size"])[0], class_token="jepa" not in kind)
+    if kind.startswith("dinov2"):
+        return Architecture(**fields, **_dinov2_fields(folder, config))
     if kind != "vjepa2":
         fields.update(input_size=_pair(config["image_size"]), mlp_ratio=config["intermediate_size"] / width)
         return Architecture(**fields)
@@ -128,6 +131,23 @@ def _encoder(folder: Folder, config: dict[str, Any]) -> Architecture:
         tubelet_size=config["tubelet_size"],
         frames=config["frames_per_clip"],
     )
+
+
+def _dinov2_fields(folder: Folder, config: dict[str, Any]) -> dict[str, Any]:
+    """Its table is for 518 px, and its processor crops to 224."""
+    width, gated, table = config["hidden_size"], config["use_swiglu_ffn"], _pair(config["image_size"])
+    crop = folder.json("preprocessor_config.json").get("crop_size") or table
+    size = (crop["height"], crop["width"]) if isinstance(crop, dict) else _pair(crop)
+    has_registers = config["model_type"] != "dinov2"
+    return {
+        "input_size": size,
+        "table_size": None if size == table else table,
+        "resizing": "antialiased" if has_registers else "bicubic",
+        "registers": config["num_register_tokens"] if has_registers else 0,
+        "mlp_ratio": dinov2_hidden_width(width, config["mlp_ratio"], gated) / width,
+        "gated_mlp": gated,
+        "layer_scale": True,
+    }
 
 
 def _normalisation(folder: Folder, kind: str, channels: int) -> dict[str, Any]:

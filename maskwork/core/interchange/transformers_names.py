@@ -35,6 +35,24 @@ def vjepa2_naming(prefix: str) -> Naming:
     )
 
 
+def dinov2_naming(prefix: str, gated: bool, found: Collection[str] = ()) -> Naming:
+    plain = vit_naming(prefix, found=found)
+    block = {name: plain.block[name] for name in ("attn.qkv", "attn.proj")}
+    block.update({f"ls{n}.gamma": (f"layer_scale{n}.lambda1",) for n in (1, 2)})
+    if any(".gate_proj." in name for name in found):
+        block.update({"mlp.fc1": ("mlp.gate_proj", "mlp.up_proj"), "mlp.fc2": ("mlp.down_proj",)})
+    elif gated:
+        block.update({"mlp.fc1": ("mlp.weights_in",), "mlp.fc2": ("mlp.weights_out",)})
+    blocks = "layers" if any(name.startswith(f"{prefix}layers.") for name in found) else "encoder.layer"
+    own = {"encoder.blocks": prefix + blocks, "encoder.reg_token": f"{prefix}embeddings.register_tokens"}
+    return Naming({**plain.parts, **own}, block)
+
+
+def dinov2_hidden_width(width: int, mlp_ratio: float, gated: bool) -> int:
+    hidden = int(width * mlp_ratio)
+    return (int(hidden * 2 / 3) + 7) // 8 * 8 if gated else hidden
+
+
 def vit_naming(prefix: str, beit: bool = False, norm_in_pooler: bool = False, found: Collection[str] = ()) -> Naming:
     """For ViT, ViTMAE, I-JEPA and BEiT. Where releases of transformers differ, the names `found` decide.
 

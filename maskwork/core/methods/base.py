@@ -33,6 +33,7 @@ class Method(nn.Module):
     """The last segment returns `{"output": ...}`: the loss, or a classifier's logits in evaluation mode."""
 
     predicts_pixels = False  # whether its decoder's head has an output for each value of a patch
+    borrowed: tuple[str, ...] = ()  # the modules whose weights come from elsewhere at each start, and are not stored
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
@@ -61,6 +62,13 @@ class Method(nn.Module):
         for segment in segments:
             carried = segment.run(batch, carried)
         return carried
+
+    def stored(self) -> Tensors:
+        """The state dictionary, as a model file has it."""
+        return {name: t for name, t in self.state_dict().items() if name.partition(".")[0] not in self.borrowed}
+
+    def restore(self, stored: Tensors) -> None:
+        self.load_state_dict({name: stored[name] for name in self.stored()}, strict=not self.borrowed)
 
     def teacher_pairs(self) -> list[tuple[Tensor, Tensor]]:
         """(teacher, student) parameters, for the back end to keep the first a moving average of the second."""
@@ -98,7 +106,13 @@ def block_segments(
 
 
 def embedding_modules(stack: str) -> tuple[str, ...]:
-    return f"{stack}.patch_embed", f"{stack}.cls_token", f"{stack}.pos_embed"
+    return f"{stack}.patch_embed", f"{stack}.cls_token", f"{stack}.reg_token", f"{stack}.pos_embed"
+
+
+def smooth_l1(error: Tensor) -> Tensor:
+    """Of absolute errors. It is spelled out, since PopTorch takes the built-in for a final loss."""
+    small = error.clamp(max=1.0)
+    return small * (error - 0.5 * small)
 
 
 def at_least_float32(x: Tensor) -> Tensor:

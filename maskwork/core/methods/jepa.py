@@ -13,7 +13,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from maskwork.core.methods.base import Method, Segment, Tensors, at_least_float32, block_segments, embedding_modules
+from maskwork.core.methods.base import (
+    Method,
+    Segment,
+    Tensors,
+    at_least_float32,
+    block_segments,
+    embedding_modules,
+    smooth_l1,
+)
 from maskwork.core.models.initialise import initialise
 from maskwork.core.models.spec import ModelSpec
 from maskwork.core.models.vit import Decoder, Pick
@@ -114,9 +122,8 @@ class JEPA(Method):
             wanted = F.layer_norm(wanted, wanted.shape[-1:], eps=1e-5).reshape(len(ids), 1, -1, wanted.shape[-1])
             predicted = at_least_float32(self.decoder.pred(self.decoder.norm(carried[f"x_{m}"])))
             error = (predicted.reshape(len(ids), -1, *wanted.shape[2:]) - wanted).abs()
-            if self.spec.jepa_loss == "smooth_l1":  # spelled out, since PopTorch takes the built-in for a final loss
-                small = error.clamp(max=1.0)
-                error = small * (error - 0.5 * small)
+            if self.spec.jepa_loss == "smooth_l1":
+                error = smooth_l1(error)
             valid = batch[f"target_valid_{m}"].flatten(1).to(error.dtype)
             losses.append(((error.mean(3).mean(1) * valid).sum(1) / valid.sum(1)).mean())
         return {"output": torch.stack(losses).mean()}

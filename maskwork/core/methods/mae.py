@@ -93,7 +93,9 @@ class MAE(Method):
             decoder.add_positions(x[:, decoder.prefix :], grid, self._visible(batch)),
             decoder.add_positions(decoder.mask_token, grid, self._hidden(batch)),
         ]
-        if decoder.prefix:
+        if self.spec.encoder.registers:
+            parts.insert(0, x[:, int(self.spec.encoder.class_token) : decoder.prefix])
+        if self.spec.encoder.class_token:
             parts.insert(0, x[:, :1] + decoder.pos_embed[:, :1])
         return {"x": torch.cat(parts, dim=1)}
 

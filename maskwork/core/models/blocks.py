@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Callable
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -44,13 +45,35 @@ class Mlp(nn.Module):
         return self.fc2(self.gelu(self.fc1(x)))
 
 
+class GatedMlp(nn.Module):
+    def __init__(self, width: int, hidden: int) -> None:
+        super().__init__()
+        self.fc1 = nn.Linear(width, 2 * hidden)
+        self.fc2 = nn.Linear(hidden, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gates, values = self.fc1(x).chunk(2, -1)
+        return self.fc2(F.silu(gates) * values)
+
+
+class LayerScale(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.gamma = nn.Parameter(torch.ones(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.gamma
+
+
 class Block(nn.Module):
     def __init__(self, stack: Stack, like: Architecture) -> None:
         super().__init__()
         self.norm1 = nn.LayerNorm(stack.width, eps=like.norm_eps)
         self.attn = Attention(stack.width, stack.heads)
         self.norm2 = nn.LayerNorm(stack.width, eps=like.norm_eps)
-        self.mlp = Mlp(stack.width, round(stack.width * stack.mlp_ratio), like.gelu)
+        hidden = round(stack.width * stack.mlp_ratio)
+        self.mlp = GatedMlp(stack.width, hidden) if stack.gated_mlp else Mlp(stack.width, hidden, like.gelu)
+        self.ls1, self.ls2 = (LayerScale(stack.width) if stack.layer_scale else nn.Identity() for _ in range(2))
 
     def forward(
         self,
@@ -64,9 +87,9 @@ class Block(nn.Module):
 
         `drop_path` `[B, 2]` scales each sample's two branches.
         """
-        branch = self.attn(self.norm1(x), key_bias, rotation, start)
+        branch = self.ls1(self.attn(self.norm1(x), key_bias, rotation, start))
         x = _add(x[:, start:] if start else x, branch, drop_path, 0)
-        return _add(x, self.mlp(self.norm2(x)), drop_path, 1)
+        return _add(x, self.ls2(self.mlp(self.norm2(x))), drop_path, 1)
 
 
 def _add(x: Tensor, branch: Tensor, drop_path: Tensor | None, which: int) -> Tensor:

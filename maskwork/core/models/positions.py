@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from maskwork.core.models.constants import constant
+from maskwork.core.models.spec import Resizing
 from maskwork.geometry import Grid
 
 
@@ -29,25 +30,32 @@ def sincos_table(grid: Grid, width: int, class_token: bool) -> Tensor:
     return torch.from_numpy(np.pad(table, ((int(class_token), 0), (0, 0)))).float()[None]
 
 
+def _cubic(distance: np.ndarray, a: float) -> np.ndarray:
+    d = np.abs(distance)
+    return np.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4) * (d < 2))
+
+
 @constant
-def _bicubic_weights(old: int, new: int) -> np.ndarray:
-    """`[new, old]`: torch's bicubic interpolation along one axis (a = -0.75, corners not aligned, edges repeated)."""
-    centres = (np.arange(new) + 0.5) * old / new - 0.5
-    taps = np.floor(centres)[:, None] + np.arange(-1, 3)
-    d = np.abs(taps - centres[:, None])
-    cubic = np.where(d <= 1, (1.25 * d - 2.25) * d * d + 1, -0.75 * (((d - 5) * d + 8) * d - 4))
-    weights = np.zeros((new, old))
-    np.add.at(weights, (np.arange(new)[:, None], taps.clip(0, old - 1).astype(int)), cubic)
+def _axis_weights(old: int, new: int, how: Resizing) -> np.ndarray:
+    """`[new, old]`: torch's interpolation along one axis, with corners not aligned."""
+    centres = ((np.arange(new) + 0.5) * old / new - 0.5)[:, None]
+    if how == "linear":
+        return np.maximum(1 - np.abs(np.arange(old) - centres.clip(0, old - 1)), 0)
+    if how == "antialiased":
+        weights = _cubic((np.arange(old) - centres) / max(old / new, 1), -0.5)
+        return weights / weights.sum(1, keepdims=True)
+    taps, weights = np.floor(centres) + np.arange(-1, 3), np.zeros((new, old))
+    np.add.at(weights, (np.arange(new)[:, None], taps.clip(0, old - 1).astype(int)), _cubic(taps - centres, -0.75))
     return weights
 
 
-def resize_table(table: Tensor, old: Grid, new: Grid) -> Tensor:
-    """Resize patch positions `[1, tokens, D]` bicubically, by one product per axis, which every back end can run."""
+def resize_table(table: Tensor, old: Grid, new: Grid, how: Resizing = "bicubic") -> Tensor:
+    """Resize patch positions `[1, tokens, D]` by one product per axis, which every back end can run."""
     width = table.shape[-1]
     for axis, (before, after) in enumerate(zip(old, new)):
         if before != after:
             table = table.reshape(math.prod(new[:axis]), before, -1)
-            table = _bicubic_weights(table, before, after) @ table
+            table = _axis_weights(table, before, after, how) @ table
     return table.reshape(1, -1, width)
 
 

@@ -20,6 +20,7 @@ from maskwork.geometry import IMAGENET_MEAN, IMAGENET_STD, MAX_TOKENS, Grid, tok
 from maskwork.pixels import MAX_BANDS, Depth, Profile
 
 _Self = TypeVar("_Self", bound="_Spec")
+Resizing = Literal["bicubic", "antialiased", "linear"]
 
 
 class _Spec(BaseModel):
@@ -36,12 +37,18 @@ class Stack(_Spec):
     depth: int = Field(gt=0, le=1000)
     heads: PositiveInt
     mlp_ratio: float = Field(default=4.0, gt=0, le=64)
+    gated_mlp: bool = False  # SwiGLU, whose first layer has twice the hidden width: the gates, then the values
+    layer_scale: bool = False
 
     @model_validator(mode="after")
     def _heads_divide_width(self) -> Stack:
         if self.width % self.heads:
             raise ValueError(f"{self.heads} heads do not divide a width of {self.width}")
         return self
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        return self.width, self.depth, self.heads
 
 
 class Architecture(Stack):
@@ -50,8 +57,11 @@ class Architecture(Stack):
     patch_size: PositiveInt
     input_size: Tuple[PositiveInt, PositiveInt]
     class_token: bool = True
+    registers: int = Field(default=0, ge=0, le=1024)  # tokens after the class token, with no position
     # "fixed" is a table that is not trained. "rotary_vjepa2" has the frequencies of V-JEPA 2's released weights.
     positions: Literal["fixed", "learned", "rotary", "rotary_vjepa2"] = "fixed"
+    table_size: Optional[Tuple[PositiveInt, PositiveInt]] = None  # the input that the table is for, if it is another
+    resizing: Resizing = "bicubic"  # of the table, to any other grid
     norm_eps: PositiveFloat = 1e-6
     gelu: Literal["erf", "tanh"] = "erf"
     # The pixel profile. There is a mean and a spread for each channel, on the scale of 0 to 1.
@@ -68,9 +78,9 @@ class Architecture(Stack):
 
     @model_validator(mode="after")
     def _has_tokens(self) -> Architecture:
-        if min(self.grid) < 1:
+        if min(*self.grid, *self.table_grid) < 1:
             raise ValueError("the input is smaller than one patch")
-        if math.prod(self.grid) > MAX_TOKENS:
+        if max(math.prod(self.grid), math.prod(self.table_grid)) > MAX_TOKENS:
             raise ValueError(f"the input has more than {MAX_TOKENS:,} patches")
         return self
 
@@ -109,6 +119,17 @@ class Architecture(Stack):
     def grid(self) -> Grid:
         return token_grid(self.input_size, self.patch_size, self.frames, self.tubelet_size)
 
+    @property
+    def table_grid(self) -> Grid:
+        return token_grid(self.table_size or self.input_size, self.patch_size, self.frames, self.tubelet_size)
+
+
+class Teacher(_Spec):
+    """A frozen encoder, as it is fitted to its student. Its weights are not stored with the student's."""
+
+    encoder: Architecture
+    digest: str  # of the weights and their description
+
 
 class ModelSpec(_Spec):
     """An encoder and what stands on it. The method "encoder" means nothing does: such weights come from elsewhere."""
@@ -116,7 +137,8 @@ class ModelSpec(_Spec):
     method: str
     encoder: Architecture
     decoder: Optional[Stack] = None  # MAE's decoder, or JEPA's predictor
-    # MAE
+    teacher: Optional[Teacher] = None
+    # MAE and distillation
     mask_ratio: float = Field(default=0.75, gt=0, lt=1)
     norm_pix_loss: bool = False
     # JEPA

@@ -77,9 +77,9 @@ class Transformer(nn.Module):
         super().__init__()
         self.stack = stack
         self.architecture = architecture
-        self.prefix = int(architecture.class_token)
+        self.prefix = architecture.class_token + architecture.registers  # the tokens before the patches
         if not architecture.rotary:
-            table = sincos_table(architecture.grid, stack.width, architecture.class_token)
+            table = sincos_table(architecture.table_grid, stack.width, architecture.class_token)
             if learn_positions:
                 self.pos_embed = nn.Parameter(table)
             else:
@@ -89,9 +89,11 @@ class Transformer(nn.Module):
 
     def add_positions(self, x: Tensor, grid: Grid, pick: Pick = _every_token) -> Tensor:
         """`x` holds the picked patch tokens, or one token that is to stand at each picked place."""
-        if self.architecture.rotary:
+        known = self.architecture
+        if known.rotary:
             return x
-        return x + pick(resize_table(self.pos_embed[:, self.prefix :], self.architecture.grid, grid))
+        table = self.pos_embed[:, int(known.class_token) :]
+        return x + pick(resize_table(table, known.table_grid, grid, known.resizing))
 
     def rotation(self, grid: Grid, like: Tensor, pick: Pick = _every_token) -> Tensor | None:
         """The picked tokens' rotary angles, if the model has any."""
@@ -118,21 +120,23 @@ class VisionTransformer(Transformer):
         self.patch_embed = PatchEmbed(architecture)
         if architecture.class_token:
             self.cls_token = nn.Parameter(torch.zeros(1, 1, architecture.width))
+        if architecture.registers:
+            self.reg_token = nn.Parameter(torch.zeros(1, architecture.registers, architecture.width))
 
     @property
     def dtype(self) -> torch.dtype:
         return self.norm.weight.dtype
 
     def embed(self, pixels: Tensor, pick: Pick = _every_token) -> Tensor:
-        """Pixels from 0 to 255 to the first block's input: the class token, if any, then the picked patches."""
+        """Pixels from 0 to 255 to the first block's input: any class token and registers, then the picked patches."""
         patches = normalise(pick(to_patches(pixels, self.architecture)), self.architecture, self.dtype)
         x = self.add_positions(self.patch_embed(patches), grid_of(pixels, self.architecture), pick)
-        if not self.prefix:
-            return x
-        return torch.cat([(self.cls_token + self.pos_embed[:, :1]).expand(len(x), -1, -1), x], dim=1)
+        first = [self.cls_token + self.pos_embed[:, :1]] if self.architecture.class_token else []
+        first += [self.reg_token] if self.architecture.registers else []
+        return torch.cat([*(tokens.expand(len(x), -1, -1) for tokens in first), x], dim=1) if first else x
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """Pixels `[B, C, (T,) H, W]` from 0 to 255 to normed tokens `[B, tokens, width]`, the class token first."""
+        """Pixels `[B, C, (T,) H, W]` from 0 to 255 to normed tokens `[B, tokens, width]`, the patches last."""
         x = self.embed(pixels)
         rotation = self.rotation(grid_of(pixels, self.architecture), x)
         for block in self.blocks:

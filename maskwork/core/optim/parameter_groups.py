@@ -1,17 +1,17 @@
-"""AdamW's parameter groups, the same on every back end."""
+"""The parameter groups, the same on every back end."""
 
 from __future__ import annotations
 
 from typing import Any, Callable, Iterable
 
-from maskwork.core.methods.base import Method
+from maskwork.core.methods.base import Method, embedding_modules
 from maskwork.core.optim.schedule import Rates, Schedule
 
 
 def _layer(name: str, depth: int) -> int:
     if name.startswith("encoder.blocks."):
         return int(name.split(".")[2]) + 1
-    return 0 if name.startswith(("encoder.patch_embed", "encoder.cls_token", "encoder.pos_embed")) else depth + 1
+    return 0 if name.startswith(embedding_modules("encoder")) else depth + 1
 
 
 def parameter_groups(

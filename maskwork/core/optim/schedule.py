@@ -30,6 +30,7 @@ class Schedule(NamedTuple):
     betas: tuple[float, float]
     clip_grad: float | None
     clip_in_warmup: bool
+    optimizer: str = "adamw"
     ema: tuple[float, float] = (1.0, 1.0)
     layer_decay: float = 1.0
     without_decay: tuple[str, ...] = ()  # the endings of parameters' names
@@ -62,5 +63,6 @@ def resolve_schedule(given: ScheduleSettings, global_batch: int, **of_the_method
         betas=given.betas,
         clip_grad=given.clip_grad,
         clip_in_warmup=given.clip_in_warmup,
+        optimizer=given.optimizer,
         **of_the_method,
     )

@@ -66,6 +66,10 @@ class Trainer:
                 self.meter = Meter(self.backend)
                 stopped_by = 0
                 while self.progress.step < self.feed.steps and not stopped_by:
+                    if self.progress.step == self._prepared_until:
+                        with self.meter.paused():
+                            self.backend.end()
+                            self._begin()
                     stopped_by = self._advance(interrupts)
                 self._finish_writing()
         finally:
@@ -80,10 +84,12 @@ class Trainer:
         return wanted and path is not None and self.backend.group.on_writer(lambda: not list_checkpoints(path))
 
     def _begin(self) -> None:
-        if self.progress.step < self.feed.steps:
-            self.backend.begin(
-                self.feed, Steps(self.progress.step, self.feed.steps, frozenset(self.progress.skipped_steps))
-            )
+        first, backend = self.progress.step, self.backend
+        self._prepared_until = self.feed.steps
+        if first < self.feed.steps:
+            if not backend.execution.synthetic:
+                self._prepared_until = self.feed.prepare(first, backend.steps_per_call)
+            backend.begin(self.feed, Steps(first, self._prepared_until, frozenset(self.progress.skipped_steps)))
 
     def _advance(self, interrupts: Interrupts) -> int:
         """One call of the back end, and whatever falls due after it."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 import zlib
@@ -13,7 +14,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from maskwork.core.methods.base import Tensors
+from maskwork.core.methods.base import Method, Tensors
 from maskwork.core.models.spec import ModelSpec
 from maskwork.errors import UserError, check_version, some
 from maskwork.files import atomic_path
@@ -44,15 +45,24 @@ def with_prefix(tensors: Tensors, prefix: str) -> Tensors:
 
 def load_strictly(module: nn.Module, tensors: Tensors, origin: str) -> None:
     """Tensors that lack one of the module's, or have it in another shape, are refused by name."""
-    faults = []
-    for name, wanted in module.state_dict().items():
+    faults, own = [], module.stored() if isinstance(module, Method) else module.state_dict()
+    for name, wanted in own.items():
         if name not in tensors:
             faults.append(f"{name} is missing")
         elif tensors[name].shape != wanted.shape:
             faults.append(f"{name} has shape {list(tensors[name].shape)}, not {list(wanted.shape)}")
     if faults:
         raise UserError(f"{origin} does not hold the whole model: {some(faults, '; ')}.")
-    module.load_state_dict({name: tensors[name] for name in module.state_dict()})
+    module.load_state_dict({name: tensors[name] for name in own}, strict=False)
+
+
+def digest(weights: Weights) -> str:
+    """The same for the same model, wherever and however it was stored."""
+    total = hashlib.sha256(weights.spec.model_dump_json(exclude_defaults=True).encode())
+    for name, tensor in sorted(weights.tensors.items()):
+        total.update(name.encode())
+        total.update(tensor.contiguous().numpy().data)
+    return total.hexdigest()[:16]
 
 
 def _checksum(tensors: Tensors, record: Mapping[str, Any]) -> int:

@@ -16,12 +16,16 @@ from maskwork.core.weights.model_file import Weights, load_strictly, with_prefix
 log = logging.getLogger(__name__)
 
 
-def _fit_positions(tensors: Tensors, old: Architecture, new: Architecture) -> Tensors:
-    if "pos_embed" not in tensors:
-        return tensors
-    table, prefix = tensors["pos_embed"].float(), int(old.class_token)
-    patches = resize_table(table[:, prefix:], old.grid, new.grid)
-    return {**tensors, "pos_embed": torch.cat([table[:, : int(new.class_token)], patches], dim=1)}
+def fit_positions(table: torch.Tensor, old: Architecture, new: Architecture) -> torch.Tensor:
+    patches = resize_table(table.float()[:, int(old.class_token) :], old.table_grid, new.table_grid, old.resizing)
+    return torch.cat([table[:, : int(new.class_token)].float(), patches], dim=1)
+
+
+def fit_patches(kernel: torch.Tensor, side: int) -> torch.Tensor:
+    """A patch embedding for another `side`. It gives what `kernel` gives for the patch once that is resized."""
+    old = kernel.shape[-1]
+    resizing = resize_table(torch.eye(side)[None], (side,), (old,), "antialiased")[0]
+    return resizing.T @ kernel @ resizing
 
 
 def start_from(method: Method, weights: Weights, downstream: Weights) -> None:
@@ -30,24 +34,29 @@ def start_from(method: Method, weights: Weights, downstream: Weights) -> None:
     changes = []
 
     def load(part: str, tensors: Tensors) -> None:
-        fitted = fit_channels(_fit_positions(tensors, old.encoder, new.encoder), old.encoder, new.encoder)
-        load_strictly(method.get_submodule(part), fitted, weights.origin)
+        if "pos_embed" in tensors:
+            tensors = {**tensors, "pos_embed": fit_positions(tensors["pos_embed"], old.encoder, new.encoder)}
+        load_strictly(method.get_submodule(part), fit_channels(tensors, old.encoder, new.encoder), weights.origin)
 
     for part, module in method.named_children():
-        if isinstance(module, VisionTransformer):  # a teacher is one too
+        if isinstance(module, VisionTransformer) and part not in method.borrowed:  # JEPA's teacher is one too
             own = old.method == new.method
             encoder = with_prefix(weights.tensors, f"{part}.") if own else with_prefix(downstream.tensors, "encoder.")
             if new.classes and new.pool == "mean" and not (old.classes and old.pool == "mean"):
                 encoder.update(module.norm.state_dict(prefix="norm."))
                 changes.append("the last norm is new, since it now follows the pooling")
             load(part, encoder)
-    if old.encoder.grid != new.encoder.grid and not new.encoder.rotary:
-        before, after = ("x".join(map(str, spec.encoder.grid)) for spec in (old, new))
+    if old.encoder.table_grid != new.encoder.table_grid and not new.encoder.rotary:
+        before, after = ("x".join(map(str, spec.encoder.table_grid)) for spec in (old, new))
         changes.append(f"positions are resized from {before} to {after}")
     if change := channel_change(old.encoder, new.encoder):
         changes.append(change)
     if old.encoder.class_token and not new.encoder.class_token:
         changes.append("the class token is dropped")
+    if old.encoder.registers and not new.encoder.registers:
+        changes.append("the register tokens are dropped")
+    if old.teacher and new.teacher and old.teacher.digest == new.teacher.digest:
+        load("projection", with_prefix(weights.tensors, "projection."))
     if new.decoder and (old.method, old.decoder, old.mask_configs) == (new.method, new.decoder, new.mask_configs):
         decoder = with_prefix(weights.tensors, "decoder.")
         load("decoder", fit_pixel_head(decoder, old.encoder, new.encoder) if method.predicts_pixels else decoder)

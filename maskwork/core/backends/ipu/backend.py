@@ -69,7 +69,7 @@ class IpuBackend(Backend):
     def weights(self) -> Tensors:
         if self._active:
             self._active.fetch_weights(self.method)
-        return {name: tensor.clone() for name, tensor in self.method.state_dict().items()}
+        return {name: tensor.clone() for name, tensor in self.method.stored().items()}
 
     def state(self) -> Tensors:
         device = self._active.fetch_state() if self._active else self._host_state
@@ -79,7 +79,7 @@ class IpuBackend(Backend):
 
     def restore(self, weights: Tensors, state: Tensors) -> None:
         self._move_to_host()
-        self.method.load_state_dict(weights)
+        self.method.restore(weights)
         self._teacher.restore(state)
         self._host_state = DeviceState(with_prefix(state, _OPTIMISER), state.get(self._random_name(self.group.rank)))
         if not self._host_state.optimiser:  # only a new executable has the state from before the first step

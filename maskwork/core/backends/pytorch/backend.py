@@ -71,7 +71,7 @@ class PyTorchBackend(Backend):
 
     def weights(self) -> Tensors:
         self._runner.share_weights()
-        return {name: tensor.to("cpu", copy=True) for name, tensor in self.method.state_dict().items()}
+        return {name: tensor.to("cpu", copy=True) for name, tensor in self.method.stored().items()}
 
     def state(self) -> Tensors:
         if self._runner.stages is None:
@@ -80,7 +80,7 @@ class PyTorchBackend(Backend):
         return {name: tensor for part in parts for name, tensor in part.items()}
 
     def restore(self, weights: Tensors, state: Tensors) -> None:
-        self.method.load_state_dict(weights)
+        self.method.restore(weights)
         self._optimiser.restore(state)
 
     def predict(self, feed: FeedsEvaluation) -> Iterator[Tensors]:

@@ -1,4 +1,4 @@
-"""AdamW with loss scaling, clipping and the skipping of non-finite steps, none of which waits for the device."""
+"""AdamW and Muon with loss scaling, clipping and the skipping of non-finite steps, with no wait for the device."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from maskwork.config.resolving.execution import Execution
 from maskwork.core.backends.pytorch.capabilities import HAS_FUSED_CPU_OPTIMISER
+from maskwork.core.backends.pytorch.muon import Muon, is_for_muon
 from maskwork.core.methods.base import Method, Tensors
 from maskwork.core.optim.parameter_groups import apply_rates, parameter_groups
 from maskwork.core.optim.schedule import Rates, Schedule
@@ -32,11 +33,18 @@ class Optimiser:
     ) -> None:
         self._stages = stages
         self._fused = device.type == "cuda" or HAS_FUSED_CPU_OPTIMISER
-        self._adamw = torch.optim.AdamW(
-            parameter_groups(method, schedule, owns), betas=schedule.betas, fused=self._fused or None
-        )
+        self._named = {name: p for name, p in method.named_parameters() if p.requires_grad and owns(name)}
         names = {parameter: name for name, parameter in method.named_parameters()}
+        for_muon = {name for name, p in self._named.items() if schedule.optimizer == "muon" and is_for_muon(name, p)}
+        self._adamw = torch.optim.AdamW(
+            parameter_groups(method, schedule, (self._named.keys() - for_muon).__contains__),
+            betas=schedule.betas,
+            fused=self._fused or None,
+        )
+        dtype = torch.bfloat16 if execution.precision == "bfloat16" else torch.float32
+        self._muon = Muon(parameter_groups(method, schedule, for_muon.__contains__), names, dtype)
         self._parameters = {names[p]: p for group in self._adamw.param_groups for p in group["params"]}
+        self._matrices = [p for group in self._muon.groups for p in group["params"]]
         self._teacher_pairs = [pair for pair in method.teacher_pairs() if owns(names[pair[0]])]  # type: ignore[index]
         self._scales_loss = execution.precision == "float16"
         self.loss_scale = torch.tensor(execution.loss_scale if self._scales_loss else 1.0, device=device)
@@ -45,7 +53,7 @@ class Optimiser:
     @torch.no_grad()
     def step(self, loss: Tensor, rates: Rates) -> Tensor:
         """Apply the gradients of `loss` times `loss_scale`. Returns the loss, or NaN if the step had to be skipped."""
-        gradients = [parameter.grad for parameter in self._parameters.values() if parameter.grad is not None]
+        gradients = [p.grad for p in (*self._parameters.values(), *self._matrices) if p.grad is not None]
         squares = torch.stack(torch._foreach_norm(gradients)).square().sum()
         if self._stages is not None:
             dist.all_reduce(squares, group=self._stages)
@@ -54,13 +62,15 @@ class Optimiser:
         clipping = ((norm + 1e-6) / rates.clip_grad).clamp(min=1) if rates.clip_grad else 1
         divisor = self.loss_scale * clipping
 
-        apply_rates(self._adamw.param_groups, rates)
+        apply_rates([*self._adamw.param_groups, *self._muon.groups], rates)
         if loss.is_cuda or finite:  # on a CPU, looking costs nothing
+            self._muon.step(divisor, finite)
             self._update(gradients, divisor if self._scales_loss or rates.clip_grad else None, finite)
             if self._teacher_pairs:
                 teacher, student = (list(side) for side in zip(*self._teacher_pairs))
                 torch._foreach_lerp_(teacher, student, 1 - rates.momentum)
-        self._adamw.zero_grad(set_to_none=True)
+        for parameter in self._named.values():
+            parameter.grad = None
         if self._scales_loss:  # an overflow is only the search for the scale, until the scale has nowhere to go
             excused = self.loss_scale > 1
             self._adjust_scale(finite)
@@ -86,7 +96,7 @@ class Optimiser:
             for name, parameter in self._parameters.items()
             for slot, value in self._adamw.state.get(parameter, {}).items()
         }
-        state = {**slots, "loss_scale": self.loss_scale, "good_steps": self._good_steps}
+        state = {**slots, **self._muon.state, "loss_scale": self.loss_scale, "good_steps": self._good_steps}
         return {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
 
     def restore(self, state: Tensors) -> None:
@@ -96,5 +106,7 @@ class Optimiser:
             if f"adamw/{name}/step" in state
         }
         self._adamw.load_state_dict({**self._adamw.state_dict(), "state": slots})
+        for name, momentum in self._muon.state.items():
+            momentum.copy_(state[name])
         self.loss_scale.copy_(state["loss_scale"])
         self._good_steps.copy_(state["good_steps"])
