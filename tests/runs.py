@@ -27,6 +27,9 @@ SMALL = {
 }
 DECODER = {"decoder_embed_dim": 16, "decoder_depth": 2, "decoder_num_heads": 2}
 FULL_AUGMENTATION = {"mixup": 0.8, "cutmix": 1.0, "drop_path": 0.3, "aa": "rand-m9-mstd0.5-inc1", "reprob": 0.5}
+# Three blocks of width 16, with patches of 6, registers, layer scale and a gated MLP.
+TEACHER = str(ROOT / "tests/fixtures/teacher.safetensors")
+STUDENT = {"config": "distill_tiny", "teacher": TEACHER, "patch_size": 8, "input_size": 32, "precision": "float32"}
 
 # Every method and every sampler.
 KINDS = {
@@ -43,6 +46,8 @@ KINDS = {
     "ijepa": {"config": "ijepa_tiny", **DECODER},
     "vjepa": {"config": "vjepa_tiny", "rotary": True, **DECODER},
     "views": {"config": "vjepa_tiny_views", **DECODER},
+    "distill": {**STUDENT, "teacher_crops": 0, "optimizer": "adamw"},
+    "stored": {**STUDENT, "optimizer": "muon", "lr": 1e-3},
     "classifier": {"config": "finetune_tiny", "input_size": 32, "clip_grad": 0.5, **FULL_AUGMENTATION},
 }
 

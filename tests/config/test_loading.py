@@ -11,6 +11,7 @@ from maskwork.config.loading.layers import RECIPES, dump_config, recipe_names
 from maskwork.errors import Problems
 from maskwork.jobs.job import load_job
 from maskwork.jobs.settings import load_config, schemas
+from tests.runs import TEACHER
 
 quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 TEXT = "# caf\u00e9\nextends: mae_tiny\nblr: 5e-4\nseed: 010\nwandb_run_name: no\ninput_size:\n  - 32\n  - 48\n"
@@ -31,7 +32,8 @@ def resolve(source, **overrides):
 @pytest.mark.parametrize("name", recipe_names())
 def test_every_recipe_resolves_and_survives_being_stored(name, tmp_path):
     assert (RECIPES / f"{name}.yaml").read_text().startswith("# ")
-    config = resolve(name)
+    needed = {"distill": {"teacher": TEACHER}, "continue": {"init_from": TEACHER}}
+    config = resolve(name, **next((given for word, given in needed.items() if word in name), {}))
     (tmp_path / "config.yaml").write_text(dump_config(vars(config)))
     assert "auto" not in (config.device, config.precision, config.masking, config.pipeline)
     assert resolve(tmp_path / "config.yaml") == config

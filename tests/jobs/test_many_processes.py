@@ -53,6 +53,7 @@ def test_two_replicas(plain_run, tmp_path):
 @pytest.mark.parametrize("processes", [2, 4])
 def test_a_pipeline_alone_and_with_replicas(processes, plain_run, tmp_path):
     pipelines = {"mae": [1, 1, 1, 1], "classifier": [1, 1], "multiscale": [2, 0, 0, 2], "vjepa": [1, 1, 2, 0]}
+    pipelines.update(distill=[1, 1], stored=[1, 1])
     commands = [runs.command(k, tmp_path / k, pipeline=p, gradient_accumulation_count=2) for k, p in pipelines.items()]
     resumed = shutil.copytree(plain_run("ijepa"), tmp_path / "resumed")
     (resumed / "checkpoints/step-00000006.safetensors").unlink()

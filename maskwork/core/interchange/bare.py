@@ -36,7 +36,6 @@ _TEACHERS = ("target_encoder", "ema_encoder", "teacher", "teacher_backbone")
 _ENTRIES = (*_TEACHERS, "model", "state_dict", "model_state_dict", "module", "net", "encoder", "backbone")
 _MARK = "patch_embed.proj.weight"
 _OTHER_NAMES = {
-    r"^register_tokens$": "reg_token",
     r"\.w12\.": ".fc1.",
     r"\.w3\.": ".fc2.",
     r"^blocks\.\d+\.(?=\d)": "blocks.",
@@ -100,7 +99,7 @@ def _unwrapped(path: Path, tensors: Tensors) -> Tensors:
     prefixes = [name[: -len(_MARK)] for name in tensors if f".{name}".endswith(f".{_MARK}")]
     teachers = [prefix for prefix in prefixes if set(prefix.split(".")) & set(_TEACHERS)]
     if len(choices := teachers or prefixes or [""]) > 1:
-        raise UserError(f"{path} holds several encoders, under {some(choices)} Save the one that you want by itself.")
+        raise UserError(f"{path} holds several encoders, under {some([c[:-1] for c in choices])}. Save one by itself.")
     prefix = choices[0]
     if outside := sorted({name.rpartition(".")[0] or name for name in tensors if not name.startswith(prefix)}):
         log.info("Reading %s: the weights are those under %s; not loaded: %s.", path, prefix[:-1], some(outside))
@@ -123,7 +122,8 @@ def _recorded_facts(contents: dict[str, Any]) -> dict[str, Any]:
 
 class _BareFile:
     def __init__(self, path: Path, tensors: Tensors, recorded: dict[str, Any]) -> None:
-        self.path, self.tensors = path, tensors
+        self.path, self._has_timms_registers = path, "reg_token" in tensors
+        self.tensors = {name.replace("register_tokens", "reg_token"): tensor for name, tensor in tensors.items()}
         self.facts_path = path.with_name(f"{path.name}.json")
         self.stated = read_json(self.facts_path) if self.facts_path.is_file() else {}
         if unknown := sorted(set(self.stated) - set(_FACTS)):
@@ -150,10 +150,12 @@ class _BareFile:
     def _rows_before_the_patches(self, tokens: int) -> int:
         """timm's table has rows for all the tokens before them, or for none. Meta's has one for the class token."""
         has_class, registers = "cls_token" in self.tensors, self._registers()
+        if has_class and not self._has_timms_registers:
+            return 1
         size, side = self.facts.get("input_size"), self._shape(_MARK, 4)[-1]
         patches = size and math.prod(n // side for n in ((size, size) if isinstance(size, int) else size))
         # Without a class token, room for one counts too, so that a lost token is reported.
-        counts = (1, 0, 1 + registers) if has_class else (registers, 0, *([] if size else [1]))
+        counts = (0, 1 + registers) if has_class else (registers, 0, *([] if size else [1]))
         fitting = (n for n in counts if (tokens - n == patches if size else _square_side(tokens - n)))
         return next(fitting, int(has_class))
 
@@ -162,9 +164,9 @@ class _BareFile:
             return self.tensors
         table = self.tensors["pos_embed"]
         rows = self._rows_before_the_patches(table.shape[1])
-        if rows > encoder.class_token:
+        if rows > encoder.class_token and encoder.registers:
             return registers_with_their_positions(self.tensors, encoder.class_token)
-        return {**self.tensors, "pos_embed": torch.nn.functional.pad(table, (0, 0, encoder.class_token - rows, 0))}
+        return {**self.tensors, "pos_embed": torch.nn.functional.pad(table, (0, 0, max(0, encoder.class_token - rows), 0))}
 
     def _registers(self) -> int:
         return self._shape("reg_token", 3)[1] if "reg_token" in self.tensors else 0

@@ -137,7 +137,7 @@ def registers_with_their_positions(tensors: Tensors, class_token: bool) -> Tenso
     if "reg_token" not in tensors or "pos_embed" not in tensors:
         return tensors
     table, registers = tensors["pos_embed"].float(), tensors["reg_token"]
-    first, own, patches = table.tensor_split([class_token, class_token + registers.shape[1]], dim=1)
+    first, own, patches = table.tensor_split([int(class_token), class_token + registers.shape[1]], dim=1)
     return {**tensors, "reg_token": registers + own, "pos_embed": torch.cat([first, patches], dim=1)}
 
 

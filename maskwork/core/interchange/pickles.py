@@ -157,7 +157,7 @@ def _fill(contents: dict[Any, Any], read: _ReadStorage, skip: Collection[str]) -
 
 
 def read_pickled(path: Path, skip: Collection[str] = ()) -> dict[str, Any]:
-    """The saved dictionary, with the tensors in it and in its entries, except the entries that `skip` names."""
+    """The saved dictionary, with the tensors in it and in its inner ones, except the entries that `skip` names."""
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(open(path, "rb"))
         zipped = file.read(2) == b"PK"

@@ -94,7 +94,8 @@ def jepa_checkpoint(jepa, prefix):
 def test_jepa_checkpoint_gives_its_teacher(reopen, prefix, changes, facts):
     jepa = small_weights("jepa", **changes)
     found = reopen(jepa_checkpoint(jepa, prefix), {**HEADS, **facts})
-    assert (found.spec.method, found.spec.encoder) == ("encoder", jepa.spec.encoder)
+    resizing = "linear" if facts.get("positions") == "fixed" else "bicubic"
+    assert (found.spec.method, found.spec.encoder) == ("encoder", jepa.spec.encoder.replace(resizing=resizing))
     assert_same(
         with_prefix(models.encoder_of(found).tensors, "encoder."),
         with_prefix(models.encoder_of(jepa).tensors, "encoder."),
@@ -138,7 +139,7 @@ def test_a_renamed_weight_is_refused_by_name(reopen, name):
     [
         ("norm.bias", torch.zeros(47), r"has shape \[47\], not \[48\]"),
         ("norm.bias", torch.zeros(48, dtype=torch.int8), "holds torch.int8"),
-        ("blocks.0.ls1.gamma", torch.ones(48), "has no place"),
+        ("blocks.0.attn.q_norm.weight", torch.ones(48), "has no place"),
     ],
 )
 def test_a_misshapen_or_surplus_weight_is_refused_by_name(reopen, name, tensor, fault):
@@ -149,3 +150,53 @@ def test_a_misshapen_or_surplus_weight_is_refused_by_name(reopen, name, tensor, 
 def test_another_kind_of_network_is_refused(reopen):
     with pytest.raises(UserError, match="holds no vision transformer"):
         reopen({"state_dict": {"conv1.weight": torch.zeros(4, 3, 3, 3)}})
+
+
+def under(prefix, tensors):
+    return {prefix + name: tensor for name, tensor in tensors.items()}
+
+
+WRAPPERS = {
+    "model_state_dict": lambda t: {"model_state_dict": t, "epoch": 1},
+    "Lightning": lambda t: {"state_dict": {**under("model.", t), "loss.weight": torch.ones(2)}},
+    "Lightly": lambda t: {"state_dict": {**under("backbone.vit.", t), "backbone.mask_token": torch.ones(1, 1, 48)}},
+    "compiled": lambda t: under("module._orig_mod.net.", t),
+    "nested": lambda t: {"model": {"state_dict": under("encoder.", t)}},
+    "with a student": lambda t: {**under("student.", {n: 2 * v for n, v in t.items()}), **under("teacher.", t)},
+}
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_wrappers_are_taken_off(reopen, wrapper):
+    encoder = small_weights()
+    assert_same(reopen(WRAPPERS[wrapper](research_names(encoder))).tensors, encoder.tensors)
+
+
+def test_a_head_beside_the_backbone_is_named_and_two_backbones_are_refused(reopen, caplog):
+    tensors = research_names(small_weights())
+    with caplog.at_level("INFO"):
+        reopen({**under("backbone.", tensors), "fc.weight": torch.ones(2, 48)})
+    assert "not loaded: fc" in caplog.text
+    with pytest.raises(UserError, match=r"several encoders, under left, right"):
+        reopen({**under("left.", tensors), **under("right.", tensors)})
+
+
+def test_metas_dinov2(reopen):
+    ours = small_weights(registers=4, layer_scale=True, gated_mlp=True, positions="learned", resizing="antialiased")
+    theirs = {"mask_token": torch.zeros(1, 48)}
+    for name, tensor in research_names(ours).items():
+        theirs[name.replace("reg_token", "register_tokens").replace("fc1", "w12").replace("fc2", "w3")] = tensor
+    found = reopen(theirs)
+    assert found.spec == ours.spec
+    assert_same(found.tensors, ours.tensors)
+
+
+@pytest.mark.parametrize(("name", "side"), [("vitl.pt", 256), ("vitg-384.pt", 384)])
+def test_a_released_vjepa2_file_has_its_size_and_no_use_for_its_table(name, side, tmp_path, caplog):
+    tensors = research_names(small_weights(**VIDEO, positions="rotary_vjepa2"))
+    torch.save({"encoder": under("module.backbone.", {**tensors, "pos_embed": torch.rand(1, 99, 48)})}, tmp_path / name)
+    (tmp_path / f"{name}.json").write_text('{"heads": 3}')
+    with caplog.at_level("INFO"):
+        found = open_weights(tmp_path / name).spec.encoder
+    assert (found.positions, found.input_size) == ("rotary_vjepa2", (side, side))
+    assert "pos_embed is dropped" in caplog.text and f"input_size ({side}, {side})" in caplog.text

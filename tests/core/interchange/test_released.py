@@ -4,9 +4,11 @@ import huggingface_hub
 import pytest
 import torch
 
+from maskwork.commands.export import export
 from maskwork.core.interchange.opening import open_weights
 from maskwork.geometry import IMAGENET_MEAN, IMAGENET_STD
 from maskwork.jobs import models
+from tests.commands.test_export import load
 from tests.core.interchange.small import assert_close, normalised, outputs, transformers_class
 
 pytestmark = pytest.mark.hub
@@ -43,3 +45,15 @@ def test_vit_base_has_the_same_logits(pixels):
     theirs, weights = released("ViTForImageClassification", "google/vit-base-patch16-224")
     assert weights.spec.classes[1] == "goldfish, Carassius auratus"
     assert_close(outputs(weights, pixels), theirs(normalised(pixels, [0.5] * 3, [0.5] * 3)).logits)
+
+
+def test_dinov2_has_the_same_features_at_two_sizes_and_exports(pixels, tmp_path):
+    theirs, weights = released("Dinov2Model", "facebook/dinov2-small")
+    assert weights.spec.encoder.input_size == (224, 224)
+    for shown in (pixels[..., :112, :154], pixels):
+        floats = normalised(shown, IMAGENET_MEAN, IMAGENET_STD)
+        wanted = theirs(floats).last_hidden_state
+        assert_close(outputs(weights, shown), wanted)
+    exports = {to: load(export("facebook/dinov2-small", to, str(tmp_path / to))) for to in ("timm", "transformers")}
+    assert_close(exports["timm"].forward_features(floats), wanted)
+    assert_close(exports["transformers"](floats).last_hidden_state, wanted)

@@ -46,13 +46,9 @@ def test_encoder_gives_the_same_tokens(tmp_path, name, classes):
     assert_close(outputs(weights, pixels), model.forward_features(floats))
 
 
-@pytest.mark.parametrize(
-    ("changes", "weight"),
-    [({"init_values": 0.1}, "ls1.gamma"), ({"reg_tokens": 2}, "reg_token"), ({"qk_norm": True}, "norm.bias")],
-)
-def test_a_weight_that_we_would_ignore_is_refused(tmp_path, changes, weight):
-    saved(tmp_path, **changes)
-    with pytest.raises(UserError, match=f"{weight} has no place"):
+def test_a_weight_that_we_would_ignore_is_refused(tmp_path):
+    saved(tmp_path, qk_norm=True)
+    with pytest.raises(UserError, match=r"norm\.bias has no place"):
         open_weights(tmp_path)
 
 

@@ -143,7 +143,7 @@ def test_a_renamed_weight_is_refused_by_the_name_it_has_there(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "dinov2"}, "is a dinov2 model"),
+        ({"model_type": "swin"}, "is a swin model"),
         ({"hidden_act": "relu"}, "activation relu"),
         ({"num_attention_heads": 5}, "5 heads do not divide"),
         ({"image_size": 32}, r"embeddings.position_embeddings has shape \[1, 17, 48\], not \[1, 65, 48\]"),

@@ -1,6 +1,9 @@
+import pytest
 import torch
 
+import maskwork
 from maskwork.core.measure import probes
+from maskwork.core.measure.attentive import Tokens, attentive_predict
 
 
 def blobs(count, seed):
@@ -29,3 +32,39 @@ def test_collapse_is_constant_or_one_dimensional_features():
     assert 15 < healthy["effective_rank"] <= 16 and not healthy["collapsed"]
     for features in (torch.ones(500, 16), torch.zeros(500, 16), 1 + 1e-5 * noise, noise[:, :1] * noise[0]):
         assert probes.feature_health(features)["collapsed"]
+
+
+def test_the_linear_probe_is_the_same_in_parts(monkeypatch):
+    generator = torch.Generator().manual_seed(0)
+    features = torch.randn(400, 6, generator=generator)
+    labels = (features[:, :4] + torch.randn(400, 4, generator=generator)).argmax(1)
+    whole = probes.linear_predict(features[:300], labels[:300], features[300:])
+    monkeypatch.setattr(probes, "_SCORES_AT_ONCE", 4 * 70)
+    assert probes.accuracy(probes.linear_predict(features[:300], labels[:300], features[300:]), whole) >= 0.99
+
+
+def test_the_attentive_probe_finds_the_one_token_that_matters(tmp_path):
+    generator = torch.Generator().manual_seed(0)
+    tokens, labels = torch.randn(900, 40, 16, generator=generator), torch.arange(900) % 3
+    place = torch.arange(900), torch.randint(40, (900,), generator=generator)
+    tokens[(*place, 0)] += 8
+    tokens[(*place, 1 + labels)] += 4
+    with open(tmp_path / "a", "w+b") as first, open(tmp_path / "b", "w+b") as second:
+        train, held = Tokens(first), Tokens(second)
+        for part in tokens[:700].split(300):
+            train.add(part)
+        held.add(tokens[700:])
+        attentive = probes.accuracy(attentive_predict(train, labels[:700], held, "cpu"), labels[700:])
+    means = tokens.mean(1)
+    assert (
+        attentive > 0.85
+        and probes.accuracy(probes.linear_predict(means[:700], labels[:700], means[700:]), labels[700:]) < 0.65
+    )
+
+
+@pytest.mark.parametrize("kind", ["mae", "vjepa"])
+def test_the_attentive_probe_leaves_the_other_figures(kind, plain_run):
+    given = {"generated_data": True, "generated_length": 20, "num_clips": 2}
+    plain, both = (maskwork.probe(plain_run(kind), pool=pool, **given) for pool in ("mean", "attentive"))
+    assert plain.pop("bad_files") == both.pop("bad_files") == []
+    assert 0 < both.pop("attentive_top1") <= 1 and both == pytest.approx(plain, abs=0.02)

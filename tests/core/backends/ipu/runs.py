@@ -10,6 +10,7 @@ from maskwork import finetune, pretrain
 from maskwork.core.backends.base import Backend
 from maskwork.core.run.checkpoints import newest_checkpoint
 from maskwork.errors import Interrupted
+from tests.runs import TEACHER
 
 _COMMON = {
     "model": "vit_mini_patch4",
@@ -34,6 +35,14 @@ _COMMON = {
 MAE = {**_COMMON, "task": "pretrain", "decoder_embed_dim": 16, "decoder_depth": 2, "decoder_num_heads": 2}
 IJEPA = {**MAE, "method": "ijepa", "input_size": 32, "min_keep": 2, "npred": 2, "ema": (0.5, 0.9)}
 VJEPA = {**MAE, "method": "vjepa", "input_size": 32, "patch_size": 8, "frames": [4], "ema": (0.5, 0.9)}
+DISTILL = {
+    **_COMMON,
+    "task": "pretrain",
+    "method": "distill",
+    "teacher": TEACHER,
+    "optimizer": "adamw",
+    "teacher_crops": 0,
+}
 CLASSIFIER = {**_COMMON, "task": "finetune", "mixup": 0.8, "cutmix": 1.0, "drop_path": 0.2, "aa": None}
 LOOPED = {"pipeline": [1, 1, 1, 1], "batch_size": 1, "gradient_accumulation_count": 7}
 STRAIGHT = {"pipeline": [1, 1], "gradient_accumulation_count": 3}

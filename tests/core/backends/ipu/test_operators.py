@@ -9,7 +9,7 @@ from maskwork.core.methods.mae import MAE as MaskedAutoencoder
 from maskwork.core.models.forms import SelectByMatmul
 from maskwork.errors import RunFailed
 from tests.core.backends.ipu import audit
-from tests.core.backends.ipu.runs import CLASSIFIER, IJEPA, LOOPED, MAE, STRAIGHT, VJEPA, train
+from tests.core.backends.ipu.runs import CLASSIFIER, DISTILL, IJEPA, LOOPED, MAE, STRAIGHT, VJEPA, train
 
 RESIZED = {"sampler": "views", "resolutions": ["24x40"]}
 FORMS = {
@@ -19,6 +19,8 @@ FORMS = {
     "ijepa, resized": {**IJEPA, "nenc": 2, **RESIZED},
     "vjepa, tables, resized": {**VJEPA, **RESIZED},
     "vjepa, rotary": {**VJEPA, "rotary": True},
+    "distillation, resized": {**DISTILL, **RESIZED},
+    "distillation, stored": {**DISTILL, "teacher_crops": 2},
     "classifier, pairs": CLASSIFIER,
     "classifier, odd batch, resized": {**CLASSIFIER, "batch_size": 3, "global_pool": False, **RESIZED},
     "classifier, video": {**CLASSIFIER, "frames": [4], "rotary": True, "mixup": 0, "cutmix": 0, "drop_path": 0},
@@ -26,7 +28,7 @@ FORMS = {
 
 
 def compile_only(job):
-    layout = STRAIGHT if job["task"] == "finetune" else {**LOOPED, "batch_size": 2}
+    layout = {**LOOPED, "batch_size": 2} if "decoder_depth" in job else STRAIGHT
     return train(None, {**job, **layout}, generated_length=40, precision="float16", compile_only=True)
 
 

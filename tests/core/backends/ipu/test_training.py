@@ -8,6 +8,7 @@ from maskwork.core.run.checkpoints import list_checkpoints, newest_checkpoint, r
 from maskwork.errors import RunFailed, UserError
 from tests.core.backends.ipu.runs import (
     CLASSIFIER,
+    DISTILL,
     IJEPA,
     LOOPED,
     MAE,
@@ -35,6 +36,8 @@ JOBS = {
     "changing shapes": {**MAE, **SHAPES, "max_steps": 6},
     "ijepa on a pipeline": {**IJEPA, **LOOPED, "max_steps": 3},
     "vjepa": {**VJEPA, "max_steps": 3},
+    "distillation on a pipeline": {**DISTILL, **STRAIGHT},
+    "stored features, of which more come": {**DISTILL, "teacher_crops": 2, "generated_length": 2, "max_steps": 8},
     "classifier": {**CLASSIFIER, **STRAIGHT, "eval_every": 2},
 }
 
@@ -74,8 +77,8 @@ def test_device_iterations_report_each_steps_loss(machine, tmp_path):
 
 @pytest.mark.parametrize(
     "job",
-    [{**MAE, **SHAPES, "max_steps": 6}, {**IJEPA, "ema_every": 3}, {**CLASSIFIER, "eval_every": 1}],
-    ids=["changing shapes", "between updates of the teacher", "with validation"],
+    [{**MAE, **SHAPES, "max_steps": 6}, {**IJEPA, "ema_every": 3}, {**CLASSIFIER, "eval_every": 1}, DISTILL],
+    ids=["changing shapes", "between updates of the teacher", "with validation", "distillation"],
 )
 def test_a_resume_is_exact(machine, tmp_path, job):
     train(tmp_path / "whole", job, **HALF)
@@ -175,3 +178,8 @@ def test_global_random_state_is_left_alone(machine, tmp_path):
     before = torch.get_rng_state()
     train(tmp_path, CLASSIFIER, max_steps=1, seed=7)
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_muon_is_refused_by_name(machine, tmp_path):
+    with pytest.raises(UserError, match=r"no Muon.*--optimizer adamw"):
+        train(tmp_path, MAE, optimizer="muon")
