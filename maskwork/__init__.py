@@ -8,6 +8,18 @@ from maskwork.errors import RunFailed, UserError
 from maskwork.lazy import lazy_names
 
 __version__ = "0.1.0"
-__all__ = ["RunFailed", "UserError", "evaluate", "finetune", "load_encoder", "pretrain", "probe"]
+__all__ = [
+    "RunFailed",
+    "UserError",
+    "compare",
+    "embed",
+    "evaluate",
+    "export",
+    "finetune",
+    "load_encoder",
+    "predict",
+    "pretrain",
+    "probe",
+]
 
 __getattr__ = lazy_names("maskwork.commands", **{name: name for name in __all__ if name.islower()})

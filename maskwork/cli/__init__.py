@@ -9,7 +9,7 @@ import json
 import logging
 import os
 import sys
-from typing import Sequence
+from typing import Any, Callable, Sequence
 
 from maskwork.cli.parser import parse
 from maskwork.cli.results import in_words
@@ -28,6 +28,12 @@ def _show(notice: str) -> None:
         print(notice, file=sys.stderr, flush=True)
 
 
+def _function(command: str, as_json: bool) -> Callable[..., dict[str, Any]]:
+    """A command whose whole result can be large has a `for_terminal`, which leaves out what is not printed."""
+    module = importlib.import_module(f"maskwork.commands.{command}")
+    return getattr(module, command if as_json or not hasattr(module, "for_terminal") else "for_terminal")
+
+
 def main(words: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale cannot spell is no reason to fail
@@ -37,7 +43,7 @@ def main(words: Sequence[str] | None = None) -> int:
         with notices_to(Notices(_show), logging.INFO), contextlib.redirect_stdout(
             sys.stderr if as_json else sys.stdout
         ):
-            result = getattr(importlib.import_module(f"maskwork.commands.{name}"), name)(**arguments)
+            result = _function(name, as_json)(**arguments)
     except Interrupted as stop:
         result, status = stop.summary, 128 + stop.signal
     except KeyboardInterrupt:
@@ -46,8 +52,8 @@ def main(words: Sequence[str] | None = None) -> int:
     except (UserError, RunFailed, OSError) as error:
         print(printable(f"Error: {_explain(error)}", lines=True), file=sys.stderr)
         return 1 if isinstance(error, RunFailed) else 2
-    if _speaks():
-        print(json.dumps(result) if as_json else in_words(name, result))
+    if _speaks() and (text := json.dumps(result) if as_json else in_words(name, result)):
+        print(text)
     return status
 
 

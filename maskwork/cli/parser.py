@@ -8,15 +8,16 @@ from typing import Any, Callable, NamedTuple, Sequence
 from maskwork import __version__
 from maskwork.cli.flags import Words, add_settings
 from maskwork.config.loading.layers import DEFAULT_RECIPES, recipe_names
-from maskwork.config.schema.tasks import TASK_DEFAULTS, EvaluateConfig, InferenceSettings
+from maskwork.config.schema.tasks import SPLITS, TASK_DEFAULTS, EvaluateConfig, InferenceSettings
 from maskwork.config.schema.training import BandSettings, LayoutSettings
 from maskwork.jobs.settings import entries_of, schemas
 
 _MODEL = "a run folder, a weights file, a timm or transformers folder, or a Hugging Face id"
+_HELD_OUT = "validation, or else what the run held out, or else test"
 _SWITCHES = "Defaults in brackets apply where the recipe is silent. Turn any switch off with --no_NAME."
 _EVERYDAY = ["data_path", "generated_data", "output", "resume", "method", "init_from", "teacher", "finetune"]
 _EVERYDAY += ["model", "input_size", "epochs", "max_steps", "global_batch_size", "batch_size", "blr", "lr", "seed"]
-_EVERYDAY += ["optimizer", "eval_every", "device", "precision", "num_workers"]
+_EVERYDAY += ["optimizer", "eval_every", "device", "precision", "num_workers", "balance", "multi_label"]
 
 
 class Parser(argparse.ArgumentParser):
@@ -46,7 +47,24 @@ def _recipe(parser: Parser, task: str | None = None, without: Sequence[str] = ()
 
 def _evaluate(parser: Parser) -> None:
     parser.add_argument("model", metavar="RUN", help=_MODEL)
+    _split(parser, _HELD_OUT)
     parser.add_settings(EvaluateConfig)
+
+
+def _split(parser: Parser, default: str) -> None:
+    parser.add_argument("--split", choices=SPLITS, help=f"which samples [{default}]")
+
+
+def _compare(parser: Parser) -> None:
+    parser.add_argument("models", metavar="MODEL", nargs="+", help=f"{_MODEL}; the others are set against the first")
+    parser.add_argument("--data_path", required=True, help="labelled images or videos")
+    _split(parser, _HELD_OUT)
+    parser.add_argument(
+        "--metric",
+        choices=["auto", "top1", "balanced_accuracy", "map", "exact_match"],
+        help="auto is top1, balanced_accuracy for uneven classes, or map for several labels [auto]",
+    )
+    _pooling(parser)
 
 
 def _pooling(parser: Parser, attentive: bool = True) -> None:
@@ -69,14 +87,18 @@ def _probe(parser: Parser) -> None:
 def _embed(parser: Parser) -> None:
     parser.add_argument("--data_path", required=True, help="images or videos")
     parser.add_argument("--output", required=True, metavar="F.npz", help="gets the arrays `paths` and `features`")
+    _split(parser, "all")
     parser.add_argument("model", metavar="MODEL", help=_MODEL)
     _pooling(parser, attentive=False)
 
 
 def _predict(parser: Parser) -> None:
     parser.add_argument("model", metavar="RUN", help=_MODEL)
-    parser.add_argument("files", metavar="FILE", nargs="+")
-    parser.add_argument("--top", type=int, help="how many classes to give [5]")
+    parser.add_argument("files", metavar="PATH", nargs="+", help="files, folders or lists")
+    parser.add_argument("--output", metavar="F.csv", help="gets a row for each sample: path, label and probability")
+    parser.add_argument("--all_classes", action="store_true", help="give the probability of every class")
+    parser.add_argument("--top", type=int, help="how many classes to print [5]")
+    _split(parser, "all")
     add_settings(parser, [InferenceSettings], (), everything=True)
 
 
@@ -91,7 +113,7 @@ def _reconstruct(parser: Parser) -> None:
 
 def _export(parser: Parser) -> None:
     parser.add_argument("model", metavar="MODEL", help=_MODEL)
-    parser.add_argument("--format", required=True, choices=["timm", "transformers"])
+    parser.add_argument("--format", required=True, choices=["timm", "transformers", "onnx"])
     parser.add_argument("--output", required=True, metavar="DIR")
 
 
@@ -124,17 +146,20 @@ def _benchmark(parser: Parser) -> None:
 def _report(parser: Parser) -> None:
     parser.add_argument("runs", metavar="RUN", nargs="+")
     parser.add_argument("--output", metavar="F.html", help="the page [report.html, in the run if there is only one]")
+    parser.add_argument("--data_path", help="labelled data to compare the runs on, in place of their own validation")
+    _split(parser, _HELD_OUT)
 
 
 COMMANDS = {
     "pretrain": Command("pre-train an encoder without labels", lambda parser: _recipe(parser, "pretrain")),
     "finetune": Command("train a classifier", lambda parser: _recipe(parser, "finetune")),
-    "evaluate": Command("a classifier's accuracy, overall and per class", _evaluate),
+    "evaluate": Command("a classifier's figures, overall and per class", _evaluate),
     "probe": Command("nearest-neighbour and linear accuracy of frozen features", _probe),
+    "compare": Command("whether one model is better than another by more than noise", _compare),
     "embed": Command("write the features of a folder", _embed),
-    "predict": Command("classify files", _predict),
+    "predict": Command("classify files, folders and lists", _predict),
     "reconstruct": Command("draw what an MAE makes of masked pictures", _reconstruct, False),
-    "export": Command("write a folder that timm or transformers loads", _export, False),
+    "export": Command("write a folder for timm, transformers or ONNX", _export, False),
     "inspect": Command("see the first batches just as the model gets them", _inspect),
     "plan": Command("stages, memory, graphs, batch and rate, without an SDK or data", _plan),
     "doctor": Command("check the SDK, the devices and shared memory", lambda parser: None, False),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import os
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
 from rich.console import Console
@@ -10,9 +11,11 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from maskwork.errors import printable
+from maskwork.figures import FIGURE_NAMES
 
 Result = Mapping[str, Any]
 _MAX_CONFUSION_CLASSES = 20
+_MAX_LISTED_CLASSES, _WORST_CLASSES = 1000, 30
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> Iterator[str]:
@@ -44,8 +47,16 @@ def _training(result: Result) -> Iterator[str]:
         yield f"The loss went from {result['first_loss']:.4f} to {result['final_loss']:.4f}.{beside}"
     if "knn_top1" in result:
         yield f"kNN accuracy: {result['knn_top1']:.1%}, against {result['untrained_knn_top1']:.1%} untrained."
-    if "top1" in result:
-        yield f"Validation: top-1 {result['top1']:.1%}, top-5 {result['top5']:.1%}, on {result['count']:,} samples."
+    if "nb_classes" in result:
+        yield f"Validation: {_figures(result, result['nb_classes'])}"
+    if result.get("best_score") is not None:
+        by, last = result["best_by"], result.get(result["best_by"])
+        beside = "" if last is None else f", against {last:.1%} at the last"
+        where = f" Those weights are in {os.path.join(result['output'], 'best.safetensors')}."
+        is_last = result["best_step"] == result["steps"]
+        yield f"Best {FIGURE_NAMES[by]}: {result['best_score']:.1%} at step {result['best_step']:,}" + (
+            ", the last." if is_last else f"{beside}.{where}"
+        )
     if result["samples_per_s"]:
         compiling = f" Compiling took {result['compile_seconds']:.0f} s more." if result["compile_seconds"] else ""
         waiting = f"{result['data_wait']:.0%} of the time waiting for data"
@@ -54,31 +65,63 @@ def _training(result: Result) -> Iterator[str]:
         yield result["left_out"]
     if result["skipped_steps"]:
         yield f"Non-finite steps skipped: {len(result['skipped_steps'])}."
+    yield from _warnings(result)
     if result["output"]:
         yield f"The run is in {result['output']}. Next:\n  {result['next']}"
 
 
+def _figures(result: Result, classes: int) -> str:
+    def shown(name: str) -> str:
+        value = f"{result[name]:.3f}" if name == "auc" else _percent(result[name])
+        interval = result.get(f"{name}_interval")
+        return f"{FIGURE_NAMES[name]} {value}" + (f" (95% interval {_span(interval)})" if interval else "")
+
+    names = [name for name in FIGURE_NAMES if result.get(name) is not None and (name != "top5" or classes > 5)]
+    return f"{', '.join(map(shown, names))}, on {result['count']:,} samples."
+
+
+def _span(interval: Sequence[float]) -> str:
+    return " to ".join(map(_percent, interval))
+
+
+def _warnings(result: Result) -> Iterator[str]:
+    return (f"Warning: {warning}" for warning in result.get("warnings", ()))
+
+
 def _evaluation(result: Result) -> Iterator[str]:
     classes = result["per_class"]
-    rows = [(name, c["count"], _percent(c["top1"]), _percent(c["precision"])) for name, c in classes.items()]
-    yield from table(["class", "count", "top-1", "precision"], rows)
-    if len(classes) <= _MAX_CONFUSION_CLASSES:
+    columns = list(next(iter(classes.values())))[1:]
+    listed = list(classes)
+    if len(listed) > _MAX_LISTED_CLASSES:
+        listed = sorted(
+            (name for name in listed if classes[name]["count"]), key=lambda name: classes[name][columns[0]]
+        )[:_WORST_CLASSES]
+        yield f"The {len(listed)} worst of {len(classes):,} classes; --json has all."
+    rows = [(name, classes[name]["count"], *(_percent(classes[name][column]) for column in columns)) for name in listed]
+    yield from table(["class", "count", *(FIGURE_NAMES.get(name, name.replace("_", " ")) for name in columns)], rows)
+    if len(classes) <= _MAX_CONFUSION_CLASSES and "confusion_cells" in result:
+        cells, numbers = {(i, j): count for i, j, count in result["confusion_cells"]}, range(len(classes))
         yield ""
-        yield from table(["taken for:", *classes], [(name, *row) for name, row in zip(classes, result["confusion"])])
-    yield f"\nTop-1 {result['top1']:.1%}, top-5 {result['top5']:.1%}, on {result['count']:,} samples."
+        yield from table(
+            ["taken for:", *classes],
+            [(name, *(cells.get((i, j), 0) for j in numbers)) for i, name in enumerate(classes)],
+        )
+    figures = _figures(result, len(classes))
+    yield f"\n{figures[0].upper()}{figures[1:]}"
+    yield from _warnings(result)
+
+
+def _comparison(result: Result) -> Iterator[str]:
+    rows = [(m["name"], m["judged_by"], _percent(m["score"]), _span(m["interval"])) for m in result["models"]]
+    yield from table(["model", "judged by", FIGURE_NAMES[result["metric"]], "95% interval"], rows)
+    yield f"\nOn the same {result['count']:,} samples:"
+    yield from (printable(model["verdict"]) for model in result["models"][1:])
 
 
 def _probe(result: Result) -> Iterator[str]:
     names = {"knn_top1": "kNN", "linear_top1": "linear", "attentive_top1": "attentive"}
     scores = ", ".join(f"{name} {result[key]:.1%}" for key, name in names.items() if key in result)
     yield f"{scores}, on {result['count']:,} samples."
-
-
-def _predictions(result: Result) -> Iterator[str]:
-    for found in result["predictions"]:
-        yield printable(
-            f"{found['path']}: " + ", ".join(f"{name} {p:.1%}" for name, p in found["probabilities"].items())
-        )
 
 
 def _plan(result: Result) -> Iterator[str]:
@@ -141,7 +184,7 @@ _WORDING: dict[str, Callable[[Result], Iterator[str]]] = {
     "finetune": _training,
     "evaluate": _evaluation,
     "probe": _probe,
-    "predict": _predictions,
+    "compare": _comparison,
     "plan": _plan,
     "doctor": _doctor,
 }

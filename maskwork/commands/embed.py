@@ -15,19 +15,24 @@ from maskwork.jobs.pixels import for_inference, seen_by
 
 
 def embed(
-    model: str | Path, data_path: Any, output: str | Path, *, pool: str = "mean", **settings: Any
+    model: str | Path,
+    data_path: Any,
+    output: str | Path | None = None,
+    *,
+    pool: str = "mean",
+    split: str = "all",
+    **settings: Any,
 ) -> dict[str, Any]:
-    """Write the `paths` and `features` of everything in `data_path` to an .npz file."""
-    options, target = Inference.resolve(settings), output_file(output, ".npz")
+    """The `paths` and `features` of a split of `data_path`: in the .npz file `output`, or else in the result."""
+    options, target = Inference.resolve(settings), output_file(output, ".npz") if output is not None else None
     encoder = encoder_of(open_model(model), pool)
-    source = discover.open_all(data_path, options.reading(encoder))
+    source = discover.open_split(data_path, options.reading(encoder), split)
     encoder = for_inference(encoder, source, options.settings)
     found = options.run(encoder, seen_by(encoder.spec.encoder, source), "Embedding")
+    paths, features = np.array([source.name(i) for i in found.indices.tolist()]), found.values.numpy()
+    result = {"count": len(features), "width": features.shape[1], "bad_files": found.bad_files}
+    if target is None:
+        return {"paths": paths, "features": features, **result}
     with atomic_path(target) as partial, open(partial, "wb") as file:
-        np.savez(file, paths=np.array([source.name(i) for i in found.indices.tolist()]), features=found.values.numpy())
-    return {
-        "output": str(target),
-        "count": len(found.values),
-        "width": found.values.shape[1],
-        "bad_files": found.bad_files,
-    }
+        np.savez(file, paths=paths, features=features)
+    return {"output": str(target), **result}

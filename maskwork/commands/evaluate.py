@@ -6,11 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from maskwork.jobs.evaluation import evaluate_model
+from maskwork.jobs.scoring import with_dense_confusion
 
 
 def evaluate(model: str | Path, data_path: Any = None, **settings: Any) -> dict[str, Any]:
-    """A classifier's accuracy on the validation split of `data_path`, or on all of it if it has no splits.
+    """A classifier's figures on a `split` of `data_path`.
 
-    For the data that a run was fine-tuned on, that run's own held-out samples are used.
+    By default that is the validation split, or else what the model's own run held out, or else the test split. Data
+    without splits is used whole.
     """
-    return evaluate_model(model, None, {**settings, "data_path": data_path})
+    return with_dense_confusion(for_terminal(model, data_path, **settings))
+
+
+def for_terminal(model: str | Path, data_path: Any = None, split: str | None = None, **settings: Any) -> dict[str, Any]:
+    return evaluate_model(model, None, {**settings, "data_path": data_path}, split)

@@ -1,44 +1,55 @@
-"""`maskwork export`: write a model as a folder that timm or transformers loads."""
+"""`maskwork export`: write a model as a folder that timm, transformers or onnxruntime loads."""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import logging
 import os
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, Iterator
 
+from maskwork.core.interchange import onnx_format
 from maskwork.core.interchange.naming import Exported
 from maskwork.core.interchange.timm_format import to_timm
 from maskwork.core.interchange.transformers_export import to_transformers
 from maskwork.core.weights.model_file import write_safetensors
 from maskwork.errors import UserError
 from maskwork.files import PARTIAL_SUFFIX, write_json
-from maskwork.jobs.models import encoder_of, entry_of, open_model
+from maskwork.jobs.models import build, encoder_of, entry_of, open_model
 
 log = logging.getLogger(__name__)
 
 FORMATS = {"timm": to_timm, "transformers": to_transformers}
+_LOAD_ONNX = f'onnxruntime.InferenceSession("{{folder}}/{onnx_format.FILE}")'
 
 
-def export(model: str, format: str, output: str) -> dict[str, Any]:
+def export(model: str | Path, format: str, output: str | Path) -> dict[str, Any]:
     """Write a classifier, or else the encoder of `model`, to `output`, a new or empty folder.
 
     The summary's `load` is the line of Python that loads the result.
     """
-    if format not in FORMATS:
-        raise UserError(f"There is no export format {format!r}. Use {' or '.join(FORMATS)}.")
+    if format not in (*FORMATS, "onnx"):
+        raise UserError(f"There is no export format {format!r}. Use {', '.join(FORMATS)} or onnx.")
+    if format == "onnx":
+        onnx_format.require_onnx()
     folder = Path(output).expanduser()
     if os.path.lexists(folder) and (not os.path.isdir(folder) or any(folder.iterdir())):
         raise UserError(f"{folder} exists already. Remove it, or give a new or empty folder as --output.")
     weights = open_model(model)
-    exported = FORMATS[format](weights if weights.spec.classes else encoder_of(weights))
-    if weights.spec.decoder:
+    wanted = weights if weights.spec.classes else encoder_of(weights)
+    if weights.spec.decoder or weights.spec.teacher:
         kept = entry_of(weights).downstream
         log.info("Exporting the %s of %s; what served only pre-training is left out.", kept, weights.origin)
     try:
-        _write_folder(folder, exported)
+        with _staged(folder) as staged:
+            if format == "onnx":
+                checked = {"largest_difference": onnx_format.write_onnx(build(wanted), staged)}
+                exported = Exported(wanted.tensors, {}, "InferenceSession", _LOAD_ONNX)
+            else:
+                checked, exported = {}, FORMATS[format](wanted)
+                _write(staged, exported)
     except OSError as error:
         raise UserError(f"Cannot write {folder}: {error}. Make room, or give another --output.") from None
     return {
@@ -49,21 +60,27 @@ def export(model: str, format: str, output: str) -> dict[str, Any]:
         "parameters": sum(tensor.numel() for tensor in exported.tensors.values()),
         "files": sorted(path.name for path in folder.iterdir()),
         "load": exported.load.format(folder=json.dumps(str(folder), ensure_ascii=False)[1:-1]),
+        **checked,
     }
 
 
-def _write_folder(folder: Path, exported: Exported) -> None:
+def _write(folder: Path, exported: Exported) -> None:
+    for name, value in exported.json_files.items():
+        write_json(folder / name, value)
+    # Queries, keys and values are slices of one tensor, and safetensors refuses shared memory.
+    tensors = {name: tensor.contiguous().clone() for name, tensor in exported.tensors.items()}
+    write_safetensors(folder / "model.safetensors", tensors, {"format": "pt"})
+
+
+@contextlib.contextmanager
+def _staged(folder: Path) -> Iterator[Path]:
     """A new folder appears whole. An empty one, perhaps a mount point, is kept, and gets its config.json last."""
-    home = folder if folder.is_dir() else folder.parent
-    home.mkdir(parents=True, exist_ok=True)
+    home = next(place for place in (folder.absolute(), *folder.absolute().parents) if place.is_dir())
     with tempfile.TemporaryDirectory(prefix=".", suffix=PARTIAL_SUFFIX, dir=home) as scratch:
         staged = Path(scratch, "export")
-        for name, value in exported.json_files.items():
-            write_json(staged / name, value)
-        # Queries, keys and values are slices of one tensor, and safetensors refuses shared memory.
-        tensors = {name: tensor.contiguous().clone() for name, tensor in exported.tensors.items()}
-        write_safetensors(staged / "model.safetensors", tensors, {"format": "pt"})
-        if home != folder:
+        yield staged
+        if not folder.is_dir():
+            folder.parent.mkdir(parents=True, exist_ok=True)
             staged.rename(folder)
         else:
             for path in sorted(staged.iterdir(), key=lambda path: path.name == "config.json"):

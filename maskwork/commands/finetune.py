@@ -11,6 +11,7 @@ from maskwork.errors import Problems, UserError
 from maskwork.jobs.evaluation import evaluate_model
 from maskwork.jobs.recipes import classifier_to_evaluate, load_recipe
 from maskwork.jobs.resume import stored_config
+from maskwork.jobs.scoring import with_dense_confusion
 from maskwork.jobs.training import train
 
 log = logging.getLogger(__name__)
@@ -18,6 +19,10 @@ log = logging.getLogger(__name__)
 
 def finetune(config: str | Path | None = None, **settings: Any) -> dict[str, Any]:
     """Train a classifier, and return the run's summary. `settings` are the flags of `maskwork finetune`."""
+    return with_dense_confusion(for_terminal(config, **settings))
+
+
+def for_terminal(config: str | Path | None = None, **settings: Any) -> dict[str, Any]:
     problems = Problems()
     recipe = load_recipe("finetune", config or stored_config(settings), settings, problems)
     loaded = recipe.config
@@ -31,4 +36,4 @@ def finetune(config: str | Path | None = None, **settings: Any) -> dict[str, Any
     if unused := [name for name in settings if name not in used]:
         log.info("Not used with --eval: %s.", ", ".join(unused))
     given = loaded.model_dump(include=set(EvaluateConfig.model_fields), exclude_unset=True)
-    return evaluate_model(model, recipe.start, given, loaded.print_freq)
+    return evaluate_model(model, recipe.start, given, print_freq=loaded.print_freq)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from pathlib import Path
-from typing import Callable, Sequence, Union
+from typing import Any, Callable, Sequence, Union
 
 import numpy as np
 import torch
@@ -14,9 +14,10 @@ from torch import Tensor, nn
 
 from maskwork.config.schema.training import BandSettings
 from maskwork.core.models.spec import Architecture
-from maskwork.core.models.vit import VisionTransformer
+from maskwork.core.models.vit import VisionTransformer, grid_of
 from maskwork.datasets.decode.images import as_picture
 from maskwork.datasets.decode.profiles import through
+from maskwork.datasets.decode.video import FrameFiles
 from maskwork.datasets.sources import discover
 from maskwork.datasets.transforms.crops import evaluation_crop
 from maskwork.errors import Problems, UserError
@@ -40,26 +41,47 @@ class Encoder(nn.Module):
         self.vit, self.pool, self.width = vit, pool, vit.architecture.width
 
     def forward_features(self, x: Tensor) -> Tensor:
-        """All the normed tokens, `[B, tokens, width]`, with the class token first if there is one."""
+        """All the normed tokens, `[B, tokens, width]`, with any class token and registers first."""
+        return self.vit(self._pixels(x))
+
+    def feature_maps(self, x: Tensor, blocks: Sequence[int] | None = None, norm: bool = True) -> list[Tensor]:
+        """The patch tokens after each of `blocks`, as `[B, width, (T,) rows, columns]`, for a segmentation head.
+
+        Blocks count from 0, or back from -1. By default they are four, evenly spread and ending with the last.
+        With `norm`, each passes through the encoder's last norm.
+        """
+        depth, pixels = len(self.vit.blocks), self._pixels(x)
+        blocks = sorted({-(-depth * quarter // 4) - 1 for quarter in range(1, 5)}) if blocks is None else blocks
+        if not blocks or not all(-depth <= block < depth for block in blocks):
+            raise UserError(f"blocks cannot be {list(blocks)}: the encoder has the blocks 0 to {depth - 1}.")
+        wanted, grid = [block % depth for block in blocks], grid_of(pixels, self.vit.architecture)
+        outputs = zip(range(max(wanted) + 1), self.vit.block_outputs(pixels))
+        tokens = {block: output[:, self.vit.prefix :] for block, output in outputs if block in wanted}
+        return [(self.vit.norm(tokens[b]) if norm else tokens[b]).mT.unflatten(2, grid).contiguous() for b in wanted]
+
+    def _pixels(self, x: Tensor) -> Tensor:
         known, axes = self.vit.architecture, x.ndim - 2
         patch = list(known.patch_shape)
         if not x.is_floating_point() or axes != len(patch) or any(n % p for n, p in zip(x.shape[2:], patch)):
             raise UserError(
                 f"The encoder takes a batch of floats, in whole patches of {patch}; not {x.dtype} {list(x.shape)}."
             )
-        return self.vit(255 * (x * _channels(known.std, x, axes) + _channels(known.mean, x, axes)))
+        return 255 * (x * _channels(known.std, x, axes) + _channels(known.mean, x, axes))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.vit.pool(self.forward_features(x), self.pool)
 
 
-def _transform(known: Architecture, item: Input) -> Tensor:
-    """The evaluation crop and normalisation, of a path, a Pillow image or an array. A video encoder's takes a path."""
+def _transform(known: Architecture, item: Any) -> Tensor:
+    """The evaluation crop and normalisation, of a path, a Pillow image or an array; for video, of its frames."""
     name = os.fspath(item) if isinstance(item, (str, os.PathLike)) else "the picture"
     if isinstance(item, (str, os.PathLike)):
         opened = discover.open_files([name], video=known.video).open(0)
     elif known.video:
-        raise UserError("This encoder reads video. Give the path of a video, or of a folder of frames.")
+        if not isinstance(item, (list, tuple)) and getattr(item, "ndim", 0) != 4:
+            raise UserError("This encoder reads video. Give a video's path, a folder of frames, or an array of frames.")
+        frames = {f"frame {number}": frame for number, frame in enumerate(item)}
+        opened = FrameFiles(list(frames), lambda name: as_picture(frames[name], name))
     else:
         opened = as_picture(item, name)
     opened = through(known.profile, opened, name)

@@ -6,6 +6,7 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
@@ -73,7 +74,7 @@ def _pack(catalog: Catalog, folder: Path, short_side: int | None, num_workers: i
         "samples": len(catalog),
         "train": len(catalog.rows(TRAIN)),
         "validation": len(catalog.rows(VALIDATION)),
-        "classes": len(catalog.classes),
+        "classes": len(catalog.classes_in(np.arange(len(catalog)))),
         "short_side": short_side,
         "shards": len(store.header["shards"]),
         "bytes": sum(shard["bytes"] for shard in store.header["shards"]),

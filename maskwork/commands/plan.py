@@ -84,7 +84,7 @@ def _job(source: str | Path | None, settings: Mapping[str, Any], instances: int)
     if not has_data:
         if config.data_path:
             log.info("%s is not here, so the plan is made without it.", config.data_path)
-        update.update(data_path=None, generated_data=True, memory_cache=False)
+        update.update(data_path=None, generated_data=True, memory_cache=False, multi_label=False)
     options: dict[str, Any] = {"needs_hardware": False, "cycle": not has_data, "start": start, "instances": instances}
     return prepare_job(config.replace(**update), settings, problems, **options)
 

@@ -118,8 +118,8 @@ class LabelledBatches(TrainingBatches):
     depth: int
 
     def fields(self, tickets: list[Ticket], index: np.ndarray, step_draws: Draws, draws: Draws) -> Mapping[str, Any]:
-        step, labels = tickets[0].step, self.source.labels
-        fields: dict[str, Any] = {"label": labels[index].astype(np.int64)}
+        step = tickets[0].step
+        fields: dict[str, Any] = {"label": self.source.targets(index)}
         if self.drop_path:
             fields["drop_path"] = drop_path_field(self.drop_path, self.depth, draws)
         if self.augment.settings.mixes:
@@ -128,7 +128,7 @@ class LabelledBatches(TrainingBatches):
         if partners := [ticket.partner for ticket in tickets if ticket.partner]:
             offsets, samples = np.array(partners).T
             pixels, index, _ = self.load(step.shape, samples.tolist(), self._draws(step, offsets))
-            fields.update(partner_pixels=pixels, partner_label=labels[index].astype(np.int64))
+            fields.update(partner_pixels=pixels, partner_label=self.source.targets(index))
         return fields
 
     def _augmented(self, samples: list[np.ndarray], draws: Draws) -> list[np.ndarray]:

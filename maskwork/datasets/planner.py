@@ -14,7 +14,7 @@ import numpy as np
 from maskwork.config.schema.training import ScheduleSettings
 from maskwork.datasets.draws import Draws
 from maskwork.datasets.samplers.multiscale import GrowingScales
-from maskwork.datasets.samplers.order import EpochOrder, full_batch
+from maskwork.datasets.samplers.order import Balance, EpochOrder, full_batch
 from maskwork.datasets.samplers.shapes import ShapeMenu
 from maskwork.errors import UserError
 from maskwork.geometry import Shape, Step
@@ -32,10 +32,15 @@ class StepPlan:
         samples: int,
         steps_per_call: int = 1,
         flags_for_batch: Callable[[int], str] = "--global_batch_size {}".format,
+        balance: Balance | None = None,
     ) -> None:
         sampler, self.seed = menu.settings, length.seed
         self._order = EpochOrder(
-            self.seed, sampler.num_repeats, sampler.truncated_repeat_aug_sampler, sampler.start_shuffling_from_epoch
+            self.seed,
+            sampler.num_repeats,
+            sampler.truncated_repeat_aug_sampler,
+            sampler.start_shuffling_from_epoch,
+            balance,
         )
         self.menu, self._samples, self._epoch_length = menu, samples, self._order.length(samples)
         self._last_order: tuple[int, np.ndarray] | None = None

@@ -14,6 +14,7 @@ from PIL import Image
 from maskwork.core.backends.base import Backend
 from maskwork.core.measure import probes
 from maskwork.core.run import run_folder
+from maskwork.core.run.best import Best
 from maskwork.core.run.trainer import BLANK_INPUT
 from maskwork.core.weights.model_file import Weights
 from maskwork.datasets.draws import Draws
@@ -22,10 +23,10 @@ from maskwork.datasets.sources.base import Source, Subset
 from maskwork.geometry import Shape
 from maskwork.jobs import models
 from maskwork.jobs.drawing import as_rgb, save_picture
-from maskwork.jobs.inference import Inference, input_of, outputs_of
+from maskwork.jobs.inference import Inference, input_of, parts_of
 from maskwork.jobs.job import Job
 from maskwork.jobs.reconstruction import draw_reconstructions, mean_predictor_loss
-from maskwork.jobs.scoring import score
+from maskwork.jobs.scoring import FIGURES, Scores, usual_figure
 
 log = logging.getLogger(__name__)
 
@@ -54,8 +55,15 @@ class _Check:
     folder: Path | None
     track: Callable[[dict[str, Any]], None]
 
+    def so_far(self) -> dict[str, Any]:
+        """For the summary of a run, finished or not."""
+        return {}
+
     def _record(self, step: int, figures: dict[str, Any]) -> None:
-        shown = ", ".join(f"{name} {value:.4g}" for name, value in figures.items() if isinstance(value, float))
+        hidden = "top5" if len(self.job.spec.classes) <= 5 else ""
+        shown = ", ".join(
+            f"{n} {value:.4g}" for n, value in figures.items() if isinstance(value, float) and n != hidden
+        )
         log.info("Step %d: %s.", step, shown)
         if self.folder:
             run_folder.append_line(self.folder / run_folder.EVALUATIONS, {"step": step, **figures})
@@ -69,13 +77,28 @@ class Validation(_Check):
     def _feed(self) -> EvaluationFeed:
         return validation_feed(self.job)
 
-    def during(self, step: int) -> dict[str, Any]:
-        result = score(outputs_of(self.backend, self._feed), self.job.spec.classes, self._feed.source)
-        self._record(step, {name: result[name] for name in ("top1", "top5", "count")})
-        return result
+    @functools.cached_property
+    def best(self) -> Best | None:
+        """In the process that writes."""
+        by, source = self.job.settings["best_by"], self._feed.source
+        by = by if by != "auto" else "map" if source.tags else usual_figure(source.labels)
+        return Best(self.folder, by) if self.folder else None
+
+    def so_far(self) -> dict[str, Any]:
+        return self.best.summary() if self.best else {}
+
+    def during(self, step: int) -> tuple[Scores, dict[str, Any]]:
+        scores, best = Scores(self._feed.source, parts_of(self.backend, self._feed)), self.best
+        result = {**scores.result(), "bad_files": self._feed.bad_files.names()}
+        figures = {name: result[name] for name in FIGURES if name in result}
+        self._record(step, figures)
+        if self.backend.group.on_writer(lambda: best and scores.is_finite and best.is_beaten_by(figures)):
+            weights = Weights(self.job.spec, self.backend.weights())
+            self.backend.group.on_writer(lambda: best.keep(weights, {"step": step, **figures}) if best else None)
+        return scores, result
 
     def at_end(self, step: int) -> dict[str, Any]:
-        result = self.during(step)
+        scores, result = self.during(step)
         if self.folder:
             frames = self.job.spec.encoder.frames
             thumbnails = EvaluationFeed(self._feed.source, Shape(_THUMBNAIL, _THUMBNAIL, min(frames, 1), 1))
@@ -83,9 +106,17 @@ class Validation(_Check):
                 pixels = thumbnails.collate([mistake["index"]])["pixels"].reshape(-1, _THUMBNAIL, _THUMBNAIL)
                 picture = Image.fromarray(as_rgb(pixels.permute(1, 2, 0).numpy()))
                 mistake["picture"] = _save_picture(self.folder, f"mistake-{place:02}.jpg", picture)
-            run_folder.write_record(self.folder / run_folder.VALIDATION, result)
+            run_folder.write_validation(self.folder, {**result, "outcomes": _outcomes(scores)})
         bad_files = self.job.feed.bad_files.names() + result["bad_files"]
-        return {**{name: result[name] for name in ("top1", "top5", "count")}, "bad_files": bad_files}
+        shown = {name: value for name, value in result.items() if name in FIGURES or name.endswith("_interval")}
+        return {**shown, "nb_classes": len(result["classes"]), "warnings": result["warnings"], "bad_files": bad_files}
+
+
+def _outcomes(scores: Scores) -> dict[str, Any]:
+    """What a report needs in order to compare runs sample by sample."""
+    marks = np.where(scores.read, np.where(scores.right, ord("1"), ord("0")), ord("-")).astype(np.uint8)
+    labels = None if scores.source.tags else scores.source.labels.tolist()
+    return {"fingerprint": scores.source.fingerprint, "right": marks.tobytes().decode(), "labels": labels}
 
 
 class FeatureCheck(_Check):
@@ -156,7 +187,7 @@ class FeatureCheck(_Check):
 
         order = shuffled(train)
         labelled = order[train.labels[order] >= 0]
-        if len(train.classes) < 2 or len(labelled) < 4:
+        if len(train.classes) < 2 or len(labelled) < 4 or train.tags:
             return None, some(train, order)
         if validation is not None and (validation.labels >= 0).all():
             return some(train, labelled), some(validation, shuffled(validation))

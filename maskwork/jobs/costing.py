@@ -29,7 +29,8 @@ def costs_of(
     shape = max(shapes, key=lambda shape: shape.batch * math.prod(shape.axes))
     size = shape.batch // execution.batch.micro_batches
     masker, profile = maskers.get(shape.axes), spec.encoder.profile
-    fields = masker(Draws("step"), Draws("sample", [0])) if masker else {"label": np.zeros(1, np.int64)}
+    label = np.zeros((1, len(spec.classes)), np.float32) if spec.multi_label else np.zeros(1, np.int64)
+    fields: dict[str, np.ndarray] = masker(Draws("step"), Draws("sample", [0])) if masker else {"label": label}
     if spec.teacher:  # in case they are stored
         count = compares_class_tokens(spec) + kept_tokens(fields["ids_shuffle"].shape[1], spec.mask_ratio)
         fields["teacher_tokens"] = np.zeros((1, count, spec.teacher.encoder.width), np.float16)

@@ -44,6 +44,8 @@ def open_data(
     decided: dict[str, Any] = {"generated_length": generated_length, "hflip": config.hflip}
     made_up = config.generated_data or config.synthetic_data or (config.compile_only and not config.data_path)
     check_one_source(config.data_path, made_up, "synthetic_data" if config.synthetic_data else "generated_data")
+    if config.multi_label and labelled and not config.data_path:
+        raise UserError("Generated data has one label a sample. Give --data_path, or leave out --multi_label.")
     if config.data_path:
         is_path = isinstance(config.data_path, str)
         decided["data_path"] = os.path.abspath(os.path.expanduser(config.data_path)) if is_path else None

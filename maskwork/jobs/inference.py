@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
-import math
+import logging
 import sys
-from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple
+import time
+from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 import torch
 from rich.console import Console
-from rich.progress import track
+from rich.progress import Progress
 from torch import Tensor
 
 from maskwork.config.resolving.execution import Execution, resolve_execution
@@ -30,7 +30,11 @@ from maskwork.geometry import Shape
 from maskwork.jobs.models import build
 from maskwork.jobs.settings import load_settings
 
+log = logging.getLogger(__name__)
+
 _BATCHES_ON_THE_DEVICE = 256
+_VALUES_AT_ONCE = 2**21
+_SECONDS_BETWEEN_LINES = 10
 
 
 class Outputs(NamedTuple):
@@ -51,32 +55,76 @@ def input_of(encoder: Architecture, num_clips: int = 1) -> tuple[Shape, Clips]:
     return Shape(*encoder.input_size, encoder.frames, 1), clips_of(encoder, num_clips)
 
 
-def _predictions(backend: Backend, feed: EvaluationFeed, title: str | None) -> Iterator[Tensors]:
-    batches: Iterable[Tensors] = backend.predict(feed)
-    if title and sys.stderr.isatty():
-        count = math.ceil(len(feed) / backend.execution.batch.size)
-        batches = track(batches, title, count, console=Console(stderr=True), transient=True)
-    return iter(batches)
+class Part(NamedTuple):
+    """Some of a source's samples."""
+
+    indices: Tensor
+    readable: Tensor
+    clips: Tensor  # `[samples, clips, ...]`: the output for each
+
+    def means(self) -> tuple[Tensor, Tensor]:
+        """The samples that could be read, and their outputs over all clips."""
+        return self.indices[self.readable], self.clips.mean(1)[self.readable]
 
 
-def outputs_of(
+def parts_of(
     backend: Backend, feed: EvaluationFeed, title: str | None = None, report: Callable[[Tensors], None] | None = None
-) -> Outputs:
-    """For the whole feed, in every process. Padding and bad files are dropped, and a video's clips are averaged.
+) -> Iterator[Part]:
+    """Every sample once, in every process; with one process, in order. No more than a few batches' outputs are held.
 
     The device is waited for only every few hundred batches, unless each is wanted by `report`.
     """
-    own, waiting = [], _predictions(backend, feed, title)
-    while chunk := list(itertools.islice(waiting, 1 if report else _BATCHES_ON_THE_DEVICE)):
-        own.append({name: torch.cat([batch[name] for batch in chunk]).cpu() for name in chunk[0]})
-        if report:
-            report(own[-1])
-    chunks = [chunk for part in backend.group.gather(own) for chunk in part]
-    output, index, valid, bad = (torch.cat([c[name] for c in chunks]) for name in ("output", "index", "valid", "bad"))
-    feed.bad_files.add(bad.tolist())
-    valid = valid.bool() & ~torch.isin(index, bad)
-    indices, rows, counts = index[valid].long().unique(return_inverse=True, return_counts=True)
-    values = torch.zeros(len(indices), output.shape[1]).index_add_(0, rows, output[valid].float()) / counts[:, None]
+    clips, group = len(feed) // len(feed.source), backend.group
+    batches = backend.predict(feed)
+    waiting = _with_progress(batches, len(feed), title) if title else batches
+    unfinished: list[Tensors] = []  # clips of videos that have more to come
+    while True:
+        own = _next_batches(waiting, 1 if report else _BATCHES_ON_THE_DEVICE, _VALUES_AT_ONCE // group.size)
+        if report and own:
+            report(own)
+        if not (found := [part for part in group.gather(own) if part]):
+            return
+        rows = _joined([*unfinished, *found])
+        feed.bad_files.add(rows["bad"].tolist())
+        index, order = rows["index"].sort(stable=True)
+        _, which, counts = index.unique(return_inverse=True, return_counts=True)
+        is_whole = counts[which] == clips
+        whole, rest = order[is_whole & (index >= 0)].view(-1, clips), order[~is_whole & (index >= 0)]
+        unfinished = [{name: field[rest] for name, field in rows.items()}] if len(rest) else []
+        yield Part(rows["index"][whole[:, 0]].long(), rows["valid"][whole].bool().all(1), rows["output"][whole].float())
+
+
+def _next_batches(batches: Iterator[Tensors], most: int, most_values: int) -> Tensors:
+    taken = []
+    for batch in batches:
+        taken.append(batch)
+        if len(taken) == most or len(taken) * batch["output"].numel() >= most_values:
+            break
+    return _joined(taken) if taken else {}
+
+
+def _joined(batches: Sequence[Tensors]) -> Tensors:
+    return {name: torch.cat([batch[name] for batch in batches]).cpu() for name in batches[0]}
+
+
+def _with_progress(batches: Iterable[Tensors], total: int, title: str) -> Iterator[Tensors]:
+    """A bar on a terminal, and otherwise a line now and then."""
+    console, done, said = Console(stderr=True), 0, time.monotonic()
+    hidden = not sys.stderr.isatty()
+    with Progress(console=console, transient=True, redirect_stdout=sys.stdout.isatty(), disable=hidden) as progress:
+        task = progress.add_task(title, total=total)
+        for batch in batches:
+            done += len(batch["index"])
+            progress.update(task, completed=done)
+            if hidden and time.monotonic() - said > _SECONDS_BETWEEN_LINES:
+                log.info("%s: %s of %s.", title, f"{min(done, total):,}", f"{total:,}")
+                said = time.monotonic()
+            yield batch
+
+
+def collected(parts: Iterable[Part], feed: EvaluationFeed) -> Outputs:
+    """Of one process's parts. Bad files are dropped, and a video's clips are averaged."""
+    indices, values = map(torch.cat, zip(*(part.means() for part in parts)))
     labels = torch.from_numpy(feed.source.labels[indices.numpy()].astype("int64"))
     return Outputs(values, indices, labels, feed.bad_files.names())
 
@@ -105,19 +153,12 @@ class Inference(NamedTuple):
     def run(self, weights: Weights, source: Source, title: str | None = None) -> Outputs:
         """`source` is seen through the weights' profile. With a `title`, progress and bad files are shown."""
         feed = self.feed(weights, source, quiet=not title)
-        with explaining_failures():
-            return outputs_of(open_backend(build(weights), self.execution, Group()), feed, title)
+        return collected(self.parts(build(weights), feed, title), feed)
 
     def feed(self, weights: Weights, source: Source, quiet: bool = False) -> EvaluationFeed:
         shown = input_of(weights.spec.encoder, self.settings.num_clips)
         return EvaluationFeed(source, *shown, self.settings.max_bad_share, quiet)
 
-    def stream(self, method: Method, feed: EvaluationFeed, title: str) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """For outputs too large to keep. Batch by batch: the samples, which could be read, and `[B, clips, ...]`."""
-        clips, batch = len(feed) // len(feed.source), self.execution.batch
-        whole = self.execution._replace(batch=batch._replace(size=max(1, batch.size // clips) * clips))
+    def parts(self, method: Method, feed: EvaluationFeed, title: str | None) -> Iterator[Part]:
         with explaining_failures():
-            for found in _predictions(open_backend(method, whole, Group()), feed, title):
-                feed.bad_files.add(found["bad"].tolist())
-                output, valid = (found[name].unflatten(0, (-1, clips)) for name in ("output", "valid"))
-                yield found["index"][::clips], valid.all(1), output.float().cpu()
+            yield from parts_of(open_backend(method, self.execution, Group()), feed, title)

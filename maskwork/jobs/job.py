@@ -29,6 +29,7 @@ from maskwork.core.weights.transfer import start_from
 from maskwork.datasets.batches import LabelledBatches, MaskedBatches, Maskers, TrainingBatches
 from maskwork.datasets.feeds import TrainingFeed
 from maskwork.datasets.planner import StepPlan
+from maskwork.datasets.samplers.order import Balance
 from maskwork.datasets.samplers.shapes import ShapeMenu
 from maskwork.datasets.sources.base import Source, Splits
 from maskwork.datasets.transforms.augment import Augment, check_policy
@@ -112,6 +113,8 @@ def prepare_job(
     execution = resolve_execution(config, sizes.depths, machine, problems)
     if execution.on_ipu and config.optimizer == "muon":
         problems.add("PopTorch has no Muon, so an IPU cannot use it. Give --optimizer adamw.")
+    if isinstance(config, FinetuneConfig) and config.best_by == ("top1" if config.multi_label else "map"):
+        problems.add(f"best_by cannot be {config.best_by}: top1 is for one label a sample, and map for --multi_label.")
     if needs_hardware:
         check_capabilities(execution, problems)
     menu, maskers = _shapes(config, method, sizes, execution, sound, problems)
@@ -261,11 +264,14 @@ def _plan(
     length = config.generated_length if "generated_length" in typed else max(config.generated_length, one_call)
     encoder = resumed or (start.spec.encoder if start else None)
     data = open_data(config, video, length, one_call if cycle else 0, encoder, resumed is not None)
-    samples = len(data.splits.train) * (config.num_clips if video else 1)
+    train, clips = data.splits.train, config.num_clips if video else 1
+    balance = Balance.of(train, clips) if isinstance(config, FinetuneConfig) and config.balance else None
     advice = functools.partial(
         flags_for_batch, config, execution.batch.replicas, execution.placement.least_accumulation, execution.on_ipu
     )
-    return data, StepPlan(menu, config.part(ScheduleSettings), samples, execution.batch.steps_per_call, advice)
+    return data, StepPlan(
+        menu, config.part(ScheduleSettings), len(train) * clips, execution.batch.steps_per_call, advice, balance
+    )
 
 
 def _batches(config: Config, spec: ModelSpec, source: Source, maskers: Maskers, hflip: float) -> TrainingBatches:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Optional, Tuple
 
 from maskwork.config.schema import values
 from maskwork.config.schema.tasks import FinetuneSettings
+from maskwork.config.schema.training import LayoutSettings
 from maskwork.config.schema.values import Count, MaskConfig, Settings, ShareRange, setting
 
 if TYPE_CHECKING:
@@ -193,13 +194,13 @@ class Vjepa(Jepa):
         return MultiBlock3DMasker(grid, [dict(mask) for mask in self.cfgs_mask])
 
 
-class Classification(Entry, FinetuneSettings):
+class Classification(Entry, FinetuneSettings, LayoutSettings):
     task = "finetune"
     stored_as = "classifier"
 
     def describe(self, encoder: Architecture) -> dict[str, Any]:
         learned = encoder if encoder.rotary else encoder.replace(positions="learned")
-        return {"encoder": learned, "pool": "mean" if self.global_pool else "cls"}
+        return {"encoder": learned, "pool": "mean" if self.global_pool else "cls", "multi_label": self.multi_label}
 
     def build(self, spec: ModelSpec) -> Method:
         from maskwork.core.methods.classifier import Classifier

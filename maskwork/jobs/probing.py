@@ -18,7 +18,7 @@ from maskwork.core.weights.model_file import Weights
 from maskwork.datasets.sources.base import Source, Splits
 from maskwork.errors import UserError
 from maskwork.files import cache_folder
-from maskwork.jobs.inference import Inference, Outputs
+from maskwork.jobs.inference import Inference, Outputs, Part, collected
 from maskwork.jobs.models import build, encoder_of
 from maskwork.jobs.pixels import for_generated, for_inference
 
@@ -34,6 +34,8 @@ class Probed(NamedTuple):
 def probe_encoder(options: Inference, weights: Weights, splits: Splits, pool: str, generated: bool = False) -> Probed:
     if pool not in POOLS:
         raise UserError(f"pool cannot be {pool!r}: it is {' or '.join(POOLS)}.")
+    if splits.train.tags:
+        raise UserError("The probes take one label a sample. Fine-tune with --multi_label, or name one --label_column.")
     encoder = encoder_of(weights, "mean" if pool == "attentive" else pool)
     encoder = for_inference(encoder, None if generated else splits.train, options.settings)
     profile, device = encoder.spec.encoder.profile, options.execution.device
@@ -81,16 +83,11 @@ def _with_tokens(options: Inference, encoder: Weights, source: Source, title: st
     with torch.device("meta"):
         method = _AllTokens(encoder.spec)
     method.encoder, feed = build(encoder).encoder, options.feed(encoder, source)
-    means, read, first = (
-        torch.empty(len(source), encoder.spec.encoder.width),
-        torch.zeros(len(source), dtype=torch.bool),
-        int(encoder.spec.encoder.class_token),
-    )
-    for indices, valid, tokens in options.stream(method, feed, title):
-        patches = tokens[:, :, method.encoder.prefix :]
-        means[indices], read[indices] = patches.mean((1, 2)), valid
-        kept.add(torch.cat([tokens[:, :, :first], patches], dim=2).flatten(1, 2)[valid])
-    indices = read.nonzero()[:, 0]
-    return Outputs(
-        means[read], indices, torch.from_numpy(source.labels[indices.numpy()]).long(), feed.bad_files.names()
-    )
+
+    def means(part: Part) -> Part:
+        patches = part.clips[:, :, method.encoder.prefix :]
+        with_class = torch.cat([part.clips[:, :, : int(encoder.spec.encoder.class_token)], patches], dim=2)
+        kept.add(with_class.flatten(1, 2)[part.readable])
+        return part._replace(clips=patches.mean(2))
+
+    return collected(map(means, options.parts(method, feed, title)), feed)

@@ -21,7 +21,16 @@ log = logging.getLogger(__name__)
 _NUMERICS = {"precision", "device_iterations", "ema_every", "stochastic_rounding", "half_partials", "half_accumulation"}
 _EXECUTION = {name for group in (DeviceSettings, TorchSettings, IpuSettings) for name in group.model_fields} - _NUMERICS
 _QUIET = {*RunSettings.model_fields, "cache_dir", "eval_samples", "max_bad_share"}
-_MENTIONED = {*_EXECUTION, *LayoutSettings.model_fields, "data_path", "memory_cache", "epochs", "max_steps", "teacher"}
+_MENTIONED = {
+    *_EXECUTION,
+    *(LayoutSettings.model_fields.keys() - {"multi_label"}),
+    "data_path",
+    "memory_cache",
+    "epochs",
+    "max_steps",
+    "teacher",
+    "best_by",
+}
 
 
 def stored_config(settings: Mapping[str, Any]) -> Path | None:

@@ -105,6 +105,8 @@ def _run(job: Job, backend: Backend, checkpoint: Checkpoint | None, path: Path |
 
     with Trackers(job.run, settings, folder, progress.step) as trackers:
         check = (Validation if job.spec.classes else FeatureCheck)(job, backend, folder, trackers.log)
+        if checkpoint and isinstance(check, Validation) and check.best:
+            check.best.take_over(Path(checkpoint.weights.origin).parent.parent, progress.step)
 
         def report(record: dict[str, Any]) -> None:
             display.show(record)
@@ -122,6 +124,7 @@ def _run(job: Job, backend: Backend, checkpoint: Checkpoint | None, path: Path |
                 write_model_file(path / run_folder.MODEL, weights)
                 run_folder.keep_lines_until(path / run_folder.EVALUATIONS, feed.steps - 1)  # a resume makes it again
             summary.update(check.at_end(feed.steps))
+    summary.update(check.so_far())
     summary["seconds"] = time.monotonic() - started
     if folder:
         run_folder.write_record(folder / run_folder.SUMMARY, summary)

@@ -5,13 +5,16 @@ from __future__ import annotations
 import itertools
 from html import escape
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Any, Iterator, Sequence
+
+import numpy as np
 
 from maskwork.commands.report import sections
 from maskwork.commands.report.charts import COLOURS
 from maskwork.core.run import run_folder
 from maskwork.errors import Problems, UserError
 from maskwork.files import output_file, write_text
+from maskwork.jobs.comparing import compare_models, paired
 from maskwork.jobs.settings import load_config
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -31,22 +34,42 @@ def _read_run(path: Path, name: str, colour: str) -> sections.Run:
         run_folder.read_record(path / run_folder.SUMMARY),
         run_folder.read_lines(path / run_folder.METRICS),
         run_folder.read_lines(path / run_folder.EVALUATIONS),
-        run_folder.read_record(path / run_folder.VALIDATION),
+        run_folder.read_validation(path),
     )
 
 
-def report(runs: Sequence[str | Path], output: str | Path | None = None) -> dict[str, Any]:
+def _stored_comparisons(runs: Sequence[sections.Run]) -> Iterator[dict[str, Any]]:
+    """Of the final weights of those runs that were validated on the same samples."""
+    alike: dict[str, list[sections.Run]] = {}
+    for run in (run for run in runs if "outcomes" in run.validation):
+        alike.setdefault(run.validation["outcomes"]["fingerprint"], []).append(run)
+    for group in (group for group in alike.values() if len(group) > 1):
+        marks = np.array([list(run.validation["outcomes"]["right"]) for run in group])
+        read, labels = (marks != "-").all(0), group[0].validation["outcomes"]["labels"]
+        yield paired(
+            [run.name for run in group], list(marks[:, read] == "1"), np.array(labels)[read] if labels else None
+        )
+
+
+def report(
+    runs: Sequence[str | Path], output: str | Path | None = None, data_path: Any = None, split: str | None = None
+) -> dict[str, Any]:
+    if split and not data_path:
+        raise UserError("--split needs --data_path, the data to compare the runs on.")
     paths = [Path(run).expanduser() for run in runs]
     target = output_file(output or (paths[0] if len(paths) == 1 else Path()) / "report.html", ".html", ".htm")
     names = [path.resolve().name for path in paths]
     names = names if len(set(names)) == len(names) else [str(path) for path in paths]
     found = list(map(_read_run, paths, names, itertools.cycle(COLOURS)))
+    asked = compare_models(runs, data_path, split, "mean", "auto", {}) if data_path else None
     try:
         parts = {
             "Runs": sections.overview(found),
+            "Comparison": "".join(map(sections.comparison, [asked] if asked else _stored_comparisons(found))),
             "Training": sections.training(found),
             "Quality": sections.quality(found),
             "Reconstructions": sections.reconstructions(found),
+            "Labels": sections.labels(found),
             "Confusion": sections.confusions(found),
             "The most confident mistakes": sections.mistakes(found),
             "Settings that differ" if len(found) > 1 else "Settings": sections.settings(found),

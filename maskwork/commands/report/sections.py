@@ -10,6 +10,9 @@ from typing import Any, Iterable, NamedTuple, Sequence
 
 from maskwork.commands.report.charts import Line, line_chart
 from maskwork.core.run.run_folder import PICTURES
+from maskwork.figures import FIGURE_NAMES
+from maskwork.jobs.methods import METHODS
+from maskwork.jobs.scoring import with_dense_confusion
 
 _MAX_MATRIX_CLASSES = 30
 _CONFUSIONS_LISTED = 20
@@ -64,6 +67,10 @@ def _charts(*figures: str) -> str:
 
 
 def overview(runs: Sequence[Run]) -> str:
+    titles = {"knn_top1": "kNN", **{name: title for name, title in FIGURE_NAMES.items() if name != "top5"}}
+    figures = [name for name in titles if any(name in record for run in runs for record in run.evaluations[-1:])]
+    has_best = any("best_step" in run.summary for run in runs)
+
     def row(run: Run) -> list[str]:
         latest = {**(run.metrics or [{}])[-1], **(run.evaluations or [{}])[-1], **run.summary}
         collapsed = '<span class="warning">collapsed</span>'
@@ -74,27 +81,80 @@ def overview(runs: Sequence[Run]) -> str:
             status,
             _text(latest.get("step", 0)),
             _text(latest.get("loss")),
-            _percent(latest.get("knn_top1")),
-            _percent(latest.get("top1")),
+            *(_percent(latest.get(name)) for name in figures),
+            *([_best(run.summary)] if has_best else []),
             f"{latest.get('samples_per_s', 0):,.0f}",
             _text(len(latest.get("bad_files", ()))),
         ]
 
-    return _table(["run", "method", "status", "step", "loss", "kNN", "top-1", "samples/s", "bad files"], map(row, runs))
+    header = [
+        "run",
+        "method",
+        "status",
+        "step",
+        "loss",
+        *(titles[name] for name in figures),
+        *(["best"] if has_best else []),
+    ]
+    warnings = [
+        f'<p class="warning">{run.heading()}: {_text(text)}</p>'
+        for run in runs
+        for text in run.summary.get("warnings", ())
+    ]
+    return _table([*header, "samples/s", "bad files"], map(row, runs)) + "".join(warnings)
+
+
+def _best(summary: dict[str, Any]) -> str:
+    if "best_step" not in summary:
+        return "-"
+    return f"{FIGURE_NAMES[summary['best_by']]} {_percent(summary['best_score'])} at step {summary['best_step']:,}"
+
+
+def comparison(result: dict[str, Any]) -> str:
+    def row(model: dict[str, Any]) -> list[str]:
+        paired = (
+            [f"{100 * value:+.1f}" for value in (model["difference"], *model["difference_interval"])]
+            if "difference" in model
+            else None
+        )
+        return [
+            _text(model["name"]),
+            _text(model.get("judged_by", "classifier")),
+            _percent(model["score"]),
+            " to ".join(map(_percent, model["interval"])),
+            *([paired[0], " to ".join(paired[1:])] if paired else ["", ""]),
+        ]
+
+    header = ["model", "judged by", FIGURE_NAMES[result["metric"]], "95% interval", "difference", "95% interval"]
+    verdicts = "".join(f"<p>{_text(model['verdict'])}</p>" for model in result["models"][1:])
+    table = _table(header, map(row, result["models"]))
+    return f"<p>The final weights, on the same {result['count']:,} samples.</p>{table}{verdicts}"
+
+
+def _loss_title(settings: dict[str, Any]) -> str:
+    """Runs share a chart only if their losses measure the same thing."""
+    if settings["task"] == "finetune":
+        return f"Loss: {'binary ' if settings['multi_label'] else ''}cross-entropy"
+    own = METHODS[settings["method"]].model_fields
+    normalised = ", normalised pixels" if "norm_pix_loss" in own and settings["norm_pix_loss"] else ""
+    return f"Loss: {settings['method']}{normalised}" + (f" of {settings['teacher']}" if "teacher" in own else "")
 
 
 def training(runs: Sequence[Run]) -> str:
     titles = {
-        "loss": "Loss",
         "lr": "Learning rate",
         "samples_per_s": "Samples a second",
         "data_wait": "Time spent waiting for data",
     }
+    losses: dict[str, list[Line]] = {}
+    for run in runs:
+        losses.setdefault(_loss_title(run.settings), []).append(run.line(run.metrics, "loss"))
     return _charts(
+        *(line_chart(title, lines) for title, lines in losses.items()),
         *(
             line_chart(title, [run.line(run.metrics, figure) for run in runs], figure == "data_wait")
             for figure, title in titles.items()
-        )
+        ),
     )
 
 
@@ -109,7 +169,10 @@ def quality(runs: Sequence[Run]) -> str:
             True,
         ),
         line_chart("Effective rank of the features", lines("effective_rank")),
-        line_chart("Validation top-1", lines("top1"), True),
+        *(
+            line_chart(f"Validation {FIGURE_NAMES[name]}", lines(name), True)
+            for name in ("top1", "balanced_accuracy", "map")
+        ),
     )
 
 
@@ -122,29 +185,48 @@ def reconstructions(runs: Sequence[Run]) -> str:
 
 
 def _confusion(validation: dict[str, Any]) -> str:
-    names, matrix = [escape(name) for name in validation["classes"]], validation["confusion"]
+    names, cells = [escape(name) for name in validation["classes"]], validation["confusion_cells"]
     if len(names) > _MAX_MATRIX_CLASSES:
-        pairs = sorted(
-            ((n, i, j) for i, row in enumerate(matrix) for j, n in enumerate(row) if n and i != j), reverse=True
-        )
+        pairs = sorted(((n, i, j) for i, j, n in cells if i != j), reverse=True)
         return _table(
             ["class", "taken for", "samples"],
             [(names[i], names[j], f"{n:d}") for n, i, j in pairs[:_CONFUSIONS_LISTED]],
         )
     rows = []
-    for i, row in enumerate(matrix):
+    for i, row in enumerate(with_dense_confusion(validation)["confusion"]):
         total = max(1, sum(row))
         tints = ["0 114 178" if i == j else "213 94 0" for j in range(len(row))]
-        cells = "".join(
+        tinted = "".join(
             f'<td style="background:rgb({tint}/{0.6 * n / total:.2f})">{n:d}</td>' for n, tint in zip(row, tints)
         )
-        rows.append(f"<tr><td>{names[i]}</td>{cells}<td>{_percent(row[i] / total if any(row) else None)}</td></tr>")
+        rows.append(f"<tr><td>{names[i]}</td>{tinted}<td>{_percent(row[i] / total if any(row) else None)}</td></tr>")
     header = "".join(f"<th>{name}</th>" for name in ("taken for", *names, "top-1"))
     return f"<table><tr>{header}</tr>{''.join(rows)}</table>"
 
 
 def confusions(runs: Sequence[Run]) -> str:
-    parts = [f"<div><h3>{run.heading()}</h3>{_confusion(run.validation)}</div>" for run in runs if run.validation]
+    parts = [
+        f"<div><h3>{run.heading()}</h3>{_confusion(run.validation)}</div>"
+        for run in runs
+        if "confusion_cells" in run.validation
+    ]
+    return f'<div class="side">{"".join(parts)}</div>' if parts else ""
+
+
+def labels(runs: Sequence[Run]) -> str:
+    """Of classifiers with several labels a sample, the worst first."""
+
+    def table(per_class: dict[str, dict[str, Any]]) -> str:
+        worst = sorted(per_class.items(), key=lambda item: item[1]["average_precision"] or 0)[:_MAX_MATRIX_CLASSES]
+        columns = ("recall", "precision", "average_precision")
+        rows = [[escape(name), _text(own["count"]), *(_percent(own[c]) for c in columns)] for name, own in worst]
+        return _table(["label", "samples", "recall", "precision", "average precision"], rows)
+
+    parts = [
+        f"<div><h3>{run.heading()}</h3>{table(run.validation['per_class'])}</div>"
+        for run in runs
+        if "map" in run.validation
+    ]
     return f'<div class="side">{"".join(parts)}</div>' if parts else ""
 
 

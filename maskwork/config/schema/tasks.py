@@ -9,6 +9,7 @@ from maskwork.config.schema.execution import DeviceSettings, IpuSettings, RunSet
 from maskwork.config.schema.values import Count, Few, PositiveShare, Settings, Share, ShareRange, setting
 
 VALIDATION_SHARE = 0.1
+SPLITS = ("train", "validation", "test", "all")
 
 
 class PretrainSettings(Settings):
@@ -37,6 +38,10 @@ class FinetuneSettings(Settings):
     drop_path: float = setting(0.1, "the chance that the last block skips a branch", ge=0, lt=1)
     layer_decay: PositiveShare = setting(0.65, "each layer's rate, as a share of the next one's")
     smoothing: float = setting(0.1, "label smoothing", ge=0, lt=1)
+    balance: bool = setting(False, "draw every class equally often, however rare it is")
+    best_by: Literal["auto", "top1", "balanced_accuracy", "macro_f1", "auc", "map"] = setting(
+        "auto", "what best.safetensors is chosen by; auto is top1, balanced_accuracy for uneven classes, or map"
+    )
 
 
 class AugmentSettings(Settings):

@@ -16,6 +16,7 @@ class LayoutSettings(Settings):
     label_column: Optional[str] = setting(None, "the column of labels; in shards, a member's ending or a JSON key")
     split_column: Optional[str] = setting(None, "the column of splits")
     find_splits: bool = setting(True, "take folders, files and columns with names such as train and test for splits")
+    multi_label: bool = setting(False, "a sample may have several labels: as in cat|wet, or in columns of 0 and 1")
 
 
 class BandSettings(Settings):

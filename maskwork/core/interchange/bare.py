@@ -166,7 +166,10 @@ class _BareFile:
         rows = self._rows_before_the_patches(table.shape[1])
         if rows > encoder.class_token and encoder.registers:
             return registers_with_their_positions(self.tensors, encoder.class_token)
-        return {**self.tensors, "pos_embed": torch.nn.functional.pad(table, (0, 0, max(0, encoder.class_token - rows), 0))}
+        return {
+            **self.tensors,
+            "pos_embed": torch.nn.functional.pad(table, (0, 0, max(0, encoder.class_token - rows), 0)),
+        }
 
     def _registers(self) -> int:
         return self._shape("reg_token", 3)[1] if "reg_token" in self.tensors else 0

@@ -153,7 +153,7 @@ def _fill(contents: dict[Any, Any], read: _ReadStorage, skip: Collection[str]) -
             return {str(key): item if key in skip else fill(item, levels - 1) for key, item in dict.items(value)}
         return value
 
-    return fill(contents, levels=2)
+    return fill(contents, levels=4)
 
 
 def read_pickled(path: Path, skip: Collection[str] = ()) -> dict[str, Any]:

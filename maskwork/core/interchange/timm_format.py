@@ -61,6 +61,7 @@ def to_timm(weights: Weights) -> Exported:
     pool = "token" if classifier and spec.pool == "cls" else "avg"
     norm_after_pool = classifier and pool == "avg"
     mean, std = normalisation(encoder)
+    notes = {"resizing": encoder.resizing, **({"multi_label": True} if spec.multi_label else {})}
     config: dict[str, Any] = {
         "architecture": _GATED if encoder.gated_mlp else _PLAIN,
         "num_classes": len(spec.classes),
@@ -96,7 +97,7 @@ def to_timm(weights: Weights) -> Exported:
             "classifier": "head",
         },
         **({"label_names": spec.classes} if classifier else {}),
-        **own_notes(encoder, resizing=encoder.resizing),
+        **own_notes(encoder, **notes),
     }
     tensors = dict(at_input_size(weights).tensors)
     if encoder.gated_mlp and not encoder.layer_scale:
@@ -108,7 +109,7 @@ def to_timm(weights: Weights) -> Exported:
         tensors["encoder.pos_embed"] = torch.cat([table[:, :first], zeros, table[:, first:]], dim=1)
     if encoder.norm_eps != _TIMM_EPS:
         tensors = _change_eps(tensors, encoder.norm_eps, _TIMM_EPS)
-        config.update(own_notes(encoder, resizing=encoder.resizing, norm_eps=encoder.norm_eps))
+        config.update(own_notes(encoder, **notes, norm_eps=encoder.norm_eps))
         log.warning(
             "timm's norm epsilon is %g and this model's is %g, so the residual stream is rescaled to give the "
             "same outputs. To train further or to run in float16, use --format transformers, which needs no scaling.",
@@ -154,6 +155,7 @@ def from_timm(folder: Folder, config: dict[str, Any], read: Callable[[], Tensors
     if model.num_classes and (model.global_pool == "token" or (averages_patches and norm_after_pool)):
         classes = class_names(config.get("label_names", data.get("label_names")), model.num_classes)
         spec = spec.replace(method="classifier", classes=classes, pool="mean" if averages_patches else "cls")
+        spec = spec.replace(multi_label=config.get("maskwork", {}).get("multi_label", False))
 
     if model.no_embed_class and encoder.class_token and "pos_embed" in tensors:
         tensors["pos_embed"] = nn.functional.pad(tensors["pos_embed"], (0, 0, 1, 0))

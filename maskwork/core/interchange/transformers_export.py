@@ -17,6 +17,7 @@ from maskwork.core.interchange.naming import (
 )
 from maskwork.core.interchange.transformers_names import (
     GELU_FORMS,
+    MULTI_LABEL,
     SETTINGS,
     dinov2_hidden_width,
     dinov2_naming,
@@ -82,6 +83,8 @@ def to_transformers(weights: Weights) -> Exported:
             config.update(image_size=max(encoder.input_size), **own_notes(encoder, input_size=encoder.input_size))
     if spec.classes:
         config.update(id2label=dict(enumerate(spec.classes)), label2id={name: i for i, name in enumerate(spec.classes)})
+    if spec.multi_label:
+        config["problem_type"] = MULTI_LABEL
     return _folder(to_theirs(tensors, naming), kind, model_class, config, encoder, arguments)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from maskwork.core.methods.base import Method, Segment, Tensors, at_least_float32, block_segments, embedding_modules
@@ -61,13 +62,22 @@ class Classifier(Method):
         logits = at_least_float32(self.head(self.encoder.norm(self.encoder.pool(carried["x"], self.spec.pool))))
         if not self.training:
             return {"output": logits}
-        return {"output": -(self._soft_targets(batch, logits.dtype) * logits.log_softmax(-1)).sum(-1).mean()}
+        targets = self._soft_targets(batch, logits.dtype)
+        if (
+            self.spec.multi_label
+        ):  # binary cross-entropy, spelled out since PopTorch takes the built-in for a final loss
+            return {"output": (F.softplus(logits) - targets * logits).mean()}
+        return {"output": -(targets * logits.log_softmax(-1)).sum(-1).mean()}
 
     def _soft_targets(self, batch: Tensors, dtype: torch.dtype) -> Tensor:
-        label = batch["label"]
-        classes = torch.arange(len(self.spec.classes), device=label.device, dtype=label.dtype)
-        targets = (label[:, None] == classes).to(dtype)
+        targets = self._flags(batch["label"]).to(dtype)
         if "mix_weight" in batch:
             weight = batch["mix_weight"][:, None]
-            targets = weight * targets + (1 - weight) * (_partner(batch, "label")[:, None] == classes).to(dtype)
-        return targets * (1 - self.smoothing) + self.smoothing / len(classes)
+            targets = weight * targets + (1 - weight) * self._flags(_partner(batch, "label")).to(dtype)
+        return targets * (1 - self.smoothing) + self.smoothing / max(2, len(self.spec.classes))
+
+    def _flags(self, label: Tensor) -> Tensor:
+        """`[B, classes]`, as several labels come already."""
+        if self.spec.multi_label:
+            return label
+        return label[:, None] == torch.arange(len(self.spec.classes), device=label.device, dtype=label.dtype)

@@ -146,6 +146,7 @@ class ModelSpec(_Spec):
     jepa_loss: Literal["smooth_l1", "l1"] = "smooth_l1"
     # Classifier
     classes: Tuple[str, ...] = ()
+    multi_label: bool = False
     pool: Literal["mean", "cls"] = "mean"
 
     @model_validator(mode="after")

@@ -6,7 +6,8 @@ patch is never converted, normalised or embedded.
 
 from __future__ import annotations
 
-from typing import Callable
+import collections
+from typing import Callable, Iterator
 
 import numpy as np
 import torch
@@ -27,7 +28,7 @@ def _every_token(tokens: Tensor) -> Tensor:
 
 
 def grid_of(pixels: Tensor, architecture: Architecture) -> Grid:
-    return tuple(size // patch for size, patch in zip(pixels.shape[2:], architecture.patch_shape))
+    return tuple(int(size) // patch for size, patch in zip(pixels.shape[2:], architecture.patch_shape))
 
 
 def to_patches(pixels: Tensor, architecture: Architecture) -> Tensor:
@@ -40,7 +41,7 @@ def to_patches(pixels: Tensor, architecture: Architecture) -> Tensor:
 def normalise(patches: Tensor, architecture: Architecture, dtype: torch.dtype) -> Tensor:
     """Patches of values from 0 to 255, in the units that the encoder was trained on."""
     patches = patches.to(dtype)
-    mean, std, pixels = architecture.mean, architecture.std, patches.shape[-1] // architecture.channels
+    mean, std, pixels = architecture.mean, architecture.std, int(patches.shape[-1]) // architecture.channels
     return torch.addcmul(_offsets(patches, mean, std, pixels), patches, _scales(patches, std, pixels))
 
 
@@ -133,15 +134,19 @@ class VisionTransformer(Transformer):
         x = self.add_positions(self.patch_embed(patches), grid_of(pixels, self.architecture), pick)
         first = [self.cls_token + self.pos_embed[:, :1]] if self.architecture.class_token else []
         first += [self.reg_token] if self.architecture.registers else []
-        return torch.cat([*(tokens.expand(len(x), -1, -1) for tokens in first), x], dim=1) if first else x
+        return torch.cat([*(tokens.expand(x.shape[0], -1, -1) for tokens in first), x], dim=1) if first else x
 
     def forward(self, pixels: Tensor) -> Tensor:
         """Pixels `[B, C, (T,) H, W]` from 0 to 255 to normed tokens `[B, tokens, width]`, the patches last."""
+        (x,) = collections.deque(self.block_outputs(pixels), maxlen=1)
+        return self.norm(x)
+
+    def block_outputs(self, pixels: Tensor) -> Iterator[Tensor]:
         x = self.embed(pixels)
         rotation = self.rotation(grid_of(pixels, self.architecture), x)
         for block in self.blocks:
             x = block(x, rotation=rotation)
-        return self.norm(x)
+            yield x
 
     def pool(self, tokens: Tensor, how: str) -> Tensor:
         return tokens[:, 0] if how == "cls" else tokens[:, self.prefix :].mean(1)

@@ -15,19 +15,21 @@ from maskwork.core.run.checkpoints import list_checkpoints, step_of
 from maskwork.errors import Problems, check_version
 from maskwork.files import PARTIAL_SUFFIX, read_json, write_json, write_text
 
-FORMAT_VERSION = 1  # of the folder's layout and its JSON files; summary.json and config.yaml carry it
+FORMAT_VERSION = 1  # of the folder's layout and of summary.json, which carries it
+VALIDATION_VERSION = 2
 CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"
 EVALUATIONS = "evaluations.jsonl"
 VALIDATION = "validation.json"
 SUMMARY = "summary.json"
 MODEL = "model.safetensors"
+BEST = "best.safetensors"
 PICTURES = "pictures"
 LOCK = ".lock"
 
 
 def holds_run(path: Path) -> bool:
-    return any(os.path.exists(path / name) for name in (CONFIG, METRICS, SUMMARY, MODEL, "checkpoints"))
+    return any(os.path.exists(path / name) for name in (CONFIG, METRICS, SUMMARY, MODEL, BEST, "checkpoints"))
 
 
 def check_log_name(log: str | None, problems: Problems) -> None:
@@ -73,17 +75,30 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
     return records
 
 
-def read_record(path: Path) -> dict[str, Any]:
+def read_record(path: Path, version: int = FORMAT_VERSION) -> dict[str, Any]:
     """One of a run's versioned JSON files; empty if the run has not written it yet."""
     if not path.exists():
         return {}
     record = read_json(path, max_bytes=2**34)
-    check_version(record.get("format_version"), FORMAT_VERSION, str(path))
+    check_version(record.get("format_version"), version, str(path))
     return record
 
 
 def write_record(path: Path, record: Mapping[str, Any]) -> None:
     write_json(path, {"format_version": FORMAT_VERSION, **record})
+
+
+def read_validation(run: Path) -> dict[str, Any]:
+    """Version 1 had the whole confusion matrix, and version 2 has the cells that are not zero."""
+    record = read_record(run / VALIDATION, VALIDATION_VERSION)
+    if "confusion" in record:
+        rows = record.pop("confusion")
+        record["confusion_cells"] = [[i, j, n] for i, row in enumerate(rows) for j, n in enumerate(row) if n]
+    return record
+
+
+def write_validation(run: Path, record: Mapping[str, Any]) -> None:
+    write_text(run / VALIDATION, json.dumps({"format_version": VALIDATION_VERSION, **record}) + "\n")
 
 
 def append_line(path: Path, record: Mapping[str, Any]) -> None:

@@ -62,7 +62,7 @@ def start_from(method: Method, weights: Weights, downstream: Weights) -> None:
         load("decoder", fit_pixel_head(decoder, old.encoder, new.encoder) if method.predicts_pixels else decoder)
     elif old.decoder or new.decoder:
         changes.append("the decoder is new" if new.decoder else "the decoder is dropped")
-    if new.classes and (old.classes, old.pool) == (new.classes, new.pool):
+    if new.classes and (old.classes, old.pool, old.multi_label) == (new.classes, new.pool, new.multi_label):
         load("head", with_prefix(weights.tensors, "head."))
     elif old.classes or new.classes:
         changes.append("the head is new" if new.classes else "the head is dropped")

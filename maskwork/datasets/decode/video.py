@@ -36,8 +36,8 @@ _OPEN_OPTIONS = {
 class FrameFiles:
     """Images of one size, as the frames of a video. Only those that a clip uses are read."""
 
-    def __init__(self, paths: Sequence[str]) -> None:
-        self._paths, self.first = paths, open_picture(paths[0])
+    def __init__(self, paths: Sequence[str], read: Callable[[str], Picture] = open_picture) -> None:
+        self._paths, self._read, self.first = paths, read, read(paths[0])
         self._view: Callable[[Picture, str], Picture] = lambda picture, path: picture
         self.height, self.width, self.frame_count = self.first.height, self.first.width, len(paths)
         self.fps: float | None = None
@@ -50,7 +50,7 @@ class FrameFiles:
     def crop(self, frames: Sequence[int], box: Box, size: Size) -> np.ndarray:
         crops = {}
         for number in dict.fromkeys(frames):
-            picture = open_picture(self._paths[number]) if number else self.first
+            picture = self._read(self._paths[number]) if number else self.first
             if (picture.height, picture.width) != (self.height, self.width):
                 raise BadFile(
                     f"Cannot read {self._paths[number]}: it is {picture.width}x{picture.height}, and the first frame "

@@ -7,6 +7,29 @@ from typing import NamedTuple
 import numpy as np
 
 from maskwork.datasets.draws import Draws
+from maskwork.datasets.sources.base import Source
+
+
+class Balance(NamedTuple):
+    """The samples of each class. A sample with several labels is in several, and those with none are one more."""
+
+    members: np.ndarray  # class by class
+    sizes: np.ndarray
+
+    @classmethod
+    def of(cls, source: Source, clips: int = 1) -> Balance:
+        samples = np.arange(len(source) * clips)
+        rows, classes = source.class_pairs(samples // clips)
+        without = np.setdiff1d(samples, rows)
+        rows, classes = np.concatenate([rows, without]), np.concatenate([classes, np.full(len(without), -1)])
+        return cls(rows[classes.argsort(kind="stable")], np.unique(classes, return_counts=True)[1])
+
+    def drawn(self, order: np.ndarray, draws: Draws) -> np.ndarray:
+        """For a permutation of the epoch's places. The classes take turns, and each goes round its samples."""
+        count, starts = len(self.sizes), self.sizes.cumsum() - self.sizes
+        shuffled = self.members[np.lexsort([draws.bits(len(self.members))[0], np.arange(count).repeat(self.sizes)])]
+        classes = draws.child("classes").permutation(count)[0][order % count]
+        return shuffled[starts[classes] + order // count % self.sizes[classes]]
 
 
 class EpochOrder(NamedTuple):
@@ -16,14 +39,17 @@ class EpochOrder(NamedTuple):
     num_repeats: int = 1
     truncated: bool = False
     shuffle_from: float = 0  # the first epoch that is shuffled
+    balance: Balance | None = None
 
     def length(self, samples: int) -> int:
         return samples if self.truncated else samples * self.num_repeats
 
     def of(self, samples: int, epoch: int) -> np.ndarray:
         """int64 sample indices."""
-        shuffled = epoch >= self.shuffle_from
+        shuffled = epoch >= self.shuffle_from or self.balance is not None
         order = Draws(self.seed, "order", epoch).permutation(samples)[0] if shuffled else np.arange(samples)
+        if self.balance:
+            order = self.balance.drawn(order, Draws(self.seed, "balance", epoch))
         return order.repeat(self.num_repeats)[: self.length(samples)]
 
 

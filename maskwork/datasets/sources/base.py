@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import hashlib
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import NamedTuple, Sequence
 
 import numpy as np
 
 from maskwork.datasets.decode.base import Picture, Video
+from maskwork.datasets.sources.tags import Tags
 from maskwork.pixels import Profile
 
 
@@ -19,9 +20,23 @@ class Source(ABC):
     labels: np.ndarray  # per sample, its position in `classes`, or -1
     fingerprint: str  # changes when the samples, their order or their labels do; not when the data is moved
     profile = Profile()  # of the pixels that its samples give
+    tags: Tags | None = None  # with several labels a sample, the classes that each of `labels` stands for
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def class_pairs(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A position in `indices`, and a class, for each class that each of those samples has."""
+        labels = self.labels[indices]
+        return self.tags.pairs(labels) if self.tags else (np.arange(len(labels)), labels)
+
+    def targets(self, indices: np.ndarray) -> np.ndarray:
+        """For a batch: the classes' numbers or, with several labels a sample, `[samples, classes]` of 0 and 1."""
+        if not self.tags:
+            return self.labels[indices].astype(np.int64)
+        flags = np.zeros((len(indices), len(self.classes)), np.float32)
+        flags[self.class_pairs(indices)] = 1
+        return flags
 
     @abstractmethod
     def name(self, index: int) -> str:
@@ -45,7 +60,7 @@ class Splits(NamedTuple):
 def fingerprint(*parts: np.ndarray | str | list[str]) -> str:
     digest = hashlib.sha256()
     for part in parts:
-        digest.update(np.ascontiguousarray(part).data if isinstance(part, np.ndarray) else ascii(part).encode())
+        digest.update(np.ravel(part).data if isinstance(part, np.ndarray) else ascii(part).encode())
     return digest.hexdigest()[:16]
 
 
@@ -55,7 +70,7 @@ class Wrapped(Source):
     def __init__(self, source: Source) -> None:
         self._source = source
         self.classes, self.labels, self.fingerprint = source.classes, source.labels, source.fingerprint
-        self.profile = source.profile
+        self.profile, self.tags = source.profile, source.tags
 
     def name(self, index: int) -> str:
         return self._source.name(index)
@@ -75,6 +90,27 @@ class Subset(Wrapped):
 
     def open(self, index: int) -> Picture | Video:
         return self._source.open(int(self._indices[index]))
+
+
+class Chained(Source):
+    """One source after another, without labels."""
+
+    def __init__(self, sources: Sequence[Source]) -> None:
+        self._sources, self._starts = sources, np.cumsum([0, *map(len, sources)])
+        self.classes, self.labels = [], np.full(self._starts[-1], -1, np.int32)
+        self.fingerprint = fingerprint([source.fingerprint for source in sources])
+
+    def _find(self, index: int) -> tuple[Source, int]:
+        which = int(self._starts.searchsorted(index, "right")) - 1
+        return self._sources[which], int(index - self._starts[which])
+
+    def name(self, index: int) -> str:
+        source, own = self._find(index)
+        return source.name(own)
+
+    def open(self, index: int) -> Picture | Video:
+        source, own = self._find(index)
+        return source.open(own)
 
 
 class Profiled(Wrapped):

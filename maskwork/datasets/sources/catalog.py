@@ -11,6 +11,7 @@ import numpy as np
 from maskwork.datasets.decode.base import BadFile, Picture, Video
 from maskwork.datasets.sources.base import Source, fingerprint
 from maskwork.datasets.sources.names import Names, natural_order, pictures_among
+from maskwork.datasets.sources.tags import Tags
 
 
 class Store(Protocol):
@@ -66,6 +67,7 @@ class Catalog:
     labels: np.ndarray  # int32; -1 for none
     splits: np.ndarray  # uint8
     unlabelled: str = ""  # how to get labels, where there are none and the usual advice would not do
+    sets: list[tuple[str, ...]] | None = None  # with several labels a sample, the names in each of `classes`
 
     def __len__(self) -> int:
         return len(self.names)
@@ -78,8 +80,11 @@ class Catalog:
         return np.flatnonzero(self.splits == split)
 
     def classes_in(self, rows: np.ndarray) -> list[str]:
-        counts = np.bincount(self.labels[rows] + 1)
-        return [self.classes[label] for label in np.flatnonzero(counts[1:])]
+        labels = np.flatnonzero(np.bincount(self.labels[rows] + 1)[1:]).tolist()
+        return sorted({name for label in labels for name in self.names_in(label)})
+
+    def names_in(self, label: int) -> tuple[str, ...]:
+        return (self.classes[label],) if self.sets is None else self.sets[label]
 
     def source(self, rows: np.ndarray, classes: Sequence[str]) -> Source:
         """Those rows, with labels matched by name to `classes`."""
@@ -102,8 +107,13 @@ class _CatalogSource(Source):
         self._catalog = catalog
         self._rows = rows
         self.classes = classes
-        self.labels = np.append(_positions(catalog.classes, classes), -1).astype(np.int64)[catalog.labels[rows]]
-        self.fingerprint = fingerprint(catalog.names.keys[rows], self.labels, classes, catalog.store.variant)
+        if catalog.sets is None:
+            self.labels = np.append(_positions(catalog.classes, classes), -1).astype(np.int64)[catalog.labels[rows]]
+            known = self.labels
+        else:
+            self.labels, self.tags = catalog.labels[rows].astype(np.int64), Tags.of(catalog.sets, classes)
+            known = np.stack(self.class_pairs(np.flatnonzero(self.labels >= 0)))
+        self.fingerprint = fingerprint(catalog.names.keys[rows], known, classes, catalog.store.variant)
 
     def name(self, index: int) -> str:
         return self._catalog.path(self._rows[index])

@@ -9,6 +9,7 @@ from typing import Callable, Collection, Mapping, NamedTuple, Sequence
 
 from maskwork.config.schema.training import LayoutSettings
 from maskwork.datasets.sources.splits import TEST, TRAIN, UNUSED, named_split
+from maskwork.datasets.sources.tags import joined
 from maskwork.errors import UserError, some
 
 # Headings in order of preference, without case, spaces or punctuation.
@@ -29,6 +30,12 @@ class Columns(NamedTuple):
     splits: Mapping[int, Mapping[str, int]]  # by column, the split that each of its values stands for
     notes: list[str]  # what was taken, and what was guessed
     unlabelled: str  # why there are no labels, if the user can settle it
+    flags: Mapping[int, str] = {}  # in place of `label`: columns of 0 and 1, with their classes
+
+    def label_of(self, cell: Callable[[int], str]) -> str:
+        if self.flags:
+            return joined(name for column, name in self.flags.items() if _ANSWERS[cell(column).lower()])
+        return "" if self.label is None else class_name(cell(self.label))
 
     def split_of(self, cell: Callable[[int], str]) -> int:
         """Raises KeyError for a value that is no split."""
@@ -72,7 +79,14 @@ def find_columns(
         known = [headings.index(name) for name in usual if name in headings]
         return next((column for column in known if column != taken and column in values), None)
 
-    label = stated("label_column", LABEL_HEADINGS)
+    def is_flag(column: int) -> bool:
+        return bool(header and header[column]) and set(map(str.lower, values[column])) <= _ANSWERS.keys()
+
+    listed = (layout.label_column or "").split(",") if layout.multi_label and layout.label_column not in header else []
+    flags = [named_column("label_column", name.strip(), header, width, origin) for name in listed if len(listed) > 1]
+    if wrong := [title(column) for column in flags if column not in values or not is_flag(column)]:
+        raise UserError(f"The column {wrong[0]} of {origin} needs a heading, and only 0 and 1 below it.")
+    label = None if flags else stated("label_column", LABEL_HEADINGS)
     split = stated("split_column", _SPLIT_HEADINGS, label)
     others = [column for column, found in values.items() if column not in (label, split) and set(found) - {""}]
     meanings = {column: _meanings(headings[column] if header else "", values[column]) for column in others}
@@ -86,17 +100,24 @@ def find_columns(
         raise UserError(f"{origin} has splits in the columns {some(list(map(title, splits)))}. Give --split_column.")
 
     notes, unlabelled = [], ""
-    if label is None and len(others) == 1:
+    possible = list(filter(is_flag, others)) if label is None else []
+    if flags or (layout.multi_label and len(possible) > 1):
+        flags = flags or possible
+        unused = [title(column) for column in others if column not in flags]
+        taken = some(list(map(title, flags))) + (f", and not {some(unused)}" if unused else "")
+        notes.append(f"Labels: the {len(flags)} columns {taken}. --label_column A,B names others.")
+    elif label is None and len(others) == 1:
         label = others[0]
         notes.append(f"Labels: the column {title(label)}, which is a guess; --label_column names another.")
     elif label is not None:
         notes.append(f"Labels: the column {title(label)}.")
     elif others:
         unlabelled = f"Any of the columns {some(list(map(title, others)))} could hold them. Give --label_column."
+        unlabelled += " If each is one label of several, give --multi_label." if len(possible) > 1 else ""
     if splits:
         guessed = "" if split is not None else ", which is a guess; --split_column names another"
         notes.append(f"Splits: the column {' and '.join(map(title, splits))}{guessed}.")
-    return Columns(label, splits, notes, unlabelled)
+    return Columns(label, splits, notes, unlabelled, {column: class_name(header[column]) for column in flags})
 
 
 def _meanings(title: str, values: Collection[str], stated: bool = False) -> dict[str, int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import logging
 import os
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any, Callable, Sequence
 
 import numpy as np
 
-from maskwork.config.schema.tasks import VALIDATION_SHARE
+from maskwork.config.schema.tasks import SPLITS, VALIDATION_SHARE
 from maskwork.datasets.draws import Draws
 from maskwork.datasets.sources.base import Source, Splits
 from maskwork.datasets.sources.catalog import Catalog
@@ -25,15 +26,21 @@ _HOW_TO_LABEL = "Put the files in one folder per class, or give a CSV list of pa
 
 
 def open_splits(
-    path: Any, how: Reading = _USUAL, *, labelled: bool = False, validation_share: float = VALIDATION_SHARE
+    path: Any,
+    how: Reading = _USUAL,
+    *,
+    labelled: bool = False,
+    validation_share: float = VALIDATION_SHARE,
+    on_test: bool = False,
 ) -> Splits:
     """The training and validation samples, labelled by the training samples' classes.
 
     With `labelled`, labels are required, and data without a validation split gets a seeded one. Without it nothing
     is held out or refused, and a validation split whose labels do not fit the training split's is left out.
+    `on_test` puts the test split in the place of the validation split.
     """
     catalog, path = read_catalog(path, how, labelled), _called(path)
-    train, validation = catalog.rows(TRAIN), catalog.rows(VALIDATION)
+    train, validation = catalog.rows(TRAIN), _rows_of(catalog, "test", path) if on_test else catalog.rows(VALIDATION)
     if not len(train):
         raise UserError(
             f"{path} has no training split, only others ({catalog.path(0)}). "
@@ -66,8 +73,10 @@ def _called(data: Any) -> str:
 
 def _describe(catalog: Catalog, splits: dict[int, np.ndarray], classes: Sequence[str]) -> None:
     counts = ", ".join(f"{len(rows):,} {SPLIT_NAMES[split]}" for split, rows in splits.items() if len(rows))
-    sizes = np.bincount(catalog.labels[splits[TRAIN]] + 1)[1:]
-    named = [f"{name!r} ({size:,})" for name, size in zip(classes, sizes[sizes > 0])]
+    sizes: collections.Counter[str] = collections.Counter()
+    for label, size in enumerate(np.bincount(catalog.labels[splits[TRAIN]] + 1)[1:].tolist()):
+        sizes.update(dict.fromkeys(catalog.names_in(label), size))
+    named = [f"{name!r} ({sizes[name]:,})" for name in classes]
     log.info("Samples: %s. %s", counts, f"Classes: {some(named)}." if classes else "No classes.")
 
 
@@ -79,22 +88,28 @@ def open_validation(
     validation_share: float | None = None,
     trained_on: str | None = None,
     unnamed: bool = False,
+    split: str | None = None,
 ) -> Source:
     """What to evaluate a classifier of `classes` on.
 
-    That is the validation split if there is one; otherwise the seeded split if `validation_share` is given, and
-    every sample if not. With `trained_on`, the seeded split is used only if its training part has that fingerprint.
+    Without a `split` that is the validation split, or else what fine-tuning held out, or else the test split. The
+    seeded split is made if `validation_share` is given and, with `trained_on`, its training part has that fingerprint.
     `unnamed` classes are only numbers. Unless the data's are those numbers, they stand for its classes in sorted order.
     """
     catalog, path = read_catalog(path, how), _called(path)
-    if len(rows := catalog.rows(VALIDATION)):
-        rows = _labelled_rows(catalog, rows, f"The validation split of {path}")
-    elif (held := _held_out(catalog, classes, validation_share, trained_on)) is not None:
-        log.info("%s has no validation split, so the %d samples that fine-tuning held out are used.", path, len(held))
-        rows = held
-    else:
-        rows = _labelled_rows(catalog, np.arange(len(catalog)), str(path))
-        log.info("%s has no validation split, so all its samples are used, whether or not they were trained on.", path)
+    seeded = _seeded_split(catalog, classes, validation_share, trained_on)
+    if split is None and not len(catalog.rows(VALIDATION)) and seeded is None:
+        split = "test" if len(catalog.rows(TEST)) else "all"
+        used = (
+            "its test split is used"
+            if split == "test"
+            else "all its samples are used, whether or not they were trained on"
+        )
+        log.info("%s has no validation split, so %s.", path, used)
+    split = split or "validation"
+    rows = _labelled_rows(
+        catalog, _rows_of(catalog, split, path, seeded), path if split == "all" else f"The {split} split of {path}"
+    )
     if unnamed and not set(catalog.classes_in(rows)) <= set(classes):
         count = len(classes)
         classes = catalog.classes if len(catalog.classes) == count else catalog.classes_in(rows)
@@ -108,14 +123,51 @@ def open_validation(
     return catalog.source(rows, classes)
 
 
-def _held_out(
+def _seeded_split(
     catalog: Catalog, classes: Sequence[str], share: float | None, trained_on: str | None
-) -> np.ndarray | None:
+) -> tuple[np.ndarray, np.ndarray] | None:
     rows = catalog.rows(TRAIN)
-    if share is None or not len(rows := rows[catalog.labels[rows] >= 0]):
+    if share is None or len(catalog.rows(VALIDATION)) or not len(rows := rows[catalog.labels[rows] >= 0]):
         return None
     train, held = _hold_out(catalog, rows, share)
-    return held if trained_on in (None, catalog.source(train, classes).fingerprint) else None
+    return (train, held) if trained_on in (None, catalog.source(train, classes).fingerprint) else None
+
+
+def _rows_of(
+    catalog: Catalog, split: str, path: str, seeded: tuple[np.ndarray, np.ndarray] | None = None
+) -> np.ndarray:
+    if split not in SPLITS:
+        raise UserError(f"split cannot be {split!r}: it is one of {', '.join(SPLITS)}.")
+    found = {name: catalog.rows(number) for number, name in SPLIT_NAMES.items() if name in SPLITS}
+    found["all"] = np.arange(len(catalog))
+    if seeded is not None:
+        found["train"], found["validation"] = seeded
+        if split == "validation":
+            log.info(
+                "%s has no validation split, so the %d samples that fine-tuning held out are used.",
+                path,
+                len(seeded[1]),
+            )
+    if not len(found[split]):
+        has = " or ".join(name for name, rows in found.items() if len(rows))
+        raise UserError(f"{path} has no {split} split. Give --split {has}.")
+    return found[split]
+
+
+def open_split(
+    path: Any,
+    how: Reading,
+    split: str,
+    *,
+    classes: Sequence[str] = (),
+    validation_share: float | None = None,
+    trained_on: str | None = None,
+) -> Source:
+    """One split, whether or not it has labels. The other arguments are those of `open_validation`."""
+    share = validation_share if split in ("train", "validation") else None
+    catalog = read_catalog(path, how, labelled=share is not None)
+    rows = _rows_of(catalog, split, _called(path), _seeded_split(catalog, classes, share, trained_on))
+    return catalog.source(rows, catalog.classes_in(rows))
 
 
 def open_all(path: Any, how: Reading = _USUAL) -> Source:
@@ -153,7 +205,7 @@ def _labelled_rows(catalog: Catalog, rows: np.ndarray, what: str) -> np.ndarray:
 def _check_classes(catalog: Catalog, rows: np.ndarray, classes: Sequence[str], owner: str) -> None:
     unknown = sorted(set(catalog.classes_in(rows)) - set(classes))
     if unknown:
-        example = rows[catalog.labels[rows] == catalog.classes.index(unknown[0])][0]
+        example = next(row for row in rows if unknown[0] in catalog.names_in(catalog.labels[row]))
         found, wanted = (some([repr(name) for name in names]) for names in (unknown, classes))
         raise UserError(
             f"The validation data has classes that {owner} lacks: {found} (see {catalog.path(example)}). "
@@ -169,6 +221,8 @@ def _hold_out(catalog: Catalog, rows: np.ndarray, share: float) -> tuple[np.ndar
     if not 0 < share < 1:
         raise UserError(f"validation_share is {share}, but must lie between 0 and 1. Try 0.1.")
     labels = catalog.labels[rows]
+    if catalog.sets is not None:  # the sets of labels that are too rare to split are split together
+        labels = np.where(np.bincount(labels)[labels] * share < 1, len(catalog.sets), labels)
     draws = Draws("validation split", 0, catalog.names.keys[rows]).bits() >> np.uint64(32)
     order = np.argsort(labels.astype(np.uint64) << np.uint64(32) | draws, kind="stable")
     sizes = np.bincount(labels)

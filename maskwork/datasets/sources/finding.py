@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, Sequence
 
@@ -18,8 +19,20 @@ from maskwork.datasets.sources.folders import read_folder
 from maskwork.datasets.sources.given import read_given
 from maskwork.datasets.sources.index import index_files
 from maskwork.datasets.sources.lists import LIST_SUFFIXES, read_list
-from maskwork.datasets.sources.names import ARRAY, CONTAINERS, IMAGE, OTHER, VIDEO, ZIP, Names, are_pictures, kind_of
+from maskwork.datasets.sources.names import (
+    ARRAY,
+    CONTAINERS,
+    IMAGE,
+    OTHER,
+    VIDEO,
+    ZIP,
+    Names,
+    are_pictures,
+    is_litter,
+    kind_of,
+)
 from maskwork.datasets.sources.packs.reader import is_pack, read_pack
+from maskwork.datasets.sources.tags import joined, look_like_sets, split_cells
 from maskwork.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -41,6 +54,31 @@ class Reading(NamedTuple):
 
 
 def read_catalog(data: Any, how: Reading, labelled: bool = True) -> Catalog:
+    catalog = _read(data, how, labelled)
+    if how.layout.multi_label and catalog.classes:
+        return _with_sets(catalog)
+    if labelled and (example := look_like_sets(catalog.classes)):
+        log.warning("%r is taken for one class. If it is several labels, add --multi_label.", example)
+    return catalog
+
+
+def _with_sets(catalog: Catalog) -> Catalog:
+    """Beside samples that have labels, an empty cell says that none applies."""
+    sets, mark = split_cells(catalog.classes)
+    if any(len(names) > 1 for names in sets):
+        log.info(
+            "Labels are parted at %s.", "spaces, which is a guess; a | would settle it" if mark == " " else repr(mark)
+        )
+    labels, has_labels = catalog.labels, np.unique(catalog.splits[catalog.labels >= 0])
+    if (empty := (labels < 0) & np.isin(catalog.splits, has_labels)).any():
+        example = catalog.path(int(empty.argmax()))
+        log.warning("%d samples such as %s are taken to have none of the labels.", empty.sum(), example)
+        labels = np.where(empty, len(sets), labels).astype(np.int32)
+        return replace(catalog, classes=[*catalog.classes, joined([])], labels=labels, sets=[*sets, ()])
+    return replace(catalog, sets=sets)
+
+
+def _read(data: Any, how: Reading, labelled: bool) -> Catalog:
     if not isinstance(data, (str, os.PathLike)):
         if how.video:
             raise UserError("A Dataset can hold pictures, but videos are wanted. Give a folder or a list of videos.")
@@ -93,6 +131,17 @@ def _read_folder(root: Path, how: Reading) -> Catalog:
                     return catalog
         log.info("Reading the loose pictures, and not the %d files like %s beside them.", len(names), names[0])
     return _without_columns(read_folder(root, index, how.video, how.layout.find_splits), how)
+
+
+def is_one_sample(path: Any, video: bool) -> bool:
+    """As opposed to a folder, a list or a container of them. For video, a folder of frames is one."""
+    if not isinstance(path, (str, os.PathLike)):
+        return False
+    if (place := existing(path)).is_dir():
+        return video and not any(
+            kind_of(p.name) == VIDEO or (p.is_dir() and not is_litter(p.name)) for p in place.iterdir()
+        )
+    return kind_of(place.name) not in CONTAINERS and place.suffix.lower() not in LIST_SUFFIXES
 
 
 def existing(path: str | os.PathLike[str]) -> Path:

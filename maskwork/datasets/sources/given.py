@@ -16,6 +16,7 @@ from maskwork.datasets.sources.catalog import Catalog, number_classes
 from maskwork.datasets.sources.columns import LABEL_HEADINGS, PATH_HEADINGS, class_name
 from maskwork.datasets.sources.names import Names
 from maskwork.datasets.sources.splits import TRAIN, named_split
+from maskwork.datasets.sources.tags import joined
 from maskwork.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -80,10 +81,14 @@ def _parts(item: Any, layout: LayoutSettings) -> tuple[Any, Any]:
 
 def _labels(items: Any, layout: LayoutSettings) -> list[str]:
     def of_item(index: int) -> Any:
-        return _plain(_parts(items[index], layout)[1])
+        return _plain(_parts(items[index], layout)[1], layout)
 
-    listed = getattr(items, "targets", getattr(items, "labels", None))
-    labels = [_plain(label) for label in listed] if hasattr(listed, "__len__") and len(listed) == len(items) else None  # type: ignore[arg-type,union-attr]
+    listed: Any = getattr(items, "targets", getattr(items, "labels", None))
+    labels = (
+        [_plain(label, layout) for label in listed]
+        if hasattr(listed, "__len__") and len(listed) == len(items)
+        else None
+    )
     checked = np.linspace(0, len(items) - 1, min(len(items), _CHECKED)).astype(int).tolist()
     if labels is None or any(labels[index] != of_item(index) for index in checked):
         log.info("Reading all %d items once for their labels. An attribute `targets` would save that.", len(items))
@@ -91,14 +96,26 @@ def _labels(items: Any, layout: LayoutSettings) -> list[str]:
     names = {-1: "", **dict(enumerate(_class_names(items, layout)))}
     if len(names) == 1:
         names = {}
-    return ["" if label is None else class_name(str(names.get(label, label))) for label in labels]
+
+    def name_of(label: Any) -> str:
+        return class_name(str(names.get(label, label)))
+
+    if not any(isinstance(label, tuple) for label in labels):
+        return ["" if label is None else name_of(label) for label in labels]
+    lists = [label if isinstance(label, tuple) else () if label is None else (label,) for label in labels]
+    are_flags = len(set(map(len, lists))) == 1 and len(lists[0]) > 1 and all(set(one) <= {0, 1} for one in lists)
+    return [joined(map(name_of, np.flatnonzero(one).tolist() if are_flags else one)) for one in lists]
 
 
-def _plain(label: Any) -> Any:
+def _plain(label: Any, layout: LayoutSettings) -> Any:
     label = label.tolist() if hasattr(label, "tolist") else label
+    if layout.multi_label and isinstance(label, (list, tuple, set)):
+        return tuple(label)
     label = label[0] if isinstance(label, list) and len(label) == 1 else label
     if not isinstance(label, (int, float, str, type(None))):
-        raise UserError(f"A label must be one number or name, not {type(label).__name__}.")
+        raise UserError(
+            f"A label must be one number or name, not {type(label).__name__}. For several, add multi_label."
+        )
     return label
 
 

@@ -8,6 +8,7 @@ import itertools
 import logging
 import os
 import re
+import sys
 import unicodedata
 from pathlib import Path
 from typing import Iterable, Iterator, Sequence
@@ -20,7 +21,6 @@ from maskwork.datasets.sources.columns import (
     MOST_VALUES,
     PATH_HEADINGS,
     Columns,
-    class_name,
     find_columns,
     heading,
     named_column,
@@ -59,7 +59,7 @@ def read_list(path: Path, video: bool, layout: LayoutSettings) -> Catalog:
         if problem := _problem(row, name, root, video, columns, width):
             raise UserError(f"{path}, line {row.line}: {problem}")
         names.append(name)
-        class_names.append(class_name(_cell(row, columns.label)))
+        class_names.append(sys.intern(columns.label_of(functools.partial(_cell, row))))
         splits.append(columns.split_of(functools.partial(_cell, row)) if columns.splits else TRAIN)
     if not any(os.path.exists(os.path.join(root, name)) for name in names[:: len(names) // _SAMPLED_ROWS + 1]):
         example = f", such as {os.path.join(root, names[0])}," if names else ""

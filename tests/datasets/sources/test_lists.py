@@ -1,7 +1,10 @@
 import os
 
+import numpy as np
+import pyarrow.parquet
 import pytest
 
+from maskwork.config.schema.training import LayoutSettings
 from maskwork.datasets.sources.discover import open_all, open_splits
 from maskwork.datasets.sources.finding import Reading
 from maskwork.errors import UserError
@@ -99,3 +102,40 @@ def test_mistakes_are_explained(text, message, write):
 def test_a_list_longer_than_the_rows_sampled_is_read_to_its_end(write):
     source = open_all(write(PLAIN * 100))
     assert len(source) == 300 and os.path.basename(source.name(299)) == "a.jpg"
+
+
+def label_sets(data, **layout):
+    source = open_splits(data, Reading(layout=LayoutSettings(multi_label=True, **layout))).train
+    return [{source.classes[c] for c in row.nonzero()[0]} for row in source.targets(np.arange(len(source)))]
+
+
+@pytest.mark.parametrize(
+    ("text", "layout"),
+    [
+        ("path,label\nim/a.jpg,cat|wet\nim/é.png,wet\n", {}),
+        ("path,tags\nim/a.jpg,wet; cat\nim/é.png,wet;\n", {}),
+        ('path,labels\nim/a.jpg,"cat, wet"\nim/é.png,wet\n', {}),
+        ("path,labels\nim/a.jpg,cat wet\nim/é.png,wet\n", {}),
+        ("path,label\nim/a.jpg,\"['cat', 'wet']\"\nim/é.png,['wet']\n", {}),
+        ("id;path;cat;wet;width\n0;im/a.jpg;1;TRUE;640\n1;im/é.png;0.0;yes;480\n", {}),
+        ("path,cat,wet,checked\nim/a.jpg,1,1,1\nim/é.png,,1,0\n", {"label_column": "cat,wet"}),
+    ],
+)
+def test_several_labels_however_they_are_written(write, text, layout):
+    assert label_sets(write(text), **layout) == [{"cat", "wet"}, {"wet"}]
+
+
+def test_an_empty_cell_is_no_label_and_the_run_says_so(write, caplog):
+    assert label_sets(write("path,label\nim/a.jpg,big cat|wet\nim/é.png,\n")) == [{"big cat", "wet"}, set()]
+    assert "taken to have none of the labels" in caplog.text
+
+
+def test_several_labels_in_parquet_and_from_a_dataset(tmp_path):
+    table = pyarrow.table({"image": [b"a", b"b"], "labels": [["cat", "wet"], ["wet"]]})
+    pyarrow.parquet.write_table(table, tmp_path / "data.parquet")
+    assert label_sets(tmp_path / "data.parquet") == [{"cat", "wet"}, {"wet"}]
+    for labels in ([[0, 2], [2]], np.array([[1.0, 0, 1], [0, 0, 1]])):
+        splits = open_splits(
+            [(None, one) for one in labels] * 9, Reading(layout=LayoutSettings(multi_label=True)), labelled=True
+        )
+        assert splits.train.classes == ["0", "2"] and splits.train.targets(np.arange(16)).sum(0).tolist() == [8, 16]

@@ -6,8 +6,10 @@ One value cannot be read without its page, so the images are copied once into a 
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import logging
+import re
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,12 +17,12 @@ from maskwork.config.schema.training import LayoutSettings
 from maskwork.datasets.sources.columns import (
     MOST_VALUES,
     PATH_HEADINGS,
-    class_name,
     find_columns,
     heading,
     named_column,
 )
 from maskwork.datasets.sources.containers.contents import Contents, check_members, contents_of
+from maskwork.datasets.sources.tags import joined
 from maskwork.errors import UserError, some
 from maskwork.files import atomic_path
 from maskwork.lazy import is_installed
@@ -47,22 +49,29 @@ def scan_parquet(path: Path, layout: LayoutSettings, copy: Path | None) -> Conte
 def _scan(file: Any, path: Path, layout: LayoutSettings, copy: Path) -> Contents:
     check_members(file.metadata.num_rows, path)
     header, image = file.schema_arrow.names, _image_column(file.schema_arrow, layout.path_column, path)
-    cells = _plain_columns(file, image)
+    cells = _plain_columns(file, image, layout.multi_label)
     values = {column: list(dict.fromkeys(texts))[:MOST_VALUES] for column, texts in cells.items()}
     columns = find_columns(str(path), header, values, layout)
     if columns.label is not None and columns.label not in cells:
-        raise UserError(f"The column {header[columns.label]!r} of {path} holds no labels. Give another --label_column.")
+        raise UserError(
+            f"The column {header[columns.label]!r} of {path} holds no labels. "
+            "Give another --label_column or, for lists, --multi_label."
+        )
     rows = range(file.metadata.num_rows)
     try:
-        splits = [columns.split_of(lambda column, row=row: cells[column][row]) for row in rows]  # type: ignore[misc]
+        splits = [columns.split_of(functools.partial(_cell, cells, row)) for row in rows]
     except KeyError as error:
         raise UserError(f"{path} has the split {error}. Use train, validation or test, or --no_find_splits.") from None
     log.info("Copying the images of %s to %s, once, so that they can be read at random.", path.name, copy.parent)
     with atomic_path(copy) as partial, open(partial, "wb") as out:
         names, spans = _copy_images(file, header[image], path, out)
-    classes = [""] * len(rows) if columns.label is None else list(map(class_name, cells[columns.label]))
+    classes = [columns.label_of(functools.partial(_cell, cells, row)) for row in rows]
     found = contents_of(names, spans, classes, splits, columns.notes)
     return found._replace(unlabelled=columns.unlabelled, copy=str(copy))
+
+
+def _cell(cells: dict[int, list[str]], row: int, column: int) -> str:
+    return cells[column][row]
 
 
 def _image_column(schema: Any, given: str | None, path: Path) -> int:
@@ -84,7 +93,7 @@ def _image_column(schema: Any, given: str | None, path: Path) -> int:
     return chosen[0]
 
 
-def _plain_columns(file: Any, image: int) -> dict[int, list[str]]:
+def _plain_columns(file: Any, image: int, with_lists: bool) -> dict[int, list[str]]:
     """The columns of numbers and text, as text. Hugging Face's class numbers become their names."""
     schema, features = file.schema_arrow, {}
     with contextlib.suppress(KeyError, TypeError, ValueError):
@@ -96,6 +105,12 @@ def _plain_columns(file: Any, image: int) -> dict[int, list[str]]:
             if isinstance(features.get(name), dict) and (classes := features[name].get("names")):
                 found = list(map(dict(enumerate(classes)).get, found))  # -1 marks a sample without a label
             cells[column] = ["" if value is None else str(value) for value in found]
+        elif with_lists and re.fullmatch(r"(large_)?list<\w+: (u?int\d+|(large_)?string)>", str(kind)):
+            inner = features.get(name) or {}
+            inner = inner[0] if isinstance(inner, list) else inner.get("feature", {})
+            named = dict(enumerate(inner.get("names", ())))
+            lists = file.read([name]).column(0).to_pylist()
+            cells[column] = ["" if one is None else joined(named.get(label, label) for label in one) for one in lists]
     return cells
 
 

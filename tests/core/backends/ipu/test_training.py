@@ -22,6 +22,7 @@ from tests.core.backends.ipu.runs import (
     train_in_two_parts,
     weights,
 )
+from tests.runs import make_pictures
 
 HALF = {"precision": "float16"}
 JOBS = {
@@ -183,3 +184,15 @@ def test_global_random_state_is_left_alone(machine, tmp_path):
 def test_muon_is_refused_by_name(machine, tmp_path):
     with pytest.raises(UserError, match=r"no Muon.*--optimizer adamw"):
         train(tmp_path, MAE, optimizer="muon")
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_several_labels_give_the_cpus_losses_and_pass_the_audit(machine, tmp_path, size):
+    make_pictures(tmp_path, 14)
+    (tmp_path / "list.csv").write_text("".join(f"{n}.jpg,{['a|b', 'b', 'c|a'][n % 3]}\n" for n in range(14)))
+    job = {**CLASSIFIER, **STRAIGHT, "batch_size": size, "multi_label": True, "max_steps": 2}
+    job.update(data_path=tmp_path / "list.csv", generated_data=False)
+    ipu, cpu = train(tmp_path / "ipu", job), on_cpu(tmp_path / "cpu", job)
+    assert losses(tmp_path / "ipu") == pytest.approx(losses(tmp_path / "cpu"), rel=2e-4) and ipu["map"] == cpu["map"]
+    train(None, job, **HALF, compile_only=True)
+    assert "softplus" in machine.compiled[-2].trace.operators

@@ -1,0 +1,26 @@
+"""`compare`: is one model better than another, or could the difference be noise?"""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any, Sequence
+
+from maskwork.jobs.comparing import compare_models
+
+
+def compare(
+    models: Sequence[str | Path],
+    data_path: Any,
+    *,
+    split: str | None = None,
+    metric: str = "auto",
+    pool: str = "mean",
+    **settings: Any,
+) -> dict[str, Any]:
+    """Each model's `score` on the same samples, and its `difference` from the first, with 95% intervals.
+
+    A classifier is judged by its own predictions, and an encoder by its probe.
+    """
+    several = [models] if isinstance(models, (str, os.PathLike)) else list(models)
+    return compare_models(several, data_path, split, pool, metric, settings)

@@ -1,0 +1,113 @@
+"""Predictions as CSV, ONNX, and the encoder in other code."""
+
+import csv
+import json
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+
+import maskwork
+from maskwork.core.interchange import onnx_format
+from maskwork.core.weights.model_file import write_model_file
+from maskwork.errors import RunFailed, UserError
+from maskwork.jobs import models
+from maskwork.spreadsheets import as_text
+from tests import runs
+from tests.core.interchange.small import VIDEO, assert_close, pixels_for, small_weights
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(method="classifier", classes=None, **changes):
+        weights = small_weights(method, **changes)
+        weights = weights._replace(spec=weights.spec.replace(classes=classes)) if classes else weights
+        write_model_file(tmp_path / "ours.safetensors", weights)
+        return weights, tmp_path / "ours.safetensors"
+
+    return save
+
+
+def rows_of(path):
+    with open(path, encoding="utf-8-sig", newline="") as file:
+        return list(csv.reader(file))
+
+
+def test_folders_lists_and_files_get_a_row_each_even_if_unreadable(saved, tmp_path, cli):
+    _, model = saved(classes=("=1+1", "007", "pâquerette"))
+    folder = runs.make_pictures(tmp_path / "in/deep", 3)
+    (folder / "1.jpg").write_bytes(b"no picture")
+    (tmp_path / "list.csv").write_text("path\nin/deep/2.jpg\n")
+    places = [tmp_path / "in", tmp_path / "list.csv", folder / "0.jpg"]
+    status, _, notices = cli("predict", model, *places, "--output", tmp_path / "out.csv", "--all_classes")
+    header, *rows = rows_of(tmp_path / "out.csv")
+    assert (
+        status == 0 and "1.jpg" in notices and header == ["path", "label", "probability", "'=1+1", "'007", "pâquerette"]
+    )
+    assert [row[0] for row in rows] == [str(folder / f"{n}.jpg") for n in (0, 1, 2, 2, 0)]
+    assert rows[1][1:] == ["(unreadable)", "", "", "", ""]
+    (wanted,) = maskwork.predict(model, folder / "0.jpg")["predictions"]
+    assert rows[0][1] == as_text(wanted["class"])
+    assert sorted(map(float, rows[0][3:])) == pytest.approx(sorted(wanted["probabilities"].values()), abs=1e-5)
+    assert (tmp_path / "out.csv").read_bytes().startswith(b"\xef\xbb\xbf")
+    with pytest.raises(UserError, match="also an input"):
+        maskwork.predict(model, tmp_path / "list.csv", output=tmp_path / "list.csv")
+    assert maskwork.predict(model, [np.zeros((20, 20, 3), np.uint8)] * 2)["count"] == 2
+
+
+def test_names_that_a_spreadsheet_would_change_are_marked():
+    changed = ["=A1", "+x", "-x", "@x", " =x", "'x", "007", "1e5", "3-4", "1/2", "1.50", "12:30", "5%", "TRUE", "SEPT2"]
+    changed += ["1-Mar", "2024-01-02", "123456789012345"]
+    assert [as_text(name) for name in changed] == [f"'{name}" for name in changed]
+    plain = ["cat", "0", "42", "7up", "may", "2024/001.jpg", "/data/1.png", "a=b", ""]
+    assert list(map(as_text, plain)) == plain
+
+
+@pytest.mark.parametrize(
+    ("method", "changes"),
+    [
+        ("classifier", {"pool": "cls", "mean": (0.2, 0.4, 0.6), "input_size": (12, 20)}),
+        ("encoder", {"registers": 2, "layer_scale": True, "gated_mlp": True, "table_size": (28, 28)}),
+        ("jepa", {**VIDEO, "positions": "rotary_vjepa2", "gelu": "tanh"}),
+    ],
+)
+def test_onnx_takes_pixels_in_any_batch(method, changes, saved, tmp_path):
+    weights, model = saved(method, **changes)
+    summary = maskwork.export(model, "onnx", tmp_path / "out")
+    session, pixels = eval(summary["load"], {"onnxruntime": onnxruntime}), pixels_for(weights.spec.encoder, 5)
+    (found,) = session.run(["logits" if weights.spec.classes else "features"], {"pixels": pixels.float().numpy()})
+    ours = models.build(weights if weights.spec.classes else models.encoder_of(weights))
+    assert_close(torch.from_numpy(found), ours({"pixels": pixels}))
+    assert json.loads((tmp_path / "out/model.json").read_text()).get("classes", []) == list(weights.spec.classes)
+
+
+def test_onnx_that_gives_other_outputs_is_not_written(saved, tmp_path, monkeypatch):
+    monkeypatch.setattr(onnx_format, "matmul_attention", lambda query, *rest: query)
+    with pytest.raises(RunFailed, match="differ"):
+        maskwork.export(saved()[1], "onnx", tmp_path / "out")
+    assert [path.name for path in tmp_path.iterdir()] == ["ours.safetensors"]
+    monkeypatch.setattr(onnx_format, "is_installed", lambda name: False)
+    with pytest.raises(UserError, match=r"maskwork\[onnx\]"):
+        maskwork.export(saved()[1], "onnx", tmp_path / "out")
+
+
+def test_feature_maps_are_the_blocks_patch_tokens_in_their_places(saved):
+    encoder, _ = maskwork.load_encoder(saved("encoder", registers=2)[1])
+    x, seen = torch.randn(2, 3, 12, 20), []
+    encoder.vit.blocks[0].register_forward_hook(lambda block, inputs, output: seen.append(output))
+    first, last = encoder.feature_maps(x, [0, -1], norm=False)[0], encoder.feature_maps(x)[-1]
+    assert first.shape == last.shape == (2, 48, 3, 5)
+    assert_close(first[:, :, 1, 2], seen[0][:, 3 + 7])
+    assert_close(last.mean((2, 3)), encoder(x))
+    with pytest.raises(UserError, match="blocks 0 to 1"):
+        encoder.feature_maps(x, [2])
+
+
+def test_an_array_of_frames_is_a_folder_of_them(saved, tmp_path):
+    _, transform = maskwork.load_encoder(saved("encoder", **VIDEO)[1])
+    frames = np.random.default_rng(0).integers(0, 256, (9, 20, 24, 3), np.uint8)
+    (tmp_path / "clip").mkdir()
+    for number, frame in enumerate(frames):
+        runs.Image.fromarray(frame).save(tmp_path / f"clip/{number}.png")
+    assert torch.equal(transform(frames), transform(tmp_path / "clip"))
