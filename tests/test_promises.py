@@ -96,7 +96,11 @@ def test_a_run_and_a_pack_of_version_2_open(tmp_path, cli):
     assert status == 0 and "(bands 4 1), from -30 to 0" in notices
     wanted = json.loads((stored / "features.json").read_text())
     np.testing.assert_allclose(np.load(tmp_path / "f.npz")["features"], wanted, atol=2e-3)
-    assert cli("report", run)[0] == cli("finetune", "--output", run, "--resume")[0] == 0
+    assert cli("report", run, "--output", tmp_path / "r.html")[0] == 0
+    assert "taken for</th>" in (tmp_path / "r.html").read_text()
+    best = json.loads(cli("evaluate", run / "best.safetensors", "--generated_data", "--json")[1])
+    assert best["classes"] == json.loads((stored / "validation.json").read_text())["classes"]
+    assert cli("finetune", "--output", run, "--resume")[0] == 0
     assert runs.losses(run) == pytest.approx(runs.losses(stored), abs=2e-3) and len(runs.losses(run)) == 4
 
 

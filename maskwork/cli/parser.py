@@ -17,7 +17,7 @@ _HELD_OUT = "validation, or else what the run held out, or else test"
 _SWITCHES = "Defaults in brackets apply where the recipe is silent. Turn any switch off with --no_NAME."
 _EVERYDAY = ["data_path", "generated_data", "output", "resume", "method", "init_from", "teacher", "finetune"]
 _EVERYDAY += ["model", "input_size", "epochs", "max_steps", "global_batch_size", "batch_size", "blr", "lr", "seed"]
-_EVERYDAY += ["optimizer", "eval_every", "device", "precision", "num_workers", "balance", "multi_label"]
+_EVERYDAY += ["eval_every", "device", "precision", "num_workers", "balance", "multi_label"]
 
 
 class Parser(argparse.ArgumentParser):

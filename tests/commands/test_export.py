@@ -149,7 +149,7 @@ def test_preprocessing_is_the_evaluation_crop(exported, format, size, picture, r
         ("vjepa", "transformers", "has fixed positions.*load_encoder"),
         ("rotary", "transformers", "has rotary positions.*load_encoder"),
         ("tokenless", "transformers", "Use --format timm"),
-        ("mae", "onnx", "Use timm or transformers"),
+        ("mae", "tflite", "Use timm, transformers or onnx"),
     ],
 )
 def test_what_a_library_cannot_hold_is_refused_with_a_way_out(exported, tmp_path, model, format, message):

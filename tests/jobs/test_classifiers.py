@@ -136,7 +136,7 @@ def test_each_split_by_name_and_training_data_only_when_asked_for(split_list, tm
     assert counts == {None: 4, "train": 36, "test": 4, "all": 44}
     alone = shutil.copy(run / "model.safetensors", tmp_path)
     assert maskwork.evaluate(alone, data)["count"] == 4
-    with pytest.raises(UserError, match="no validation split. Give --split train or test or all"):
+    with pytest.raises(UserError, match=r"no validation split\. Give --split train or test or all"):
         maskwork.evaluate(alone, data, split="validation")
     assert sorted({path[-6:] for path in maskwork.embed(run, data, split="test")["paths"]}) == ["20.jpg", "21.jpg"]
     assert [maskwork.predict(run, data, split=split)["count"] for split in ("train", "validation")] == [36, 4]

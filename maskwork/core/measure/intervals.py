@@ -36,12 +36,13 @@ def difference_interval(right: np.ndarray, other: np.ndarray, groups: np.ndarray
 
 
 def _adjusted_wald(values: np.ndarray, groups: np.ndarray, low: float, added: float) -> Interval:
-    """Price and Bonett's: so many samples are `added` at `low` and at 1, shared out over the groups, so that a few
-    samples that all agree do not look certain. A group of one has no spread of its own, and is given that of all.
+    """Price and Bonett's: so many samples are `added` at `low` and at 1, so that a few samples that all agree do not
+    look certain. Small groups bring most of the doubt, and get most of them. A group of one has no spread of its own,
+    and is given that of all.
     """
     groups = np.unique(groups, return_inverse=True)[1]
     sizes = np.bincount(groups)
-    extra = added / len(sizes)
+    extra = added / sizes / (1 / sizes).sum()
     counts = sizes + 2 * extra
     means = (np.bincount(groups, values) + extra * (low + 1)) / counts
     spreads = (np.bincount(groups, values**2) + extra * (low**2 + 1)) / counts - means**2

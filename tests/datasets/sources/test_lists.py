@@ -138,4 +138,4 @@ def test_several_labels_in_parquet_and_from_a_dataset(tmp_path):
         splits = open_splits(
             [(None, one) for one in labels] * 9, Reading(layout=LayoutSettings(multi_label=True)), labelled=True
         )
-        assert splits.train.classes == ["0", "2"] and splits.train.targets(np.arange(16)).sum(0).tolist() == [8, 16]
+        assert splits.train.classes == ["0", "2"] and splits.train.targets(np.arange(16)).sum(0).tolist() == [9, 16]

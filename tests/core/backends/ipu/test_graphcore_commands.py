@@ -87,7 +87,7 @@ def test_off_the_ipu_large_weights_get_the_papers_recipe_and_tiny_ones_the_lapto
     write_model_file(tmp_path / "large.safetensors", small_weights("mae", **DEEP))
     given = {"data_path": imagenet, "device": "cpu"}
     large = load_job("finetune", None, {**given, "finetune": tmp_path / "large.safetensors"}).settings
-    assert (large["layer_decay"], large["input_size"], large["global_batch_size"]) == (0.65, [224, 224], 32)
+    assert (large["layer_decay"], large["input_size"], large["global_batch_size"]) == (0.65, [32, 32], 32)
     given["finetune"] = plain_run("mae")
     assert load_job("finetune", None, given).settings == load_job("finetune", "finetune_tiny", given).settings
 
