@@ -27,8 +27,7 @@ from maskwork.jobs.job import load_job
 
 QUIET = {"device": "cpu", "num_workers": 0, "eval_every": 0, "print_freq": 1000}
 PROBES = ("knn_top1", "linear_top1", "attentive_top1")
-MUON_FOR_MAE = {"optimizer": "muon", "lr": 4e-3}
-MUON_FOR_FINETUNING = {"optimizer": "muon", "lr": 1e-3}
+MUON = {"optimizer": "muon", "lr": 4e-3}
 ADAMW_FOR_DISTILLING = {"optimizer": "adamw", "lr": 2e-3}
 
 
@@ -47,14 +46,14 @@ class Road(NamedTuple):
 ROADS = {
     "untrained": Road("mae_tiny", 0, {}),
     "mae-short": Road("mae_tiny", 23, {}),
-    "mae-short-muon": Road("mae_tiny", 23, MUON_FOR_MAE),
+    "mae-short-muon": Road("mae_tiny", 23, MUON),
     "mae": Road("mae_tiny", 70, {}),
     "distill-short-adamw": Road("distill_tiny", 6, ADAMW_FOR_DISTILLING),
     "distill-short": Road("distill_tiny", 6, {}),
     "distill": Road("distill_tiny", 50, {}),
     "scratch": Road("finetune_tiny", 18, {}),
     "mae-tuned": Road("finetune_tiny", 18, {}, "mae"),
-    "mae-tuned-muon": Road("finetune_tiny", 18, MUON_FOR_FINETUNING, "mae"),
+    "mae-tuned-muon": Road("finetune_tiny", 18, MUON, "mae"),
 }
 
 

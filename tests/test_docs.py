@@ -1,6 +1,7 @@
 """Runs the `bash` and `python` blocks of the README and the docs, shortened. `console` blocks need special hardware."""
 
 import gzip
+import itertools
 import re
 import shlex
 import shutil
@@ -19,6 +20,7 @@ SHORT = ["--max_steps", 2, "--global_batch_size", 8, "--batch_size", 4, "--gener
 SHORT_SCRIPTS = {
     "benchmarks/compare.py": ["--only", "loaders", "--rounds", 1],
     "benchmarks/recipes.py": ["--length", 0.001, "--seeds", 0],
+    "benchmarks/roads.py": ["--steps", 1, "--seeds", 0, "--jobs", 1],
     "benchmarks/scale.py": ["--files", 2000, "--folders", 10, "--reads", 10],
     "benchmarks/endurance.py": ["--steps", 20],
 }
@@ -38,6 +40,16 @@ def belongings(tmp_path_factory):
     runs.train("mae", root / "runs/mae", data_path=data)
     runs.train("classifier", root / "runs/classifier", data_path=data)
     shutil.copytree(root / "runs/mae", root / "facebook/vit-mae-base")  # a small stand-in, which needs no download
+    shutil.copytree(root / "runs/mae", root / "facebook/dinov2-small")
+    runs.make_pictures(root / "unlabelled", 40)
+    files = [
+        path
+        for name, count in (("red", 16), ("blue", 5))
+        for path in sorted(root.glob(f"flowers/train/{name}/*"))[:count]
+    ]
+    splits = itertools.cycle(["train", "validation", "train", "test", "train"])
+    rows = [f"{path.relative_to(root)},{path.parent.name},{split}" for path, split in zip(files, splits)]
+    (root / "labels.csv").write_text("\n".join(["path,label,split", *rows]))
     (root / "idx").mkdir()
     for prefix in ("train", "t10k"):
         (root / f"idx/{prefix}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(bytes(8) + bytes(range(10)) * 3))
