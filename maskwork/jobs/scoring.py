@@ -49,9 +49,8 @@ class Scores:
     def _add(self, indices: np.ndarray, logits: Tensor) -> None:
         rows, classes = self.source.class_pairs(indices)
         scores = (logits if self.source.tags else logits.double().log_softmax(1).float()).numpy()
-        self._own[self._samples.searchsorted(indices)[rows] + np.arange(len(rows)) - rows.searchsorted(rows)] = scores[
-            rows, classes
-        ]
+        within_sample = np.arange(len(rows)) - rows.searchsorted(rows)
+        self._own[self._samples.searchsorted(indices)[rows] + within_sample] = scores[rows, classes]
         is_kept = np.isin(indices, self.kept)
         self.kept_scores[self.kept.searchsorted(indices[is_kept])] = scores[is_kept]
         self.read[indices] = True

@@ -33,7 +33,7 @@ def test_top5_counts_the_five_likeliest_classes_and_no_more():
     assert (result["top1"], result["top5"]) == (1 / 8, 5 / 8)
 
 
-@pytest.mark.parametrize(("seed", "classes"), enumerate([2, 3, 7, 20]))
+@pytest.mark.parametrize(("seed", "classes"), list(enumerate([2, 3, 7, 20])))
 def test_one_label(seed, classes):
     generator = np.random.default_rng(seed)
     labels = np.minimum(generator.geometric(0.4, 300) - 1, classes - 1)  # uneven, and some classes may be missing
