@@ -2,6 +2,7 @@
 
 python benchmarks/make_lists.py fashion IDX_FOLDER OUTPUT   Fashion-MNIST's four .gz files as pictures, with lists
 python benchmarks/make_lists.py tuning TRAIN_FOLDER F.csv   a fifth of a training folder held out, to choose recipes on
+python benchmarks/make_lists.py rare FLOWERS F.csv          the flowers, with a twentieth of the training roses
 """
 
 from __future__ import annotations
@@ -56,10 +57,18 @@ def tuning(folder: Path, output: Path) -> None:
     write_list(output, [path for number, path in enumerate(files) if number % 5], files[::5])
 
 
+def rare(flowers: Path, output: Path) -> None:
+    train = []
+    for folder in sorted((flowers / "train").iterdir()):
+        train += sorted(folder.iterdir())[:: 20 if folder.name == "roses" else 1]
+    write_list(output, train, sorted(flowers.glob("validation/*/*")))
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["fashion", "tuning"])
+    makers = {"fashion": fashion, "tuning": tuning, "rare": rare}
+    parser.add_argument("what", choices=makers)
     parser.add_argument("source", type=Path)
     parser.add_argument("output", type=Path)
     arguments = parser.parse_args()
-    {"fashion": fashion, "tuning": tuning}[arguments.what](arguments.source, arguments.output)
+    makers[arguments.what](arguments.source, arguments.output)

@@ -48,6 +48,7 @@ ROADS = {
     "mae-short": Road("mae_tiny", 23, {}),
     "mae-short-muon": Road("mae_tiny", 23, MUON),
     "mae": Road("mae_tiny", 70, {}),
+    "distill-shortest": Road("distill_tiny", 2, {"warmup_epochs": 0.5}),
     "distill-short-adamw": Road("distill_tiny", 6, ADAMW_FOR_DISTILLING),
     "distill-short": Road("distill_tiny", 6, {}),
     "distill": Road("distill_tiny", 50, {}),

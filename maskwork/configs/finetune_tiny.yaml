@@ -1,6 +1,6 @@
 # Fine-tuning a very small ViT on a few thousand pictures, in minutes on a laptop. With --finetune, the encoder and its
 # input size come from those weights. Augmentation is light, since a run this short cannot absorb finetune_base's.
-# Measured here on 2,134 flower photographs: about 73% top-1 from mae_tiny, in 3 to 4 minutes on one core.
+# docs/results.md has its accuracy and time.
 task: finetune
 model: vit_mini_patch8
 precision: float32

@@ -1,5 +1,5 @@
 # The default recipe: a very small MAE that learns from a few thousand pictures in minutes on a laptop.
-# Measured here on 2,134 flower photographs: 8 minutes on one core, and a linear probe of 61% against 56% untrained.
+# docs/results.md has its accuracy and time.
 task: pretrain
 method: mae
 model: vit_mini_patch8
