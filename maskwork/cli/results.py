@@ -32,6 +32,10 @@ def _percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.1%}"
 
 
+def _number(value: float) -> str:
+    return f"{value:.2g}" if abs(value) < 0.01 else f"{value:,.3f}".rstrip("0").rstrip(".")
+
+
 def _training(result: Result) -> Iterator[str]:
     if "per_class" in result:
         yield from _evaluation(result)
@@ -174,9 +178,7 @@ def _plain(result: Result, indent: str = "") -> Iterator[str]:
             yield f"{indent}{name}:"
             yield from _plain(value, indent + "  ")
         elif value not in (None, []) and name not in ("bad_files", "look"):
-            yield f"{indent}{name}: " + (
-                f"{value:,.3f}".rstrip("0").rstrip(".") if isinstance(value, float) else printable(f"{value}")
-            )
+            yield f"{indent}{name}: " + (_number(value) if isinstance(value, float) else printable(f"{value}"))
 
 
 _WORDING: dict[str, Callable[[Result], Iterator[str]]] = {

@@ -11,6 +11,7 @@ import sys
 import pytest
 
 from maskwork.cli.parser import COMMANDS
+from maskwork.cli.results import in_words
 from maskwork.jobs.settings import schemas
 from tests import runs
 
@@ -176,3 +177,8 @@ def test_a_full_dev_shm_is_named(cli, tmp_path, monkeypatch):
     monkeypatch.setattr("multiprocessing.synchronize.SemLock.__init__", no_room)
     status, _, error = cli(*runs.command("mae", tmp_path, num_workers=1))
     assert status == 1 and "/dev/shm" in error
+
+
+@pytest.mark.parametrize("value, shown", [(2.4e-7, "2.4e-07"), (0.0, "0"), (0.25, "0.25"), (1200.0, "1,200")])
+def test_a_small_figure_is_not_printed_as_zero(value, shown):
+    assert in_words("export", {"largest_difference": value}) == f"largest_difference: {shown}"
