@@ -84,6 +84,25 @@ def notices_off() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def notices_once() -> Iterator[None]:
+    """For work that opens the same thing several times."""
+    first: dict[str, logging.LogRecord] = {}
+
+    def is_first(record: logging.LogRecord) -> bool:
+        return first.setdefault(record.getMessage(), record) is record
+
+    with contextlib.ExitStack() as stack:
+        for handler in logging.getLogger("maskwork").handlers:
+            handler.addFilter(is_first)
+            stack.callback(handler.removeFilter, is_first)
+        yield
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
 def some(items: Sequence[str], separator: str = ", ") -> str:
     """The first few, for a message."""
     return separator.join(items[:5]) + (f" and {len(items) - 5} more" if len(items) > 5 else "")

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from maskwork.errors import printable
+from maskwork.errors import counted, printable
 from maskwork.figures import FIGURE_NAMES
 
 Result = Mapping[str, Any]
@@ -44,7 +44,7 @@ def _training(result: Result) -> Iterator[str]:
         yield from _plain(result)
         return
     took = datetime.timedelta(seconds=round(result["seconds"]))
-    yield f"{result['status'].capitalize()} after {result['steps']:,} steps ({took})."
+    yield f"{result['status'].capitalize()} after {counted(result['steps'], 'step')} ({took})."
     if result.get("final_loss") is not None:
         baseline = result.get("mean_predictor_loss")
         beside = f" Predicting the mean would score {baseline:.4f}." if baseline else ""
@@ -133,7 +133,7 @@ def _plan(result: Result) -> Iterator[str]:
     where = f"{result['ipus']} IPU{'s' if result['ipus'] > 1 else ''}" if result["ipus"] else result["device"]
     pipeline = f", with --pipeline {' '.join(map(str, result['pipeline']))}" if result["pipeline"] else ""
     yield f"{result['parameters']:,} parameters in {result['precision']} on {where}{pipeline}."
-    steps = f" The run has {result['steps']:,} steps." if result["steps"] else ""
+    steps = f" The run has {counted(result['steps'], 'step')}." if result["steps"] else ""
     yield (
         f"Global batch {result['global_batch_size']:,} ({result['batch_size']} x "
         f"{result['gradient_accumulation_count']} accumulated x {result['replica']} replicas), at a peak rate of "

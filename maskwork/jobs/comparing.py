@@ -13,7 +13,7 @@ from maskwork.core.measure import intervals
 from maskwork.core.weights.model_file import Weights
 from maskwork.datasets.sources import discover
 from maskwork.datasets.sources.base import Source
-from maskwork.errors import UserError
+from maskwork.errors import UserError, notices_once
 from maskwork.jobs.evaluation import Trained, labelled_source
 from maskwork.jobs.inference import Inference
 from maskwork.jobs.models import build, open_model
@@ -33,6 +33,7 @@ class _Judged(NamedTuple):
     scores: np.ndarray | None = None  # with several labels: `[indices, classes]`
 
 
+@notices_once()
 def compare_models(
     models: Sequence[str | Path], data: Any, split: str | None, pool: str, metric: str, settings: Mapping[str, Any]
 ) -> dict[str, Any]:

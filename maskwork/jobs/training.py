@@ -23,7 +23,7 @@ from maskwork.core.run.trainer import Trainer
 from maskwork.core.weights.model_file import Weights, write_model_file
 from maskwork.datasets.sources.discover import open_splits
 from maskwork.datasets.sources.finding import Reading
-from maskwork.errors import Interrupted, Notices, Problems, UserError, notices_off, notices_to
+from maskwork.errors import Interrupted, Notices, Problems, UserError, counted, notices_off, notices_to
 from maskwork.files import locked, write_text
 from maskwork.jobs import resume
 from maskwork.jobs.checks import FeatureCheck, Validation, validation_feed
@@ -138,9 +138,9 @@ def _announce(job: Job, backend: Backend, step: int, path: Path | None) -> None:
     parameters = sum(parameter.numel() for parameter in backend.method.parameters() if parameter.requires_grad)
     log.info(
         f"{job.settings.get('method', job.spec.method)}: {parameters:,} parameters on {execution.device} in "
-        f"{execution.precision}; {len(job.splits.train):,} samples; {job.feed.steps:,} steps of {batch.total} "
-        f"({batch.size} x {batch.accumulation} accumulated x {batch.replicas} replicas) at a peak rate of "
-        f"{job.schedule.peak_lr:.3g}."
+        f"{execution.precision}; {len(job.splits.train):,} samples; {counted(job.feed.steps, 'step')} of "
+        f"{batch.total} ({batch.size} x {batch.accumulation} accumulated x {batch.replicas} replicas) at a peak "
+        f"rate of {job.schedule.peak_lr:.3g}."
     )
     if path:
         log.info(f"Resuming {path} at step {step}." if step else f"The run is in {path}.")

@@ -159,6 +159,11 @@ def test_compare_tells_a_difference_from_none(split_list, tagged, tmp_path, cli)
         maskwork.compare([run, tmp_path / "wrong.safetensors"], data)
 
 
+def test_compare_gives_a_lists_notices_once(split_list, cli):
+    data, run = split_list
+    assert cli("compare", run, run, "--data_path", data)[2].count("Labels: the column 'label'.") == 1
+
+
 def test_encoders_are_compared_by_their_probes_and_the_report_shows_comparisons(split_list, plain_run, tmp_path, cli):
     (data, run), page = split_list, tmp_path / "page.html"
     status, shown, _ = cli("compare", plain_run("mae"), run, "--data_path", data, "--json")
