@@ -116,12 +116,15 @@ class LabelledBatches(TrainingBatches):
     augment: Augment
     drop_path: float
     depth: int
+    margins: np.ndarray | None = None
 
     def fields(self, tickets: list[Ticket], index: np.ndarray, step_draws: Draws, draws: Draws) -> Mapping[str, Any]:
         step = tickets[0].step
         fields: dict[str, Any] = {"label": self.source.targets(index)}
         if self.drop_path:
             fields["drop_path"] = drop_path_field(self.drop_path, self.depth, draws)
+        if self.margins is not None:
+            fields["margins"] = np.tile(self.margins, (len(index), 1))
         if self.augment.settings.mixes:
             offsets = np.array([ticket.offset for ticket in tickets])
             fields.update(mix_fields(self.augment.settings, step.shape, step_draws, offsets))

@@ -34,6 +34,7 @@ from maskwork.datasets.samplers.shapes import ShapeMenu
 from maskwork.datasets.sources.base import Source, Splits
 from maskwork.datasets.transforms.augment import Augment, check_policy
 from maskwork.datasets.transforms.crops import TrainingCrop
+from maskwork.datasets.transforms.regularise import class_margins
 from maskwork.errors import Problems, UserError
 from maskwork.geometry import Shape
 from maskwork.jobs import models
@@ -282,4 +283,5 @@ def _batches(config: Config, spec: ModelSpec, source: Source, maskers: Maskers, 
     if not isinstance(config, FinetuneConfig):
         return MaskedBatches(source, crop, config.seed, maskers)
     augment = Augment(config.part(AugmentSettings), encoder.mean, encoder.std, encoder.profile)
-    return LabelledBatches(source, crop, config.seed, augment, config.drop_path, encoder.depth)
+    margins = class_margins(source.labels, len(spec.classes)) if config.balance and not config.multi_label else None
+    return LabelledBatches(source, crop, config.seed, augment, config.drop_path, encoder.depth, margins)

@@ -38,7 +38,7 @@ class FinetuneSettings(Settings):
     drop_path: float = setting(0.1, "the chance that the last block skips a branch", ge=0, lt=1)
     layer_decay: PositiveShare = setting(0.65, "each layer's rate, as a share of the next one's")
     smoothing: float = setting(0.1, "label smoothing", ge=0, lt=1)
-    balance: bool = setting(False, "draw every class equally often, however rare it is")
+    balance: bool = setting(False, "draw every class equally often, and give those with few samples a margin")
     best_by: Literal["auto", "top1", "balanced_accuracy", "macro_f1", "auc", "map"] = setting(
         "auto", "what best.safetensors is chosen by; auto is top1, balanced_accuracy for uneven classes, or map"
     )

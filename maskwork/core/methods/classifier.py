@@ -63,10 +63,11 @@ class Classifier(Method):
         if not self.training:
             return {"output": logits}
         targets = self._soft_targets(batch, logits.dtype)
-        if (
-            self.spec.multi_label
-        ):  # binary cross-entropy, spelled out since PopTorch takes the built-in for a final loss
+        if self.spec.multi_label:
+            # Binary cross-entropy is spelled out, since PopTorch takes the built-in for a final loss.
             return {"output": (F.softplus(logits) - targets * logits).mean()}
+        if "margins" in batch:
+            logits = logits - batch["margins"]
         return {"output": -(targets * logits.log_softmax(-1)).sum(-1).mean()}
 
     def _soft_targets(self, batch: Tensors, dtype: torch.dtype) -> Tensor:

@@ -15,9 +15,8 @@ from tests.core.interchange.small import build_method
 def method_and_batch(kind, **changes):
     job = runs.job(kind, **changes)
     method, generator = job.build_method(), torch.Generator().manual_seed(0)
-    for (
-        parameter
-    ) in method.parameters():  # so that nothing is hidden by a zero, or by a teacher that equals its student
+    # Nothing may be hidden by a zero, or by a teacher that equals its student.
+    for parameter in method.parameters():
         parameter.data += 0.05 * torch.randn(parameter.shape, generator=generator)
     return method, job.feed.example(job.feed.shapes[-1])
 
@@ -157,6 +156,18 @@ def test_mixup_and_cutmix():
         for y in (batch["label"], batch["label"][partner])
     )
     assert_same(method, loss, torch.lerp(other, own, batch["mix_weight"]).mean())
+
+
+def test_balance_gives_a_class_of_few_samples_a_margin_in_training_only(tmp_path):
+    for name, count in (("defect", 4), ("good", 25)):
+        runs.make_pictures(tmp_path / "train" / name, count, seed=count)
+        runs.make_pictures(tmp_path / "validation" / name, 1, seed=count + 1)
+    method, batch = method_and_batch("classifier", data_path=tmp_path, balance=True, mixup=0, cutmix=0, drop_path=0)
+    loss, logits = method(batch), method.eval()({"pixels": batch["pixels"]})
+    assert torch.equal(method(batch), logits)
+    margins = torch.tensor([2 / 1.04, 2 / 1.25])
+    assert_same(method, loss, F.cross_entropy(logits - margins, batch["label"], label_smoothing=0.1))
+    assert "margins" not in method_and_batch("classifier", data_path=tmp_path)[1]
 
 
 @pytest.mark.parametrize("kind", ["mae", "ijepa", "vjepa", "classifier"])

@@ -22,6 +22,7 @@ FORMS = {
     "distillation, resized": {**DISTILL, **RESIZED},
     "distillation, stored": {**DISTILL, "teacher_crops": 2},
     "classifier, pairs": CLASSIFIER,
+    "classifier, balanced": {**CLASSIFIER, "balance": True},
     "classifier, odd batch, resized": {**CLASSIFIER, "batch_size": 3, "global_pool": False, **RESIZED},
     "classifier, video": {**CLASSIFIER, "frames": [4], "rotary": True, "mixup": 0, "cutmix": 0, "drop_path": 0},
 }

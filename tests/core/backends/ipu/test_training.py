@@ -196,3 +196,13 @@ def test_several_labels_give_the_cpus_losses_and_pass_the_audit(machine, tmp_pat
     assert losses(tmp_path / "ipu") == pytest.approx(losses(tmp_path / "cpu"), rel=2e-4) and ipu["map"] == cpu["map"]
     train(None, job, **HALF, compile_only=True)
     assert "softplus" in machine.compiled[-2].trace.operators
+
+
+def test_balance_gives_the_cpus_losses(machine, tmp_path):
+    make_pictures(tmp_path / "data/common", 30)
+    make_pictures(tmp_path / "data/rare", 4, seed=1)
+    job = {**CLASSIFIER, **STRAIGHT, "balance": True, "max_steps": 2}
+    job.update(data_path=tmp_path / "data", generated_data=False)
+    train(tmp_path / "ipu", job)
+    on_cpu(tmp_path / "cpu", job)
+    assert losses(tmp_path / "ipu") == pytest.approx(losses(tmp_path / "cpu"), rel=2e-4)
