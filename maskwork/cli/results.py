@@ -81,7 +81,7 @@ def _figures(result: Result, classes: int) -> str:
         return f"{FIGURE_NAMES[name]} {value}" + (f" (95% interval {_span(interval)})" if interval else "")
 
     names = [name for name in FIGURE_NAMES if result.get(name) is not None and (name != "top5" or classes > 5)]
-    return f"{', '.join(map(shown, names))}, on {result['count']:,} samples."
+    return f"{', '.join(map(shown, names))}, on {counted(result['count'], 'sample')}."
 
 
 def _span(interval: Sequence[float]) -> str:
@@ -118,14 +118,14 @@ def _evaluation(result: Result) -> Iterator[str]:
 def _comparison(result: Result) -> Iterator[str]:
     rows = [(m["name"], m["judged_by"], _percent(m["score"]), _span(m["interval"])) for m in result["models"]]
     yield from table(["model", "judged by", FIGURE_NAMES[result["metric"]], "95% interval"], rows)
-    yield f"\nOn the same {result['count']:,} samples:"
+    yield f"\nOn the same {counted(result['count'], 'sample')}:"
     yield from (printable(model["verdict"]) for model in result["models"][1:])
 
 
 def _probe(result: Result) -> Iterator[str]:
     names = {"knn_top1": "kNN", "linear_top1": "linear", "attentive_top1": "attentive"}
     scores = ", ".join(f"{name} {result[key]:.1%}" for key, name in names.items() if key in result)
-    yield f"{scores}, on {result['count']:,} samples."
+    yield f"{scores}, on {counted(result['count'], 'sample')}."
 
 
 def _plan(result: Result) -> Iterator[str]:

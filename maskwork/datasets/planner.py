@@ -16,7 +16,7 @@ from maskwork.datasets.draws import Draws
 from maskwork.datasets.samplers.multiscale import GrowingScales
 from maskwork.datasets.samplers.order import Balance, EpochOrder, full_batch
 from maskwork.datasets.samplers.shapes import ShapeMenu
-from maskwork.errors import UserError
+from maskwork.errors import UserError, counted
 from maskwork.geometry import Shape, Step
 
 _MAX_EPOCH = 2**29  # its order is held in memory
@@ -53,8 +53,8 @@ class StepPlan:
             fits = 2 ** (max(1, menu.batch * self._epoch_length // menu.largest_batch).bit_length() - 1)
             more_clips = " Each video can also give several samples, with --num_clips." if menu.shapes[0].frames else ""
             raise UserError(
-                f"The data has {self._epoch_length} training samples, fewer than one batch of {menu.largest_batch}. "
-                f"Add data, or lower the batch, as in {flags_for_batch(fits)}.{more_clips}"
+                f"The data has {counted(self._epoch_length, 'training sample')}, fewer than one batch of "
+                f"{menu.largest_batch}. Add data, or lower the batch, as in {flags_for_batch(fits)}.{more_clips}"
             )
         self._listed = self._list_steps(menu.scales, length) if menu.scales else None
         if self._listed is not None:
@@ -63,7 +63,9 @@ class StepPlan:
             steps = length.epochs * (self._epoch_length // menu.batch) if length.max_steps is None else length.max_steps
         self.steps = steps - steps % steps_per_call
         if steps and not self.steps:
-            raise UserError(f"The run has {steps} steps, fewer than one call takes. Use --device_iterations {steps}.")
+            raise UserError(
+                f"The run has {counted(steps, 'step')}, fewer than one call takes. Use --device_iterations {steps}."
+            )
 
     def __getstate__(self) -> dict[str, object]:
         return {**self.__dict__, "_last_order": None}

@@ -14,7 +14,7 @@ from maskwork.core.weights.channels import channel_change, fit_channels
 from maskwork.core.weights.model_file import Weights
 from maskwork.datasets.sources.base import Profiled, Source
 from maskwork.datasets.survey import Survey
-from maskwork.errors import UserError
+from maskwork.errors import UserError, counted
 from maskwork.geometry import IMAGENET_MEAN, IMAGENET_STD
 from maskwork.jobs.look import describe_pixels, warn_of_pixels
 from maskwork.pixels import Profile, Range
@@ -125,8 +125,10 @@ def _with_channels(
     survey: Survey, bands: Sequence[int] | None, channels: int | None, old: Profile | None, keeps: bool
 ) -> Profile:
     """With `keeps`, the `old` channels are not given up for the data's."""
-    if bands and channels not in (None, len(bands)):
-        raise UserError(f"The model has {channels} channels, and --bands names {len(bands)}. Name one for each.")
+    if bands and channels is not None and channels != len(bands):
+        raise UserError(
+            f"The model has {counted(channels, 'channel')}, and --bands names {len(bands)}. Name one for each."
+        )
     if bands:
         profile = Profile(len(bands), tuple(bands))
     elif old and channels in (None, old.channels) and (keeps or not survey.files or _takes(old, survey)):
@@ -136,7 +138,9 @@ def _with_channels(
         profile = Profile(channels or (3 if count == 1 else count))
     if survey.files and not _takes(old if old and old[:2] == profile[:2] else profile, survey):
         count = survey.bands(profile)
-        wanted = f"the bands {' '.join(map(str, profile.bands))}" if profile.bands else f"{profile.channels} channels"
+        wanted = counted(profile.channels, "channel")
+        if profile.bands:
+            wanted = f"the bands {' '.join(map(str, profile.bands))}"
         cure = (
             f"Choose {profile.channels} of 0 to {count - 1} with --bands"
             if count >= profile.channels

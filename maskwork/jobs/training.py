@@ -138,7 +138,7 @@ def _announce(job: Job, backend: Backend, step: int, path: Path | None) -> None:
     parameters = sum(parameter.numel() for parameter in backend.method.parameters() if parameter.requires_grad)
     log.info(
         f"{job.settings.get('method', job.spec.method)}: {parameters:,} parameters on {execution.device} in "
-        f"{execution.precision}; {len(job.splits.train):,} samples; {counted(job.feed.steps, 'step')} of "
+        f"{execution.precision}; {counted(len(job.splits.train), 'sample')}; {counted(job.feed.steps, 'step')} of "
         f"{batch.total} ({batch.size} x {batch.accumulation} accumulated x {batch.replicas} replicas) at a peak "
         f"rate of {job.schedule.peak_lr:.3g}."
     )
