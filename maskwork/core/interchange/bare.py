@@ -16,6 +16,8 @@ import torch
 
 from maskwork.core.interchange.folders import read_tensors
 from maskwork.core.interchange.naming import (
+    DINOV2_INPUT,
+    DINOV2_TABLE,
     class_names,
     per_channel,
     registers_with_their_positions,
@@ -23,7 +25,7 @@ from maskwork.core.interchange.naming import (
     to_ours,
 )
 from maskwork.core.methods.base import Tensors
-from maskwork.core.models.spec import Architecture, ModelSpec, Stack
+from maskwork.core.models.spec import Architecture, ModelSpec, Resizing, Stack
 from maskwork.core.weights.model_file import Weights, with_prefix
 from maskwork.errors import UserError, some
 from maskwork.files import read_json
@@ -53,7 +55,6 @@ _VJEPA2_TABLES = [
     if (slices, side, width) != (8, 24, 1280)
 ]
 _VJEPA2_FILES = {"vitl": 256, "vith": 256, "vitg": 256, "vitg-384": 384}  # the released ones, with their input sizes
-_DINOV2_TABLE, _DINOV2_INPUT = (518, 518), (224, 224)
 _ENCODER_FACTS = (
     "input_size",
     "resizing",
@@ -174,6 +175,13 @@ class _BareFile:
     def _registers(self) -> int:
         return self._shape("reg_token", 3)[1] if "reg_token" in self.tensors else 0
 
+    def _usual_resizing(self, layer_scale: bool) -> Resizing:
+        """Meta's DINOv2 is known by its mask token, which timm's copy of it does not have."""
+        if self._registers():
+            return "antialiased"
+        mask_token = self.tensors.get("mask_token")
+        return "bicubic_offset" if layer_scale and mask_token is not None and mask_token.ndim == 2 else "bicubic"
+
     def _log_assumptions(self, spec: ModelSpec) -> None:
         shown = (
             "heads",
@@ -182,6 +190,7 @@ class _BareFile:
             "mean",
             "std",
             *(("positions", "frames", "input_size") if spec.encoder.video else ()),
+            *(("resizing",) if spec.encoder.layer_scale else ()),
         )
         assumed = {name: getattr(spec.encoder, name) for name in shown}
         if spec.decoder:
@@ -234,14 +243,14 @@ class _BareFile:
                 rows = self._rows_before_the_patches(tokens)
                 tokens -= rows
                 fields["class_token"] = "cls_token" in self.tensors or (rows == 1 and not fields["registers"])
-                fields.setdefault("resizing", "antialiased" if fields["registers"] else "bicubic")
+                fields.setdefault("resizing", self._usual_resizing(fields["layer_scale"]))
             if "input_size" not in fields:
                 side = _square_side(tokens)
                 if side is None:
                     raise self._ask("its input size, and pos_embed fits no square one", '"input_size": [224, 320]')
                 fields["input_size"] = (side * kernel[-1],) * 2
-                if fields["layer_scale"] and fields["input_size"] == _DINOV2_TABLE:
-                    fields.update(input_size=_DINOV2_INPUT, table_size=_DINOV2_TABLE)
+                if fields["layer_scale"] and fields["input_size"] == DINOV2_TABLE:
+                    fields.update(input_size=DINOV2_INPUT, table_size=DINOV2_TABLE)
         return Architecture(**fields)
 
     def _video_fields(self) -> dict[str, Any]:

@@ -19,6 +19,8 @@ from maskwork.errors import UserError, some
 
 log = logging.getLogger(__name__)
 
+DINOV2_TABLE, DINOV2_INPUT = (518, 518), (224, 224)  # the released models' position table, and their usual input
+
 
 class Naming(NamedTuple):
     """Our names and theirs. What a table leaves out of `block` has the same name on both sides."""

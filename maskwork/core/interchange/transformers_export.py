@@ -126,6 +126,11 @@ def _to_dinov2(weights: Weights) -> Exported:
     resizing: Resizing = "antialiased" if encoder.registers else "bicubic"
     notes: dict[str, Any] = {}
     if encoder.resizing != resizing or encoder.table_grid[0] != encoder.table_grid[1]:
+        log.warning(
+            "transformers' DINOv2 resizes positions in another way than this model, so the export gives the model's "
+            "outputs only for inputs of %dx%d.",
+            *encoder.input_size,
+        )
         weights = at_input_size(weights)
         encoder, notes = weights.spec.encoder, {} if _is_square(encoder) else {"input_size": encoder.input_size}
     tensors = {

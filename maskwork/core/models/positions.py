@@ -12,6 +12,8 @@ from maskwork.core.models.constants import constant
 from maskwork.core.models.spec import Resizing
 from maskwork.geometry import Grid
 
+_OFFSET = 0.1  # DINOv2's interpolate_offset
+
 
 def _coordinates(grid: Grid) -> np.ndarray:
     """`[axes, tokens]`, with tokens numbered row by row."""
@@ -38,7 +40,8 @@ def _cubic(distance: np.ndarray, a: float) -> np.ndarray:
 @constant
 def _axis_weights(old: int, new: int, how: Resizing) -> np.ndarray:
     """`[new, old]`: torch's interpolation along one axis, with corners not aligned."""
-    centres = ((np.arange(new) + 0.5) * old / new - 0.5)[:, None]
+    span = new + _OFFSET if how == "bicubic_offset" else new
+    centres = ((np.arange(new) + 0.5) * old / span - 0.5)[:, None]
     if how == "linear":
         return np.maximum(1 - np.abs(np.arange(old) - centres.clip(0, old - 1)), 0)
     if how == "antialiased":
@@ -52,8 +55,9 @@ def _axis_weights(old: int, new: int, how: Resizing) -> np.ndarray:
 def resize_table(table: Tensor, old: Grid, new: Grid, how: Resizing = "bicubic") -> Tensor:
     """Resize patch positions `[1, tokens, D]` by one product per axis, which every back end can run."""
     width = table.shape[-1]
+    moves_every_axis = how == "bicubic_offset" and tuple(old) != tuple(new)  # even one that keeps its length
     for axis, (before, after) in enumerate(zip(old, new)):
-        if before != after:
+        if before != after or moves_every_axis:
             table = table.reshape(math.prod(new[:axis]), before, -1)
             table = _axis_weights(table, before, after, how) @ table
     return table.reshape(1, -1, width)

@@ -20,7 +20,8 @@ from maskwork.geometry import IMAGENET_MEAN, IMAGENET_STD, MAX_TOKENS, Grid, tok
 from maskwork.pixels import MAX_BANDS, Depth, Profile
 
 _Self = TypeVar("_Self", bound="_Spec")
-Resizing = Literal["bicubic", "antialiased", "linear"]
+# "bicubic_offset" is that of Meta's DINOv2, which takes its scale from a grid that is a tenth of a patch larger.
+Resizing = Literal["bicubic", "bicubic_offset", "antialiased", "linear"]
 
 
 class _Spec(BaseModel):

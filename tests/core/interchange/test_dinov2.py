@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from maskwork.commands.export import export
+from maskwork.core.interchange.naming import at_input_size
 from maskwork.core.interchange.opening import open_weights
 from maskwork.core.models.positions import resize_table
 from maskwork.core.weights.model_file import write_model_file
@@ -30,6 +31,8 @@ FORMS = {
     "plain": {},
     "registers": {"registers": 3, "resizing": "antialiased"},
     "gated": {"gated_mlp": True, "mlp_ratio": 8 / 3},
+    "offset": {"resizing": "bicubic_offset"},
+    "oblong_offset": {"resizing": "bicubic_offset", "input_size": (12, 20)},
     "oblong": {"registers": 3, "input_size": (12, 20)},
 }
 
@@ -84,9 +87,45 @@ def test_timms_features_at_any_size_and_its_state_dict_alone(name, tmp_path):
     assert_close(outputs(open_weights(tmp_path / "alone.pth"), pixels), wanted)
 
 
+def metas_checkpoint(path, **others):
+    """Saves a model in the layout of Meta's files. Returns its function, with positions resized by Meta's formula."""
+    sizes = {"embed_dim": 48, "depth": 2, "num_heads": 3, "patch_size": 4, "img_size": 28}
+    model = scramble(timm.create_model("vit_small_patch14_dinov2", **sizes, dynamic_img_size=True))
+    torch.save({**model.state_dict(), **others}, path)
+    path.with_name(f"{path.name}.json").write_text('{"heads": 3}')
+
+    @torch.no_grad()
+    def features(pixels, offset=0.1):
+        patches = model.patch_embed.proj(normalised(pixels, IMAGENET_MEAN, IMAGENET_STD))
+        table = model.pos_embed[:, 1:].mT.unflatten(2, (7, 7))
+        if patches.shape[2:] != (7, 7):
+            table = F.interpolate(table, scale_factor=[(n + offset) / 7 for n in patches.shape[2:]], mode="bicubic")
+        first = (model.cls_token + model.pos_embed[:, :1]).expand(len(pixels), -1, -1)
+        return model.norm(model.blocks(torch.cat([first, (patches + table).flatten(2).mT], 1)))
+
+    return features
+
+
+def test_metas_offset_is_honoured_at_any_size_and_kept_in_our_file(tmp_path):
+    metas = metas_checkpoint(tmp_path / "meta.pth", mask_token=torch.zeros(1, 48))
+    weights = open_weights(tmp_path / "meta.pth")
+    write_model_file(tmp_path / "ours.safetensors", weights)
+    for size in ((16, 16), (28, 28), (28, 12), (40, 28)):
+        pixels = pixels_of(*size)
+        assert_close(outputs(weights, pixels), metas(pixels))
+        assert_close(outputs(open_weights(tmp_path / "ours.safetensors"), pixels), metas(pixels))
+    pixels = pixels_of(28, 12)
+    assert_close(outputs(at_input_size(weights, (28, 12)), pixels), metas(pixels))  # as fine-tuning starts
+
+
+def test_the_same_weights_from_timm_have_no_offset(tmp_path):
+    metas, pixels = metas_checkpoint(tmp_path / "timm.pth"), pixels_of(20, 20)
+    assert_close(outputs(open_weights(tmp_path / "timm.pth"), pixels), metas(pixels, offset=1e-9))
+
+
 @pytest.mark.parametrize("format", ["timm", "transformers"])
 @pytest.mark.parametrize("form", FORMS)
-def test_an_export_gives_our_features_and_opens_again(form, format, tmp_path):
+def test_an_export_gives_our_features_and_opens_again(form, format, tmp_path, caplog):
     weights = small_weights(**MODERN, table_size=(28, 28), **FORMS[form])
     write_model_file(tmp_path / "ours.safetensors", weights)
     theirs = load(export(str(tmp_path / "ours.safetensors"), format, str(tmp_path / "out")))
@@ -94,6 +133,8 @@ def test_an_export_gives_our_features_and_opens_again(form, format, tmp_path):
     found = theirs.forward_features(floats) if format == "timm" else theirs(floats).last_hidden_state
     assert_close(found, outputs(weights, pixels))
     assert_close(outputs(open_weights(tmp_path / "out"), pixels), found)
+    is_for_one_size = format == "transformers" and form in ("offset", "oblong_offset", "oblong")
+    assert ("only for inputs of" in caplog.text) == is_for_one_size
 
 
 @pytest.mark.parametrize(("format", "form"), [("timm", "registers"), ("timm", "gated"), ("transformers", "plain")])
