@@ -18,6 +18,7 @@ from maskwork.files import read_json
 log = logging.getLogger(__name__)
 
 WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
+_FIRST_FILES = ("config.json", WEIGHTS_FILES[0])  # every repository that opens has one of these
 _WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".tar", ".ckpt")
 
 
@@ -53,12 +54,15 @@ class Folder:
             if index := self.json(f"{file}.index.json"):
                 shards = sorted(set(index["weight_map"].values()))
                 return {name: tensor for shard in shards for name, tensor in self._shard(shard).items()}
-        raise UserError(f"{self.name} has a config but no weights: it needs {' or '.join(WEIGHTS_FILES)}.")
+        raise self.incomplete(f"has a config but no weights: it needs {' or '.join(WEIGHTS_FILES)}.")
+
+    def incomplete(self, fault: str) -> UserError:
+        return UserError(f"{self.name} {fault}")
 
     def _shard(self, file: str) -> Tensors:
         path = self.find(file) if Path(file).name == file else None
         if path is None:
-            raise UserError(f"{self.name} lacks {file}, which its index lists. Copy or download it again.")
+            raise self.incomplete(f"lacks {file}, which its index lists. Copy or download it again.")
         return read_tensors(path)
 
 
@@ -71,7 +75,17 @@ def hub_id(model: str) -> str | None:
 
 
 class HubFolder(Folder):
-    """Downloads a file when it is first asked for."""
+    """Downloads a file when it is first asked for. Where the Hub cannot be reached, the cache stands for it."""
+
+    def __init__(self, repository: str) -> None:
+        super().__init__(repository)
+        self._is_offline = False
+        self._not_cached: set[str] = set()
+
+    def incomplete(self, fault: str) -> UserError:
+        if self._is_offline:
+            return UserError(f"Hugging Face cannot be reached, and the cached copy of {self.name} {fault}")
+        return super().incomplete(fault)
 
     def find(self, file: str) -> Path | None:
         import huggingface_hub as hub
@@ -80,14 +94,33 @@ class HubFolder(Folder):
         cached = hub.try_to_load_from_cache(self.name, file)
         if cached is not None and not isinstance(cached, str):  # the Hub has said before that there is no such file
             return None
+        if self._is_offline:  # asking again would only wait again
+            return Path(cached) if cached else self._taken_as_absent(file)
         try:
             return Path(hub.hf_hub_download(self.name, file))
         except Exception as error:  # the classes of network errors change with the library's HTTP client
             if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
                 return None
             log.debug("Fetching %s of %s failed.", file, self.name, exc_info=True)
+            if isinstance(error, LocalEntryNotFoundError) and any(
+                isinstance(hub.try_to_load_from_cache(self.name, first), str) for first in _FIRST_FILES
+            ):
+                self._is_offline = True
+                return self._taken_as_absent(file)
             raise UserError(
                 f"{self.name} is not a file or folder here, and Hugging Face did not supply its {file} "
                 f"({type(error).__name__}). Check the spelling; for a model on the Hub, also the connection, and "
                 "that you are logged in if it is private or gated."
             ) from None
+
+    def _taken_as_absent(self, file: str) -> Path | None:
+        """A cache need not record what the repository lacks. Weights have other forms, but a config has none."""
+        if file.endswith("config.json") and file not in self._not_cached:
+            self._not_cached.add(file)
+            log.warning(
+                "Hugging Face cannot be reached, and the cached copy of %s has no %s, so it is read without one. "
+                "If the model has that file, open it once while online.",
+                self.name,
+                file,
+            )
+        return None

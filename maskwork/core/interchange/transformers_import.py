@@ -6,7 +6,15 @@ import logging
 from typing import Any, Callable
 
 from maskwork.core.interchange.folders import Folder
-from maskwork.core.interchange.naming import at_input_size, class_names, per_channel, stored_profile, to_ours
+from maskwork.core.interchange.naming import (
+    DINOV2_INPUT,
+    DINOV2_TABLE,
+    at_input_size,
+    class_names,
+    per_channel,
+    stored_profile,
+    to_ours,
+)
 from maskwork.core.interchange.transformers_names import (
     GELU_FORMS,
     MULTI_LABEL,
@@ -138,7 +146,9 @@ def _encoder(folder: Folder, config: dict[str, Any]) -> Architecture:
 def _dinov2_fields(folder: Folder, config: dict[str, Any]) -> dict[str, Any]:
     """Its table is for 518 px, and its processor crops to 224."""
     width, gated, table = config["hidden_size"], config["use_swiglu_ffn"], _pair(config["image_size"])
-    crop = folder.json("preprocessor_config.json").get("crop_size") or table
+    crop = folder.json("preprocessor_config.json").get("crop_size") or (
+        DINOV2_INPUT if table == DINOV2_TABLE else table
+    )
     size = (crop["height"], crop["width"]) if isinstance(crop, dict) else _pair(crop)
     has_registers = config["model_type"] != "dinov2"
     return {
