@@ -19,6 +19,7 @@ from maskwork.errors import UserError
 log = logging.getLogger(__name__)
 
 PARTIAL_SUFFIX = ".partial"
+_BLOCK = 2**20
 
 
 @contextlib.contextmanager
@@ -49,14 +50,18 @@ def read_text(path: Path, max_bytes: int) -> str:
     """Decode UTF-8, UTF-16 or Windows-1252 text, with or without a byte-order mark. Lines end in a bare newline."""
     try:
         with open(path, "rb") as file:
-            if os.fstat(file.fileno()).st_size > max_bytes or len(data := file.read(max_bytes + 1)) > max_bytes:
+            # In blocks, since one read reserves all that it is asked for. A pipe does not state its size.
+            size, data = os.fstat(file.fileno()).st_size, bytearray()
+            while max(size, len(data)) <= max_bytes and (block := file.read(_BLOCK)):
+                data += block
+            if max(size, len(data)) > max_bytes:
                 raise UserError(f"{path} is larger than the limit of {max_bytes / 2**20:g} MiB. Is it the right file?")
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     # The library's own ranking is by what looks like language, and takes some UTF-8 for Windows-1252. The right
     # reading is the one with the fewest characters beyond ASCII.
     encodings = ["utf_16", "utf_16_le", "utf_16_be"] if b"\0" in data else ["utf_8", "cp1252"]
-    readings = charset_normalizer.from_bytes(data, cp_isolation=encodings, threshold=math.inf)
+    readings = charset_normalizer.from_bytes(bytes(data), cp_isolation=encodings, threshold=math.inf)
     text = min(map(str, readings), key=lambda text: len(text) - len(text.encode("ascii", "ignore")), default="\0")
     if "\0" in text:
         raise UserError(f"{path} is not a text file. Save it as UTF-8 text.")

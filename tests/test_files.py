@@ -1,7 +1,10 @@
+from pathlib import Path
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from maskwork.errors import UserError
 from maskwork.files import read_text
 
 WESTERN = ["a.jpg", "#----", "$$%&", "1,2", "x", "café", "Größe", "Å", "€", "\N{EN DASH}", "µm", "žena"]
@@ -17,3 +20,10 @@ def test_text_reads_back_however_little_it_looks_like_language(encoding, data, t
     path = tmp_path_factory.getbasetemp() / "text"
     path.write_bytes(text.encode(encoding))
     assert read_text(path, 2**20) == text
+
+
+def test_reading_reserves_memory_for_the_file_and_not_for_the_limit(tmp_path):
+    (tmp_path / "small").write_text("a,b\n")
+    assert read_text(tmp_path / "small", 2**60) == "a,b\n"
+    with pytest.raises(UserError, match="larger than the limit"):
+        read_text(Path("/dev/zero"), 2**21)
