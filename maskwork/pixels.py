@@ -6,12 +6,16 @@ from typing import Literal, NamedTuple, Tuple
 
 MAX_BANDS = 512
 Range = Tuple[float, float]
-# The samples that a profile is for. "high_byte" is 8-bit too, and marks the models of format 1.
-Depth = Literal["8_bit", "deep", "high_byte"]
+# The samples that a profile's ranges are for, and what becomes of a deep file where they are not for it.
+#   8_bit      it is scaled by its own values, to the usual range that holds them
+#   high_byte  it keeps its high byte, as in the models of format 1
+#   by_type    it is scaled by its type's range, as while a run of format 2 trains
+#   deep, any  they are for it; with "deep", an 8-bit file keeps its levels
+Depth = Literal["8_bit", "high_byte", "by_type", "deep", "any"]
 
 
 class Profile(NamedTuple):
-    """An 8-bit file keeps its levels in a deep profile. In the others, a deep file is scaled by its type's range."""
+    """What a file gives depends on the profile and on that file, and never on other files."""
 
     channels: int = 3
     bands: tuple[int, ...] | None = None  # which of the file's; None for all of them
@@ -26,6 +30,9 @@ class Profile(NamedTuple):
     def is_photographic(self) -> bool:
         """Whether it gives 8-bit colour or grey, as it is in the file."""
         return self.channels in (1, 3) and not (self.bands or self.ranges)
+
+    def ranges_for(self, is_deep: bool) -> tuple[Range, ...] | None:
+        return self.ranges if self.depth == "any" or is_deep == (self.depth == "deep") else None
 
     def takes(self, bands: int) -> bool:
         """Whether a file with so many bands can be read. Grey and colour can stand for each other."""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from maskwork.datasets.decode.base import BadFile, Box
-from maskwork.datasets.decode.profiles import bands_of, chosen_values, through
+from maskwork.datasets.decode.profiles import USUAL_NO_DATA, bands_of, chosen_values, through
 from maskwork.datasets.decode.raster import Raster
 from maskwork.datasets.draws import Draws
 from maskwork.datasets.sources.base import Source
@@ -22,7 +22,6 @@ _MOST_DECODED = 2**27  # values, after which the fewest files will do
 _VALUES_KEPT = 2**16  # of a file
 _SIDE = 48  # of what is kept of an ordinary picture
 _TAIL = 0.1  # per cent of the values at each end, which a range leaves out
-_USUAL_NO_DATA = (-9999, -32767, -32768, -99999)  # left out of a range even where a file does not say so
 
 
 class Survey(NamedTuple):
@@ -67,7 +66,7 @@ class Survey(NamedTuple):
             np.broadcast_to(part, (*part.shape[:2], profile.channels)).reshape(-1, profile.channels) for part in parts
         ]
         values = np.concatenate([np.zeros((0, profile.channels), np.float32), *rows])
-        return tuple(_range(band[np.isfinite(band) & ~np.isin(band, _USUAL_NO_DATA)]) for band in values.T)
+        return tuple(_range(band[np.isfinite(band) & ~np.isin(band, USUAL_NO_DATA)]) for band in values.T)
 
     def levels(self, profile: Profile) -> dict[str, np.ndarray]:
         """By file, `[pixels, channels]` as the model gets them."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 
-from maskwork.datasets.decode.profiles import bands_of
+from maskwork.datasets.decode.profiles import bands_of, own_range
 from maskwork.datasets.decode.raster import FEW_LEVELS
 from maskwork.datasets.survey import Survey
 from maskwork.errors import some
@@ -24,7 +24,8 @@ def describe_pixels(survey: Survey, profile: Profile) -> None:
         distinct = profile.ranges[:1] if len(set(profile.ranges)) == 1 else profile.ranges
         scale = f"from {some([f'{low:.6g} to {high:.6g}' for low, high in distinct])}"
     else:
-        scale = "by their type's range" if survey.is_deep else "from 0 to 255"
+        by = "each by its own values" if profile.depth == "8_bit" else "by their type's range"
+        scale = by if survey.is_deep else "from 0 to 255"
     count = survey.bands(profile)
     log.info(
         f"Pixels: {count} band{'s' if count > 1 else ''} of {types}, as {profile.channels} "
@@ -48,6 +49,13 @@ def warn_of_pixels(survey: Survey, profile: Profile) -> bool:
         )
     if profile.depth == "deep" and (plain := [file.name for file in survey.files if not file.is_deep]):
         log.warning("The pixel range is for deep files. Those of 8 bits, such as %s, keep their own levels.", plain[0])
+    if profile.depth == "8_bit" and (deep := [file for file in survey.readable(profile) if file.is_deep]):
+        log.warning(
+            "The model has no range for deep files, so each is scaled by its own values: %s from %.6g to %.6g. If "
+            "their brightness matters, give one range for all with --pixel_range LOW HIGH, or auto to measure it.",
+            deep[0].name,
+            *own_range(deep[0], profile),
+        )
     if not levels:
         return False
     low, high = min(float(seen.min()) for seen in levels.values()), max(float(seen.max()) for seen in levels.values())

@@ -12,6 +12,7 @@ from maskwork.config.schema.training import BandSettings, PixelSettings
 from maskwork.core.models.spec import Architecture
 from maskwork.core.weights.channels import channel_change, fit_channels
 from maskwork.core.weights.model_file import Weights
+from maskwork.datasets.decode.profiles import USUAL_TOPS
 from maskwork.datasets.sources.base import Profiled, Source
 from maskwork.datasets.survey import Survey
 from maskwork.errors import UserError, counted
@@ -22,7 +23,6 @@ from maskwork.pixels import Profile, Range
 log = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
-_USUAL_TOPS = (1.0, 255.0, 1023.0, 4095.0, 16383.0, 65535.0)
 _LEAST_SPREAD = 0.01
 _PILLOWS_BANDS = 4
 
@@ -62,29 +62,32 @@ def for_training(survey: Survey, given: PixelSettings, start: Architecture | Non
     return pixels._replace(is_blank=warn_of_pixels(survey, profile))
 
 
-def for_inference(weights: Weights, source: Source | None, given: BandSettings) -> Weights:
-    """The weights, with the profile to read this data through. It is their own wherever they have one for such data."""
+def for_inference(weights: Weights, source: Source | None, given: BandSettings, learns: bool = False) -> Weights:
+    """The weights, with the profile to read this data through. It is their own wherever they have one for such data.
+
+    Nothing is measured on the data, so that no file's answer depends on the others, unless `--pixel_range auto` asks
+    for that or something `learns` from this data, as a probe does.
+    """
     survey, encoder = Survey.of(source) if source else Survey([]), weights.spec.encoder
     old = encoder.profile
     adapts = old.is_photographic and weights.spec.method == "encoder"
     profile = _with_channels(survey, given.bands, None if adapts else old.channels, old, keeps=not adapts)
+    measures = bool(survey.files and given.pixel_range) or (learns and survey.is_deep and not _has_rule(old, profile))
     if isinstance(given.pixel_range, list):
-        profile = _with_ranges(profile, given.pixel_range, _is_deep(survey))
-    elif survey.files and (given.pixel_range or (survey.is_deep and not _has_rule(old, profile))):
+        suits_8_bits = all(low >= 0 and 1 < high <= 255 for low, high in given.pixel_range)
+        profile = _with_ranges(profile, given.pixel_range, True)._replace(depth="any" if suits_8_bits else "deep")
+    elif measures:
         ranges = survey.ranges(profile)
         usual = None if weights.is_foreign or given.pixel_range else _usual_range(ranges)
         profile = _with_ranges(profile, [usual] if usual else ranges, survey.is_deep)
-        if len(survey.files) < 8 and not usual:
-            log.warning("The model has no range for such pixels, and so few files say little. Give --pixel_range.")
     elif profile.channels == old.channels:
         profile = old._replace(bands=profile.bands)
     if profile != old or survey.is_deep:
         describe_pixels(survey, profile)
     warn_of_pixels(survey, profile)
-    kept = Pixels(profile, encoder.mean, encoder.std)
-    pixels = (
-        kept if profile.channels == old.channels else _with_normalisation(profile, survey, PixelSettings(), encoder)
-    )
+    pixels = Pixels(profile, encoder.mean, encoder.std)
+    if profile.channels != old.channels:
+        pixels = _with_normalisation(profile, survey if measures or learns else Survey([]), PixelSettings(), encoder)
     new, tensors = encoder.replace(**pixels.as_fields()), weights.tensors
     if new.channels != encoder.channels:
         log.info("For this data, %s. --bands would choose three instead.", channel_change(encoder, new))
@@ -118,7 +121,7 @@ def _has_rule(old: Profile, new: Profile) -> bool:
 def _usual_range(ranges: Sequence[Range]) -> Range | None:
     """A model of 8-bit pictures gets them back exactly where they were only saved on another of the usual scales."""
     low, high = min(low for low, _ in ranges), max(high for _, high in ranges)
-    return next(((0.0, top) for top in _USUAL_TOPS if low >= 0 and top / 4 < high <= 1.05 * top), None)
+    return next(((0.0, top) for top in USUAL_TOPS if low >= 0 and top / 4 < high <= 1.05 * top), None)
 
 
 def _with_channels(

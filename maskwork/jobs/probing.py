@@ -37,7 +37,7 @@ def probe_encoder(options: Inference, weights: Weights, splits: Splits, pool: st
     if splits.train.tags:
         raise UserError("The probes take one label a sample. Fine-tune with --multi_label, or name one --label_column.")
     encoder = encoder_of(weights, "mean" if pool == "attentive" else pool)
-    encoder = for_inference(encoder, None if generated else splits.train, options.settings)
+    encoder = for_inference(encoder, None if generated else splits.train, options.settings, learns=True)
     profile, device = encoder.spec.encoder.profile, options.execution.device
     known, unknown = splits.through(for_generated(profile) if generated else profile)
     assert unknown is not None

@@ -221,11 +221,33 @@ def test_a_run_of_format_1_resumes_with_its_own_rule_only(tmp_path):
     assert open_model(run).spec.encoder.pixel_depth == "high_byte"
 
 
-def test_a_deep_file_among_8_bit_ones_is_scaled_by_its_type_and_named_if_that_leaves_little(tmp_path, caplog):
-    data = save(tmp_path, [*[ramp(0, 255, np.uint8)] * 6, ramp(0, 65535, np.uint16), ramp(0, 4095, np.uint16)])
+def test_a_deep_file_among_8_bit_ones_is_scaled_by_its_own_values(tmp_path, caplog):
+    data = save(tmp_path, [*[ramp(0, 255, np.uint8)] * 6, ramp(0, 65535, np.uint16), ramp(0, 2047, np.uint16)])
     source = runs.job("mae", data_path=data).splits.train
-    assert [whole(source.open(index)).max() for index in (3, 7)] == [255, 15]
-    assert "7.tif is uint16" in caplog.text and "6.tif" not in caplog.text
+    assert [whole(source.open(index)).max() for index in (3, 7)] == [255, 127]
+    assert "each is scaled by its own values" in caplog.text
+
+
+@pytest.mark.parametrize("settings", [{}, {"pixel_range": [0, 200]}, {"pixel_range": [0, 4095]}])
+def test_a_files_answer_does_not_depend_on_the_other_files(settings, plain_run, tmp_path):
+    kinds = [
+        (0, 4000, np.uint16),
+        (0, 60000, np.uint16),
+        (-900, 300, np.int16),
+        (0, 0.5, np.float32),
+        (0, 99, np.uint8),
+    ]
+    model = plain_run("classifier")
+    encoder, transform = maskwork.load_encoder(model, **settings)
+    for number, own in enumerate(kinds):
+        answers = []
+        for others in (kinds[1], kinds[-1]):
+            data = save(tmp_path / f"{number}-{others[1]}", [ramp(*own), *[ramp(*others)] * 3])
+            file = data / "a/0.tif"
+            answers += [predict(model, files, top=8, **settings)["predictions"][0] for files in ([file], data)]
+            features = embed(model, data, **settings)["features"][0]
+            np.testing.assert_allclose(features, encoder(transform(file)[None])[0].detach(), atol=1e-4)
+        assert all(one["probabilities"] == pytest.approx(answers[0]["probabilities"], abs=1e-6) for one in answers)
 
 
 @pytest.mark.parametrize(("level", "word"), [(0, "black"), (255, "white"), (90, "constant")])

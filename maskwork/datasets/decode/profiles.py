@@ -18,6 +18,9 @@ from maskwork.geometry import Size
 from maskwork.pixels import Profile, Range
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+USUAL_NO_DATA = (-9999, -32767, -32768, -99999)  # left out of a range even where a file does not say so
+USUAL_TOPS = (1.0, 255.0, 1023.0, 4095.0, 16383.0, 65535.0)
+_OVERSHOOT = 0.05  # of a usual range, as resampling leaves it
 _HUGE = 1e30  # larger values stand for no data, by the custom of netCDF and GDAL
 
 
@@ -31,9 +34,37 @@ def through(profile: Profile, item: Any, name: str) -> Any:
         return item if is_rgb else _FromRgb(item, profile)
     if not (is_rgb and profile.depth == "high_byte"):
         check_bands(profile, bands_of(item, profile), name)
+    if item.is_deep and profile.depth == "8_bit":
+        item = _by_own_range(item, profile)
     if is_rgb:
         return ArrayPicture(item.as_rgb(by_pillow=profile.depth == "high_byte"))
-    return FromRaster(item if profile.depth == "deep" else item.in_8_bits(), profile)
+    return FromRaster(item if profile.ranges_for(is_deep=True) else item.in_8_bits(), profile)
+
+
+def own_range(raster: Raster, profile: Profile) -> Range:
+    """For a model that has no range for deep files: the first usual one that holds the file's values, or else theirs.
+
+    So a picture that was only saved on another scale gets its 8-bit levels back.
+    """
+    colours = raster.values[:, :, : bands_of(raster, profile)]
+    values = chosen_values(colours, Profile(bands=profile.bands), raster.missing)
+    values = values[np.isfinite(values) & ~np.isin(values, USUAL_NO_DATA)]
+    low, high = (float(values.min()), float(values.max())) if values.size else (0.0, 0.0)
+    tops = USUAL_TOPS if raster.values.dtype.kind == "f" else USUAL_TOPS[1:]
+    top = next((top for top in tops if high <= (1 + _OVERSHOOT) * top), None)
+    return (0.0, top) if top and low >= -_OVERSHOOT * top else (low, high if high > low else low + abs(low))
+
+
+def _by_own_range(raster: Raster, profile: Profile) -> Raster:
+    levels = _on_scale(chosen_values(raster.values, Profile(), raster.missing), (own_range(raster, profile),))
+    if bands_of(raster, profile) < levels.shape[2]:
+        levels[:, :, -1:] = 255 * _cover(raster.values[:, :, -1:])
+    return Raster(levels.round_().to(torch.uint8).numpy(), raster.name, raster.alpha)
+
+
+def _cover(alpha: np.ndarray) -> Tensor:
+    opaque = 1 if alpha.dtype.kind == "f" else np.iinfo(alpha.dtype).max
+    return torch.from_numpy(alpha.astype(np.float32) / opaque).nan_to_num_(0.0).clamp_(0, 1)
 
 
 def bands_of(raster: Raster, profile: Profile) -> int:
@@ -95,13 +126,12 @@ class FromRaster:
     def crop(self, box: Box, size: Size, exact: bool = False) -> np.ndarray:
         raster, profile = self._raster, self._profile
         region, count = box.of(raster.values), bands_of(raster, profile)
-        ranges = profile.ranges if raster.is_deep == (profile.depth == "deep") else None
+        ranges = profile.ranges_for(raster.is_deep)
         if native.levels and ranges and count == region.shape[2] and (count > 1 or len(set(ranges)) == 1):
             return self._by_kernel(region, ranges, size)
         levels = _on_scale(chosen_values(region[:, :, :count], profile, raster.missing if ranges else None), ranges)
         if count < region.shape[2]:
-            opaque = 1 if region.dtype.kind == "f" else np.iinfo(region.dtype).max
-            cover = torch.from_numpy(region[:, :, count:].astype(np.float32) / opaque).nan_to_num_(0.0).clamp_(0, 1)
+            cover = _cover(region[:, :, count:])
             levels = levels * cover + 255 * (1 - cover)
         return _finished(resize_floats(levels, size), profile)
 
@@ -132,5 +162,4 @@ class _FromRgb:
 
     def crop(self, *arguments: Any, **options: Any) -> np.ndarray:
         profile, pixels = self._profile, self._item.crop(*arguments, **options)
-        ranges = None if profile.depth == "deep" else profile.ranges
-        return _finished(_on_scale(chosen_values(pixels, profile), ranges), profile)
+        return _finished(_on_scale(chosen_values(pixels, profile), profile.ranges_for(is_deep=False)), profile)
