@@ -72,5 +72,7 @@ def read_deep_colour(data: bytes, name: str) -> Raster | None:
         else:
             import imagecodecs
 
+            bands = {2: 3, 4: 2, 6: 4}[data[25]]
+            check_size((image.height, image.width, bands), bands, name, value_bytes=2)
             values = upright(imagecodecs.png_decode(data), orientation_of(image) if b"eXIf" in data else 1)
     return Raster(values, name, alpha=values.shape[2] in (2, 4), encoded=data)

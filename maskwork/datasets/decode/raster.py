@@ -11,7 +11,7 @@ from typing import Sequence
 import numpy as np
 from PIL import Image
 
-from maskwork.datasets.decode.base import BadFile, Box
+from maskwork.datasets.decode.base import MAX_FILE_BYTES, BadFile, Box
 from maskwork.datasets.decode.pillow import MAX_PIXELS, TOO_MANY_PIXELS, by_type, decode_image, to_rgb
 from maskwork.datasets.decode.resize import resize
 from maskwork.geometry import Size
@@ -36,6 +36,7 @@ class Raster:
     note: str = ""  # what was assumed or left out in reading it
     encoded: bytes = b""  # the file, where Pillow can read it
     quiet: bool = False  # whether to keep from warning of it
+    pillow_misreads: bool = False  # whether Pillow would miss channels of `encoded`, or one of its tags
 
     def __post_init__(self) -> None:
         self.height, self.width = self.values.shape[:2]
@@ -50,10 +51,10 @@ class Raster:
     def crop(self, box: Box, size: Size, exact: bool = False) -> np.ndarray:
         return resize(box.of(self.as_rgb()), size)
 
-    def as_rgb(self, by_pillow: bool = True) -> np.ndarray:
-        """Pillow may drop bands, but models of format 1 were trained on its reading."""
+    def as_rgb(self, by_pillow: bool | None = None) -> np.ndarray:
+        """Pillow may drop bands and ignore tags, but models of format 1 were trained on its reading."""
         with contextlib.suppress(BadFile):
-            if self.encoded and by_pillow:
+            if self.encoded and (not self.pillow_misreads if by_pillow is None else by_pillow):
                 return self._noticed(np.asarray(decode_image(self.encoded, self.name)))
         if self.values.shape[2] - self.alpha not in (1, 3):
             raise BadFile(f"Cannot read {self.name} as a colour picture: it has {self.values.shape[2]} bands.")
@@ -61,7 +62,20 @@ class Raster:
         return np.asarray(to_rgb(Image.fromarray(levels[:, :, 0] if levels.shape[2] == 1 else levels)))
 
     def in_8_bits(self) -> Raster:
-        return Raster(self._noticed(by_type(self.values)), self.name, self.alpha) if self.is_deep else self
+        """What has no data becomes black."""
+        if not (self.is_deep or self.missing):
+            return self
+        values = self._without_missing(*self.missing) if self.missing else self.values
+        return Raster(self._noticed(by_type(values)) if self.is_deep else values, self.name, self.alpha)
+
+    def _without_missing(self, low: float, high: float) -> np.ndarray:
+        values = self.values.copy()
+        colours = values[:, :, : values.shape[2] - self.alpha]
+        is_missing = (low <= colours) & (colours <= high)
+        if colours.shape[2] == 3 and not self.is_deep:  # or pure red would have no data, where white stands for none
+            is_missing = is_missing[:, :, :1] & is_missing[:, :, 1:2] & is_missing[:, :, 2:]
+        np.copyto(colours, np.zeros((), values.dtype), where=is_missing)
+        return values
 
     def _noticed(self, levels: np.ndarray) -> np.ndarray:
         if self.is_deep and not self.quiet and len(_named) < _MOST_NAMED and self.name not in _named:
@@ -75,7 +89,7 @@ class Raster:
         return levels
 
 
-def check_size(shape: Sequence[int], bands: int, name: str) -> None:
+def check_size(shape: Sequence[int], bands: int, name: str, value_bytes: int = 1) -> None:
     """From a header, before anything is decoded. `shape` has all the axes."""
     values = math.prod(shape)
     if not values:
@@ -86,3 +100,5 @@ def check_size(shape: Sequence[int], bands: int, name: str) -> None:
         raise BadFile(f"Cannot read {name}: {TOO_MANY_PIXELS}.")
     if values > MAX_VALUES:
         raise BadFile(f"Cannot read {name}: it has more than the limit of {MAX_VALUES:,} values; cut it into tiles.")
+    if values * value_bytes > MAX_FILE_BYTES:
+        raise BadFile(f"Cannot read {name}: it holds more than the limit of {MAX_FILE_BYTES // 10**9} GB of pixels.")
