@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from maskwork.datasets.decode.base import BadFile, failing_as
-from maskwork.datasets.decode.raster import Raster, check_size
+from maskwork.datasets.decode.dicom.deflated import is_deflated, read_deflated
+from maskwork.datasets.decode.dicom.frames import check_frame_size, first_frame, frame_count, pixel_tools
+from maskwork.datasets.decode.raster import Raster
 from maskwork.lazy import is_installed
 
 
@@ -20,12 +22,16 @@ def read_dicom(data: bytes, name: str) -> Raster:
 
     with failing_as(name), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # scanners break the standard in many harmless ways
-        file = pydicom.dcmread(io.BytesIO(data))
+        if is_deflated(data):
+            file, frames = read_deflated(data, name)
+        else:
+            file = pydicom.dcmread(io.BytesIO(data))
+            frames = frame_count(file)
         if "Rows" not in file:
             raise ValueError("this DICOM file holds no picture")
-        frames, bands = int(file.get("NumberOfFrames") or 1), file.SamplesPerPixel
-        check_size((file.Rows, file.Columns, bands), bands, name)
-        tools, values = _first_frame(file, frames)
+        bands, tools = file.SamplesPerPixel, pixel_tools()
+        check_frame_size(file, name)
+        values = first_frame(file, name)
         if file.PhotometricInterpretation == "PALETTE COLOR":
             values = tools.apply_color_lut(values, file)
             values = values if values.dtype == np.uint8 else (values >> 8).astype(np.uint8)
@@ -34,21 +40,6 @@ def read_dicom(data: bytes, name: str) -> Raster:
     return Raster(
         values, name, note="Only the first frame of a DICOM file that has several is used." if frames > 1 else ""
     )
-
-
-def _first_frame(file: Any, frames: int) -> tuple[Any, np.ndarray]:
-    """The module that has pydicom's pixel functions, and the frame, in RGB if it has colour."""
-    import pydicom
-
-    if hasattr(pydicom, "pixels"):
-        return pydicom.pixels, pydicom.pixels.pixel_array(file, index=0)
-    from pydicom.pixel_data_handlers import util  # pydicom 2, the last for Python 3.8
-
-    check_size((frames, file.Rows, file.Columns), 1, "its frames")
-    values = file.pixel_array[0] if frames > 1 else file.pixel_array
-    if file.PhotometricInterpretation.startswith("YBR_FULL"):
-        values = util.convert_color_space(values, file.PhotometricInterpretation, "RGB")
-    return util, values
 
 
 def _grey(file: Any, stored: np.ndarray, tools: Any) -> np.ndarray:
