@@ -1,8 +1,12 @@
-"""ONNX: a whole model from pixels of 0 to 255, for any batch size, checked against onnxruntime as it is written."""
+"""ONNX: a whole model from pixels of 0 to 255, for any batch size, checked against onnxruntime as it is written.
+
+Beside it go its facts, and a script that makes those pixels from a file.
+"""
 
 from __future__ import annotations
 
 import inspect
+import shutil
 import warnings
 from pathlib import Path
 from typing import Any
@@ -18,6 +22,7 @@ from maskwork.geometry import evaluation_resize
 from maskwork.lazy import is_installed
 
 FILE = "model.onnx"
+_SCRIPTS = Path(__file__).with_name("onnx_scripts")
 _OPSET = 17
 _TOLERANCE = 1e-3  # as a share of the largest output, or of 1
 
@@ -74,8 +79,11 @@ def write_onnx(method: Method, folder: Path) -> float:
             "output": output,
             **({"classes": spec.classes, "multi_label": spec.multi_label} if spec.classes else {}),
             "resize_to_cover": evaluation_resize(encoder.input_size),
-            **encoder.model_dump(include={"input_size", "bands", "pixel_range"}),
+            "channels": encoder.channels,
+            **encoder.model_dump(include={"input_size", "bands", "pixel_range", "pixel_depth"}),
             **(encoder.model_dump(include={"frames", "frame_stride", "fps"}) if encoder.video else {}),
         },
     )
+    for script in ("predict.py", "video.py") if encoder.video else ("predict.py",):
+        shutil.copyfile(_SCRIPTS / script, folder / script)
     return difference
