@@ -19,7 +19,7 @@ from maskwork.core.backends.base import Steps
 from maskwork.core.backends.loading import load_batches
 from maskwork.datasets.decode import native
 from maskwork.geometry import IMAGENET_MEAN, IMAGENET_STD
-from maskwork.jobs.job import load_job
+from maskwork.jobs.prepare.prepare_job import load_job
 
 LOADER_BATCH = 50
 

@@ -28,7 +28,7 @@ from maskwork.core.backends import host_device
 from maskwork.core.backends.base import Steps
 from maskwork.core.backends.pytorch.capabilities import native_precision
 from maskwork.core.measure.profiling import matrix_rate
-from maskwork.jobs.job import load_job
+from maskwork.jobs.prepare.prepare_job import load_job
 
 RECIPES = {"MAE": "mae_base", "Fine-tuning": "finetune_base"}
 PEERS = {"MAE": "transformers", "Fine-tuning": "timm"}

@@ -23,7 +23,7 @@ import torch
 from matplotlib.figure import Figure
 
 import maskwork
-from maskwork.jobs.job import load_job
+from maskwork.jobs.prepare.prepare_job import load_job
 
 QUIET = {"device": "cpu", "num_workers": 0, "eval_every": 0, "print_freq": 1000}
 PROBES = ("knn_top1", "linear_top1", "attentive_top1")

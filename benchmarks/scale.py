@@ -25,8 +25,8 @@ from PIL import Image
 
 from maskwork.datasets.decode.base import Box
 from maskwork.datasets.sources.base import Source
-from maskwork.datasets.sources.discover import open_splits
-from maskwork.datasets.sources.finding import Reading
+from maskwork.datasets.sources.containers.options import Reading
+from maskwork.datasets.sources.splitting.division import open_splits
 
 LINKS_PER_FILE = 10_000  # file systems limit this
 ROUNDS = 100
@@ -72,7 +72,7 @@ def worker_growth(root: Path, cache: Path) -> float:
     def epoch() -> None:
         before = private_megabytes()
         for index in order:
-            source.name(index), source.labels[index]
+            source.name(index), source.targets.numbers[index]
         growth.value = private_megabytes() - before
 
     worker = context.Process(target=epoch)

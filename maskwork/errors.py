@@ -1,11 +1,9 @@
-"""Errors that are the user's to fix, which the command line shows without a traceback, and notices."""
+"""Errors that are the user's to fix, which the command line shows without a traceback."""
 
 from __future__ import annotations
 
 import contextlib
-import logging
-import re
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Iterator
 
 
 class UserError(ValueError):
@@ -47,65 +45,6 @@ class Problems:
             raise UserError(self.messages[0])
         if self.messages:
             raise UserError(f"{len(self.messages)} problems:\n" + "\n".join(f"  - {m}" for m in self.messages))
-
-
-def printable(text: str, lines: bool = False) -> str:
-    """Users' text with its control codes spelled out. Without `lines`, so are its line breaks."""
-    shown = re.sub("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]", lambda code: ascii(code[0])[1:-1], text)
-    return shown if lines else shown.replace("\n", "\\n")
-
-
-class Notices(logging.Handler):
-    """Gives each notice to `show`, as one line."""
-
-    def __init__(self, show: Callable[[str], object]) -> None:
-        super().__init__()
-        self._show = show
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._show(printable(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()))
-
-
-@contextlib.contextmanager
-def notices_to(handler: logging.Handler, level: int | None = None) -> Iterator[None]:
-    logger = logging.getLogger("maskwork")
-    with contextlib.ExitStack() as stack:
-        stack.callback(logger.setLevel, logger.level)
-        stack.callback(logger.removeHandler, handler)
-        logger.addHandler(handler)
-        logger.setLevel(level or logger.level)
-        yield
-
-
-@contextlib.contextmanager
-def notices_off() -> Iterator[None]:
-    """For a first look at something whose notices will come when it is used."""
-    with notices_to(logging.NullHandler(), logging.ERROR):
-        yield
-
-
-@contextlib.contextmanager
-def notices_once() -> Iterator[None]:
-    """For work that opens the same thing several times."""
-    first: dict[str, logging.LogRecord] = {}
-
-    def is_first(record: logging.LogRecord) -> bool:
-        return first.setdefault(record.getMessage(), record) is record
-
-    with contextlib.ExitStack() as stack:
-        for handler in logging.getLogger("maskwork").handlers:
-            handler.addFilter(is_first)
-            stack.callback(handler.removeFilter, is_first)
-        yield
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
-
-
-def some(items: Sequence[str], separator: str = ", ") -> str:
-    """The first few, for a message."""
-    return separator.join(items[:5]) + (f" and {len(items) - 5} more" if len(items) > 5 else "")
 
 
 def check_version(found: object, supported: int, what: str) -> None:

@@ -7,6 +7,7 @@ import json
 import logging
 import math
 import os
+import shutil
 import uuid
 from pathlib import Path
 from typing import Any, Iterable, Iterator
@@ -19,22 +20,52 @@ from maskwork.errors import UserError
 log = logging.getLogger(__name__)
 
 PARTIAL_SUFFIX = ".partial"
+_IN_USE = "lock"
+_TRIES = 5
 _BLOCK = 2**20
+
+
+@contextlib.contextmanager
+def scratch_folder(beside: Path) -> Iterator[Path]:
+    """A hidden folder in `beside`, for the length of the block. If the process is killed, the next one clears it."""
+    beside.mkdir(parents=True, exist_ok=True)
+    clear_leftovers(beside)
+    with contextlib.ExitStack() as stack:
+        for tries_left in reversed(range(_TRIES)):
+            folder = beside / f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            folder.mkdir()
+            try:
+                with contextlib.suppress(NotImplementedError):
+                    stack.enter_context(filelock.FileLock(folder / _IN_USE, timeout=0))
+                (folder / "work").mkdir()
+                break
+            except (filelock.Timeout, FileNotFoundError):  # another process took it for a leftover before it was locked
+                if not tries_left:
+                    raise
+        yield folder / "work"
+
+
+def clear_leftovers(folder: Path) -> None:
+    """Remove what killed processes were writing in `folder`. A living one holds the lock of its scratch folder."""
+    for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):
+        with contextlib.suppress(OSError, NotImplementedError):  # a lock's timeout is the first
+            if leftover.is_dir():
+                with filelock.FileLock(leftover / _IN_USE, timeout=0):
+                    shutil.rmtree(leftover)
+            else:
+                leftover.unlink()
 
 
 @contextlib.contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
     """Give a temporary path to write; when the block ends well, it is flushed to disk and becomes `path`."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
-    try:
+    with scratch_folder(path.parent) as folder:
+        partial = folder / f"file{PARTIAL_SUFFIX}"
         yield partial
         with open(partial, "rb") as written:
             os.fsync(written.fileno())
         os.replace(partial, path)
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
 
 
 def write_text(path: Path, text: str) -> None:
@@ -58,13 +89,17 @@ def read_text(path: Path, max_bytes: int) -> str:
                 raise UserError(f"{path} is larger than the limit of {max_bytes / 2**20:g} MiB. Is it the right file?")
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    return decode_text(bytes(data), str(path))
+
+
+def decode_text(data: bytes, name: str) -> str:
     # The library's own ranking is by what looks like language, and takes some UTF-8 for Windows-1252. The right
     # reading is the one with the fewest characters beyond ASCII.
     encodings = ["utf_16", "utf_16_le", "utf_16_be"] if b"\0" in data else ["utf_8", "cp1252"]
-    readings = charset_normalizer.from_bytes(bytes(data), cp_isolation=encodings, threshold=math.inf)
+    readings = charset_normalizer.from_bytes(data, cp_isolation=encodings, threshold=math.inf)
     text = min(map(str, readings), key=lambda text: len(text) - len(text.encode("ascii", "ignore")), default="\0")
     if "\0" in text:
-        raise UserError(f"{path} is not a text file. Save it as UTF-8 text.")
+        raise UserError(f"{name} is not a text file. Save it as UTF-8 text.")
     return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
 
 
@@ -89,6 +124,14 @@ def locked(lock: Path, folder: Path) -> Iterator[None]:
         except (NotImplementedError, OSError):
             log.warning("This file system cannot lock %s, so take care that no other job uses it.", folder)
         yield
+
+
+def file_identity(*paths: str | Path) -> str | None:
+    """Changes whenever one of the files does. Copying tools restore its mtime, but cannot set its ctime."""
+    try:
+        return str([(os.path.abspath(p), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for p in paths for s in [os.stat(p)]])
+    except (OSError, ValueError):
+        return None
 
 
 def cache_folder(cache_dir: str | Path | None) -> Path:

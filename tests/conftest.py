@@ -41,6 +41,14 @@ def plain_run(tmp_path_factory, private_cache):
     return folder
 
 
+@pytest.fixture(scope="session")
+def cases(tmp_path_factory):
+    """Small data sets that are easy to misread. Leave them as they are."""
+    from tests.datasets.sources.cases import make_cases
+
+    return make_cases(tmp_path_factory.mktemp("cases"))
+
+
 @pytest.fixture
 def cli(capsys):
     """Runs the command line in this process, and gives its status, standard output and standard error."""

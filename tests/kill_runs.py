@@ -23,7 +23,7 @@ from tests import runs
 
 # Jobs are forked from a process that has imported torch and done nothing else, which saves seconds at each start.
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["tests.kill_runs", "maskwork.jobs.training", "torch._dynamo", "timm"])
+PROCESSES.set_forkserver_preload(["tests.kill_runs", "maskwork.jobs.train.training", "torch._dynamo", "timm"])
 STEPS = 12
 
 

@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 
 import maskwork
-from maskwork.jobs.job import load_job
+from maskwork.jobs.prepare.prepare_job import load_job
 
 ROOT = Path(__file__).parents[1]
 SMALL = {

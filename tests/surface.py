@@ -11,10 +11,15 @@ from maskwork.cli import main
 from maskwork.cli.parser import build_parser
 from maskwork.config.schema.tasks import TASK_DEFAULTS, EvaluateConfig, InferenceSettings
 from maskwork.errors import Problems
-from maskwork.jobs.settings import load_config, schemas
+from maskwork.jobs.prepare.settings import load_config, schemas
+from maskwork.tasks import TASKS
 from tests import runs
 
-SCHEMAS = {**schemas(), "evaluate": EvaluateConfig, **dict.fromkeys(["probe", "embed", "predict"], InferenceSettings)}
+SCHEMAS = {
+    **schemas(),
+    "evaluate": EvaluateConfig,
+    **dict.fromkeys(["probe", "embed", "predict", "compare"], InferenceSettings),
+}
 
 
 def defaults_of(command):
@@ -43,6 +48,11 @@ def choices_of(command):
     for name, field in fields.items():
         if typing.get_origin(field.annotation) is typing.Literal:
             named[name] = typing.get_args(field.annotation)
+    for name, keys in {
+        "best_by": lambda task: [m.key for m in task.metrics],
+        "metric": lambda task: task.compared_by,
+    }.items():
+        named[name] = {"auto", *(key for task in TASKS.values() for key in keys(task))}  # which the tasks check
     return sorted(f"{name}={choice}" for name, choices in named.items() for choice in choices)
 
 
@@ -75,6 +85,7 @@ def result_keys(root):
         runs.command("classifier", tuned, data_path=data),
         ["evaluate", tuned, "--data_path", data],
         ["probe", mae, "--data_path", data],
+        ["compare", tuned, mae, "--data_path", data],
         ["embed", mae, "--data_path", data, "--output", root / "f.npz"],
         ["predict", tuned, picture],
         ["reconstruct", mae, picture, "--output", root / "r.png"],

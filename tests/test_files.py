@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from maskwork.errors import UserError
-from maskwork.files import read_text
+from maskwork.files import atomic_path, read_text, write_text
+from tests import runs
 
 WESTERN = ["a.jpg", "#----", "$$%&", "1,2", "x", "café", "Größe", "Å", "€", "\N{EN DASH}", "µm", "žena"]
 OTHERS = ["犬", "кот", "😀", "ก", "قطة", "e\u0301"]
@@ -27,3 +28,26 @@ def test_reading_reserves_memory_for_the_file_and_not_for_the_limit(tmp_path):
     assert read_text(tmp_path / "small", 2**60) == "a,b\n"
     with pytest.raises(UserError, match="larger than the limit"):
         read_text(Path("/dev/zero"), 2**21)
+
+
+def killed_while_writing(folder):
+    code = "import os, sys, pathlib; from maskwork.files import atomic_path\n"
+    code += "with atomic_path(pathlib.Path(sys.argv[1])) as partial: partial.write_text('half'); os._exit(9)"
+    assert runs.start(["-c", code, folder / "file"]).wait() == 9 and list(folder.glob(".*.partial"))
+
+
+def test_a_retry_clears_what_a_killed_command_left_and_not_what_a_living_one_writes(plain_run, tmp_path, cli):
+    data, model, out = runs.make_pictures(tmp_path / "data", 4), plain_run("classifier"), tmp_path / "out"
+    retries = [
+        ["export", model, "--format", "timm", "--output", out],
+        ["predict", model, data, "--output", out / "p.csv"],
+        ["pack", data, "--output", out / "pack"],
+        ["embed", model, "--data_path", data, "--output", tmp_path / "f.npz", "--cache_dir", out],
+    ]
+    for words in retries:
+        killed_while_writing(out)
+        assert cli(*words)[0] == 0 and not list(out.rglob("*.partial"))
+    with atomic_path(out / "slow") as partial:
+        partial.write_text("whole")
+        write_text(out / "quick", "")
+    assert (out / "slow").read_text() == "whole"

@@ -13,7 +13,9 @@ from typing import Any, Callable, Sequence
 
 from maskwork.cli.parser import parse
 from maskwork.cli.results import in_words
-from maskwork.errors import Interrupted, Notices, RunFailed, UserError, notices_to, printable
+from maskwork.errors import Interrupted, RunFailed, UserError
+from maskwork.notices import Notices, notices_to
+from maskwork.wording import printable
 
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")
 

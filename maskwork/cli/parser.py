@@ -10,14 +10,14 @@ from maskwork.cli.flags import Words, add_settings
 from maskwork.config.loading.layers import DEFAULT_RECIPES, recipe_names
 from maskwork.config.schema.tasks import SPLITS, TASK_DEFAULTS, EvaluateConfig, InferenceSettings
 from maskwork.config.schema.training import BandSettings, LayoutSettings
-from maskwork.jobs.settings import entries_of, schemas
+from maskwork.jobs.prepare.settings import methods_for, schemas
 
 _MODEL = "a run folder, a weights file, a timm or transformers folder, or a Hugging Face id"
 _HELD_OUT = "validation, or else what the run held out, or else test"
 _SWITCHES = "Defaults in brackets apply where the recipe is silent. Turn any switch off with --no_NAME."
 _EVERYDAY = ["data_path", "generated_data", "output", "resume", "method", "init_from", "teacher", "finetune"]
 _EVERYDAY += ["model", "input_size", "epochs", "max_steps", "global_batch_size", "batch_size", "blr", "lr", "seed"]
-_EVERYDAY += ["eval_every", "device", "precision", "num_workers", "balance", "multi_label"]
+_EVERYDAY += ["eval_every", "device", "precision", "num_workers", "balance", "target"]
 
 
 class Parser(argparse.ArgumentParser):
@@ -41,7 +41,9 @@ def _recipe(parser: Parser, task: str | None = None, without: Sequence[str] = ()
     )
     parser.add_argument("--config", help=about)
     parser.epilog = _SWITCHES
-    kinds = [kind for each in ([task] if task else schemas()) for kind in (*entries_of(each).values(), schemas()[each])]
+    kinds = [
+        kind for each in ([task] if task else schemas()) for kind in (*methods_for(each).values(), schemas()[each])
+    ]
     parser.add_settings(*kinds, defaults=TASK_DEFAULTS.get(task or "", {}), without=without)
 
 
@@ -60,9 +62,7 @@ def _compare(parser: Parser) -> None:
     parser.add_argument("--data_path", required=True, help="labelled images or videos")
     _split(parser, _HELD_OUT)
     parser.add_argument(
-        "--metric",
-        choices=["auto", "top1", "balanced_accuracy", "map", "exact_match"],
-        help="auto is top1, balanced_accuracy for uneven classes, or map for several labels [auto]",
+        "--metric", help="such as top1, balanced_accuracy, map or rmse; auto is as for --best_by [auto]"
     )
     _pooling(parser)
 
@@ -81,6 +81,7 @@ def _probe(parser: Parser) -> None:
     parser.add_argument("--generated_data", action="store_true", help="use generated data instead")
     parser.add_argument("--generated_length", type=int, help="how many generated samples have labels [200]")
     parser.add_argument("model", metavar="MODEL", help=_MODEL)
+    _split(parser, _HELD_OUT)
     _pooling(parser)
 
 
@@ -95,7 +96,7 @@ def _embed(parser: Parser) -> None:
 def _predict(parser: Parser) -> None:
     parser.add_argument("model", metavar="RUN", help=_MODEL)
     parser.add_argument("files", metavar="PATH", nargs="+", help="files, folders or lists")
-    parser.add_argument("--output", metavar="F.csv", help="gets a row for each sample: path, label and probability")
+    parser.add_argument("--output", metavar="F.csv", help="gets a row for each sample: its path and its prediction")
     parser.add_argument("--all_classes", action="store_true", help="give the probability of every class")
     parser.add_argument("--top", type=int, help="how many classes to print [5]")
     _split(parser, "all")
@@ -152,12 +153,12 @@ def _report(parser: Parser) -> None:
 
 COMMANDS = {
     "pretrain": Command("pre-train an encoder without labels", lambda parser: _recipe(parser, "pretrain")),
-    "finetune": Command("train a classifier", lambda parser: _recipe(parser, "finetune")),
-    "evaluate": Command("a classifier's figures, overall and per class", _evaluate),
+    "finetune": Command("train a model to predict classes or numbers", lambda parser: _recipe(parser, "finetune")),
+    "evaluate": Command("a model's metrics, overall and for each class or column", _evaluate),
     "probe": Command("nearest-neighbour and linear accuracy of frozen features", _probe),
     "compare": Command("whether one model is better than another by more than noise", _compare),
     "embed": Command("write the features of a folder", _embed),
-    "predict": Command("classify files, folders and lists", _predict),
+    "predict": Command("predict the labels of files, folders and lists", _predict),
     "reconstruct": Command("draw what an MAE makes of masked pictures", _reconstruct, False),
     "export": Command("write a folder for timm, transformers or ONNX", _export, False),
     "inspect": Command("see the first batches just as the model gets them", _inspect),

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import datetime
 import os
-from typing import Any, Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping, Sequence
 
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from maskwork.errors import counted, printable
-from maskwork.figures import FIGURE_NAMES
+from maskwork.wording import pluralise, printable
+
+if TYPE_CHECKING:
+    from maskwork.tasks.base import Task
+    from maskwork.tasks.display import Table as ResultTable
 
 Result = Mapping[str, Any]
-_MAX_CONFUSION_CLASSES = 20
-_MAX_LISTED_CLASSES, _WORST_CLASSES = 1000, 30
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> Iterator[str]:
@@ -37,28 +38,28 @@ def _number(value: float) -> str:
 
 
 def _training(result: Result) -> Iterator[str]:
-    if "per_class" in result:
+    if "status" not in result:
         yield from _evaluation(result)
         return
     if result["status"] == "compiled":
         yield from _plain(result)
         return
     took = datetime.timedelta(seconds=round(result["seconds"]))
-    yield f"{result['status'].capitalize()} after {counted(result['steps'], 'step')} ({took})."
+    yield f"{result['status'].capitalize()} after {pluralise(result['steps'], 'step')} ({took})."
     if result.get("final_loss") is not None:
         baseline = result.get("mean_predictor_loss")
         beside = f" Predicting the mean would score {baseline:.4f}." if baseline else ""
         yield f"The loss went from {result['first_loss']:.4f} to {result['final_loss']:.4f}.{beside}"
     if "knn_top1" in result:
         yield f"kNN accuracy: {result['knn_top1']:.1%}, against {result['untrained_knn_top1']:.1%} untrained."
-    if "nb_classes" in result:
-        yield f"Validation: {_figures(result, result['nb_classes'])}"
+    if "count" in result:
+        yield f"Validation: {_task(result).headline(result)}"
     if result.get("best_score") is not None:
-        by, last = result["best_by"], result.get(result["best_by"])
-        beside = "" if last is None else f", against {last:.1%} at the last"
+        metric, last = _task(result).metric(result["best_by"]), result.get(result["best_by"])
+        beside = "" if last is None else f", against {metric.show(last)} at the last"
         where = f" Those weights are in {os.path.join(result['output'], 'best.safetensors')}."
         is_last = result["best_step"] == result["steps"]
-        yield f"Best {FIGURE_NAMES[by]}: {result['best_score']:.1%} at step {result['best_step']:,}" + (
+        yield f"Best {metric.title}: {metric.show(result['best_score'])} at step {result['best_step']:,}" + (
             ", the last." if is_last else f"{beside}.{where}"
         )
     if result["samples_per_s"]:
@@ -74,18 +75,16 @@ def _training(result: Result) -> Iterator[str]:
         yield f"The run is in {result['output']}. Next:\n  {result['next']}"
 
 
-def _figures(result: Result, classes: int) -> str:
-    def shown(name: str) -> str:
-        value = f"{result[name]:.3f}" if name == "auc" else _percent(result[name])
-        interval = result.get(f"{name}_interval")
-        return f"{FIGURE_NAMES[name]} {value}" + (f" (95% interval {_span(interval)})" if interval else "")
+def _task(result: Result) -> Task:
+    from maskwork.tasks import task_named  # which imports torch, and `--help` must not
 
-    names = [name for name in FIGURE_NAMES if result.get(name) is not None and (name != "top5" or classes > 5)]
-    return f"{', '.join(map(shown, names))}, on {counted(result['count'], 'sample')}."
+    return task_named(result["target"])
 
 
-def _span(interval: Sequence[float]) -> str:
-    return " to ".join(map(_percent, interval))
+def _shown(shown: ResultTable) -> Iterator[str]:
+    yield from filter(None, [shown.note])
+    yield from table(shown.header, shown.rows)
+    yield ""
 
 
 def _warnings(result: Result) -> Iterator[str]:
@@ -93,39 +92,35 @@ def _warnings(result: Result) -> Iterator[str]:
 
 
 def _evaluation(result: Result) -> Iterator[str]:
-    classes = result["per_class"]
-    columns = list(next(iter(classes.values())))[1:]
-    listed = list(classes)
-    if len(listed) > _MAX_LISTED_CLASSES:
-        listed = sorted(
-            (name for name in listed if classes[name]["count"]), key=lambda name: classes[name][columns[0]]
-        )[:_WORST_CLASSES]
-        yield f"The {len(listed)} worst of {len(classes):,} classes; --json has all."
-    rows = [(name, classes[name]["count"], *(_percent(classes[name][column]) for column in columns)) for name in listed]
-    yield from table(["class", "count", *(FIGURE_NAMES.get(name, name.replace("_", " ")) for name in columns)], rows)
-    if len(classes) <= _MAX_CONFUSION_CLASSES and "confusion_cells" in result:
-        cells, numbers = {(i, j): count for i, j, count in result["confusion_cells"]}, range(len(classes))
-        yield ""
-        yield from table(
-            ["taken for:", *classes],
-            [(name, *(cells.get((i, j), 0) for j in numbers)) for i, name in enumerate(classes)],
-        )
-    figures = _figures(result, len(classes))
-    yield f"\n{figures[0].upper()}{figures[1:]}"
+    for shown in _task(result).tables(result):
+        yield from _shown(shown)
+    headline = _task(result).headline(result)
+    yield headline[0].upper() + headline[1:]
     yield from _warnings(result)
 
 
 def _comparison(result: Result) -> Iterator[str]:
-    rows = [(m["name"], m["judged_by"], _percent(m["score"]), _span(m["interval"])) for m in result["models"]]
-    yield from table(["model", "judged by", FIGURE_NAMES[result["metric"]], "95% interval"], rows)
-    yield f"\nOn the same {counted(result['count'], 'sample')}:"
+    from maskwork.tasks.comparison import comparison_table
+
+    yield from _shown(comparison_table(_task(result), result))
+    yield f"On the same {pluralise(result['count'], 'sample')}:"
     yield from (printable(model["verdict"]) for model in result["models"][1:])
+    yield from _warnings(result)
 
 
 def _probe(result: Result) -> Iterator[str]:
-    names = {"knn_top1": "kNN", "linear_top1": "linear", "attentive_top1": "attentive"}
-    scores = ", ".join(f"{name} {result[key]:.1%}" for key, name in names.items() if key in result)
-    yield f"{scores}, on {counted(result['count'], 'sample')}."
+    def cells(key: str) -> list[str]:
+        return [_percent(result[key]), " to ".join(map(_percent, result[f"{key}_interval"]))]
+
+    names = {
+        key: name
+        for key, name in {"knn": "kNN", "linear": "linear", "attentive": "attentive"}.items()
+        if f"{key}_top1" in result
+    }
+    rows = [[name, *cells(f"{key}_top1"), *cells(f"{key}_balanced_accuracy")] for key, name in names.items()]
+    yield from table(["probe", "top-1", "95% interval", "balanced accuracy", "95% interval"], rows)
+    yield f"\nOn {pluralise(result['count'], 'sample')}."
+    yield from _warnings(result)
 
 
 def _plan(result: Result) -> Iterator[str]:
@@ -133,7 +128,7 @@ def _plan(result: Result) -> Iterator[str]:
     where = f"{result['ipus']} IPU{'s' if result['ipus'] > 1 else ''}" if result["ipus"] else result["device"]
     pipeline = f", with --pipeline {' '.join(map(str, result['pipeline']))}" if result["pipeline"] else ""
     yield f"{result['parameters']:,} parameters in {result['precision']} on {where}{pipeline}."
-    steps = f" The run has {counted(result['steps'], 'step')}." if result["steps"] else ""
+    steps = f" The run has {pluralise(result['steps'], 'step')}." if result["steps"] else ""
     yield (
         f"Global batch {result['global_batch_size']:,} ({result['batch_size']} x "
         f"{result['gradient_accumulation_count']} accumulated x {result['replica']} replicas), at a peak rate of "
@@ -194,5 +189,5 @@ _WORDING: dict[str, Callable[[Result], Iterator[str]]] = {
 
 def in_words(command: str, result: Result) -> str:
     bad = result.get("bad_files")
-    counted = [f"Unreadable files: {bad if isinstance(bad, int) else len(bad)}."] if bad else []
-    return printable("\n".join([*counted, *_WORDING.get(command, _plain)(result)]), lines=True)
+    unreadable = [f"Unreadable files: {bad if isinstance(bad, int) else len(bad)}."] if bad else []
+    return printable("\n".join([*unreadable, *_WORDING.get(command, _plain)(result)]), lines=True)

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any, Sequence
 
-from maskwork.jobs.comparing import compare_models
+from maskwork.jobs.use.compare import compare_models
 
 
 def compare(

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from maskwork.datasets.sources import discover
 from maskwork.files import atomic_path, output_file
-from maskwork.jobs.inference import Inference
 from maskwork.jobs.models import encoder_of, open_model
-from maskwork.jobs.pixels import for_inference, seen_by
+from maskwork.jobs.prepare.pixels import for_inference, seen_by
+from maskwork.jobs.training_record import TrainingRecord
+from maskwork.jobs.use.features import pooled_features
+from maskwork.jobs.use.inference import Inference
 
 
 def embed(
@@ -25,10 +26,11 @@ def embed(
 ) -> dict[str, Any]:
     """The `paths` and `features` of a split of `data_path`: in the .npz file `output`, or else in the result."""
     options, target = Inference.resolve(settings), output_file(output, ".npz") if output is not None else None
-    encoder = encoder_of(open_model(model), pool)
-    source = discover.open_split(data_path, options.reading(encoder), split)
+    weights = open_model(model)
+    encoder = encoder_of(weights, pool)
+    source = TrainingRecord.of(model).open_split(data_path, options.settings, weights.spec, split)
     encoder = for_inference(encoder, source, options.settings)
-    found = options.run(encoder, seen_by(encoder.spec.encoder, source), "Embedding")
+    found = pooled_features(options, encoder, seen_by(encoder.spec.encoder, source), "Embedding")
     paths, features = np.array([source.name(i) for i in found.indices.tolist()]), found.values.numpy()
     result = {"count": len(features), "width": features.shape[1], "bad_files": found.bad_files}
     if target is None:

@@ -1,21 +1,22 @@
-"""`evaluate`: a classifier's accuracy."""
+"""`evaluate`: how good a model's predictions are."""
 
 from __future__ import annotations
 
 from pathlib import Path
 from typing import Any
 
-from maskwork.jobs.evaluation import evaluate_model
-from maskwork.jobs.scoring import with_dense_confusion
+from maskwork.jobs.use.evaluate import evaluate_model
+from maskwork.tasks import task_named
 
 
 def evaluate(model: str | Path, data_path: Any = None, **settings: Any) -> dict[str, Any]:
-    """A classifier's figures on a `split` of `data_path`.
+    """A model's metrics on a `split` of `data_path`.
 
-    By default that is the validation split, or else what the model's own run held out, or else the test split. Data
-    without splits is used whole.
+    By default that is the validation split, or else what the model's own run held out, or else the test split, or else
+    all the data. Samples that the run was trained on are left out, unless `split` is "train" or "all".
     """
-    return with_dense_confusion(for_terminal(model, data_path, **settings))
+    result = for_terminal(model, data_path, **settings)
+    return task_named(result["target"]).complete(result)
 
 
 def for_terminal(model: str | Path, data_path: Any = None, split: str | None = None, **settings: Any) -> dict[str, Any]:

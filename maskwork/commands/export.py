@@ -6,7 +6,6 @@ import contextlib
 import json
 import logging
 import os
-import tempfile
 from pathlib import Path
 from typing import Any, Iterator
 
@@ -16,8 +15,9 @@ from maskwork.core.interchange.timm_format import to_timm
 from maskwork.core.interchange.transformers_export import to_transformers
 from maskwork.core.weights.model_file import write_safetensors
 from maskwork.errors import UserError
-from maskwork.files import PARTIAL_SUFFIX, write_json
-from maskwork.jobs.models import build, encoder_of, entry_of, open_model
+from maskwork.files import clear_leftovers, scratch_folder, write_json
+from maskwork.jobs.models import build, encoder_of, method_of, open_model
+from maskwork.tasks import task_of
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ _LOAD_ONNX = f'onnxruntime.InferenceSession("{{folder}}/{onnx_format.FILE}")'
 
 
 def export(model: str | Path, format: str, output: str | Path) -> dict[str, Any]:
-    """Write a classifier, or else the encoder of `model`, to `output`, a new or empty folder.
+    """Write `model` with its head, or else its encoder, to `output`, a new or empty folder.
 
     The summary's `load` is the line of Python that loads the result.
     """
@@ -35,27 +35,30 @@ def export(model: str | Path, format: str, output: str | Path) -> dict[str, Any]
     if format == "onnx":
         onnx_format.require_onnx()
     folder = Path(output).expanduser()
+    clear_leftovers(folder)
     if os.path.lexists(folder) and (not os.path.isdir(folder) or any(folder.iterdir())):
         raise UserError(f"{folder} exists already. Remove it, or give a new or empty folder as --output.")
     weights = open_model(model)
-    wanted = weights if weights.spec.classes else encoder_of(weights)
+    task = task_of(weights.spec) if weights.spec.target else None
+    wanted = weights if task else encoder_of(weights)
     if weights.spec.decoder or weights.spec.teacher:
-        kept = entry_of(weights).downstream
+        kept = method_of(weights).downstream
         log.info("Exporting the %s of %s; what served only pre-training is left out.", kept, weights.origin)
     try:
         with _staged(folder) as staged:
             if format == "onnx":
-                checked = {"largest_difference": onnx_format.write_onnx(build(wanted), staged)}
+                facts = {"output": task.output, **task.onnx_facts(wanted.spec)} if task else {"output": "features"}
+                checked = {"largest_difference": onnx_format.write_onnx(build(wanted), staged, facts)}
                 exported = Exported(wanted.tensors, {}, "InferenceSession", _LOAD_ONNX)
             else:
-                checked, exported = {}, FORMATS[format](wanted)
+                checked, exported = {}, FORMATS[format](task.for_libraries(wanted) if task else wanted)
                 _write(staged, exported)
     except OSError as error:
         raise UserError(f"Cannot write {folder}: {error}. Make room, or give another --output.") from None
     return {
         "output": str(folder),
         "format": format,
-        "kind": "classifier" if weights.spec.classes else "encoder",
+        "kind": task.noun if task else "encoder",
         "model_class": exported.model_class,
         "parameters": sum(tensor.numel() for tensor in exported.tensors.values()),
         "files": sorted(path.name for path in folder.iterdir()),
@@ -76,8 +79,8 @@ def _write(folder: Path, exported: Exported) -> None:
 def _staged(folder: Path) -> Iterator[Path]:
     """A new folder appears whole. An empty one, perhaps a mount point, is kept, and gets its config.json last."""
     home = next(place for place in (folder.absolute(), *folder.absolute().parents) if place.is_dir())
-    with tempfile.TemporaryDirectory(prefix=".", suffix=PARTIAL_SUFFIX, dir=home) as scratch:
-        staged = Path(scratch, "export")
+    with scratch_folder(home) as scratch:
+        staged = scratch / "export"
         yield staged
         if not folder.is_dir():
             folder.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""`finetune`: train a classifier."""
+"""`finetune`: train a model on labels."""
 
 from __future__ import annotations
 
@@ -8,18 +8,19 @@ from typing import Any
 
 from maskwork.config.schema.tasks import EvaluateConfig, FinetuneConfig
 from maskwork.errors import Problems, UserError
-from maskwork.jobs.evaluation import evaluate_model
-from maskwork.jobs.recipes import classifier_to_evaluate, load_recipe
-from maskwork.jobs.resume import stored_config
-from maskwork.jobs.scoring import with_dense_confusion
-from maskwork.jobs.training import train
+from maskwork.jobs.prepare.recipes import load_recipe, model_to_evaluate
+from maskwork.jobs.train.resume import stored_config
+from maskwork.jobs.train.training import train
+from maskwork.jobs.use.evaluate import evaluate_model
+from maskwork.tasks import task_named
 
 log = logging.getLogger(__name__)
 
 
 def finetune(config: str | Path | None = None, **settings: Any) -> dict[str, Any]:
-    """Train a classifier, and return the run's summary. `settings` are the flags of `maskwork finetune`."""
-    return with_dense_confusion(for_terminal(config, **settings))
+    """Train a model on labels, and return the run's summary. `settings` are the flags of `maskwork finetune`."""
+    result = for_terminal(config, **settings)
+    return result if "status" in result else task_named(result["target"]).complete(result)
 
 
 def for_terminal(config: str | Path | None = None, **settings: Any) -> dict[str, Any]:
@@ -29,7 +30,7 @@ def for_terminal(config: str | Path | None = None, **settings: Any) -> dict[str,
     if not (isinstance(loaded, FinetuneConfig) and loaded.eval):
         return train(recipe, problems, settings)
     problems.raise_any()
-    model = classifier_to_evaluate(loaded)
+    model = model_to_evaluate(loaded)
     if not model:
         raise UserError("--eval needs a classifier: give --resume CHECKPOINT or --finetune MODEL.")
     used = {*EvaluateConfig.model_fields, "eval", "resume", "finetune", "output", "print_freq", "half"}

@@ -13,13 +13,14 @@ import numpy as np
 import torch
 
 from maskwork.core.methods.base import Tensors
-from maskwork.core.methods.classifier import mix_pixels
+from maskwork.core.methods.supervised import mix_pixels
 from maskwork.core.models.spec import Architecture
 from maskwork.core.models.vit import grid_of
-from maskwork.errors import Notices, UserError, notices_to
+from maskwork.errors import UserError
 from maskwork.files import atomic_path, output_file
 from maskwork.jobs.drawing import BANDS_AS_COLOURS, as_rgb, patch_map, save_picture, sheet, showing_only
-from maskwork.jobs.job import load_job
+from maskwork.jobs.prepare.prepare_job import load_job
+from maskwork.notices import Notices, notices_to
 
 _MAX_IMAGES, _MAX_CLIPS = 8, 2  # drawn of each micro-batch
 _MAX_FRAMES = 4

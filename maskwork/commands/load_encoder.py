@@ -17,14 +17,12 @@ from maskwork.core.models.spec import Architecture
 from maskwork.core.models.vit import VisionTransformer, grid_of
 from maskwork.datasets.decode.images import as_picture
 from maskwork.datasets.decode.profiles import through
-from maskwork.datasets.decode.video import FrameFiles
-from maskwork.datasets.sources import discover
-from maskwork.datasets.transforms.crops import evaluation_crop
+from maskwork.datasets.decode.video.files import FrameFiles
+from maskwork.datasets.sources.splitting.select_splits import open_files
 from maskwork.errors import Problems, UserError
-from maskwork.jobs.inference import input_of
-from maskwork.jobs.models import build, encoder_of, open_model
-from maskwork.jobs.pixels import for_inference
-from maskwork.jobs.settings import load_settings
+from maskwork.jobs.models import build, encoder_of, open_model, views_of
+from maskwork.jobs.prepare.pixels import for_inference
+from maskwork.jobs.prepare.settings import load_settings
 
 Input = Union[str, "os.PathLike[str]", Image.Image, np.ndarray, Tensor]
 
@@ -76,7 +74,7 @@ def _transform(known: Architecture, item: Any) -> Tensor:
     """The evaluation crop and normalisation, of a path, a Pillow image or an array; for video, of its frames."""
     name = os.fspath(item) if isinstance(item, (str, os.PathLike)) else "the picture"
     if isinstance(item, (str, os.PathLike)):
-        opened = discover.open_files([name], video=known.video).open(0)
+        opened = open_files([name], video=known.video).open(0)
     elif known.video:
         if not isinstance(item, (list, tuple)) and getattr(item, "ndim", 0) != 4:
             raise UserError("This encoder reads video. Give a video's path, a folder of frames, or an array of frames.")
@@ -85,7 +83,7 @@ def _transform(known: Architecture, item: Any) -> Tensor:
     else:
         opened = as_picture(item, name)
     opened = through(known.profile, opened, name)
-    x = torch.from_numpy(evaluation_crop(opened, *input_of(known)).astype(np.float32)).movedim(-1, 0) / 255
+    x = torch.from_numpy(views_of(known).choose(opened).of(opened).astype(np.float32)).movedim(-1, 0) / 255
     return ((x - _channels(known.mean, x, x.ndim - 1)) / _channels(known.std, x, x.ndim - 1)).contiguous()
 
 
@@ -95,12 +93,15 @@ def load_encoder(
     pool: str = "mean",
     bands: Sequence[int] | None = None,
     pixel_range: Sequence[float] | None = None,
+    eval_view: str | None = None,
 ) -> tuple[nn.Module, Callable[[Input], Tensor]]:
     """The encoder of any MODEL, on the CPU and in evaluation mode, and the transform that makes its input.
 
-    The transform applies the model's pixel profile, unless `bands` or `pixel_range` replace those parts of it.
+    The transform applies the model's pixel profile and view, unless the arguments replace those parts of them.
     """
-    given = load_settings(BandSettings, {"bands": bands, "pixel_range": pixel_range}, problems := Problems())
+    given = load_settings(
+        BandSettings, {"bands": bands, "pixel_range": pixel_range, "eval_view": eval_view}, problems := Problems()
+    )
     if given.pixel_range == "auto":
         problems.add("pixel_range cannot be auto here, where there is no data set to measure. Give (low, high).")
     problems.raise_any()

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from maskwork.config.resolving.execution import usable_cores
 from maskwork.config.schema.training import LayoutSettings
-from maskwork.datasets.sources.catalog import Catalog
-from maskwork.datasets.sources.finding import Reading, read_catalog
-from maskwork.datasets.sources.packs.reader import PackedFiles, read_pack
+from maskwork.datasets.sources.packs.reader import PackedFiles, list_pack
 from maskwork.datasets.sources.packs.writer import write_pack
-from maskwork.datasets.sources.splits import TRAIN, VALIDATION
+from maskwork.datasets.sources.reading.catalog import Catalog
+from maskwork.datasets.sources.reading.read_catalog import read_catalog
+from maskwork.datasets.sources.split_names import TRAIN, VALIDATION
 from maskwork.errors import Problems, RunFailed
-from maskwork.jobs.settings import load_settings
+from maskwork.files import scratch_folder
+from maskwork.jobs.prepare.settings import load_settings, reading_of
+
+_KEPT = ("label_column", "group_column", "group_pattern", "uncertain", "missing_values")
 
 
 def pack(
@@ -41,32 +42,31 @@ def pack(
         problems.add(f"--num_workers is {num_workers}. Give a count, or leave it out to use every core.")
     layout, folder = load_settings(LayoutSettings, settings, problems), Path(output).expanduser().absolute()
     beside = next(parent for parent in folder.parents if parent.is_dir())
-    scratch = beside / f".{folder.name}.unpacked"  # made only for what cannot be read in place
-    try:
+    with scratch_folder(beside) as scratch:  # for what cannot be read in place
         with problems.collect():
-            catalog = read_catalog(data_path, Reading(False, cache_dir, layout, scratch))
+            catalog = read_catalog(
+                data_path, reading_of(layout, video=False)._replace(cache_dir=cache_dir, scratch=scratch)
+            )
         problems.raise_any()
-        return _pack(catalog, folder, short_side, num_workers)
-    finally:
-        for copy in scratch.glob("members-*.bin"):
-            copy.unlink()
-        with contextlib.suppress(OSError):
-            scratch.rmdir()
+        given = {name: getattr(layout, name) for name in _KEPT if getattr(layout, name) is not None}
+        return _pack(catalog, {**catalog.listing.settings, **given}, folder, short_side, num_workers)
 
 
-def _pack(catalog: Catalog, folder: Path, short_side: int | None, num_workers: int | None) -> dict[str, Any]:
+def _pack(
+    catalog: Catalog, settings: dict[str, Any], folder: Path, short_side: int | None, num_workers: int | None
+) -> dict[str, Any]:
     workers = usable_cores() if num_workers is None else max(num_workers, 1)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     try:
         with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as progress:
             task = progress.add_task("Packing", total=len(catalog))
-            write_pack(catalog, folder, short_side, workers, lambda count: progress.advance(task, count))
+            write_pack(catalog, settings, folder, short_side, workers, lambda count: progress.advance(task, count))
     except OSError as error:
         raise RunFailed(
             f"Cannot write {folder}: {error.strerror}. Once that is put right, the same command goes on from here."
         ) from None
 
-    store = read_pack(folder).store
+    store = list_pack(folder).store
     assert isinstance(store, PackedFiles)
     bad_rows = sorted(map(int, store.header["bad_files"]))
     return {
@@ -74,7 +74,7 @@ def _pack(catalog: Catalog, folder: Path, short_side: int | None, num_workers: i
         "samples": len(catalog),
         "train": len(catalog.rows(TRAIN)),
         "validation": len(catalog.rows(VALIDATION)),
-        "classes": len(catalog.classes_in(np.arange(len(catalog)))),
+        "classes": len(catalog.targets.names_in_use()),
         "short_side": short_side,
         "shards": len(store.header["shards"]),
         "bytes": sum(shard["bytes"] for shard in store.header["shards"]),

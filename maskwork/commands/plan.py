@@ -14,10 +14,11 @@ from maskwork.core.backends.ipu.launch import poprun_command
 from maskwork.core.backends.ipu.placement import Stage, reserved_ipus, stages_of
 from maskwork.core.measure.costs import Cost
 from maskwork.errors import Problems, UserError
-from maskwork.jobs.costing import costs_of
-from maskwork.jobs.inference import input_of
-from maskwork.jobs.job import Job, prepare_job
-from maskwork.jobs.recipes import load_recipe
+from maskwork.jobs.models import views_of
+from maskwork.jobs.prepare.costs import costs_of
+from maskwork.jobs.prepare.job import Job
+from maskwork.jobs.prepare.prepare_job import prepare_job
+from maskwork.jobs.prepare.recipes import load_recipe
 
 log = logging.getLogger(__name__)
 
@@ -47,9 +48,9 @@ def plan(config: str | Path | None = None, *, hosts: Sequence[str] = (), **setti
         )
     shown = ("task", "device", "precision", "pipeline", "batch_size", "gradient_accumulation_count", "replica", "lr")
     return {
-        **{name: job.settings[name] for name in (*shown, "global_batch_size")},
+        **job.config.model_dump(include={*shown, "global_batch_size"}, warnings=False),
         "least_accumulation": execution.placement.least_accumulation,
-        "steps": job.feed.steps if job.settings["data_path"] else None,
+        "steps": job.feed.steps if job.data_path else None,
         "parameters": sum(cost.trained for cost in costs.values()),
         "ipus": reserved_ipus(execution, execution.batch.replicas) if execution.on_ipu else 0,
         "stages": [{"device": stage.ipu, "segments": [s.name for s in stage.segments]} for stage in stages],
@@ -84,7 +85,7 @@ def _job(source: str | Path | None, settings: Mapping[str, Any], instances: int)
     if not has_data:
         if config.data_path:
             log.info("%s is not here, so the plan is made without it.", config.data_path)
-        update.update(data_path=None, generated_data=True, memory_cache=False, multi_label=False)
+        update.update(data_path=None, generated_data=True, memory_cache=False)
     options: dict[str, Any] = {"needs_hardware": False, "cycle": not has_data, "start": start, "instances": instances}
     return prepare_job(config.replace(**update), settings, problems, **options)
 
@@ -107,7 +108,7 @@ def _graphs(job: Job) -> list[dict[str, Any]]:
         {"use": "training", "shape": str(shape), "batch_size": shape.batch // pieces, "global_batch_size": shape.batch}
         for shape in job.feed.shapes
     ]
-    if job.spec.classes and not job.execution.synthetic:
-        shape, size = str(input_of(job.spec.encoder)[0]), job.execution.batch.size
+    if job.spec.target and not job.execution.synthetic:
+        shape, size = str(views_of(job.spec.encoder).shape), job.execution.batch.size
         graphs.append({"use": "validation", "shape": shape, "batch_size": size, "global_batch_size": None})
     return graphs

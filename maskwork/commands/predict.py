@@ -1,4 +1,4 @@
-"""`predict`: what a classifier says of files, folders and lists."""
+"""`predict`: what a model says of files, folders and lists."""
 
 from __future__ import annotations
 
@@ -6,34 +6,30 @@ import csv
 import itertools
 import os
 from pathlib import Path
-from typing import Any, Callable, Iterator, NamedTuple, Sequence
+from typing import Any, Callable, Iterator, Optional, Tuple
 
 from torch import Tensor
 
 from maskwork.core.models.spec import ModelSpec
 from maskwork.core.weights.model_file import Weights
 from maskwork.datasets.feeds import EvaluationFeed
-from maskwork.datasets.sources import discover
 from maskwork.datasets.sources.base import Chained, Source
-from maskwork.datasets.sources.finding import is_one_sample
-from maskwork.errors import UserError, printable
+from maskwork.datasets.sources.containers.any_container import is_one_sample
+from maskwork.datasets.sources.splitting.select_splits import open_files
+from maskwork.errors import UserError
 from maskwork.files import atomic_path, output_file
-from maskwork.jobs.evaluation import Trained
-from maskwork.jobs.inference import Inference
-from maskwork.jobs.models import build, open_classifier
-from maskwork.jobs.pixels import for_inference, seen_by
-from maskwork.jobs.scoring import set_probability
+from maskwork.jobs.models import build, open_with_head
+from maskwork.jobs.prepare.pixels import for_inference, seen_by
+from maskwork.jobs.training_record import TrainingRecord
+from maskwork.jobs.use.inference import Inference
 from maskwork.spreadsheets import as_text
+from maskwork.tasks import task_of
+from maskwork.tasks.base import Task
+from maskwork.wording import printable
 
 UNREADABLE = "(unreadable)"
-_COLUMNS = ("path", "label", "probability")
 
-
-class _Answer(NamedTuple):
-    path: str
-    labels: list[str] | None  # None if the file could not be read
-    probability: float
-    of_each_class: Tensor
+Answer = Tuple[str, Optional[Tensor]]  # a sample's path, and the model's output unless it could not be read
 
 
 def predict(
@@ -46,26 +42,28 @@ def predict(
     split: str = "all",
     **settings: Any,
 ) -> dict[str, Any]:
-    """The `top` likeliest classes of each sample in `files`: a file, a folder, a list, several of them, or a Dataset.
+    """The prediction for each sample in `files`: a file, a folder, a list, several of them, or a Dataset.
 
-    With `output`, they go to that CSV file instead of the result. `all_classes` gives every class's probability.
+    With `output`, they go to that CSV file instead of the result. A classifier gives its `top` likeliest classes, or
+    with `all_classes` every class's probability.
     """
     predictions: list[dict[str, Any]] = []
-    result = _predict(predictions.append, model, files, top, output, all_classes, split, **settings)
+    result = _predict(
+        lambda task, record: predictions.append(record), model, files, top, output, all_classes, split, **settings
+    )
     return result if output is not None else {"predictions": predictions, **result}
 
 
 def for_terminal(model: str | Path, files: Any, **settings: Any) -> dict[str, Any]:
-    def show(found: dict[str, Any]) -> None:
-        likeliest = ", ".join(f"{name} {p:.1%}" for name, p in found["probabilities"].items())
-        print(printable(f"{found['path']}: {likeliest}"))
+    def show(task: Task, record: dict[str, Any]) -> None:
+        print(printable(f"{record['path']}: {task.line(record)}"))
 
     result = _predict(show, model, files, **settings)
     return result if "output" in result else {"bad_files": result["bad_files"]}
 
 
 def _predict(
-    take: Callable[[dict[str, Any]], None],
+    take: Callable[[Task, dict[str, Any]], None],
     model: str | Path,
     files: Any,
     top: int = 5,
@@ -79,18 +77,19 @@ def _predict(
     are_paths = isinstance(files, (list, tuple)) and all(map(_is_path, files))
     places = list(files) if are_paths or isinstance(files, Iterator) else [files]
     target = None if output is None else output_file(output, ".csv", inputs=filter(_is_path, places))
-    options, weights = Inference.resolve({"max_bad_share": 1.0, **settings}), open_classifier(model)
+    options, weights = Inference.resolve({"max_bad_share": 1.0, **settings}), open_with_head(model)
     source = _source(model, weights.spec, places, split, options)
-    weights, classes = for_inference(weights, source, options.settings), weights.spec.classes
+    weights, spec, task = for_inference(weights, source, options.settings), weights.spec, task_of(weights.spec)
     feed = options.feed(weights, seen_by(weights.spec.encoder, source))
     answers = _answers(options, weights, feed)
     if target:
-        _write(target, answers, classes if all_classes else (), _is_ascii(source, classes))
+        _write(target, answers, spec, source, all_classes)
     else:
-        for answer in (answer for answer in answers if answer.labels is not None):
-            take(_as_record(answer, weights.spec, len(classes) if all_classes else top))
-    counted = {"count": len(source) - len(feed.bad_files.indices), "bad_files": feed.bad_files.names()}
-    return {"output": str(target), **counted} if target else counted
+        for path, found in answers:
+            if found is not None:
+                take(task, {"path": path, **task.record(spec, found, len(spec.outputs) if all_classes else top)})
+    counts = {"count": len(source) - len(feed.bad_files.indices), "bad_files": feed.bad_files.names()}
+    return {"output": str(target), **counts} if target else counts
 
 
 def _is_path(place: Any) -> bool:
@@ -98,58 +97,36 @@ def _is_path(place: Any) -> bool:
 
 
 def _source(model: str | Path, spec: ModelSpec, places: list[Any], split: str, options: Inference) -> Source:
-    run, sources = Trained.of(model), []
+    record, sources = TrainingRecord.of(model), []
     for are_samples, group in itertools.groupby(places, lambda place: is_one_sample(place, spec.encoder.video)):
         if not are_samples:
-            for place in group:
-                how, seeded = run.reading(place, options.settings, spec)
-                sources.append(discover.open_split(place, how, split, **seeded))
+            sources += [record.open_split(place, options.settings, spec, split) for place in group]
         elif split != "all":
             raise UserError(f"A single file such as {next(group)} has no splits. Leave out --split.")
         else:
-            sources.append(discover.open_files(list(group), video=spec.encoder.video))
+            sources.append(open_files(list(group), video=spec.encoder.video))
     if not sources:
         raise UserError("No files were given. Name at least one.")
     return Chained(sources)
 
 
-def _answers(options: Inference, weights: Weights, feed: EvaluationFeed) -> Iterator[_Answer]:
-    classes, several = weights.spec.classes, weights.spec.multi_label
-    for part in options.parts(build(weights), feed, "Predicting"):
-        logits = part.clips.mean(1)
-        odds = logits.sigmoid() if several else logits.softmax(1)
-        certainty = set_probability(logits) if several else odds.amax(1)
-        for row, (index, readable) in enumerate(zip(part.indices.tolist(), part.readable.tolist())):
-            chosen = (logits[row] > 0).nonzero()[:, 0].tolist() if several else [int(odds[row].argmax())]
-            labels = [classes[number] for number in chosen] if readable else None
-            yield _Answer(feed.source.name(index), labels, float(certainty[row]), odds[row])
+def _answers(options: Inference, weights: Weights, feed: EvaluationFeed) -> Iterator[Answer]:
+    for part in options.chunks(build(weights), feed, "Predicting"):
+        for index, readable, output in zip(part.indices.tolist(), part.readable.tolist(), part.clips.mean(1)):
+            yield feed.source.name(index), output if readable else None
 
 
-def _as_record(answer: _Answer, spec: ModelSpec, top: int) -> dict[str, Any]:
-    labels = answer.labels or []
-    best = answer.of_each_class.topk(min(max(top, len(labels)), len(spec.classes)))
-    return {
-        "path": answer.path,
-        **({"labels": labels} if spec.multi_label else {"class": labels[0]}),
-        "probabilities": {spec.classes[c]: p for c, p in zip(best.indices.tolist(), best.values.tolist())},
-    }
-
-
-def _is_ascii(source: Source, classes: Sequence[str]) -> bool:
-    return all(name.isascii() for name in itertools.chain(classes, map(source.name, range(len(source)))))
-
-
-def _write(target: Path, answers: Iterator[_Answer], classes: Sequence[str], is_ascii: bool) -> None:
+def _write(target: Path, answers: Iterator[Answer], spec: ModelSpec, source: Source, all_classes: bool) -> None:
     """Excel reads anything beyond ASCII rightly only after a byte-order mark."""
-    encoding = "utf-8" if is_ascii else "utf-8-sig"
+    task, names = task_of(spec), itertools.chain(spec.outputs, map(source.name, range(len(source))))
+    header, encoding = task.csv_header(spec, all_classes), "utf-8" if all(map(str.isascii, names)) else "utf-8-sig"
     with atomic_path(target) as partial, open(
         partial, "w", encoding=encoding, errors="backslashreplace", newline=""
     ) as file:
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-        writer.writerow([*_COLUMNS, *(f"{name} (class)" if name in _COLUMNS else as_text(name) for name in classes)])
-        for path, labels, probability, of_each_class in answers:
-            if labels is None:
-                writer.writerow([as_text(path), UNREADABLE, *[""] * (1 + len(classes))])
-            else:
-                odds = [probability, *(of_each_class.tolist() if classes else ())]
-                writer.writerow([as_text(path), as_text("|".join(labels)), *(round(p, 6) for p in odds)])
+        writer.writerow(["path", *map(as_text, header)])
+        for path, output in answers:
+            cells = (
+                [UNREADABLE, *[""] * (len(header) - 1)] if output is None else task.csv_cells(spec, output, all_classes)
+            )
+            writer.writerow([as_text(cell) if isinstance(cell, str) else cell for cell in (path, *cells)])

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from maskwork.errors import Problems
-from maskwork.jobs.recipes import load_recipe
-from maskwork.jobs.resume import stored_config
-from maskwork.jobs.training import train
+from maskwork.jobs.prepare.recipes import load_recipe
+from maskwork.jobs.train.resume import stored_config
+from maskwork.jobs.train.training import train
 
 
 def pretrain(config: str | Path | None = None, **settings: Any) -> dict[str, Any]:

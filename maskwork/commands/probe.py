@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from maskwork.core.measure import probes
-from maskwork.datasets.sources import discover
 from maskwork.datasets.sources.generated import generated_splits
 from maskwork.errors import UserError
-from maskwork.jobs.data import check_one_source
-from maskwork.jobs.inference import Inference
 from maskwork.jobs.models import open_model
-from maskwork.jobs.probing import probe_encoder
+from maskwork.jobs.prepare.data import check_one_source
+from maskwork.jobs.training_record import TrainingRecord
+from maskwork.jobs.use.inference import Inference
+from maskwork.jobs.use.probe import probe_encoder, probe_splits
+from maskwork.tasks.one_label import BALANCED_ACCURACY, TOP1
 
 
 def probe(
@@ -22,9 +23,10 @@ def probe(
     pool: str = "mean",
     generated_data: bool = False,
     generated_length: int = 200,
+    split: str | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
-    """The validation accuracy of nearest neighbours and of a linear classifier, on features extracted once.
+    """The accuracy of nearest neighbours and of a linear classifier, on the `split` that `evaluate` would take.
 
     `pool="attentive"` adds a classifier that learns how to pool the tokens.
     """
@@ -33,15 +35,24 @@ def probe(
         raise UserError("generated_length must be at least 2.")
     options = Inference.resolve(settings)
     weights = open_model(model)
+    warnings: list[str] = []
     if generated_data:
+        if split not in (None, "validation"):
+            raise UserError(f"Generated data has no split {split!r} to judge a probe on. Leave out --split.")
         splits = generated_splits(generated_length, weights.spec.encoder.video)
     else:
-        splits = discover.open_splits(data_path, options.reading(weights), labelled=True)
-    train, held, predictions = probe_encoder(options, weights, splits, pool, generated_data)
+        splits, warnings = probe_splits(options, weights, TrainingRecord.of(model), data_path, split)
+    train, held, scorers = probe_encoder(options, weights, splits, pool, generated_data)
     return {
-        **{f"{name}_top1": probes.accuracy(found, held.labels) for name, found in predictions.items()},
-        "count": len(held.labels),
-        "train_count": len(train.labels),
+        **{
+            f"{name}_{key}": value
+            for name, scorer in scorers.items()
+            for metric in (TOP1, BALANCED_ACCURACY)
+            for key, value in scorer.with_interval(metric).items()
+        },
+        "count": len(held.indices),
+        "train_count": len(train.indices),
+        "warnings": warnings,
         "effective_rank": probes.feature_health(held.values)["effective_rank"],
         "bad_files": train.bad_files + held.bad_files,
     }

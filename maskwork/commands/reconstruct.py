@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any, Sequence
 
 from maskwork.config.schema.training import BandSettings
-from maskwork.datasets.sources import discover
+from maskwork.datasets.sources.splitting.select_splits import open_files
 from maskwork.errors import Problems, UserError
 from maskwork.files import output_file
 from maskwork.jobs.drawing import save_picture
-from maskwork.jobs.models import entry_of, open_model
-from maskwork.jobs.pixels import for_inference, seen_by
-from maskwork.jobs.reconstruction import BORROWED, draw_reconstructions
-from maskwork.jobs.settings import load_settings
+from maskwork.jobs.models import method_of, open_model
+from maskwork.jobs.prepare.pixels import for_inference, seen_by
+from maskwork.jobs.prepare.settings import load_settings
+from maskwork.jobs.use.reconstruction import BORROWED, draw_reconstructions
 
 _MAX_FILES = 256
 
@@ -31,7 +31,7 @@ def reconstruct(
     given = load_settings(BandSettings, settings, problems := Problems())
     problems.raise_any()
     target, weights = output_file(output, ".png", ".jpg", ".jpeg", inputs=files), open_model(model)
-    if not entry_of(weights).reconstructs:
+    if not method_of(weights).reconstructs:
         raise UserError(
             f"{model} has no MAE decoder, so it cannot reconstruct. Use a pre-trained MAE with its decoder."
         )
@@ -39,7 +39,7 @@ def reconstruct(
         if not 0 < mask_ratio < 1:
             raise UserError("mask_ratio must lie between 0 and 1.")
         weights = weights._replace(spec=weights.spec.replace(mask_ratio=mask_ratio))
-    source = discover.open_files([str(file) for file in files])
+    source = open_files([str(file) for file in files])
     if len(source) > _MAX_FILES:
         raise UserError(f"One picture holds at most {_MAX_FILES} reconstructions, not {len(source)}. Name fewer files.")
     weights = for_inference(weights, source, given)

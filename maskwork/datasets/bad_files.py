@@ -19,6 +19,7 @@ class BadFiles:
         """`outcome` says what becomes of a bad file. Without one, the files are counted but not named."""
         self._source, self.max_share, self._outcome = source, max_share, outcome
         self.indices: set[int] = set()
+        self.total = len(source)  # that the share is taken of
 
     def add(self, indices: Iterable[int]) -> None:
         """-1 stands for none, as in a batch's field `bad`."""
@@ -26,7 +27,7 @@ class BadFiles:
             self.indices.add(index)
             if self._outcome:
                 log.warning("%s %s", self._reason(index), self._outcome)
-        count, total = len(self.indices), len(self._source)
+        count, total = len(self.indices), self.total
         if count == total:
             raise UserError(f"None of the files can be read. {self._reason(min(self.indices))}")
         if count > max(self.max_share * total, self.max_share > 0):

@@ -14,8 +14,8 @@ from maskwork.datasets.decode.base import BadFile
 from maskwork.datasets.draws import Draws
 from maskwork.datasets.sources.base import Source
 from maskwork.datasets.transforms.augment import Augment
-from maskwork.datasets.transforms.crops import CROP_DRAWS, TrainingCrop
 from maskwork.datasets.transforms.regularise import drop_path_field, mix_fields
+from maskwork.datasets.transforms.views import CROP_DRAWS, TrainingViews
 from maskwork.geometry import Shape, Step
 from maskwork.pixels import Profile
 
@@ -54,7 +54,7 @@ class TrainingBatches:
     """
 
     source: Source
-    crop: TrainingCrop
+    views: TrainingViews
     seed: int
 
     def __call__(self, tickets: Sequence[Ticket]) -> Batch:
@@ -81,23 +81,27 @@ class TrainingBatches:
         return Draws(self.seed, "sample", step.epoch, step.position + offsets)
 
     def load(self, shape: Shape, samples: list[int], draws: Draws) -> tuple[torch.Tensor, np.ndarray, np.ndarray]:
-        crop_draws, clips = draws.child("crop").uniform(CROP_DRAWS).tolist(), self.crop.clips.per_video
+        crop_draws, clips = draws.child("crop").uniform(CROP_DRAWS).tolist(), self.views.clips.per_video
         loaded, used, bad = [], np.array(samples) // clips, np.full(len(samples), -1)
         for row, sample in enumerate(samples):
             index, clip = divmod(sample, clips)
             try:
-                pixels = self.crop(self.source.open(index), shape, crop_draws[row], clip)
+                pixels = self._pixels(index, shape, crop_draws[row], clip)
             except BadFile:
                 bad[row] = index
                 pixels, used[row] = self._replacement(shape, crop_draws[row], draws.rows(slice(row, row + 1)))
             loaded.append(pixels)
         return stack_pixels(self._augmented(loaded, draws)), used, bad
 
+    def _pixels(self, index: int, shape: Shape, crop_draws: list[float], clip: int = 0) -> np.ndarray:
+        item = self.source.open(index)
+        return self.views.choose(item, shape, crop_draws, clip).of(item)
+
     def _replacement(self, shape: Shape, crop_draws: list[float], draws: Draws) -> tuple[np.ndarray, int]:
         for u in draws.child("replace").uniform(_REPLACEMENT_TRIES)[0]:
             index = int(u * len(self.source))
             try:
-                return self.crop(self.source.open(index), shape, crop_draws), index
+                return self._pixels(index, shape, crop_draws), index
             except BadFile:
                 continue
         return blank_pixels(shape, self.source.profile), -1
@@ -116,22 +120,22 @@ class LabelledBatches(TrainingBatches):
     augment: Augment
     drop_path: float
     depth: int
-    margins: np.ndarray | None = None
+    constants: Mapping[str, np.ndarray]  # fields that are the same for every sample
 
     def fields(self, tickets: list[Ticket], index: np.ndarray, step_draws: Draws, draws: Draws) -> Mapping[str, Any]:
         step = tickets[0].step
-        fields: dict[str, Any] = {"label": self.source.targets(index)}
+        fields: dict[str, Any] = self.source.targets.batch(index)
         if self.drop_path:
             fields["drop_path"] = drop_path_field(self.drop_path, self.depth, draws)
-        if self.margins is not None:
-            fields["margins"] = np.tile(self.margins, (len(index), 1))
+        fields.update({name: np.tile(values, (len(index), 1)) for name, values in self.constants.items()})
         if self.augment.settings.mixes:
             offsets = np.array([ticket.offset for ticket in tickets])
             fields.update(mix_fields(self.augment.settings, step.shape, step_draws, offsets))
         if partners := [ticket.partner for ticket in tickets if ticket.partner]:
             offsets, samples = np.array(partners).T
             pixels, index, _ = self.load(step.shape, samples.tolist(), self._draws(step, offsets))
-            fields.update(partner_pixels=pixels, partner_label=self.source.targets(index))
+            theirs = {"pixels": pixels, **self.source.targets.batch(index)}
+            fields.update({f"partner_{name}": values for name, values in theirs.items()})
         return fields
 
     def _augmented(self, samples: list[np.ndarray], draws: Draws) -> list[np.ndarray]:

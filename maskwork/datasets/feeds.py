@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Iterable, Iterator, Sequence
+from typing import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -13,8 +13,7 @@ from maskwork.datasets.decode.base import BadFile
 from maskwork.datasets.draws import Draws
 from maskwork.datasets.planner import StepPlan
 from maskwork.datasets.sources.base import Source
-from maskwork.datasets.transforms.clips import Clips
-from maskwork.datasets.transforms.crops import evaluation_crop
+from maskwork.datasets.transforms.views import EvaluationViews
 from maskwork.geometry import Shape, Step
 
 
@@ -29,8 +28,11 @@ class TrainingFeed:
     def step(self, number: int) -> Step:
         return self.plan.step(number)
 
-    def prepare(self, first: int, steps_per_call: int) -> int:
-        """Make whatever the steps from `first` on need. Returns the step at which it must be called again."""
+    def prepare(self, first: int, steps_per_call: int, stop: Callable[[], object] = bool) -> int:
+        """Make whatever the steps from `first` on need. Returns the step at which it must be called again.
+
+        That is `first` itself if `stop` asked for an end before it was done.
+        """
         return self.steps
 
     def tickets(self, steps: Iterable[int], part: int = 0, parts: int = 1) -> Iterator[list[Ticket]]:
@@ -77,10 +79,8 @@ class SteadyFeed(TrainingFeed):
 class EvaluationFeed:
     """Every sample once, in order, with `clips.per_video` clips of a video. Samples go by number; -1 is padding."""
 
-    def __init__(
-        self, source: Source, shape: Shape, clips: Clips | None = None, max_bad_share: float = 0.1, quiet: bool = False
-    ) -> None:
-        self.source, self._shape, self._clips = source, shape, clips or Clips()
+    def __init__(self, source: Source, views: EvaluationViews, max_bad_share: float = 0.1, quiet: bool = False) -> None:
+        self.source, self.views, self._shape, self._clips = source, views, views.shape, views.clips
         self.bad_files = BadFiles(source, max_bad_share, None if quiet else "It is left out.")
 
     def __len__(self) -> int:
@@ -98,9 +98,8 @@ class EvaluationFeed:
         for row in np.flatnonzero(index >= 0).tolist():
             try:
                 item = self.source.open(int(index[row]))
-                pixels[row] = evaluation_crop(item, self._shape, self._clips, numbers[row] % self._clips.per_video)
+                pixels[row] = self.views.choose(item, numbers[row] % self._clips.per_video).of(item)
             except BadFile:
                 bad[row] = index[row]
-        label = self.source.labels[index].astype(np.int64)
-        fields = {"index": index, "label": label, "valid": (index >= 0) & (bad < 0), "bad": bad}
+        fields = {"index": index, "valid": (index >= 0) & (bad < 0), "bad": bad}
         return {"pixels": stack_pixels(pixels), **{name: torch.from_numpy(values) for name, values in fields.items()}}

@@ -16,8 +16,9 @@ from maskwork.datasets.draws import Draws
 from maskwork.datasets.samplers.multiscale import GrowingScales
 from maskwork.datasets.samplers.order import Balance, EpochOrder, full_batch
 from maskwork.datasets.samplers.shapes import ShapeMenu
-from maskwork.errors import UserError, counted
+from maskwork.errors import UserError
 from maskwork.geometry import Shape, Step
+from maskwork.wording import pluralise
 
 _MAX_EPOCH = 2**29  # its order is held in memory
 
@@ -53,7 +54,7 @@ class StepPlan:
             fits = 2 ** (max(1, menu.batch * self._epoch_length // menu.largest_batch).bit_length() - 1)
             more_clips = " Each video can also give several samples, with --num_clips." if menu.shapes[0].frames else ""
             raise UserError(
-                f"The data has {counted(self._epoch_length, 'training sample')}, fewer than one batch of "
+                f"The data has {pluralise(self._epoch_length, 'training sample')}, fewer than one batch of "
                 f"{menu.largest_batch}. Add data, or lower the batch, as in {flags_for_batch(fits)}.{more_clips}"
             )
         self._listed = self._list_steps(menu.scales, length) if menu.scales else None
@@ -64,7 +65,7 @@ class StepPlan:
         self.steps = steps - steps % steps_per_call
         if steps and not self.steps:
             raise UserError(
-                f"The run has {counted(steps, 'step')}, fewer than one call takes. Use --device_iterations {steps}."
+                f"The run has {pluralise(steps, 'step')}, fewer than one call takes. Use --device_iterations {steps}."
             )
 
     def __getstate__(self) -> dict[str, object]:

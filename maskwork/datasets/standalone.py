@@ -12,13 +12,14 @@ from PIL import Image
 from torch.utils.data import Dataset
 
 from maskwork.datasets.arguments import Sides, sides, whole
-from maskwork.datasets.decode.images import ArrayPicture, load_image
+from maskwork.datasets.decode.arrays import ArrayPicture
+from maskwork.datasets.decode.images import load_image
 from maskwork.datasets.draws import Draws
 from maskwork.datasets.masks.mae import RandomMasker
 from maskwork.datasets.sources.base import Source
-from maskwork.datasets.sources.discover import index_folder
 from maskwork.datasets.sources.generated import GeneratedImages, class_names
-from maskwork.datasets.transforms.crops import CROP_DRAWS, TrainingCrop
+from maskwork.datasets.sources.splitting.select_splits import open_class_folders
+from maskwork.datasets.transforms.views import CROP_DRAWS, TrainingViews
 from maskwork.errors import UserError
 from maskwork.geometry import Shape, token_grid
 
@@ -53,7 +54,7 @@ class _MaskedImages(Dataset):
             grid = token_grid((height, width), patch_size)
             self._masker = RandomMasker(grid, mask_ratio, np.float16 if use_half else np.float32)
         self._reads = torch.zeros(len(source), dtype=torch.int32).share_memory_()
-        self.classes = source.classes
+        self.classes = source.targets.names
 
     def __len__(self) -> int:
         return len(self._source)
@@ -68,7 +69,7 @@ class _MaskedImages(Dataset):
         self._reads[index] += 1
         image = self._image(index, draws)
         if not self._pretrain:
-            label = int(self._source.labels[index])
+            label = int(self._source.targets.batch(np.array([index]))["label"][0])
             return image, self._target_transform(label) if self._target_transform else label
         if isinstance(image, torch.Tensor) and tuple(image.shape[-2:]) != self._shape[:2]:
             made = "x".join(map(str, image.shape[-2:]))
@@ -80,8 +81,8 @@ class _MaskedImages(Dataset):
         return self._crop(self._source.open(index), draws)
 
     def _crop(self, picture: Any, draws: Draws) -> torch.Tensor:
-        pixels = TrainingCrop()(picture, self._shape, draws.child("crop").uniform(CROP_DRAWS)[0].tolist())
-        return torch.from_numpy(pixels).permute(2, 0, 1)
+        view = TrainingViews().choose(picture, self._shape, draws.child("crop").uniform(CROP_DRAWS)[0].tolist())
+        return torch.from_numpy(view.of(picture)).permute(2, 0, 1)
 
 
 class MaskedImageFolder(_MaskedImages):
@@ -109,8 +110,8 @@ class MaskedImageFolder(_MaskedImages):
     ) -> None:
         if target_transform and pretrain:
             raise UserError("target_transform needs items that have a label. Pass pretrain=False, or leave it out.")
-        source = index_folder(root, is_valid_file=is_valid_file, cache_dir=cache_dir)
-        if not pretrain and not source.classes:
+        source = open_class_folders(root, is_valid_file=is_valid_file, cache_dir=cache_dir)
+        if not pretrain and not source.targets.names:
             raise UserError(f"pretrain=False needs labels, and {root} has no class folders.")
         super().__init__(source, input_size, patch_size, mask_ratio, use_half, pretrain, seed)
         self._transform, self._target_transform, self._loader = transform, target_transform, loader

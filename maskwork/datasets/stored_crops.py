@@ -7,35 +7,45 @@ pays for few. The crops do not depend on the run's seed, so that other runs can 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 import numpy as np
 import torch
 
 from maskwork.datasets.batches import Batch, MaskedBatches, Ticket
 from maskwork.datasets.draws import Draws
+from maskwork.datasets.feature_store import FeatureStore
 from maskwork.datasets.feeds import TrainingFeed
+from maskwork.errors import RunFailed
 from maskwork.geometry import Shape
 
 EPOCHS_PER_SET = 6
 
 
+class CropSet(NamedTuple):
+    """For each sample."""
+
+    keys: np.ndarray  # in the store
+    index: np.ndarray  # type: ignore[assignment]
+    bad: np.ndarray
+
+
 @dataclass
 class StoredBatches(MaskedBatches):
-    """Without `files`, as when speed or memory is measured, the batches have fresh crops and zeros for tokens."""
+    """Without `ready` sets, as when speed or memory is measured, the batches have fresh crops and zeros for tokens."""
 
     sets: int
     tokens: tuple[int, int]  # the count and width of a crop's tokens: any class token, then the patches
     kept: int  # patches that the student sees
-    files: list[Path] = field(default_factory=list)
+    store: FeatureStore
+    ready: list[CropSet] = field(default_factory=list)
 
     def sets_in(self, epoch: int) -> int:
         return min(self.sets, 1 + epoch // EPOCHS_PER_SET)
 
     def record_type(self, shape: Shape) -> np.dtype:
         pixels = self.source.profile.dtype, (*shape.axes, self.source.profile.channels)
-        return np.dtype([("index", "i8"), ("bad", "i8"), ("tokens", "f2", self.tokens), ("pixels", *pixels)])
+        return np.dtype([("tokens", "f2", self.tokens), ("pixels", *pixels)])
 
     def crops(self, shape: Shape, number: int, samples: list[int]) -> Batch:
         """Those samples' crops in the set of that `number`."""
@@ -45,14 +55,16 @@ class StoredBatches(MaskedBatches):
     def _one_step(self, tickets: list[Ticket]) -> Batch:
         step = tickets[0].step
         records = np.zeros(len(tickets), self.record_type(step.shape))
-        if self.files:
+        if self.ready:
             draws = self._draws(step, np.array([ticket.offset for ticket in tickets]))
             chosen = (draws.child("set").uniform() * self.sets_in(step.epoch)).astype(int)
-            for row, (ticket, number) in enumerate(zip(tickets, chosen)):
-                records[row] = np.fromfile(
-                    self.files[number], records.dtype, 1, offset=ticket.sample * records.itemsize
-                )[0]
-            fields = {name: records[name].copy() for name in ("pixels", "index", "bad")}
+            crops = [(self.ready[number], ticket.sample) for ticket, number in zip(tickets, chosen)]
+            for row, (crop_set, sample) in enumerate(crops):
+                records[row] = np.frombuffer(self._read(crop_set.keys[sample].decode()), records.dtype)[0]
+            fields = {
+                name: np.array([getattr(own, name)[sample] for own, sample in crops]) for name in ("index", "bad")
+            }
+            fields["pixels"] = records["pixels"].copy()
             fields.update(self.fields(tickets, fields["index"], Draws(self.seed, "step", tickets[0].number), draws))
             batch = {name: torch.from_numpy(values) for name, values in fields.items()}
             batch["pixels"] = batch["pixels"].movedim(-1, 1)
@@ -63,27 +75,36 @@ class StoredBatches(MaskedBatches):
         places = np.pad(ids[:, : self.kept] + first, ((0, 0), (first, 0)))
         return {**batch, "teacher_tokens": torch.from_numpy(records["tokens"][np.arange(len(ids))[:, None], places])}
 
+    def _read(self, key: str) -> memoryview:
+        if (data := self.store.get(key, mark_as_used=False)) is None:
+            raise RunFailed(
+                f"Some of the teacher's features in {self.store.folder} are damaged or gone. Add --resume, which makes "
+                "them again. If other jobs share the cache, raise --cache_size."
+            )
+        return data
+
 
 class StoredFeed(TrainingFeed):
-    """`store` gives the file of a set, by its number."""
+    """`make_set` takes a set's number and a way to ask whether to stop. It gives None if it did."""
 
     collate: StoredBatches
-    store: Callable[[int], Path]
+    make_set: Callable[[int, Callable[[], object]], CropSet | None]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "store"}  # it holds the teacher
+        return {name: value for name, value in vars(self).items() if name != "make_set"}  # it holds the teacher
 
     def __copy__(self) -> StoredFeed:
         twin = object.__new__(StoredFeed)
         vars(twin).update(vars(self))
         return twin
 
-    def prepare(self, first: int, steps_per_call: int) -> int:
+    def prepare(self, first: int, steps_per_call: int, stop: Callable[[], object] = bool) -> int:
         def needed(call: int) -> int:
             return self.collate.sets_in(self.step(call + steps_per_call - 1).epoch)
 
-        files = self.collate.files
-        files += map(self.store, range(len(files), needed(first)))
+        ready = self.collate.ready
+        while len(ready) < needed(first) and (made := self.make_set(len(ready), stop)):
+            ready.append(made)
         return next(
-            (call for call in range(first, self.steps, steps_per_call) if needed(call) > len(files)), self.steps
+            (call for call in range(first, self.steps, steps_per_call) if needed(call) > len(ready)), self.steps
         )

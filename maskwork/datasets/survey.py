@@ -6,7 +6,7 @@ import collections
 import contextlib
 import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from maskwork.datasets.decode.profiles import USUAL_NO_DATA, bands_of, chosen_va
 from maskwork.datasets.decode.raster import Raster
 from maskwork.datasets.draws import Draws
 from maskwork.datasets.sources.base import Source
+from maskwork.geometry import Size
 from maskwork.pixels import Profile, Range
 
 _MOST_FILES, _FEWEST_FILES = 128, 8
@@ -28,21 +29,23 @@ class Survey(NamedTuple):
     """Each file that could be read, thinned out to a small raster."""
 
     files: list[Raster]
+    sizes: Sequence[Size] = ()  # that they had
 
     @classmethod
     def of(cls, source: Source) -> Survey:
         files: list[Raster] = []
-        decoded = 0
+        decoded, sizes = 0, []
         order = Draws("survey").permutation(min(len(source), 2**16))[0] * len(source) // min(len(source), 2**16)
         for index in order[:_MOST_FILES].tolist():
             with contextlib.suppress(BadFile):
                 item = source.open(index)
                 is_video = hasattr(item, "frame_count")
                 files.append(_thinned(getattr(item, "first", item), source.name(index)))
+                sizes.append((item.height, item.width))
                 decoded += _MOST_DECODED if is_video else item.height * item.width * files[-1].values.shape[2]
             if decoded >= _MOST_DECODED and len(files) >= _FEWEST_FILES:
                 break
-        return cls(files)
+        return cls(files, sizes)
 
     @property
     def is_deep(self) -> bool:

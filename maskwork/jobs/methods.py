@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from maskwork.geometry import Grid
 
 
-class Entry(Settings):
+class MethodConfig(Settings):
     """By itself it stands for weights from elsewhere, which are an encoder and nothing more."""
 
     task: ClassVar[str] = "pretrain"
@@ -58,7 +58,7 @@ class Entry(Settings):
         return {}
 
 
-class RandomlyMasked(Entry):
+class RandomlyMasked(MethodConfig):
     """MAE and distillation"""
 
     mask_ratio: float = setting(0.75, "the share of the patches that is hidden", gt=0, lt=1)
@@ -122,7 +122,7 @@ class Distill(RandomlyMasked):
         return RandomMasker(grid, self.mask_ratio)
 
 
-class Jepa(Entry):
+class Jepa(MethodConfig):
     """I-JEPA and V-JEPA"""
 
     ema: values.SharePair = setting((0.996, 1.0), "the teacher's momentum at the start and at the end")
@@ -194,27 +194,27 @@ class Vjepa(Jepa):
         return MultiBlock3DMasker(grid, [dict(mask) for mask in self.cfgs_mask])
 
 
-class Classification(Entry, FinetuneSettings, LayoutSettings):
+class Supervision(MethodConfig, FinetuneSettings, LayoutSettings):
     task = "finetune"
     stored_as = "classifier"
 
     def describe(self, encoder: Architecture) -> dict[str, Any]:
         learned = encoder if encoder.rotary else encoder.replace(positions="learned")
-        return {"encoder": learned, "pool": "mean" if self.global_pool else "cls", "multi_label": self.multi_label}
+        return {"encoder": learned, "pool": "mean" if self.global_pool else "cls"}
 
     def build(self, spec: ModelSpec) -> Method:
-        from maskwork.core.methods.classifier import Classifier
+        from maskwork.tasks import task_of
 
-        return Classifier(spec, self.smoothing)
+        return task_of(spec).method(spec, self.smoothing)
 
     def optimisation(self) -> dict[str, Any]:
         return {"layer_decay": self.layer_decay, "without_decay": ("cls_token", "reg_token", "pos_embed")}
 
 
-METHODS: dict[str, type[Entry]] = {
+METHODS: dict[str, type[MethodConfig]] = {
     "mae": Mae,
     "ijepa": Ijepa,
     "vjepa": Vjepa,
     "distill": Distill,
-    "classifier": Classification,
+    "classifier": Supervision,
 }

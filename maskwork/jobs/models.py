@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any, Mapping, Sequence
+from typing import Any, Mapping
 
 import torch
 
@@ -12,8 +12,11 @@ from maskwork.core.interchange.opening import open_weights
 from maskwork.core.methods.base import Method
 from maskwork.core.models.spec import Architecture, ModelSpec, Stack
 from maskwork.core.weights.model_file import Weights, WrongChecksum, load_strictly, with_prefix
+from maskwork.datasets.transforms.clips import Clips
+from maskwork.datasets.transforms.views import EvaluationViews
 from maskwork.errors import UserError
-from maskwork.jobs.methods import METHODS, Entry
+from maskwork.geometry import Shape
+from maskwork.jobs.methods import METHODS, MethodConfig
 
 _SETTING_OF = {
     "width": "embed_dim",
@@ -28,7 +31,7 @@ _VIDEO_SETTINGS = ("tubelet_size", "frame_stride", "fps")
 _STACK = ("width", "depth", "heads")
 
 
-def settings_of(spec: ModelSpec, method: Entry) -> dict[str, Any]:
+def settings_of(spec: ModelSpec, method: MethodConfig) -> dict[str, Any]:
     """The settings that describe starting weights, as far as they bear on this method."""
     encoder = spec.encoder
     settings = {setting: getattr(encoder, name) for name, setting in _SETTING_OF.items()}
@@ -42,7 +45,7 @@ def settings_of(spec: ModelSpec, method: Entry) -> dict[str, Any]:
 
 
 def spec_of(
-    method: Entry, sizes: Sizes, classes: Sequence[str], start: Weights | None, pixels: Mapping[str, Any]
+    method: MethodConfig, sizes: Sizes, head: Mapping[str, Any], start: Weights | None, pixels: Mapping[str, Any]
 ) -> ModelSpec:
     """What no setting covers is taken over from the starting weights."""
     fields = {**(dict(start.spec.encoder) if start else {}), **pixels, "table_size": None}
@@ -57,19 +60,19 @@ def spec_of(
     decoder = Stack.model_validate(dict(zip(_STACK, sizes.decoder))) if sizes.decoder else None
     if start and (own := start.spec.decoder) and sizes.decoder == own.sizes and start.spec.method == method.stored_as:
         decoder = own  # with its own kind of MLP
-    usual = {"method": method.stored_as, "encoder": encoder, "decoder": decoder, "classes": classes}
+    usual = {"method": method.stored_as, "encoder": encoder, "decoder": decoder, **head}
     return ModelSpec.model_validate({**usual, **method.describe(encoder)})
 
 
-def untrained(method: Entry, spec: ModelSpec, seed: int = 0) -> Method:
+def untrained(method: MethodConfig, spec: ModelSpec, seed: int = 0) -> Method:
     """The starting weights depend on `seed` alone. Global random state is left as it was."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         return method.build(spec)
 
 
-def entry_of(weights: Weights) -> Entry:
-    entries: list[type[Entry]] = [*METHODS.values(), Entry]
+def method_of(weights: Weights) -> MethodConfig:
+    entries: list[type[MethodConfig]] = [*METHODS.values(), MethodConfig]
     for entry in entries:
         if entry.stored_as == weights.spec.method:
             return entry()
@@ -87,7 +90,7 @@ def open_model(model: str | Path) -> Weights:
 def build(weights: Weights) -> Method:
     """The method with these weights, on the CPU, in float32 and in evaluation mode."""
     with torch.device("meta"):  # starting weights would only be thrown away
-        method = entry_of(weights).build(weights.spec)
+        method = method_of(weights).build(weights.spec)
     load_strictly(method.to_empty(device="cpu"), weights.tensors, weights.origin)
     return method.eval()
 
@@ -98,15 +101,26 @@ def encoder_of(weights: Weights, pool: Any = "mean") -> Weights:
         raise UserError(f"pool cannot be {pool!r}: it is mean or cls.")
     if pool == "cls" and not weights.spec.encoder.class_token:
         raise UserError("This encoder has no class token. Use the pool mean.")
-    kept = with_prefix(weights.tensors, f"{entry_of(weights).downstream}.")
-    spec = ModelSpec(method=Entry.stored_as, encoder=weights.spec.encoder, pool=pool)
+    kept = with_prefix(weights.tensors, f"{method_of(weights).downstream}.")
+    spec = ModelSpec(method=MethodConfig.stored_as, encoder=weights.spec.encoder, pool=pool)
     return weights._replace(spec=spec, tensors={f"encoder.{name}": tensor for name, tensor in kept.items()})
 
 
-def open_classifier(model: str | Path, opened: Weights | None = None) -> Weights:
+def open_with_head(model: str | Path, opened: Weights | None = None) -> Weights:
     weights = opened or open_model(model)
-    if not weights.spec.classes:
+    if not weights.spec.target:
         raise UserError(
-            f"{model} is not a classifier. Fine-tune it first, or judge its features with `maskwork probe`."
+            f"{model} is not a classifier, and has no other head. Fine-tune it first, or judge its features with "
+            "`maskwork probe`."
         )
     return weights
+
+
+def clips_of(encoder: Architecture, num_clips: int = 1) -> Clips:
+    return Clips(encoder.frame_stride, encoder.fps, num_clips if encoder.video else 1)
+
+
+def views_of(encoder: Architecture, num_clips: int = 1) -> EvaluationViews:
+    """What the encoder is shown in evaluation."""
+    shape = Shape(*encoder.input_size, encoder.frames, 1)
+    return EvaluationViews(shape, clips_of(encoder, num_clips), encoder.eval_view == "whole")

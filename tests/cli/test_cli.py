@@ -12,7 +12,7 @@ import pytest
 
 from maskwork.cli.parser import COMMANDS
 from maskwork.cli.results import in_words
-from maskwork.jobs.settings import schemas
+from maskwork.jobs.prepare.settings import schemas
 from tests import runs
 
 

@@ -11,7 +11,7 @@ from tests import runs
 
 def advice(largest="decoding", data=100, step=300, **changes):
     job = runs.job("mae", input_size=224)
-    job = job._replace(settings={"data_path": "photos"}, execution=job.execution._replace(**changes))
+    job = job._replace(config=job.config.replace(data_path="photos"), execution=job.execution._replace(**changes))
     found = advise(job, 16, {"samples_per_s": data, "time_shares": {largest: 0.9}}, {"samples_per_s": step})
     return f"{found['limit']}: {found['advice']}"
 

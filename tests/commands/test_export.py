@@ -71,7 +71,7 @@ def both_inputs(weights):
 def assert_reads_back(weights, summary):
     again, pixels = open_weights(summary["output"]), pixels_for(weights.spec.encoder)
     assert again.spec.encoder.replace(mlp_ratio=1) == weights.spec.encoder.replace(mlp_ratio=1)
-    assert (again.spec.classes, again.spec.pool) == (weights.spec.classes, weights.spec.pool)
+    assert (again.spec.outputs, again.spec.pool) == (weights.spec.outputs, weights.spec.pool)
     assert_close(outputs(again, pixels), outputs(weights, pixels))
 
 

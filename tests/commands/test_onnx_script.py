@@ -20,9 +20,9 @@ from maskwork.datasets.decode import native
 from maskwork.datasets.decode.base import BadFile
 from maskwork.datasets.decode.images import open_picture
 from maskwork.datasets.decode.profiles import through
-from maskwork.datasets.decode.video import FrameFiles, VideoFile
+from maskwork.datasets.decode.video.files import FrameFiles, VideoFile
 from maskwork.datasets.transforms.clips import Clips
-from maskwork.datasets.transforms.crops import evaluation_crop
+from maskwork.datasets.transforms.views import EvaluationViews
 from maskwork.geometry import Shape
 from tests.core.interchange.small import VIDEO, small_weights
 from tests.datasets.sample_files import dicom, encode, noise, npy, scene, tiff
@@ -34,6 +34,7 @@ def channels(count, **changes):
 
 PROFILES = {
     "colour": {"input_size": (12, 20)},
+    "whole": {"input_size": (12, 20), "eval_view": "whole"},
     "grey": channels(1),
     "four channels": channels(4),
     "bands": channels(2, bands=(2, 0)),
@@ -58,7 +59,7 @@ def exported(folder, method="encoder", multi_label=False, **changes):
     """The model's encoder and file, and the script as a module."""
     weights = small_weights(method, **{"depth": 1, **changes})
     if multi_label:
-        weights = weights._replace(spec=weights.spec.replace(multi_label=True))
+        weights = weights._replace(spec=weights.spec.replace(target="labels"))
         weights.tensors["head.bias"] = torch.tensor([2.0, -3.0, 2.0])
     write_model_file(folder / "ours.safetensors", weights)
     maskwork.export(folder / "ours.safetensors", "onnx", folder / "portable")
@@ -70,7 +71,8 @@ def exported(folder, method="encoder", multi_label=False, **changes):
 
 def pixels_of(encoder, item):
     shape, clips = Shape(*encoder.input_size, encoder.frames, 1), Clips(encoder.frame_stride, encoder.fps)
-    return np.moveaxis(evaluation_crop(through(encoder.profile, item, "item"), shape, clips), -1, 0).astype(np.float32)
+    seen, views = through(encoder.profile, item, "item"), EvaluationViews(shape, clips, encoder.eval_view == "whole")
+    return np.moveaxis(views.choose(seen).of(seen), -1, 0).astype(np.float32)
 
 
 def assert_same(found, wanted, encoder, name):

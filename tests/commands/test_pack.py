@@ -11,12 +11,13 @@ from PIL import Image
 
 from maskwork.commands.pack import pack
 from maskwork.datasets.decode.base import BadFile
-from maskwork.datasets.sources.archive import read_archive, write_archive
-from maskwork.datasets.sources.discover import open_all, open_splits
-from maskwork.datasets.sources.finding import Reading
+from maskwork.datasets.sources.containers.options import Reading
+from maskwork.datasets.sources.index_file import read_archive, write_archive
 from maskwork.datasets.sources.packs import samples as pack_samples
 from maskwork.datasets.sources.packs import writer as pack_writer
 from maskwork.datasets.sources.packs.reader import INDEX_NAME, UNFINISHED_NAME, VERSION
+from maskwork.datasets.sources.splitting.division import open_splits
+from maskwork.datasets.sources.splitting.select_splits import open_all
 from maskwork.errors import NewerFormat, RunFailed, UserError
 from tests.datasets.sample_files import difference, encode, listed, make_files, scene, whole
 
@@ -155,7 +156,7 @@ def test_a_pack_of_version_1_still_opens():
         ("train/red/2.jpg", "red"),
         ("train/red/3.jpg", "red"),
     ]
-    assert validation.labels.tolist() == [1]
+    assert validation.targets.numbers.tolist() == [1]
     assert whole(train.open(0)).tolist() == [[[0, 0, 255]] * 3] * 2
     assert difference(whole(train.open(1)), np.full((8, 12, 3), [255, 0, 0])) < 3
     with pytest.raises(BadFile, match="empty"):

@@ -22,7 +22,7 @@ from tests.core.interchange.small import VIDEO, assert_close, pixels_for, small_
 def saved(tmp_path):
     def save(method="classifier", classes=None, **changes):
         weights = small_weights(method, **changes)
-        weights = weights._replace(spec=weights.spec.replace(classes=classes)) if classes else weights
+        weights = weights._replace(spec=weights.spec.replace(outputs=classes)) if classes else weights
         write_model_file(tmp_path / "ours.safetensors", weights)
         return weights, tmp_path / "ours.safetensors"
 
@@ -76,10 +76,10 @@ def test_onnx_takes_pixels_in_any_batch(method, changes, saved, tmp_path):
     weights, model = saved(method, **changes)
     summary = maskwork.export(model, "onnx", tmp_path / "out")
     session, pixels = eval(summary["load"], {"onnxruntime": onnxruntime}), pixels_for(weights.spec.encoder, 5)
-    (found,) = session.run(["logits" if weights.spec.classes else "features"], {"pixels": pixels.float().numpy()})
-    ours = models.build(weights if weights.spec.classes else models.encoder_of(weights))
+    (found,) = session.run(["logits" if weights.spec.outputs else "features"], {"pixels": pixels.float().numpy()})
+    ours = models.build(weights if weights.spec.outputs else models.encoder_of(weights))
     assert_close(torch.from_numpy(found), ours({"pixels": pixels}))
-    assert json.loads((tmp_path / "out/model.json").read_text()).get("classes", []) == list(weights.spec.classes)
+    assert json.loads((tmp_path / "out/model.json").read_text()).get("classes", []) == list(weights.spec.outputs)
 
 
 def test_onnx_that_gives_other_outputs_is_not_written(saved, tmp_path, monkeypatch):

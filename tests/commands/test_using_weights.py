@@ -18,10 +18,10 @@ from maskwork.core.methods.mae import MAE
 from maskwork.core.weights.model_file import write_model_file
 from maskwork.datasets import batches
 from maskwork.datasets.decode import images
-from maskwork.datasets.decode.jpeg import JpegPicture
+from maskwork.datasets.decode.jpeg.picture import JpegPicture
 from maskwork.datasets.masks.mae import RandomMasker
 from maskwork.jobs import models
-from maskwork.jobs.reconstruction import fill_in
+from maskwork.jobs.use.reconstruction import fill_in
 from tests import runs
 
 MARKUP = "<img src=x onerror=alert(1)>[bold]&\"'"
@@ -63,8 +63,9 @@ def test_evaluate_uses_the_runs_own_held_out_samples(tmp_path):
     assert summary["count"] == maskwork.evaluate(tmp_path / "run", data)["count"] == 6
     copy = shutil.copytree(data, tmp_path / "copy")
     assert maskwork.evaluate(tmp_path / "run/checkpoints/step-00000006.safetensors", copy)["count"] == 6
-    other = runs.make_classes(tmp_path / "other", train=5, validation=None) / "train"
-    assert maskwork.evaluate(tmp_path / "run", other)["count"] == 10
+    for seed, name in enumerate(("blue", "red"), 7):  # other pictures under the same names
+        runs.make_pictures(tmp_path / "other" / name, 12, seed)
+    assert maskwork.evaluate(tmp_path / "run", tmp_path / "other")["count"] == 24
 
 
 def test_predict(made, cli):

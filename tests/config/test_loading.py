@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from maskwork import UserError
 from maskwork.config.loading.layers import RECIPES, dump_config, recipe_names
 from maskwork.errors import Problems
-from maskwork.jobs.job import load_job
-from maskwork.jobs.settings import load_config, schemas
+from maskwork.jobs.prepare.prepare_job import load_job
+from maskwork.jobs.prepare.settings import load_config, schemas
 from tests.runs import TEACHER
 
 quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
@@ -26,7 +26,7 @@ def load(source=None, task=None, **overrides):
 
 def resolve(source, **overrides):
     given = {"generated_data": True, "generated_length": 10_000, **overrides}
-    return SimpleNamespace(**load_job(None, source, given, needs_hardware=False).settings)
+    return SimpleNamespace(**load_job(None, source, given, needs_hardware=False).stored_settings())
 
 
 @pytest.mark.parametrize("name", recipe_names())
@@ -151,4 +151,4 @@ def test_any_values_give_a_configuration_or_a_clear_error(task, data):
     except UserError as error:
         assert len(str(error)) > 20
     else:
-        assert yaml.safe_load(dump_config(job.settings))["task"] == task
+        assert yaml.safe_load(dump_config(job.stored_settings()))["task"] == task

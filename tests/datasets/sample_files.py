@@ -82,4 +82,7 @@ def difference(a, b):
 def listed(source, root):
     """Each sample's path below `root`, with its class."""
     names = [source.name(i)[len(str(root)) + 1 :] for i in range(len(source))]
-    return [(name, source.classes[label] if label >= 0 else None) for name, label in zip(names, source.labels)]
+    return [
+        (name, source.targets.names[label] if label >= 0 else None)
+        for name, label in zip(names, source.targets.numbers)
+    ]

@@ -11,13 +11,13 @@ from PIL import Image
 from torchvision import transforms
 
 from maskwork.config.schema.tasks import AugmentSettings
+from maskwork.datasets.decode.arrays import ArrayPicture
 from maskwork.datasets.decode.base import Box
-from maskwork.datasets.decode.images import ArrayPicture
 from maskwork.datasets.draws import Draws
 from maskwork.datasets.sources.generated import generated_splits
 from maskwork.datasets.transforms.augment import Augment
-from maskwork.datasets.transforms.crops import CROP_DRAWS, TrainingCrop, evaluation_crop, random_box
 from maskwork.datasets.transforms.regularise import drop_path_field
+from maskwork.datasets.transforms.views import CROP_DRAWS, EvaluationViews, TrainingViews, random_box
 from maskwork.geometry import IMAGENET_MEAN, IMAGENET_STD, Shape
 from tests import runs
 
@@ -122,8 +122,14 @@ def test_random_boxes_are_distributed_as_torchvisions():
 def test_a_flip_mirrors_pictures_and_clips():
     draws = Draws(0).uniform(CROP_DRAWS)[0].tolist()
     for item, frames in ((ArrayPicture(NOISE), 0), (generated_splits(1, True).train.open(0), 4)):
-        plain, flipped = (TrainingCrop(hflip=chance)(item, Shape(16, 24, frames, 1), draws) for chance in (0, 1))
+        plain, flipped = (
+            TrainingViews(hflip=chance).choose(item, Shape(16, 24, frames, 1), draws).of(item) for chance in (0, 1)
+        )
         assert np.array_equal(flipped, plain[..., ::-1, :])
+
+
+def evaluation_crop(item, shape):
+    return EvaluationViews(shape).choose(item).of(item)
 
 
 def test_the_evaluation_crop_is_torchvisions():
@@ -163,7 +169,7 @@ def test_drop_path_rises_with_depth_and_keeps_the_mean():
 
 def test_a_generated_videos_label_is_its_motion():
     source = generated_splits(16, video=True).train
-    for index, label in enumerate(source.labels):
+    for index, label in enumerate(source.targets.numbers):
         before, after = source.open(index).crop([20, 32], Box(0, 0, 32, 32), (32, 32)).astype(float)
         shifts = [(y, x) for y in range(-9, 10) for x in range(-9, 10)]
         y, x = min(shifts, key=lambda shift: abs(np.roll(before, shift, (0, 1)) - after).mean())

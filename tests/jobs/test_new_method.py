@@ -9,7 +9,7 @@ from torch import nn
 import maskwork
 from maskwork.config.schema.values import Share, setting
 from maskwork.core.methods.base import Method, Segment, block_segments, embedding_modules
-from maskwork.jobs.methods import METHODS, Entry
+from maskwork.jobs.methods import METHODS, MethodConfig
 from tests import runs
 
 
@@ -36,7 +36,7 @@ class GuessTheShade(Method):
         return {"output": (guessed - batch["pixels"].float().mean((2, 3)) / 255).square().mean()}
 
 
-class Shade(Entry):
+class Shade(MethodConfig):
     """Guessing the shade"""
 
     shown_share: Share = setting(0.5, "the share of the patches that is shown")

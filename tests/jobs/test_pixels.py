@@ -297,3 +297,16 @@ def test_the_real_files(folder, channels, real_data):
     job = runs.job("mae", data_path=real_data / folder, global_batch_size=2)
     shapes = {whole(job.splits.train.open(index)).shape[2] for index in range(len(job.splits.train))}
     assert shapes == {channels} and not job.is_blank
+
+
+def test_the_whole_view_is_stored_and_used_and_a_crop_that_discards_most_is_named(tmp_path, caplog):
+    data = save(tmp_path / "data", [np.asarray(scene(100, 300, seed)) for seed in range(12)])
+    runs.job("classifier", data_path=data)
+    assert "only 26% of these images" in caplog.text and "--eval_view whole" in caplog.text
+    caplog.clear()
+    runs.train("classifier", tmp_path / "run", data_path=data, eval_view="whole", max_steps=0)
+    assert "--eval_view" not in caplog.text and "reduced to 32 x 32, which keeps 3.4% of their pixels" in caplog.text
+    known, transform = open_model(tmp_path / "run").spec.encoder, maskwork.load_encoder(tmp_path / "run")[1]
+    seen = 255 * (transform(data / "a/0.tif").permute(1, 2, 0).numpy() * known.std + known.mean)
+    assert np.abs(seen - np.asarray(scene(100, 300, 0).resize((32, 32), Image.BICUBIC))).max() < 2.1
+    assert open_model(V1).spec.encoder.eval_view == "centre"

@@ -8,7 +8,7 @@ import torch
 import maskwork
 from maskwork.core.weights.model_file import write_model_file
 from maskwork.errors import UserError
-from maskwork.jobs.job import load_job
+from maskwork.jobs.prepare.prepare_job import load_job
 from tests import runs
 from tests.core.interchange.small import DECODER, VIDEO, small_weights
 
@@ -35,7 +35,7 @@ def test_pretraining_goes_on_with_the_weights_own_settings(recipe, saved, caplog
 
 def test_video_weights_go_on_with_a_method_for_video(saved):
     job = load_job("pretrain", None, {**ANY_DATA, "init_from": saved("encoder", **VIDEO, input_size=(32, 32))})
-    assert (job.settings["method"], job.spec.encoder.frames) == ("vjepa", 6)
+    assert (job.stored_settings()["method"], job.spec.encoder.frames) == ("vjepa", 6)
 
 
 def test_a_recipe_that_contradicts_the_weights_gets_a_warning(saved, caplog):
@@ -49,7 +49,7 @@ def test_the_tiny_recipes_own_weights_keep_the_tiny_recipes(tmp_path):
     maskwork.pretrain("mae_tiny_fast", **ANY_DATA, max_steps=0, output=tmp_path)
     for task, flag, recipe in (("pretrain", "init_from", "mae_tiny"), ("finetune", "finetune", "finetune_tiny")):
         given = {**ANY_DATA, flag: str(tmp_path)}
-        assert load_job(task, None, given).settings == load_job(task, recipe, given).settings
+        assert load_job(task, None, given).stored_settings() == load_job(task, recipe, given).stored_settings()
 
 
 def test_finetuning_takes_the_weights_own_input_and_a_gentle_rate(saved):

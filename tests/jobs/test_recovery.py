@@ -15,7 +15,7 @@ from maskwork import RunFailed, UserError
 from maskwork.core.methods.mae import MAE
 from maskwork.core.run.run_folder import LOCK
 from maskwork.files import locked
-from maskwork.jobs import training
+from maskwork.jobs.train import training
 from tests import runs
 
 LAST = "checkpoints/step-00000006.safetensors"

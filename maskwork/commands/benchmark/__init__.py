@@ -18,16 +18,18 @@ from maskwork.core.backends.loading import load_batches
 from maskwork.core.measure.profiling import matrix_rate, time_by_kind
 from maskwork.core.run.failures import explaining_failures
 from maskwork.datasets.batches import MaskedBatches, TrainingBatches, stack_pixels
-from maskwork.datasets.decode import images, resize, video
+from maskwork.datasets.decode import images, resize
 from maskwork.datasets.decode.profiles import FromRaster
+from maskwork.datasets.decode.video.files import VideoFile
 from maskwork.datasets.feeds import SteadyFeed
-from maskwork.datasets.sources.containers.members import read_span
+from maskwork.datasets.sources.containers.archives.members import read_span
 from maskwork.datasets.transforms.augment import Augment
 from maskwork.errors import Problems, UserError
 from maskwork.geometry import Shape
-from maskwork.jobs.costing import costs_of
-from maskwork.jobs.job import Job, prepare_job
-from maskwork.jobs.recipes import load_recipe
+from maskwork.jobs.prepare.costs import costs_of
+from maskwork.jobs.prepare.job import Job
+from maskwork.jobs.prepare.prepare_job import prepare_job
+from maskwork.jobs.prepare.recipes import load_recipe
 
 _PREFETCH = 2  # batches that each worker has ready, which must be used up before timing starts
 
@@ -110,7 +112,7 @@ def _loader_shares(profile: cProfile.Profile) -> dict[str, float]:
         return sum(times.get(function.__code__, 0.0) for function in functions)
 
     seconds = {
-        "reading files": spent(images.read_image_file, read_span, video.VideoFile.__init__),
+        "reading files": spent(images.read_image_file, read_span, VideoFile.__init__),
         "resizing": spent(resize.resize, FromRaster.crop),
         "augmentation": spent(Augment.__call__),
         "flipping and stacking": spent(resize.mirror, stack_pixels),

@@ -7,7 +7,7 @@ from typing import Any, Mapping, Optional
 
 from maskwork.datasets.decode import native
 from maskwork.geometry import evaluation_resize
-from maskwork.jobs.job import Job
+from maskwork.jobs.prepare.job import Job
 
 Measured = Optional[Mapping[str, Any]]
 
@@ -25,7 +25,7 @@ def advise(job: Job, cores: int, data: Measured, step: Measured) -> dict[str, An
 
 
 def _for_host(job: Job, cores: int, data: Mapping[str, Any], shortfall: float) -> str:
-    execution, encoder, has_files = job.execution, job.spec.encoder, job.settings["data_path"]
+    execution, encoder, has_files = job.execution, job.spec.encoder, job.data_path
     workers, largest = execution.workers, next(iter(data["time_shares"]))
     if execution.device != "cpu" and workers < cores - 1:
         return f"Raise --num_workers to {min(cores - 1, math.ceil(max(1, workers) * shortfall))}."

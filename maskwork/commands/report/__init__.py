@@ -11,11 +11,14 @@ import numpy as np
 
 from maskwork.commands.report import sections
 from maskwork.commands.report.charts import COLOURS
+from maskwork.core.measure.intervals import Measure
 from maskwork.core.run import run_folder
 from maskwork.errors import Problems, UserError
 from maskwork.files import output_file, write_text
-from maskwork.jobs.comparing import compare_models, paired
-from maskwork.jobs.settings import load_config
+from maskwork.jobs.prepare.settings import load_config
+from maskwork.jobs.use.compare import compare_models
+from maskwork.tasks import task_named
+from maskwork.tasks.comparison import compare_measures
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
@@ -24,13 +27,13 @@ def _read_run(path: Path, name: str, colour: str) -> sections.Run:
     if not (path / run_folder.CONFIG).is_file():
         raise UserError(f"{path} is not a run folder: it has no {run_folder.CONFIG}.")
     problems = Problems()
-    settings = load_config(None, path / run_folder.CONFIG, {}, problems).model_dump(mode="json")
+    config = load_config(None, path / run_folder.CONFIG, {}, problems)
     problems.raise_any()
     return sections.Run(
         name,
         colour,
         path,
-        settings,
+        config,
         run_folder.read_record(path / run_folder.SUMMARY),
         run_folder.read_lines(path / run_folder.METRICS),
         run_folder.read_lines(path / run_folder.EVALUATIONS),
@@ -41,14 +44,18 @@ def _read_run(path: Path, name: str, colour: str) -> sections.Run:
 def _stored_comparisons(runs: Sequence[sections.Run]) -> Iterator[dict[str, Any]]:
     """Of the final weights of those runs that were validated on the same samples."""
     alike: dict[str, list[sections.Run]] = {}
-    for run in (run for run in runs if "outcomes" in run.validation):
+    for run in (run for run in runs if run.validation.get("outcomes")):
         alike.setdefault(run.validation["outcomes"]["fingerprint"], []).append(run)
     for group in (group for group in alike.values() if len(group) > 1):
-        marks = np.array([list(run.validation["outcomes"]["right"]) for run in group])
-        read, labels = (marks != "-").all(0), group[0].validation["outcomes"]["labels"]
-        yield paired(
-            [run.name for run in group], list(marks[:, read] == "1"), np.array(labels)[read] if labels else None
-        )
+        outcomes = [run.validation["outcomes"] for run in group]
+        read = [at for at, values in enumerate(zip(*(one["values"] for one in outcomes))) if None not in values]
+
+        def of_read(values: list[Any] | None, read: list[int] = read) -> Any:
+            return values and np.array([values[at] for at in read])
+
+        measures = [Measure.mean_of(of_read(one["values"]), of_read(one["strata"])) for one in outcomes]
+        task, names = task_named(group[0].validation["target"]), [run.name for run in group]
+        yield compare_measures(task, outcomes[0]["metric"], names, measures, of_read(outcomes[0]["groups"]))
 
 
 def report(
@@ -69,9 +76,8 @@ def report(
             "Training": sections.training(found),
             "Quality": sections.quality(found),
             "Reconstructions": sections.reconstructions(found),
-            "Labels": sections.labels(found),
-            "Confusion": sections.confusions(found),
-            "The most confident mistakes": sections.mistakes(found),
+            "Validation": sections.validation(found),
+            "The worst mistakes": sections.mistakes(found),
             "Settings that differ" if len(found) > 1 else "Settings": sections.settings(found),
         }
     except (LookupError, TypeError, ValueError) as error:

@@ -8,25 +8,31 @@ from html import escape
 from pathlib import Path
 from typing import Any, Iterable, NamedTuple, Sequence
 
-from maskwork.commands.report.charts import Line, line_chart
+from maskwork.commands.report.charts import Line, line_chart, xy_chart
+from maskwork.config.schema.tasks import Config, FinetuneConfig
 from maskwork.core.run.run_folder import PICTURES
-from maskwork.figures import FIGURE_NAMES
 from maskwork.jobs.methods import METHODS
-from maskwork.jobs.scoring import with_dense_confusion
+from maskwork.tasks import task_for, task_named
+from maskwork.tasks.base import Task
+from maskwork.tasks.comparison import comparison_table
+from maskwork.tasks.display import Metric, Table
 
-_MAX_MATRIX_CLASSES = 30
-_CONFUSIONS_LISTED = 20
+_KNN = Metric("knn_top1", "kNN")
 
 
 class Run(NamedTuple):
     name: str
     colour: str
     path: Path
-    settings: dict[str, Any]
+    config: Config
     summary: dict[str, Any]
     metrics: list[dict[str, Any]]
     evaluations: list[dict[str, Any]]
     validation: dict[str, Any]
+
+    @property
+    def task(self) -> Task | None:
+        return task_for(self.config) if isinstance(self.config, FinetuneConfig) else None
 
     def heading(self) -> str:
         return f'<span class="key" style="background:{self.colour}"></span>{escape(self.name)}'
@@ -52,14 +58,23 @@ def _text(value: Any) -> str:
     return "-" if value is None else escape(f"{value:.4g}" if isinstance(value, float) else str(value))
 
 
-def _percent(value: Any) -> str:
-    return "-" if value is None else f"{value:.1%}"
-
-
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """The cells are HTML already."""
     body = "".join("<tr>" + "".join(f"<td>{cell}</td>" for cell in row) + "</tr>" for row in rows)
     return "<table><tr>" + "".join(f"<th>{cell}</th>" for cell in header) + f"</tr>{body}</table>"
+
+
+def _shown(table: Table) -> str:
+    def cell(text: str, shade: float) -> str:
+        tint = f' style="background:rgb({"0 114 178" if shade > 0 else "213 94 0"}/{0.6 * abs(shade):.2f})"'
+        return f"<td{tint if shade else ''}>{escape(text)}</td>"
+
+    shades = table.shades or [[0.0] * len(table.header)] * len(table.rows)
+    body = "".join(f"<tr>{''.join(map(cell, row, own))}</tr>" for row, own in zip(table.rows, shades))
+    header = "".join(f"<th>{escape(title)}</th>" for title in table.header)
+    return f"<table><tr>{header}</tr>{body}</table>" + (
+        f'<p class="note">{escape(table.note)}</p>' if table.note else ""
+    )
 
 
 def _charts(*figures: str) -> str:
@@ -67,22 +82,22 @@ def _charts(*figures: str) -> str:
 
 
 def overview(runs: Sequence[Run]) -> str:
-    titles = {"knn_top1": "kNN", **{name: title for name, title in FIGURE_NAMES.items() if name != "top5"}}
-    figures = [name for name in titles if any(name in record for run in runs for record in run.evaluations[-1:])]
+    known = [m for run in runs for m in (run.task.shown_metrics(run.summary or _last(run)) if run.task else [_KNN])]
+    metrics = [m for m in dict.fromkeys(known) if any(m.key in _last(run) for run in runs)]
     has_best = any("best_step" in run.summary for run in runs)
 
     def row(run: Run) -> list[str]:
-        latest = {**(run.metrics or [{}])[-1], **(run.evaluations or [{}])[-1], **run.summary}
+        latest = {**(run.metrics or [{}])[-1], **_last(run), **run.summary}
         collapsed = '<span class="warning">collapsed</span>'
         status = collapsed if latest.get("collapsed") else _text(latest.get("status", "unfinished"))
         return [
             run.heading(),
-            _text(run.settings.get("method", "classifier")),
+            _text(run.task.noun if run.task else run.config.method),
             status,
             _text(latest.get("step", 0)),
             _text(latest.get("loss")),
-            *(_percent(latest.get(name)) for name in figures),
-            *([_best(run.summary)] if has_best else []),
+            *(metric.show(latest.get(metric.key)) for metric in metrics),
+            *([_best(run)] if has_best else []),
             f"{latest.get('samples_per_s', 0):,.0f}",
             _text(len(latest.get("bad_files", ()))),
         ]
@@ -93,7 +108,7 @@ def overview(runs: Sequence[Run]) -> str:
         "status",
         "step",
         "loss",
-        *(titles[name] for name in figures),
+        *(metric.title for metric in metrics),
         *(["best"] if has_best else []),
     ]
     warnings = [
@@ -104,40 +119,31 @@ def overview(runs: Sequence[Run]) -> str:
     return _table([*header, "samples/s", "bad files"], map(row, runs)) + "".join(warnings)
 
 
-def _best(summary: dict[str, Any]) -> str:
-    if "best_step" not in summary:
+def _last(run: Run) -> dict[str, Any]:
+    return (run.evaluations or [{}])[-1]
+
+
+def _best(run: Run) -> str:
+    if not (run.task and "best_step" in run.summary):
         return "-"
-    return f"{FIGURE_NAMES[summary['best_by']]} {_percent(summary['best_score'])} at step {summary['best_step']:,}"
+    metric = run.task.metric(run.summary["best_by"])
+    return f"{metric.title} {metric.show(run.summary['best_score'])} at step {run.summary['best_step']:,}"
 
 
 def comparison(result: dict[str, Any]) -> str:
-    def row(model: dict[str, Any]) -> list[str]:
-        paired = (
-            [f"{100 * value:+.1f}" for value in (model["difference"], *model["difference_interval"])]
-            if "difference" in model
-            else None
-        )
-        return [
-            _text(model["name"]),
-            _text(model.get("judged_by", "classifier")),
-            _percent(model["score"]),
-            " to ".join(map(_percent, model["interval"])),
-            *([paired[0], " to ".join(paired[1:])] if paired else ["", ""]),
-        ]
-
-    header = ["model", "judged by", FIGURE_NAMES[result["metric"]], "95% interval", "difference", "95% interval"]
     verdicts = "".join(f"<p>{_text(model['verdict'])}</p>" for model in result["models"][1:])
-    table = _table(header, map(row, result["models"]))
-    return f"<p>The final weights, on the same {result['count']:,} samples.</p>{table}{verdicts}"
+    warnings = "".join(f'<p class="warning">{_text(text)}</p>' for text in result.get("warnings", ()))
+    table = _shown(comparison_table(task_named(result["target"]), result))
+    return f"<p>The final weights, on the same {result['count']:,} samples.</p>{table}{verdicts}{warnings}"
 
 
-def _loss_title(settings: dict[str, Any]) -> str:
+def _loss_title(run: Run) -> str:
     """Runs share a chart only if their losses measure the same thing."""
-    if settings["task"] == "finetune":
-        return f"Loss: {'binary ' if settings['multi_label'] else ''}cross-entropy"
-    own = METHODS[settings["method"]].model_fields
-    normalised = ", normalised pixels" if "norm_pix_loss" in own and settings["norm_pix_loss"] else ""
-    return f"Loss: {settings['method']}{normalised}" + (f" of {settings['teacher']}" if "teacher" in own else "")
+    if run.task:
+        return f"Loss: {run.task.loss_title}"
+    own = dict(run.config.part(METHODS[run.config.method]))
+    normalised = ", normalised pixels" if own.get("norm_pix_loss") else ""
+    return f"Loss: {run.config.method}{normalised}" + (f" of {own['teacher']}" if "teacher" in own else "")
 
 
 def training(runs: Sequence[Run]) -> str:
@@ -148,7 +154,7 @@ def training(runs: Sequence[Run]) -> str:
     }
     losses: dict[str, list[Line]] = {}
     for run in runs:
-        losses.setdefault(_loss_title(run.settings), []).append(run.line(run.metrics, "loss"))
+        losses.setdefault(_loss_title(run), []).append(run.line(run.metrics, "loss"))
     return _charts(
         *(line_chart(title, lines) for title, lines in losses.items()),
         *(
@@ -162,6 +168,8 @@ def quality(runs: Sequence[Run]) -> str:
     def lines(figure: str, dashed: bool = False) -> list[Line]:
         return [run.line(run.evaluations, figure, dashed) for run in runs]
 
+    metrics = dict.fromkeys(run.task.metric(key) for run in runs if run.task for key in run.task.compared_by)
+
     return _charts(
         line_chart(
             "kNN accuracy (dashed: untrained)",
@@ -169,10 +177,7 @@ def quality(runs: Sequence[Run]) -> str:
             True,
         ),
         line_chart("Effective rank of the features", lines("effective_rank")),
-        *(
-            line_chart(f"Validation {FIGURE_NAMES[name]}", lines(name), True)
-            for name in ("top1", "balanced_accuracy", "map")
-        ),
+        *(line_chart(f"Validation {metric.title}", lines(metric.key), metric.is_share) for metric in metrics),
     )
 
 
@@ -184,57 +189,21 @@ def reconstructions(runs: Sequence[Run]) -> str:
     )
 
 
-def _confusion(validation: dict[str, Any]) -> str:
-    names, cells = [escape(name) for name in validation["classes"]], validation["confusion_cells"]
-    if len(names) > _MAX_MATRIX_CLASSES:
-        pairs = sorted(((n, i, j) for i, j, n in cells if i != j), reverse=True)
-        return _table(
-            ["class", "taken for", "samples"],
-            [(names[i], names[j], f"{n:d}") for n, i, j in pairs[:_CONFUSIONS_LISTED]],
-        )
-    rows = []
-    for i, row in enumerate(with_dense_confusion(validation)["confusion"]):
-        total = max(1, sum(row))
-        tints = ["0 114 178" if i == j else "213 94 0" for j in range(len(row))]
-        tinted = "".join(
-            f'<td style="background:rgb({tint}/{0.6 * n / total:.2f})">{n:d}</td>' for n, tint in zip(row, tints)
-        )
-        rows.append(f"<tr><td>{names[i]}</td>{tinted}<td>{_percent(row[i] / total if any(row) else None)}</td></tr>")
-    header = "".join(f"<th>{name}</th>" for name in ("taken for", *names, "top-1"))
-    return f"<table><tr>{header}</tr>{''.join(rows)}</table>"
+def validation(runs: Sequence[Run]) -> str:
+    def of_run(run: Run, task: Task) -> str:
+        result, headline = run.validation, task.headline(run.validation)
+        tables = "".join(f"<div><h4>{escape(table.title)}</h4>{_shown(table)}</div>" for table in task.tables(result))
+        plots = _charts(*(xy_chart(plot) for plot in task.plots(result)))
+        sentence = escape(headline[0].upper() + headline[1:])
+        return f'<h3>{run.heading()}</h3><p>{sentence}</p><div class="side">{tables}</div>{plots}'
 
-
-def confusions(runs: Sequence[Run]) -> str:
-    parts = [
-        f"<div><h3>{run.heading()}</h3>{_confusion(run.validation)}</div>"
-        for run in runs
-        if "confusion_cells" in run.validation
-    ]
-    return f'<div class="side">{"".join(parts)}</div>' if parts else ""
-
-
-def labels(runs: Sequence[Run]) -> str:
-    """Of classifiers with several labels a sample, the worst first."""
-
-    def table(per_class: dict[str, dict[str, Any]]) -> str:
-        worst = sorted(per_class.items(), key=lambda item: item[1]["average_precision"] or 0)[:_MAX_MATRIX_CLASSES]
-        columns = ("recall", "precision", "average_precision")
-        rows = [[escape(name), _text(own["count"]), *(_percent(own[c]) for c in columns)] for name, own in worst]
-        return _table(["label", "samples", "recall", "precision", "average precision"], rows)
-
-    parts = [
-        f"<div><h3>{run.heading()}</h3>{table(run.validation['per_class'])}</div>"
-        for run in runs
-        if "map" in run.validation
-    ]
-    return f'<div class="side">{"".join(parts)}</div>' if parts else ""
+    return "".join(of_run(run, run.task) for run in runs if run.task and run.validation)
 
 
 def mistakes(runs: Sequence[Run]) -> str:
     def figure(run: Run, mistake: dict[str, Any]) -> str:
-        caption = (
-            f"<b>{_text(mistake['label'])}</b>, taken for {_text(mistake['predicted'])} ({mistake['probability']:.0%})"
-        )
+        assert run.task
+        caption = f"<b>{_text(mistake['label'])}</b>, {_text(run.task.caption(mistake))}"
         picture = run.picture(mistake.get("picture"), mistake["path"])
         return f'<figure title="{_text(mistake["path"])}">{picture}<figcaption>{caption}</figcaption></figure>'
 
@@ -248,10 +217,11 @@ def mistakes(runs: Sequence[Run]) -> str:
 
 def settings(runs: Sequence[Run]) -> str:
     """Those that differ between runs that have them; for one run, all of them, folded away."""
-    names = sorted({name for run in runs for name in run.settings})
+    values = [run.config.model_dump(mode="json") for run in runs]
+    names = sorted({name for own in values for name in own})
     if len(runs) > 1:
-        names = [name for name in names if len({repr(run.settings[name]) for run in runs if name in run.settings}) > 1]
-    rows = [[escape(name), *(_text(run.settings.get(name)) for run in runs)] for name in names]
+        names = [name for name in names if len({repr(own[name]) for own in values if name in own}) > 1]
+    rows = [[escape(name), *(_text(own.get(name)) for own in values)] for name in names]
     table = _table(["setting", *(run.heading() for run in runs)], rows)
     if len(runs) == 1:
         return f"<details><summary>All {len(rows)} settings</summary>{table}</details>"

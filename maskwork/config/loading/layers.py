@@ -22,12 +22,13 @@ from maskwork.errors import Problems, UserError, check_version
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 RECIPES = Path(__file__).parents[2] / "configs"
 DEFAULT_RECIPES = {"pretrain": "mae_tiny", "finetune": "finetune_tiny"}
 SIZE_OVERRIDES = ("patch_size", "embed_dim", "depth", "num_heads", "mlp_ratio")
 _SOURCES = ("data_path", "generated_data", "synthetic_data")
 _MAX_EXTENDS = 16
+_TAKE_NONE = ("lr_decay", "missing_values")  # as a word of their own
 
 # Giving a setting withdraws these from the layers below, where they would otherwise win over it.
 _WITHDRAWS = {
@@ -35,6 +36,7 @@ _WITHDRAWS = {
     "epochs": ("max_steps",),
     "global_batch_size": ("gradient_accumulation_count",),
     "model": SIZE_OVERRIDES,
+    "multi_label": ("target",),
     "pipeline": ("ipus",),
     "frame_stride": ("fps",),
     **dict.fromkeys(_SOURCES, _SOURCES),
@@ -56,9 +58,16 @@ def nearest(name: str, valid: Iterable[str]) -> str:
 
 
 def read_config(
-    schemas: Schemas, task: str | None, source: str | Path | None, overrides: Values, problems: Problems
+    schemas: Schemas,
+    task: str | None,
+    source: str | Path | None,
+    overrides: Values,
+    problems: Problems,
+    over_recipes: Values | None = None,
 ) -> Config:
     """`source` is a recipe's name, a YAML file or FILE:NAME. Without `task`, the source says which it is.
+
+    The settings in `over_recipes` win over a named recipe's, but not over the user's own.
 
     Mistakes go to `problems` and their settings keep the value below, so that later checks can still report theirs.
     """
@@ -70,7 +79,10 @@ def read_config(
     for layer in layers:
         if layer.get("task", task) != task:
             raise UserError(f"{source} is a configuration for {reprlib.repr(layer['task'])}, not for {task}.")
-    return merge(schemas, schemas[task], [TASK_DEFAULTS[task], *layers], problems)
+    named = sum(isinstance(layer, _NamedRecipe) for layer in layers)  # they come first
+    return merge(
+        schemas, schemas[task], [TASK_DEFAULTS[task], *layers[:named], over_recipes or {}, *layers[named:]], problems
+    )
 
 
 def merge(schemas: Schemas, kind: type[_S], layers: Iterable[Values], problems: Problems) -> _S:
@@ -81,6 +93,10 @@ def merge(schemas: Schemas, kind: type[_S], layers: Iterable[Values], problems: 
     merged: dict[str, Any] = {}
     for layer in layers:
         values = _validated(schemas, kind, {k: v for k, v in layer.items() if k not in graphcore.OBSOLETE}, problems)
+        if values.get("target"):
+            if values.setdefault("multi_label", values["target"] == "labels") and values["target"] != "labels":
+                problems.add(f"multi_label means --target labels, but target is {values['target']}. Give only one.")
+            values["multi_label"] = values["target"] == "labels"
         _drop_overridden(merged, values)
         merged.update(values)
     return kind.model_construct(**merged)
@@ -109,7 +125,9 @@ def _validated(schemas: Schemas, kind: type[Settings], layer: Values, problems: 
     values = {}
     for name, value in layer.items():
         if name in kind.model_fields:
-            is_none = isinstance(value, str) and value.strip().lower() in ("none", "null", "") and name != "lr_decay"
+            is_none = (
+                isinstance(value, str) and value.strip().lower() in ("none", "null", "") and name not in _TAKE_NONE
+            )
             values[name] = None if is_none else os.fspath(value) if isinstance(value, os.PathLike) else value
         elif owners := [task for task, other in schemas.items() if name in other.model_fields]:
             problems.add(f"{name} is a setting of {' and '.join(owners)}, not of this command.")
@@ -131,6 +149,10 @@ def _task_of(schemas: Schemas, values: Values) -> str:
         return str(values["task"])
     only_finetuning = schemas["finetune"].model_fields.keys() - schemas["pretrain"].model_fields
     return "finetune" if only_finetuning & values.keys() else "pretrain"
+
+
+class _NamedRecipe(dict):
+    """A layer that comes with the package."""
 
 
 class _GraphcoreDefaults(dict):
@@ -168,7 +190,10 @@ def _layers(source: str, folder: Path, depth: int = 0) -> list[Values]:
         check_version(int(version) if version.isdecimal() and len(version) < 9 else version, FORMAT_VERSION, str(path))
         _forget_derived(values)
     parent = values.pop("extends", None)
-    return [*(_layers(str(parent), path.parent, depth + 1) if parent else []), values]
+    return [
+        *(_layers(str(parent), path.parent, depth + 1) if parent else []),
+        _NamedRecipe(values) if path.parent == RECIPES else values,
+    ]
 
 
 def _entry(path: Path, name: str) -> Values:

@@ -75,10 +75,10 @@ def resolve_sizes(
     config: TrainConfig,
     start: Mapping[str, Any],
     usual_decoder: Sequence[int | None],
-    typed: Collection[str],
+    overrides: Collection[str],
     problems: Problems,
 ) -> Sizes:
-    """`start` has the settings that describe the starting weights, if any; `typed` names what the user gave directly.
+    """`start` has the settings that describe any starting weights; `overrides` names what the user gave directly.
 
     The weights win over a recipe, but contradicting them directly is a mistake.
     """
@@ -89,9 +89,9 @@ def resolve_sizes(
         own = sizes[name]
         if name in _FROM_WEIGHTS_UNLESS_SET or name in DECODER_SIZES:
             chosen = name in config.model_fields_set and getattr(config, name)
-            sizes[name] = own if chosen or (name == "fps" and "frame_stride" in typed) else value
+            sizes[name] = own if chosen or (name == "fps" and "frame_stride" in overrides) else value
             continue
-        if own != value and (name in typed or (name in named and "model" in typed)):
+        if own != value and (name in overrides or (name in named and "model" in overrides)):
             problems.add(f"{name} is {own}, but the starting weights have {value}. Leave it out: theirs is used.")
         elif own != value:
             replaced.append(f"{name} {value}")

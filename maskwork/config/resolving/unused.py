@@ -18,6 +18,7 @@ from maskwork.config.schema.training import (
 
 log = logging.getLogger(__name__)
 
+_OF_ANY_DATA = {"target", "multi_label"}
 _LONG_HOLD = 100  # steps
 
 
@@ -25,10 +26,10 @@ def mention_unused(
     config: ExecutionConfig,
     execution: Execution,
     frames: Collection[int] = (),
-    typed: Collection[str] = (),
+    overrides: Collection[str] = (),
     of_other_methods: Iterable[str] = (),
 ) -> None:
-    """Settings that a recipe has in case they are wanted are mentioned only if the user `typed` them."""
+    """Settings that a recipe has in case they are wanted are mentioned only if they are `overrides`."""
     mentioned: set[str] = set()
 
     def only(needed: bool, reason: str, names: Iterable[str]) -> None:
@@ -45,10 +46,10 @@ def mention_unused(
     only(execution.masking == "matmul", "with gather masking", ["device_masks"])
     if not isinstance(config, TrainConfig):
         return
-    only(not config.data_path, "with --data_path", {"generated_length"} & {*typed})
-    only(config.lr_decay != "none", "with --lr_decay none", {"min_lr"} & {*typed})
-    only(bool(config.data_path), "without --data_path", LayoutSettings.model_fields)
-    only(config.lr is None, "with lr", {"blr"} & {*typed})
+    only(not config.data_path, "with --data_path", {"generated_length"} & {*overrides})
+    only(config.lr_decay != "none", "with --lr_decay none", {"min_lr"} & {*overrides})
+    only(bool(config.data_path), "without --data_path", sorted(LayoutSettings.model_fields.keys() - _OF_ANY_DATA))
+    only(config.lr is None, "with lr", {"blr"} & {*overrides})
     only(config.sampler == "multiscale", "without --sampler multiscale", MultiScaleSettings.model_fields)
     only(config.sampler == "views", "without --sampler views", ViewSettings.model_fields)
     only(config.sampler == "rising", "without --sampler rising", RisingSettings.model_fields)
@@ -59,10 +60,12 @@ def mention_unused(
     only(config.clip_grad is not None, "without --clip_grad", ["clip_in_warmup"])
     only(config.wandb, "without --wandb", ["wandb_project_name", "wandb_run_name"])
     if isinstance(config, PretrainConfig):
+        only(False, "in pre-training", ["group_column", "group_pattern"])
         only(config.eval_every > 0, "without --eval_every", ["eval_samples"])
         only(False, f"by {config.method}", of_other_methods)
     elif isinstance(config, FinetuneConfig):
-        only(False, "in fine-tuning", ["device_masks", "ema_every", *{"masking"} & {*typed}])
+        only(False, f"with --target {config.target_name}", of_other_methods)
+        only(False, "in fine-tuning", ["device_masks", "ema_every", *{"masking"} & {*overrides}])
         only(config.has_mixup_or_cutmix, "without mixup or cutmix", ["mixup_prob", "mixup_switch_prob", "mixup_mode"])
         only(not config.balance, "with --balance", ["start_shuffling_from_epoch"])
         only(config.reprob > 0, "without erasing", ["remode", "recount"])

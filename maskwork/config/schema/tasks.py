@@ -29,8 +29,8 @@ class FinetuneSettings(Settings):
     """Fine-tuning"""
 
     finetune: Optional[str] = setting(None, "the MODEL to start from; from scratch if not given")
-    eval: bool = setting(False, "only validate the classifier that --resume or --finetune names")
-    nb_classes: Optional[int] = setting(None, "the number of classes; from the data if not given", ge=2, le=10**6)
+    eval: bool = setting(False, "only validate the model that --resume or --finetune names")
+    nb_classes: Optional[int] = setting(None, "the number of classes; from the data if not given", ge=1, le=10**6)
     validation_share: float = setting(
         VALIDATION_SHARE, "the share held out where the data has no validation split", gt=0, lt=1
     )
@@ -39,8 +39,8 @@ class FinetuneSettings(Settings):
     layer_decay: PositiveShare = setting(0.65, "each layer's rate, as a share of the next one's")
     smoothing: float = setting(0.1, "label smoothing", ge=0, lt=1)
     balance: bool = setting(False, "draw every class equally often, and give those with few samples a margin")
-    best_by: Literal["auto", "top1", "balanced_accuracy", "macro_f1", "auc", "map"] = setting(
-        "auto", "what best.safetensors is chosen by; auto is top1, balanced_accuracy for uneven classes, or map"
+    best_by: str = setting(
+        "auto", "the metric that chooses best.safetensors; auto is top1, balanced_accuracy, map or mean_absolute_error"
     )
 
 
@@ -78,7 +78,7 @@ class EvaluateConfig(training.BandSettings, ExecutionConfig):
     num_clips: Few = setting(1, "clips per video, whose outputs are averaged")
 
 
-class InferenceSettings(training.BandSettings, training.LayoutSettings):
+class InferenceSettings(training.BandSettings, training.LayoutSettings, training.CacheSettings):
     """Running the model"""
 
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "auto takes CUDA where there is one")
@@ -89,7 +89,6 @@ class InferenceSettings(training.BandSettings, training.LayoutSettings):
     num_workers: Optional[int] = setting(None, "loader processes; chosen from the cores if not given", ge=0, le=1024)
     num_clips: Few = setting(1, "clips per video, whose outputs are averaged")
     max_bad_share: Share = setting(0.1, "stop when more than this share of the files is unreadable")
-    cache_dir: Optional[str] = setting(None, "where file indexes are kept; ~/.cache/maskwork if not given")
 
 
 class TrainConfig(training.LearningSettings, RunSettings, ExecutionConfig):

@@ -15,12 +15,40 @@ class LayoutSettings(Settings):
     path_column: Optional[str] = setting(None, "the column of paths or images, by its heading or its number from 1")
     label_column: Optional[str] = setting(None, "the column of labels; in shards, a member's ending or a JSON key")
     split_column: Optional[str] = setting(None, "the column of splits")
+    group_column: Optional[str] = setting(None, "the column of the patient, slide or part; each stays on one side")
+    group_pattern: values.Pattern = setting(
+        None, "the same by a regular expression, whose first capture in a path it is"
+    )
+    image_root: Optional[str] = setting(
+        None, "where a list's files lie; an id without an ending is matched by its stem"
+    )
     find_splits: bool = setting(True, "take folders, files and columns with names such as train and test for splits")
     multi_label: bool = setting(False, "a sample may have several labels: as in cat|wet, or in columns of 0 and 1")
+    target: Optional[str] = setting(
+        None,
+        "what the labels are: class, labels (several classes) or number. By default class, and numbers are refused",
+    )
+    uncertain: Optional[Literal["positive", "negative", "ignore"]] = setting(
+        None, "what -1 or NA means in a column of 0 and 1"
+    )
+    missing_values: Optional[values.Words] = setting(
+        None, "the cells that mean no label, besides empty ones; by default NA, NaN, null, -1 and the like"
+    )
+    mask_files: Literal["auto", "skip", "keep"] = setting(
+        "auto", "masks among the images: auto refuses them where classes are learned; keep takes them for samples"
+    )
+
+    @property
+    def target_name(self) -> str:
+        return self.target or ("labels" if self.multi_label else "class")
 
 
 class BandSettings(Settings):
-    """Bands"""
+    """What the model sees"""
+
+    eval_view: Optional[Literal["centre", "whole"]] = setting(
+        None, "whether evaluation crops the centre or stretches the whole image; the model's own, or whole for numbers"
+    )
 
     bands: Optional[values.Bands] = setting(None, "which of the files' bands to take, in this order, counted from 0")
     pixel_range: Optional[values.PixelRanges] = setting(
@@ -40,7 +68,18 @@ class PixelSettings(BandSettings):
     std: Optional[values.Spreads] = setting(None, "each channel's spread, likewise")
 
 
-class SourceSettings(LayoutSettings):
+class CacheSettings(Settings):
+    """Cache"""
+
+    cache_dir: Optional[str] = setting(
+        None, "where file indexes, features and executables are kept; ~/.cache/maskwork if not given"
+    )
+    cache_size: float = setting(
+        16.0, "the GiB of features that are kept there; those used longest ago go first", ge=0, le=1e9
+    )
+
+
+class SourceSettings(LayoutSettings, CacheSettings):
     """Data"""
 
     data_path: values.DataPath = setting(
@@ -48,9 +87,6 @@ class SourceSettings(LayoutSettings):
     )
     generated_data: bool = setting(False, "use data that the host generates, with labels that can be learned")
     generated_length: int = setting(1_000_000, "generated samples in an epoch", gt=0, le=10**8)
-    cache_dir: Optional[str] = setting(
-        None, "where file indexes and executables are kept; ~/.cache/maskwork if not given"
-    )
     max_bad_share: Share = setting(0.1, "stop when more than this share of the files is unreadable")
 
 

@@ -101,6 +101,15 @@ def _path_or_data(value: Any) -> Any:
     return GivenData(value)
 
 
+def _with_a_capture(pattern: str | None) -> str | None:
+    try:
+        if pattern is not None and not re.compile(pattern).groups:
+            raise ValueError("put brackets around the part that names the group, as in '(patient[0-9]+)_'")
+    except re.error as error:
+        raise ValueError(f"it is not a regular expression ({error})") from None
+    return pattern
+
+
 def _in_pairs(value: Any) -> Any:
     if value in ("auto", ["auto"], None):
         return value and "auto"
@@ -134,6 +143,8 @@ Resolutions = Annotated[List[HeightWidth], Listed]
 Shares = Annotated[List[PositiveShare], Listed]
 Positives = Annotated[List[Positive], Listed]
 Options = Annotated[Dict[str, Union[bool, int, float, str, List[str], Dict[str, str]]], BeforeValidator(_typed_values)]
+Pattern = Annotated[Optional[str], AfterValidator(_with_a_capture)]
+Words = Annotated[List[str], BeforeValidator(lambda value: value if isinstance(value, (list, tuple)) else [value])]
 DataPath = Annotated[Any, AfterValidator(_path_or_data)]
 PerBand = Field(min_length=1, max_length=MAX_BANDS)
 Bands = Annotated[List[Annotated[int, Field(ge=0, lt=MAX_BANDS)]], PerBand, Listed]

@@ -15,7 +15,8 @@ from maskwork.core.models.positions import sincos_table
 from maskwork.core.models.spec import Architecture, ModelSpec
 from maskwork.core.weights.model_file import Weights
 from maskwork.core.weights.transfer import fit_positions
-from maskwork.errors import UserError, some
+from maskwork.errors import UserError
+from maskwork.wording import abbreviate
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +94,7 @@ def to_ours(spec: ModelSpec, source: Mapping[str, Any], naming: Naming, origin: 
             else:
                 pieces[ours].append(tensor)
     unknown = [f"{name} has no place in it" for name in left if not name.startswith(spare)]
-    if listed := "; ".join(some(part, "; ") for part in (faults, unknown) if part):
+    if listed := "; ".join(abbreviate(part, "; ") for part in (faults, unknown) if part):
         raise UserError(
             f"{origin} does not fit a plain vision transformer: {listed}. "
             "It is incomplete, or of an architecture that maskwork cannot build; use other weights."
@@ -149,12 +150,12 @@ def floor_safe_ratio(width: int, mlp_ratio: float) -> float:
     return mlp_ratio if math.floor(width * mlp_ratio) == hidden else (hidden + 0.25) / width
 
 
-_PROFILE = {"mean", "std", "bands", "pixel_range", "pixel_depth"}
+_PROFILE = {"mean", "std", "bands", "pixel_range", "pixel_depth", "eval_view"}
 
 
 def own_notes(encoder: Architecture, **notes: Any) -> dict[str, Any]:
     """The entry of an export's config that has what the library's own settings cannot say."""
-    if encoder.bands or encoder.pixel_range:
+    if encoder.bands or encoder.pixel_range or encoder.eval_view != "centre":
         notes["pixels"] = encoder.model_dump(include=_PROFILE)
     return {"maskwork": notes} if notes else {}
 

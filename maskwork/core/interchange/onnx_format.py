@@ -18,7 +18,6 @@ from maskwork.core.methods.base import Method
 from maskwork.core.models.forms import matmul_attention, select_by_gather
 from maskwork.errors import RunFailed, UserError
 from maskwork.files import write_json
-from maskwork.geometry import evaluation_resize
 from maskwork.lazy import is_installed
 
 FILE = "model.onnx"
@@ -42,14 +41,17 @@ def require_onnx() -> None:
 
 
 @torch.no_grad()
-def write_onnx(method: Method, folder: Path) -> float:
-    """Returns the largest difference between onnxruntime's outputs and ours, on batches of other sizes."""
+def write_onnx(method: Method, folder: Path, facts: dict[str, Any]) -> float:
+    """`facts` name the `output`, and say what it means.
+
+    Returns the largest difference between onnxruntime's outputs and ours, on batches of other sizes.
+    """
     import onnxruntime
 
-    spec, encoder, generator = method.spec, method.spec.encoder, torch.Generator().manual_seed(0)
+    encoder, generator = method.spec.encoder, torch.Generator().manual_seed(0)
     shape = (encoder.channels, *([encoder.frames] if encoder.video else []), *encoder.input_size)
     traced, *others = (255 * torch.rand(count, *shape, generator=generator) for count in (2, 1, 3))
-    model, output = _FromPixels(method).eval(), "logits" if spec.classes else "features"
+    model, output = _FromPixels(method).eval(), facts["output"]
     wanted = [model(pixels) for pixels in others]
     method.use_forms(select_by_gather, matmul_attention)
     # The tracing exporter is the one that every supported torch has.
@@ -76,11 +78,10 @@ def write_onnx(method: Method, folder: Path) -> float:
     write_json(
         folder / "model.json",
         {
-            "output": output,
-            **({"classes": spec.classes, "multi_label": spec.multi_label} if spec.classes else {}),
-            "resize_to_cover": evaluation_resize(encoder.input_size),
+            **facts,
+            "resize_to_cover": encoder.resized_size,
             "channels": encoder.channels,
-            **encoder.model_dump(include={"input_size", "bands", "pixel_range", "pixel_depth"}),
+            **encoder.model_dump(include={"input_size", "bands", "pixel_range", "pixel_depth", "eval_view"}),
             **(encoder.model_dump(include={"frames", "frame_stride", "fps"}) if encoder.video else {}),
         },
     )

@@ -10,8 +10,8 @@ from typing import Any, Callable, Iterator
 
 import pydantic
 
-from maskwork.core.interchange.bare import read_bare
 from maskwork.core.interchange.folders import WEIGHTS_FILES, Folder, HubFolder, hub_id, read_tensors
+from maskwork.core.interchange.raw_checkpoints import read_bare
 from maskwork.core.interchange.timm_format import from_timm
 from maskwork.core.interchange.transformers_import import from_transformers
 from maskwork.core.methods.base import Tensors

@@ -29,7 +29,6 @@ from maskwork.core.methods.base import Tensors
 from maskwork.core.models.spec import Architecture, ModelSpec
 from maskwork.core.weights.model_file import Weights
 from maskwork.errors import UserError
-from maskwork.geometry import evaluation_resize
 
 log = logging.getLogger(__name__)
 
@@ -61,10 +60,14 @@ def to_timm(weights: Weights) -> Exported:
     pool = "token" if classifier and spec.pool == "cls" else "avg"
     norm_after_pool = classifier and pool == "avg"
     mean, std = normalisation(encoder)
-    notes = {"resizing": encoder.resizing, **({"multi_label": True} if spec.multi_label else {})}
+    notes: dict[str, Any] = {
+        "resizing": encoder.resizing,
+        **({"target": spec.target} if spec.target not in (None, "class") else {}),
+    }
+    notes.update({"multi_label": True} if spec.target == "labels" else {})
     config: dict[str, Any] = {
         "architecture": _GATED if encoder.gated_mlp else _PLAIN,
-        "num_classes": len(spec.classes),
+        "num_classes": len(spec.outputs),
         "num_features": encoder.width,
         "global_pool": pool,
         "model_args": {
@@ -88,15 +91,15 @@ def to_timm(weights: Weights) -> Exported:
             "input_size": (encoder.channels, *encoder.input_size),
             "fixed_input_size": True,
             "interpolation": "bicubic",
-            "crop_pct": 1.0 if evaluation_resize(encoder.input_size) == encoder.input_size else 0.875,
-            "crop_mode": "center",
+            "crop_pct": 1.0 if encoder.resized_size == encoder.input_size else 0.875,
+            "crop_mode": "squash" if encoder.eval_view == "whole" else "center",
             "mean": mean,
             "std": std,
-            "num_classes": len(spec.classes),
+            "num_classes": len(spec.outputs),
             "first_conv": "patch_embed.proj" if encoder.channels == 3 else [],  # or timm would take it for RGB's
             "classifier": "head",
         },
-        **({"label_names": spec.classes} if classifier else {}),
+        **({"label_names": spec.outputs} if classifier else {}),
         **own_notes(encoder, **notes),
     }
     tensors = dict(at_input_size(weights).tensors)
@@ -154,8 +157,9 @@ def from_timm(folder: Folder, config: dict[str, Any], read: Callable[[], Tensors
     averages_patches = model.global_pool == "avg" and not getattr(model, "pool_include_prefix", False)
     if model.num_classes and (model.global_pool == "token" or (averages_patches and norm_after_pool)):
         classes = class_names(config.get("label_names", data.get("label_names")), model.num_classes)
-        spec = spec.replace(method="classifier", classes=classes, pool="mean" if averages_patches else "cls")
-        spec = spec.replace(multi_label=config.get("maskwork", {}).get("multi_label", False))
+        notes = config.get("maskwork", {})
+        target = notes.get("target", "labels" if notes.get("multi_label") else "class")
+        spec = spec.with_head(classes, "mean" if averages_patches else "cls", target)
 
     if model.no_embed_class and encoder.class_token and "pos_embed" in tensors:
         tensors["pos_embed"] = nn.functional.pad(tensors["pos_embed"], (0, 0, 1, 0))

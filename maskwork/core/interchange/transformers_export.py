@@ -17,7 +17,7 @@ from maskwork.core.interchange.naming import (
 )
 from maskwork.core.interchange.transformers_names import (
     GELU_FORMS,
-    MULTI_LABEL,
+    PROBLEM_TYPES,
     SETTINGS,
     dinov2_hidden_width,
     dinov2_naming,
@@ -29,7 +29,6 @@ from maskwork.core.models.positions import resize_table
 from maskwork.core.models.spec import Architecture, Resizing
 from maskwork.core.weights.model_file import Weights
 from maskwork.errors import UserError
-from maskwork.geometry import evaluation_resize
 
 log = logging.getLogger(__name__)
 
@@ -81,10 +80,10 @@ def to_transformers(weights: Weights) -> Exported:
         if not _is_square(encoder):
             tensors["encoder.pos_embed"] = _square_table(tensors["encoder.pos_embed"], encoder.replace(table_size=None))
             config.update(image_size=max(encoder.input_size), **own_notes(encoder, input_size=encoder.input_size))
-    if spec.classes:
-        config.update(id2label=dict(enumerate(spec.classes)), label2id={name: i for i, name in enumerate(spec.classes)})
-    if spec.multi_label:
-        config["problem_type"] = MULTI_LABEL
+    if spec.outputs:
+        config.update(id2label=dict(enumerate(spec.outputs)), label2id={name: i for i, name in enumerate(spec.outputs)})
+    if spec.target in PROBLEM_TYPES:
+        config["problem_type"] = PROBLEM_TYPES[spec.target]
     return _folder(to_theirs(tensors, naming), kind, model_class, config, encoder, arguments)
 
 
@@ -210,14 +209,15 @@ def _square_table(table: torch.Tensor, encoder: Architecture, how: Resizing = "b
 
 
 def _processor(encoder: Architecture) -> dict[str, Any]:
-    height, width = evaluation_resize(encoder.input_size)
-    if not _is_square(encoder):
+    height, width = encoder.resized_size
+    stretches = encoder.eval_view == "whole" or not _is_square(encoder)
+    if stretches and encoder.eval_view != "whole":
         log.warning("transformers stretches a picture of other proportions to %dx%d, where we crop it.", height, width)
     mean, std = normalisation(encoder)
     return {
         "do_convert_rgb": encoder.channels == 3 and encoder.profile.is_photographic,
         "do_resize": True,
-        "size": {"shortest_edge": height} if _is_square(encoder) else {"height": height, "width": width},
+        "size": {"height": height, "width": width} if stretches else {"shortest_edge": height},
         "resample": _BICUBIC,
         "do_center_crop": True,
         "crop_size": dict(zip(("height", "width"), encoder.input_size)),

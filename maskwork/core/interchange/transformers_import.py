@@ -17,7 +17,7 @@ from maskwork.core.interchange.naming import (
 )
 from maskwork.core.interchange.transformers_names import (
     GELU_FORMS,
-    MULTI_LABEL,
+    PROBLEM_TYPES,
     SETTINGS,
     dinov2_hidden_width,
     dinov2_naming,
@@ -100,8 +100,8 @@ def from_transformers(folder: Folder, config: dict[str, Any], read: Callable[[],
         )
     elif kind in ("vit", "beit") and "classifier.weight" in tensors:  # the other kinds pool in ways that we do not
         classes = class_names(config.get("id2label"), len(tensors["classifier.weight"]))
-        spec = spec.replace(method="classifier", classes=classes, pool="mean" if averages else "cls")
-        spec = spec.replace(multi_label=config.get("problem_type") == MULTI_LABEL)
+        target = next((name for name, kind in PROBLEM_TYPES.items() if kind == config.get("problem_type")), "class")
+        spec = spec.with_head(classes, "mean" if averages else "cls", target)
     spare = ("classifier.", "decoder.", "pooler.", *(prefix + part for part in ("pooler.dense.", "predictor.")))
     unused = ("mask_token", *(["register_tokens"] if config.get("num_register_tokens") == 0 else []))
     weights = to_ours(spec, tensors, naming, folder.name, (*spare, *(f"{prefix}embeddings.{name}" for name in unused)))

@@ -7,7 +7,7 @@ from typing import Collection
 from maskwork.core.interchange.naming import Naming
 
 GELU_FORMS = {"gelu": "erf", "gelu_pytorch_tanh": "tanh", "gelu_new": "tanh", "gelu_fast": "tanh", "gelu_python": "erf"}
-MULTI_LABEL = "multi_label_classification"
+PROBLEM_TYPES = {"labels": "multi_label_classification", "number": "regression"}  # by target
 SETTINGS = {
     "width": "hidden_size",
     "depth": "num_hidden_layers",

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-import os
-from typing import BinaryIO, Sequence
+from typing import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -18,26 +18,21 @@ _BYTES_AT_ONCE = 2**27  # of tokens, in one pass
 
 
 class Tokens:
-    """Each sample's `[tokens, width]`, kept in `file` as float16."""
+    """Each sample's `[tokens, width]`, which `read_one` gives by its number."""
 
-    def __init__(self, file: BinaryIO) -> None:
-        self._file, self.shape, self.count = file, torch.Size(), 0
-        self._sums = torch.zeros(2, 1, dtype=torch.float64)
-
-    def add(self, tokens: Tensor) -> None:
-        self._sums = self._sums + torch.stack([tokens.mean(1), tokens.square().mean(1)]).double().sum(1).cpu()
-        self._file.write(tokens.half().cpu().numpy().tobytes())
-        self.shape, self.count = tokens.shape[1:], self.count + len(tokens)
+    def __init__(self, read_one: Callable[[int], Tensor], count: int) -> None:
+        self._read_one, self.count, self.shape = read_one, count, read_one(0).shape
 
     def mean_and_spread(self) -> tuple[Tensor, Tensor]:
-        mean, squares = self._sums / self.count
+        each = (self._read_one(row).float() for row in range(self.count))
+        mean, squares = (
+            functools.reduce(torch.add, (torch.stack([x.mean(0), x.square().mean(0)]).double() for x in each))
+            / self.count
+        )
         return mean.float(), (squares - mean.square()).clamp(min=0).sqrt().float() + 1e-6
 
     def read(self, rows: Sequence[int]) -> Tensor:
-        self._file.flush()
-        size = 2 * self.shape.numel()
-        data = bytearray().join(os.pread(self._file.fileno(), size, row * size) for row in rows)
-        return torch.frombuffer(data, dtype=torch.float16).reshape(len(rows), *self.shape)
+        return torch.stack(list(map(self._read_one, rows)))
 
 
 class _Probe(nn.Module):

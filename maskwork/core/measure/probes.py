@@ -72,10 +72,6 @@ def linear_predict(train: Tensor, labels: Tensor, queries: Tensor) -> Tensor:
     return torch.cat([_scores(part, weights).argmax(1) for part, _ in _in_parts(queries, queries, weights)])
 
 
-def accuracy(predictions: Tensor, labels: Tensor) -> float:
-    return int((predictions == labels).sum()) / len(labels)
-
-
 def varies_in_one_way(pixels: Tensor) -> bool:
     """Whether most of the difference between these samples lies along one direction, as with two colours."""
     flat = pixels.flatten(1).float()

@@ -1,4 +1,4 @@
-"""How well scores put the samples of a class above the others."""
+"""How well scores put the samples of a class above the others. All scores come sorted."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ import numpy as np
 
 
 def area_under_roc(positives: np.ndarray, negatives: np.ndarray) -> float:
-    """The chance that a positive scores above a negative, with a tie as a half. `negatives` are sorted."""
+    """The chance that a positive scores above a negative, with a tie as a half."""
     below = negatives.searchsorted(positives, "left") + negatives.searchsorted(positives, "right")
     return float(below.mean() / (2 * len(negatives)))
 
 
 def average_precision(positives: np.ndarray, negatives: np.ndarray, weight: float = 1.0) -> float:
-    """The mean precision at each positive's score. Both are sorted, and each negative stands for `weight` of them."""
+    """The mean precision at each positive's score. Each negative stands for `weight` of them."""
     right = len(positives) - positives.searchsorted(positives, "left")
     wrong = weight * (len(negatives) - negatives.searchsorted(positives, "left"))
     return float((right / (right + wrong)).mean())

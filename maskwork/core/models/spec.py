@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Literal, Optional, Tuple, TypeVar
+from typing import Any, Dict, Literal, Optional, Sequence, Tuple, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -16,9 +16,10 @@ from pydantic import (
     model_validator,
 )
 
-from maskwork.geometry import IMAGENET_MEAN, IMAGENET_STD, MAX_TOKENS, Grid, token_grid
+from maskwork.geometry import IMAGENET_MEAN, IMAGENET_STD, MAX_TOKENS, Grid, evaluation_resize, token_grid
 from maskwork.pixels import MAX_BANDS, Depth, Profile
 
+SUPERVISED = "classifier"  # the `method` of every model that has a head
 _Self = TypeVar("_Self", bound="_Spec")
 # "bicubic_offset" is that of Meta's DINOv2, which takes its scale from a grid that is a tenth of a patch larger.
 Resizing = Literal["bicubic", "bicubic_offset", "antialiased", "linear"]
@@ -71,6 +72,7 @@ class Architecture(Stack):
     bands: Optional[Tuple[NonNegativeInt, ...]] = None
     pixel_range: Optional[Tuple[Tuple[FiniteFloat, FiniteFloat], ...]] = None
     pixel_depth: Depth = "8_bit"
+    eval_view: Literal["centre", "whole"] = "centre"  # what evaluation sees of an image
     # Video encoders have a tubelet size. Their clips are `frames` long, taken at `fps`, or else at `frame_stride`.
     tubelet_size: Optional[PositiveInt] = None
     frames: int = Field(default=0, ge=0)
@@ -102,6 +104,11 @@ class Architecture(Stack):
     @property
     def profile(self) -> Profile:
         return Profile(self.channels, self.bands, self.pixel_range, self.pixel_depth)
+
+    @property
+    def resized_size(self) -> tuple[int, int]:
+        """What evaluation resizes an image to, or to cover before it crops the centre."""
+        return self.input_size if self.eval_view == "whole" else evaluation_resize(self.input_size)
 
     @property
     def video(self) -> bool:
@@ -145,15 +152,19 @@ class ModelSpec(_Spec):
     # JEPA
     mask_configs: int = Field(default=1, gt=0, le=1000)
     jepa_loss: Literal["smooth_l1", "l1"] = "smooth_l1"
-    # Classifier
-    classes: Tuple[str, ...] = ()
-    multi_label: bool = False
+    # With a head: its kind of target, what each output is called, and what else the task needs to know of its labels
+    target: Optional[str] = None
+    outputs: Tuple[str, ...] = ()
+    target_facts: Dict[str, Any] = {}
     pool: Literal["mean", "cls"] = "mean"
 
     @model_validator(mode="after")
     def _is_complete(self) -> ModelSpec:
         if self.method in ("mae", "jepa") and self.decoder is None:
             raise ValueError(f"{self.method} needs a decoder")
-        if self.method == "classifier" and not self.classes:
-            raise ValueError("a classifier needs classes")
+        if (self.method == SUPERVISED) != bool(self.target and self.outputs):
+            raise ValueError("a head needs a target and outputs")
         return self
+
+    def with_head(self, outputs: Sequence[str], pool: str, target: str = "class") -> ModelSpec:
+        return self.replace(method=SUPERVISED, target=target, outputs=outputs, pool=pool)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 from pathlib import Path
 from typing import Any, Mapping
 
@@ -15,26 +14,39 @@ log = logging.getLogger(__name__)
 
 
 class Best:
-    """`figures` are those of the best validation so far, with its `step`. Of equals, the first stays."""
+    """`figures` are the metrics of the best validation so far, with its `step`. Of equals, the first stays.
 
-    def __init__(self, run: Path, by: str) -> None:
-        self.path, self.by = run / run_folder.BEST, by
+    `samples` stands for the validation samples and their labels. Metrics from other samples do not count.
+    """
+
+    def __init__(self, run: Path, by: str, higher_is_better: bool, samples: str) -> None:
+        self.path, self.by, self._sign, self._samples = (
+            run / run_folder.BEST,
+            by,
+            1 if higher_is_better else -1,
+            samples,
+        )
         self.figures: dict[str, Any] = _read(self.path)[1]
 
     def is_beaten_by(self, figures: Mapping[str, Any]) -> bool:
-        now, before = (-math.inf if found.get(self.by) is None else found[self.by] for found in (figures, self.figures))
-        return now > before or not self.figures
+        now, before = figures.get(self.by), self.figures.get(self.by)
+        return not self.figures or (now is not None and (before is None or self._sign * (now - before) > 0))
 
     def keep(self, weights: Weights, figures: Mapping[str, Any]) -> None:
-        write_model_file(self.path, weights, validation=dict(figures))
-        self.figures = dict(figures)
+        self.figures = {**figures, "samples": self._samples}
+        write_model_file(self.path, weights, validation=self.figures)
 
     def take_over(self, other_run: Path, until: int) -> None:
         """For a run that branches off from the other at that step."""
         if not self.figures:
             weights, figures = _read(other_run / run_folder.BEST)
             if weights and figures["step"] <= until:
-                self.keep(weights, figures)
+                write_model_file(self.path, weights, validation=figures)
+                self.figures = figures
+
+    def if_stale(self) -> Weights | None:
+        """The weights, if they were validated on other samples than these."""
+        return _read(self.path)[0] if self.figures and self.figures.get("samples") != self._samples else None
 
     def summary(self) -> dict[str, Any]:
         if not self.figures:

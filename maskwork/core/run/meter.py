@@ -9,7 +9,7 @@ from typing import Iterator, NamedTuple
 from maskwork.core.backends.base import Backend
 
 
-class Reading(NamedTuple):
+class Lap(NamedTuple):
     samples: float = 0.0
     seconds: float = 0.0
     waited: float = 0.0
@@ -26,11 +26,11 @@ class Meter:
         self.samples = 0
         self._last = self._now()
         self.laps = 0
-        self._steady = Reading()
+        self._steady = Lap()
 
-    def _now(self) -> Reading:
+    def _now(self) -> Lap:
         seconds = time.perf_counter() - self._paused - self._backend.compile_seconds
-        return Reading(self.samples, seconds, self._backend.wait_seconds)
+        return Lap(self.samples, seconds, self._backend.wait_seconds)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -41,9 +41,9 @@ class Meter:
     def lap(self) -> dict[str, float]:
         """The figures since the last lap. Call it when the device has caught up."""
         now, before = self._now(), self._last
-        lap = Reading(*(a - b for a, b in zip(now, before)))
+        lap = Lap(*(a - b for a, b in zip(now, before)))
         self._last, self.laps = now, self.laps + 1
-        self._steady = lap if self.laps <= 2 else Reading(*(a + b for a, b in zip(self._steady, lap)))
+        self._steady = lap if self.laps <= 2 else Lap(*(a + b for a, b in zip(self._steady, lap)))
         return lap.figures()
 
     def steady(self) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import itertools
 import json
@@ -13,10 +14,10 @@ from typing import Any, Mapping
 from maskwork.config.loading.yaml_file import read_yaml
 from maskwork.core.run.checkpoints import list_checkpoints, step_of
 from maskwork.errors import Problems, check_version
-from maskwork.files import PARTIAL_SUFFIX, read_json, write_json, write_text
+from maskwork.files import PARTIAL_SUFFIX, clear_leftovers, read_json, write_json, write_text
 
 FORMAT_VERSION = 1  # of the folder's layout and of summary.json, which carries it
-VALIDATION_VERSION = 2
+VALIDATION_VERSION = 3
 CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"
 EVALUATIONS = "evaluations.jsonl"
@@ -24,6 +25,7 @@ VALIDATION = "validation.json"
 SUMMARY = "summary.json"
 MODEL = "model.safetensors"
 BEST = "best.safetensors"
+SAMPLES = "samples.npz"
 PICTURES = "pictures"
 LOCK = ".lock"
 
@@ -34,7 +36,7 @@ def holds_run(path: Path) -> bool:
 
 def check_log_name(log: str | None, problems: Problems) -> None:
     name, own = Path(log or "log").name.lower(), (CONFIG, METRICS, EVALUATIONS, VALIDATION, SUMMARY, PICTURES, LOCK)
-    others = ("", "..", "checkpoints", "tensorboard", "wandb", "wandb_id.txt", "report.html", "config.json")
+    others = ("", "..", "checkpoints", "tensorboard", "wandb", "wandb_id.txt", "report.html", "config.json", SAMPLES)
     if name in (*own, *others) or name.endswith((".safetensors", PARTIAL_SUFFIX)):
         problems.add(f"log cannot be {log!r}, which the run folder needs for itself. Try train.log.")
 
@@ -64,6 +66,10 @@ def new_run_path(name: str) -> Path:
         path = path.with_name(f"{stem}-{next(numbers)}")
 
 
+def config_version(run: Path) -> int:
+    return int(read_yaml(run / CONFIG)["format_version"])
+
+
 def read_lines(path: Path) -> list[dict[str, Any]]:
     """The records of a JSON-lines file, without one that was cut short."""
     records = []
@@ -89,11 +95,20 @@ def write_record(path: Path, record: Mapping[str, Any]) -> None:
 
 
 def read_validation(run: Path) -> dict[str, Any]:
-    """Version 1 had the whole confusion matrix, and version 2 has the cells that are not zero."""
+    """Version 1 had the whole confusion matrix. Version 2 had no `target`, and marked each sample right or wrong."""
     record = read_record(run / VALIDATION, VALIDATION_VERSION)
     if "confusion" in record:
         rows = record.pop("confusion")
         record["confusion_cells"] = [[i, j, n] for i, row in enumerate(rows) for j, n in enumerate(row) if n]
+    if record and record["format_version"] < 3:
+        record["target"] = "labels" if "map" in record else "class"
+        if outcomes := record.get("outcomes"):
+            values, labels = [{"1": True, "0": False}.get(mark) for mark in outcomes["right"]], outcomes["labels"]
+            metric = "exact_match" if labels is None else "top1"
+            if labels and max(sizes := collections.Counter(labels).values()) >= 3 * min(sizes):
+                metric = "balanced_accuracy"
+            strata = labels if metric == "balanced_accuracy" else None
+            outcomes.update(metric=metric, values=values, strata=strata, groups=None)
     return record
 
 
@@ -116,9 +131,16 @@ def rewind(run: Path, step: int) -> None:
         keep_lines_until(run / name, step)
     for damaged in (path for path in list_checkpoints(run) if step_of(path) > step):
         damaged.rename(damaged.with_suffix(".damaged"))  # or it would count among those that are kept
-    for pattern in (f".*{PARTIAL_SUFFIX}", f"*/.*{PARTIAL_SUFFIX}", "checkpoints/.tmp*"):
-        for leftover in run.glob(pattern):
-            leftover.unlink()
+    for folder in (run, run / "checkpoints", run / PICTURES):
+        clear_leftovers(folder)
+    for leftover in run.glob("checkpoints/.tmp*"):  # of safetensors, in runs of format 2
+        leftover.unlink()
+
+
+def forget_best(run: Path) -> None:
+    """A run that starts afresh must not take the best weights of an attempt that left no checkpoint for its own."""
+    if (run / BEST).exists():
+        (run / BEST).replace(run / "earlier-best.safetensors")
 
 
 def reopen(run: Path) -> None:

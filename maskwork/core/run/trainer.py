@@ -62,15 +62,15 @@ class Trainer:
             with Interrupts() as interrupts:
                 if self._needs_first_checkpoint():
                     self._save()
-                self._begin()
+                self._interrupts = interrupts
+                stopped_by = self._begin()
                 self.meter = Meter(self.backend)
-                stopped_by = 0
                 while self.progress.step < self.feed.steps and not stopped_by:
                     if self.progress.step == self._prepared_until:
                         with self.meter.paused():
                             self.backend.end()
-                            self._begin()
-                    stopped_by = self._advance(interrupts)
+                            stopped_by = self._begin()
+                    stopped_by = stopped_by or self._advance(interrupts)
                 self._finish_writing()
         finally:
             self.backend.end()
@@ -83,13 +83,19 @@ class Trainer:
         path = self.path
         return wanted and path is not None and self.backend.group.on_writer(lambda: not list_checkpoints(path))
 
-    def _begin(self) -> None:
+    def _begin(self) -> int:
+        """Returns the signal, if one came while the feed was making what the steps need. The run is saved then."""
         first, backend = self.progress.step, self.backend
         self._prepared_until = self.feed.steps
         if first < self.feed.steps:
             if not backend.execution.synthetic:
-                self._prepared_until = self.feed.prepare(first, backend.steps_per_call)
+                self._prepared_until = self.feed.prepare(first, backend.steps_per_call, lambda: self._interrupts.signal)
+                if signal := max(backend.group.gather(self._interrupts.signal if self._prepared_until == first else 0)):
+                    if not self._losses or self._check_losses():
+                        self._save()
+                    return signal
             backend.begin(self.feed, Steps(first, self._prepared_until, frozenset(self.progress.skipped_steps)))
+        return 0
 
     def _advance(self, interrupts: Interrupts) -> int:
         """One call of the back end, and whatever falls due after it."""
@@ -183,8 +189,7 @@ class Trainer:
         self.backend.restore(checkpoint.weights.tensors, checkpoint.state)
         if self.backend.group.is_writer:
             run_folder.rewind(self.path, self.progress.step)
-        self._begin()
-        return 0
+        return self._begin()
 
     def _log(self, record: dict[str, Any]) -> None:
         if not self.backend.group.is_writer:

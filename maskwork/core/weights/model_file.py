@@ -16,10 +16,11 @@ from torch import nn
 
 from maskwork.core.methods.base import Method, Tensors
 from maskwork.core.models.spec import ModelSpec
-from maskwork.errors import UserError, check_version, some
+from maskwork.errors import UserError, check_version
 from maskwork.files import atomic_path
+from maskwork.wording import abbreviate
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 METADATA_KEY = "maskwork"
 STATE_PREFIX = "state/"  # a checkpoint is a model file that also holds training state under these names
 
@@ -52,7 +53,7 @@ def load_strictly(module: nn.Module, tensors: Tensors, origin: str) -> None:
         elif tensors[name].shape != wanted.shape:
             faults.append(f"{name} has shape {list(tensors[name].shape)}, not {list(wanted.shape)}")
     if faults:
-        raise UserError(f"{origin} does not hold the whole model: {some(faults, '; ')}.")
+        raise UserError(f"{origin} does not hold the whole model: {abbreviate(faults, '; ')}.")
     module.load_state_dict({name: tensors[name] for name in own}, strict=False)
 
 
@@ -102,6 +103,15 @@ def is_model_file(path: Path) -> bool:
         return False
 
 
+def _upgraded(spec: dict[str, Any], version: int) -> dict[str, Any]:
+    if version < 2:
+        spec["encoder"]["pixel_depth"] = "high_byte"
+    if version < 3:
+        spec["outputs"], several = spec.pop("classes", ()), spec.pop("multi_label", False)
+        spec["target"] = ("labels" if several else "class") if spec["outputs"] else None
+    return spec
+
+
 def read_model_file(path: Path) -> tuple[Weights, Tensors, dict[str, Any]]:
     """The weights, state and extra values that `write_model_file` was given, verified."""
     try:
@@ -110,9 +120,7 @@ def read_model_file(path: Path) -> tuple[Weights, Tensors, dict[str, Any]]:
             check_version(record["format_version"], FORMAT_VERSION, str(path))
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 - not a mapping
         intact = record.pop("checksum") == _checksum(tensors, record)
-        spec = ModelSpec.model_validate(record.pop("spec"))
-        if record["format_version"] == 1:
-            spec = spec.replace(encoder=spec.encoder.replace(pixel_depth="high_byte"))
+        spec = ModelSpec.model_validate(_upgraded(record.pop("spec"), record["format_version"]))
     except UserError:
         raise
     except (safetensors.SafetensorError, OSError, ValueError, LookupError, TypeError) as error:

@@ -8,7 +8,7 @@ import torch
 
 from maskwork.core.methods.base import Method, Tensors
 from maskwork.core.models.positions import resize_table
-from maskwork.core.models.spec import Architecture
+from maskwork.core.models.spec import Architecture, ModelSpec
 from maskwork.core.models.vit import VisionTransformer
 from maskwork.core.weights.channels import channel_change, fit_channels, fit_pixel_head
 from maskwork.core.weights.model_file import Weights, load_strictly, with_prefix
@@ -28,6 +28,10 @@ def fit_patches(kernel: torch.Tensor, side: int) -> torch.Tensor:
     return resizing.T @ kernel @ resizing
 
 
+def has_same_head(old: ModelSpec, new: ModelSpec) -> bool:
+    return all(getattr(old, name) == getattr(new, name) for name in ("target", "outputs", "target_facts", "pool"))
+
+
 def start_from(method: Method, weights: Weights, downstream: Weights) -> None:
     """Take the encoder of `downstream`, and the decoder or head of `weights` where `method` has the same one."""
     old, new = weights.spec, method.spec
@@ -42,7 +46,7 @@ def start_from(method: Method, weights: Weights, downstream: Weights) -> None:
         if isinstance(module, VisionTransformer) and part not in method.borrowed:  # JEPA's teacher is one too
             own = old.method == new.method
             encoder = with_prefix(weights.tensors, f"{part}.") if own else with_prefix(downstream.tensors, "encoder.")
-            if new.classes and new.pool == "mean" and not (old.classes and old.pool == "mean"):
+            if new.target and new.pool == "mean" and not (old.target and old.pool == "mean"):
                 encoder.update(module.norm.state_dict(prefix="norm."))
                 changes.append("the last norm is new, since it now follows the pooling")
             load(part, encoder)
@@ -62,8 +66,8 @@ def start_from(method: Method, weights: Weights, downstream: Weights) -> None:
         load("decoder", fit_pixel_head(decoder, old.encoder, new.encoder) if method.predicts_pixels else decoder)
     elif old.decoder or new.decoder:
         changes.append("the decoder is new" if new.decoder else "the decoder is dropped")
-    if new.classes and (old.classes, old.pool, old.multi_label) == (new.classes, new.pool, new.multi_label):
+    if new.target and has_same_head(old, new):
         load("head", with_prefix(weights.tensors, "head."))
-    elif old.classes or new.classes:
-        changes.append("the head is new" if new.classes else "the head is dropped")
+    elif old.target or new.target:
+        changes.append("the head is new" if new.target else "the head is dropped")
     log.info("Starting from %s%s.", weights.origin, ": " + "; ".join(changes) if changes else "")

@@ -10,13 +10,29 @@ from typing import Sequence
 
 import numpy as np
 
-from maskwork.datasets.decode.base import BadFile, failing_as
+from maskwork.datasets.decode.base import BadFile, Box, Picture, failing_as
 from maskwork.datasets.decode.pillow import opened_image, orientation_of, upright
 from maskwork.datasets.decode.raster import Raster, check_size
+from maskwork.datasets.decode.resize import resize
+from maskwork.geometry import Size
 
 _DEEP_PPM = re.compile(rb"P6(?:(?:\s|#[^\n]*\n)+(\d{1,9})){3}\s")
 
 logging.getLogger("imagecodecs").addHandler(logging.NullHandler())  # or libpng's remarks are printed as bare lines
+
+
+class ArrayPicture:
+    """A picture that is already decoded: RGB uint8 `[H, W, 3]`."""
+
+    def __init__(self, pixels: np.ndarray) -> None:
+        self._pixels = pixels
+        self.height, self.width = pixels.shape[:2]
+
+    def crop(self, box: Box, size: Size, exact: bool = False) -> np.ndarray:
+        return resize(box.of(self._pixels), size)
+
+    def held(self) -> Picture:
+        return ArrayPicture(np.ascontiguousarray(self._pixels))
 
 
 def band_axis(shape: Sequence[int]) -> int:

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from PIL import Image
 
-from maskwork.datasets.decode.arrays import from_array, read_deep_colour, read_npy
-from maskwork.datasets.decode.base import MAX_FILE_BYTES, BadFile, Box, Picture
+from maskwork.datasets.decode.arrays import ArrayPicture, from_array, read_deep_colour, read_npy
+from maskwork.datasets.decode.base import MAX_FILE_BYTES, BadFile, Picture
 from maskwork.datasets.decode.dicom import read_dicom
-from maskwork.datasets.decode.jpeg import JpegPicture
-from maskwork.datasets.decode.jpeg_header import JpegHeader, read_jpeg_header
+from maskwork.datasets.decode.jpeg.header import JpegHeader, read_jpeg_header
+from maskwork.datasets.decode.jpeg.picture import JpegPicture
 from maskwork.datasets.decode.pillow import (
     MAX_PIXELS,
     TOO_MANY_PIXELS,
@@ -26,25 +26,9 @@ from maskwork.datasets.decode.pillow import (
     upright,
 )
 from maskwork.datasets.decode.raster import Raster
-from maskwork.datasets.decode.resize import resize
-from maskwork.geometry import Size
 
 _LARGE_FILE_BYTES = 2**25  # above this, the header is checked before the rest is read
 _TIFF_MARKS, _NPY_MARK, _DICOM_MARK = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"), b"\x93NUMPY", slice(128, 132)
-
-
-class ArrayPicture:
-    """A picture that is already decoded: RGB uint8 `[H, W, 3]`."""
-
-    def __init__(self, pixels: np.ndarray) -> None:
-        self._pixels = pixels
-        self.height, self.width = pixels.shape[:2]
-
-    def crop(self, box: Box, size: Size, exact: bool = False) -> np.ndarray:
-        return resize(box.of(self._pixels), size)
-
-    def held(self) -> Picture:
-        return ArrayPicture(np.ascontiguousarray(self._pixels))
 
 
 def open_picture(path: str) -> Picture:

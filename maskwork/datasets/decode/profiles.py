@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from maskwork.datasets.decode import native
+from maskwork.datasets.decode.arrays import ArrayPicture
 from maskwork.datasets.decode.base import BadFile, Box, Picture
-from maskwork.datasets.decode.images import ArrayPicture
 from maskwork.datasets.decode.raster import Raster
 from maskwork.datasets.decode.resize_floats import resize_floats
 from maskwork.geometry import Size
@@ -38,7 +38,7 @@ def through(profile: Profile, item: Any, name: str) -> Any:
         item = _by_own_range(item, profile)
     if is_rgb:
         return ArrayPicture(item.as_rgb(by_pillow=profile.depth == "high_byte"))
-    return FromRaster(item if profile.ranges_for(is_deep=True) else item.in_8_bits(), profile)
+    return FromRaster(item if item.is_deep and profile.ranges_for(is_deep=True) else item.in_8_bits(), profile)
 
 
 def own_range(raster: Raster, profile: Profile) -> Range:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from maskwork.datasets.draws import Draws
-from maskwork.datasets.sources.base import Source
 
 
 class Balance(NamedTuple):
@@ -17,10 +16,9 @@ class Balance(NamedTuple):
     sizes: np.ndarray
 
     @classmethod
-    def of(cls, source: Source, clips: int = 1) -> Balance:
-        samples = np.arange(len(source) * clips)
-        rows, classes = source.class_pairs(samples // clips)
-        without = np.setdiff1d(samples, rows)
+    def of(cls, rows: np.ndarray, classes: np.ndarray, count: int) -> Balance:
+        """From a pair of a sample and a class, for each class that each of so many samples has."""
+        without = np.setdiff1d(np.arange(count), rows)
         rows, classes = np.concatenate([rows, without]), np.concatenate([classes, np.full(len(without), -1)])
         return cls(rows[classes.argsort(kind="stable")], np.unique(classes, return_counts=True)[1])
 

@@ -1,1 +1,1 @@
-"""Where samples come from: folders, lists, packs and generators."""
+"""Where samples come from. Containers list them, `reading` labels them, and `splitting` cuts sources from that."""

@@ -9,34 +9,21 @@ from typing import NamedTuple, Sequence
 import numpy as np
 
 from maskwork.datasets.decode.base import Picture, Video
-from maskwork.datasets.sources.tags import Tags
+from maskwork.datasets.targets.base import Targets
+from maskwork.datasets.targets.classes import Classes
 from maskwork.pixels import Profile
 
 
 class Source(ABC):
     """Samples in a fixed order. A source is picklable, and holds no Python object per sample."""
 
-    classes: list[str]  # sorted names; empty when there are no labels
-    labels: np.ndarray  # per sample, its position in `classes`, or -1
+    targets: Targets
     fingerprint: str  # changes when the samples, their order or their labels do; not when the data is moved
     profile = Profile()  # of the pixels that its samples give
-    tags: Tags | None = None  # with several labels a sample, the classes that each of `labels` stands for
+    groups: np.ndarray | None = None  # per sample, a number for its patient, slide or part
 
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def class_pairs(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """A position in `indices`, and a class, for each class that each of those samples has."""
-        labels = self.labels[indices]
-        return self.tags.pairs(labels) if self.tags else (np.arange(len(labels)), labels)
-
-    def targets(self, indices: np.ndarray) -> np.ndarray:
-        """For a batch: the classes' numbers or, with several labels a sample, `[samples, classes]` of 0 and 1."""
-        if not self.tags:
-            return self.labels[indices].astype(np.int64)
-        flags = np.zeros((len(indices), len(self.classes)), np.float32)
-        flags[self.class_pairs(indices)] = 1
-        return flags
+    @abstractmethod
+    def __len__(self) -> int: ...
 
     @abstractmethod
     def name(self, index: int) -> str:
@@ -46,9 +33,13 @@ class Source(ABC):
     def open(self, index: int) -> Picture | Video:
         """Opening a sample, like cropping it, raises BadFile if it cannot be read."""
 
+    def identity(self, index: int) -> str | None:
+        """Changes whenever the sample's file does. None where that cannot be told."""
+        return None
+
 
 class Splits(NamedTuple):
-    """A data set. Both sources have the same `classes`."""
+    """A data set. Both sources have the same names of targets."""
 
     train: Source
     validation: Source | None
@@ -69,21 +60,34 @@ class Wrapped(Source):
 
     def __init__(self, source: Source) -> None:
         self._source = source
-        self.classes, self.labels, self.fingerprint = source.classes, source.labels, source.fingerprint
-        self.profile, self.tags = source.profile, source.tags
+        self.targets, self.groups = source.targets, source.groups
+        self.fingerprint, self.profile = source.fingerprint, source.profile
+
+    def __len__(self) -> int:
+        return len(self._source)
 
     def name(self, index: int) -> str:
         return self._source.name(index)
 
+    def open(self, index: int) -> Picture | Video:
+        return self._source.open(index)
+
+    def identity(self, index: int) -> str | None:
+        return self._source.identity(index)
+
 
 class Subset(Wrapped):
-    """Those samples of `source`, in that order, with its classes."""
+    """Those samples of `source`, in that order."""
 
     def __init__(self, source: Source, indices: np.ndarray) -> None:
         super().__init__(source)
         self._indices = indices
-        self.labels = source.labels[indices]
+        self.targets = source.targets.take(indices)
+        self.groups = None if source.groups is None else source.groups[indices]
         self.fingerprint = fingerprint(source.fingerprint, indices)
+
+    def __len__(self) -> int:
+        return len(self._indices)
 
     def name(self, index: int) -> str:
         return self._source.name(int(self._indices[index]))
@@ -91,14 +95,20 @@ class Subset(Wrapped):
     def open(self, index: int) -> Picture | Video:
         return self._source.open(int(self._indices[index]))
 
+    def identity(self, index: int) -> str | None:
+        return self._source.identity(int(self._indices[index]))
+
 
 class Chained(Source):
     """One source after another, without labels."""
 
     def __init__(self, sources: Sequence[Source]) -> None:
         self._sources, self._starts = sources, np.cumsum([0, *map(len, sources)])
-        self.classes, self.labels = [], np.full(self._starts[-1], -1, np.int32)
+        self.targets = Classes.none(len(self))
         self.fingerprint = fingerprint([source.fingerprint for source in sources])
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
 
     def _find(self, index: int) -> tuple[Source, int]:
         which = int(self._starts.searchsorted(index, "right")) - 1

@@ -6,12 +6,18 @@ from typing import Sequence
 
 import numpy as np
 
+from maskwork.config.schema.training import LayoutSettings
+from maskwork.datasets.decode.arrays import ArrayPicture
 from maskwork.datasets.decode.base import Box, Picture, Video
-from maskwork.datasets.decode.images import ArrayPicture
 from maskwork.datasets.decode.resize import resize
 from maskwork.datasets.draws import Draws
-from maskwork.datasets.sources.base import Source, Splits
+from maskwork.datasets.sources.base import Source, Splits, Wrapped
+from maskwork.datasets.targets.base import Targets
+from maskwork.datasets.targets.cells import LabelCells
+from maskwork.datasets.targets.classes import Classes
+from maskwork.datasets.targets.columns import Column
 from maskwork.geometry import Size
+from maskwork.notices import notices_off
 
 DIRECTIONS = ("0_east", "1_southeast", "2_south", "3_southwest", "4_west", "5_northwest", "6_north", "7_northeast")
 _SIDE = 48
@@ -19,11 +25,15 @@ _VALIDATION = 1024
 
 
 class _Generated(Source):
+    targets: Classes
+
     def __init__(self, length: int, classes: Sequence[str], split: str, seed: int = 0) -> None:
-        self.classes = list(classes)
-        self.labels = np.arange(length, dtype=np.int32) % len(classes)
+        self.targets = Classes(list(classes), np.arange(length, dtype=np.int32) % len(classes))
         self.fingerprint = f"{type(self).__name__}-{split}-{length}-{len(classes)}-{seed}"
-        self._split, self._seed = split, seed
+        self._length, self._split, self._seed = length, split, seed
+
+    def __len__(self) -> int:
+        return self._length
 
     def name(self, index: int) -> str:
         return f"generated/{self._split}/{index}"
@@ -36,7 +46,7 @@ class GeneratedImages(_Generated):
     """Waves between two colours. A class has its own pair of colours and its own pattern: rows, columns or rings."""
 
     def open(self, index: int) -> Picture:
-        label, u = int(self.labels[index]), self._draws(index).uniform(11)[0].astype(np.float32)
+        label, u = int(self.targets.numbers[index]), self._draws(index).uniform(11)[0].astype(np.float32)
         y, x = np.linspace(0, 1, _SIDE, dtype=np.float32)[:, None], np.linspace(0, 1, _SIDE, dtype=np.float32)
         tilt = (u[0] - 0.5) * 0.6
         distance = (y + tilt * x, x + tilt * y, np.hypot(y - u[1], x - u[2]))[label % 3]
@@ -78,14 +88,29 @@ class GeneratedVideos(_Generated):
     """Noisy textures that drift at random speeds. The label is the direction, which no single frame reveals."""
 
     def open(self, index: int) -> Video:
-        return _DriftingTexture(int(self.labels[index]), self._draws(index))
+        return _DriftingTexture(int(self.targets.numbers[index]), self._draws(index))
 
 
 def class_names(count: int) -> list[str]:
     return [f"class_{label:0{len(str(count - 1))}}" for label in range(count)]
 
 
-def generated_splits(length: int, video: bool, classes: int | None = None) -> Splits:
+class _Relabelled(Wrapped):
+    """With other targets, which are read as if a list had the class numbers in a column `class`."""
+
+    def __init__(self, source: _Generated, kind: type[Targets]) -> None:
+        super().__init__(source)
+        column = Column("class", list(map(str, range(len(source.targets.names)))), source.targets.numbers)
+        splits = np.zeros(len(source), np.uint8)
+        cells = LabelCells("Generated data", LayoutSettings(), (), splits, source.name, [column], None, None, [])
+        with notices_off():
+            self.targets = kind.read(cells)
+
+
+def generated_splits(length: int, video: bool, classes: int | None = None, targets: type[Targets] = Classes) -> Splits:
     """`classes` applies to images; videos always have the eight directions."""
     kind, names = (GeneratedVideos, list(DIRECTIONS)) if video else (GeneratedImages, class_names(classes or 8))
-    return Splits(kind(length, names, "train"), kind(min(4 * length, _VALIDATION), names, "validation"))
+    train, validation = kind(length, names, "train"), kind(min(4 * length, _VALIDATION), names, "validation")
+    if targets is Classes:
+        return Splits(train, validation)
+    return Splits(_Relabelled(train, targets), _Relabelled(validation, targets))

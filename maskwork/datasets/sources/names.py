@@ -7,12 +7,14 @@ import os
 import re
 import zlib
 from dataclasses import dataclass
-from typing import Iterable, Sequence
+from typing import Iterable, Iterator, Sequence
 
 import numpy as np
 
-OTHER, IMAGE, VIDEO, UNSUPPORTED_IMAGE, ARRAY, PARQUET, TAR, ZIP = range(8)
-CONTAINERS = (PARQUET, TAR, ZIP)
+OTHER, IMAGE, VIDEO, UNSUPPORTED_IMAGE, ARRAY, PARQUET, TAR, ZIP, LABEL_TABLE, LABEL_FILE, LIST, LITTER = range(12)
+ARCHIVES = (PARQUET, TAR, ZIP)
+LIST_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".lst", ".list")
+_LABEL_TABLES = ("metadata.jsonl", "metadata.csv", "metadata.parquet", "_classes.csv")  # Hugging Face's and Roboflow's
 _SUFFIXES = {
     IMAGE: "avif bmp gif jfif jpe jpeg jpg pbm pgm png pnm ppm tif tiff webp",
     VIDEO: "3gp avi flv m4v mkv mov mp4 mpeg mpg mts ogv webm wmv",
@@ -35,31 +37,31 @@ def kind_of(name: str) -> int:
     return KIND_OF_SUFFIX.get(suffix.lower(), OTHER) if dot else OTHER
 
 
+def kind_in_a_tree(name: str) -> int:
+    """`kind_of` a file's own name, which also tells the files that hold labels."""
+    if name in _LABEL_TABLES:
+        return LABEL_TABLE
+    return kind_of(name) or (LABEL_FILE if name.endswith(".cls") else LIST if name.endswith(".csv") else OTHER)
+
+
+def kinds_of_paths(paths: Sequence[str]) -> np.ndarray:
+    parts = (path.split("/") for path in paths)
+    return np.array([LITTER if any(map(is_litter, own)) else kind_in_a_tree(own[-1]) for own in parts], np.uint8)
+
+
 def is_litter(name: str) -> bool:
     """Hidden files, and what operating systems, archivers and network drives leave behind."""
     return name.startswith(".") or name.lower() in _LITTER
 
 
-def are_pictures(kinds: np.ndarray) -> tuple[np.ndarray, str]:
-    """Arrays and DICOM files often lie beside pictures as masks or originals, so they count only if they are more.
-
-    The second result says what was left out.
-    """
+def are_pictures(kinds: np.ndarray) -> np.ndarray:
+    """Arrays and DICOM files often lie beside pictures as masks or originals, so they count only if they are more."""
     images, arrays = kinds == IMAGE, kinds == ARRAY
-    if arrays.sum() > images.sum():
-        return images | arrays, ""
-    return (
-        images,
-        f"Leaving out {arrays.sum()} .npy and DICOM files, since most files are ordinary pictures."
-        if arrays.any()
-        else "",
-    )
+    return images | arrays if arrays.sum() > images.sum() else images
 
 
-def pictures_among(paths: Sequence[str]) -> tuple[list[str], str]:
-    kinds = [OTHER if any(map(is_litter, path.split("/"))) else kind_of(path) for path in paths]
-    chosen, note = are_pictures(np.array(kinds, np.uint8))
-    return list(itertools.compress(paths, chosen)), note
+def pictures_among(paths: Sequence[str]) -> list[str]:
+    return list(itertools.compress(paths, are_pictures(kinds_of_paths(paths))))
 
 
 def natural_order(name: str) -> tuple[list[str | int], str]:
@@ -103,8 +105,12 @@ class Names:
         )
 
     def to_arrays(self) -> dict[str, np.ndarray]:
-        """The inverse of `from_arrays`."""
-        return {"text": self.text, "lengths": self.lengths, "keys": self.keys}
+        """The inverse of `from_arrays`. The names must lie in the order of their text."""
+        text = self.text
+        if len(text) != self.lengths.sum(dtype=np.int64):
+            gaps = np.diff(np.stack([self.starts, self.starts + self.lengths], 1).ravel(), prepend=0, append=len(text))
+            text = text[np.resize([False, True], len(gaps)).repeat(gaps)]
+        return {"text": text, "lengths": self.lengths, "keys": self.keys}
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -112,6 +118,10 @@ class Names:
     def __getitem__(self, index: int) -> str:
         start = self.starts[index]
         return os.fsdecode(self.text[start : start + self.lengths[index]].tobytes())
+
+    def __iter__(self) -> Iterator[str]:
+        text, spans = self.text.tobytes(), zip(self.starts.tolist(), self.lengths.tolist())
+        return (os.fsdecode(text[start : start + length]) for start, length in spans)
 
     def take(self, rows: np.ndarray | slice) -> Names:
         """Some of the names, sharing the text."""

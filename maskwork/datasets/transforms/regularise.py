@@ -1,4 +1,4 @@
-"""Mixup, cutmix, drop path and class margins. The host makes them as batch fields, and the device applies them."""
+"""Mixup, cutmix and drop path. The host makes them as batch fields, and the device applies them."""
 
 from __future__ import annotations
 
@@ -51,13 +51,3 @@ def drop_path_field(rate: float, depth: int, samples: Draws) -> np.ndarray:
     """`[B, depth, 2]`: the factor on each branch. The chance of a drop rises linearly to `rate` in the last block."""
     keep = 1 - np.linspace(0, rate, depth)[:, None]
     return ((samples.child("drop_path").uniform(depth, 2) < keep) / keep).astype(np.float32)
-
-
-def class_margins(labels: np.ndarray, classes: int) -> np.ndarray:
-    """`[classes]`: what training takes off each logit, so that a class of few samples has to win by more.
-
-    A few samples, drawn often, are soon learned by heart, and new ones then fall just short. The margin fades as a
-    class grows. It stays under 2.9, the least lead that a smoothing of 0.1 allows, or a rare class could always win.
-    """
-    counts = np.bincount(labels, minlength=classes)
-    return np.where(counts, 2 / (1 + counts / 100), 0).astype(np.float32)

@@ -28,13 +28,13 @@ def small_spec(method="encoder", pool="mean", **changes):
         method=method,
         encoder=ENCODER.replace(**changes),
         decoder=DECODER if method in ("mae", "jepa") else None,
-        classes=CLASSES if method == "classifier" else (),
+        **({"target": "class", "outputs": CLASSES} if method == "classifier" else {}),
         pool=pool,
     )
 
 
 def build_method(spec, seed=0, **settings):
-    return models.untrained(models.entry_of(Weights(spec, {})).replace(**settings), spec, seed)
+    return models.untrained(models.method_of(Weights(spec, {})).replace(**settings), spec, seed)
 
 
 def small_weights(method="encoder", seed=0, **changes):
@@ -54,7 +54,7 @@ def normalised(pixels, mean, std):
 
 def outputs(weights, pixels):
     """A classifier's logits, or else the encoder's normed tokens."""
-    method = models.build(weights if weights.spec.classes else models.encoder_of(weights))
+    method = models.build(weights if weights.spec.outputs else models.encoder_of(weights))
     with torch.no_grad():
         return method({"pixels": pixels}) if weights.spec.method == "classifier" else method.encoder(pixels)
 

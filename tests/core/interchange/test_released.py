@@ -43,7 +43,7 @@ def test_vit_mae_base_has_the_same_loss_and_features(pixels):
 
 def test_vit_base_has_the_same_logits(pixels):
     theirs, weights = released("ViTForImageClassification", "google/vit-base-patch16-224")
-    assert weights.spec.classes[1] == "goldfish, Carassius auratus"
+    assert weights.spec.outputs[1] == "goldfish, Carassius auratus"
     assert_close(outputs(weights, pixels), theirs(normalised(pixels, [0.5] * 3, [0.5] * 3)).logits)
 
 

@@ -34,7 +34,7 @@ def both_inputs(weights, model):
 def test_classifier_gives_the_same_logits(tmp_path, changes):
     model, weights = saved(tmp_path, **changes), open_weights(tmp_path)
     pixels, floats = both_inputs(weights, model)
-    assert weights.spec.classes == CLASSES
+    assert weights.spec.outputs == CLASSES
     assert_close(outputs(weights, pixels), model(floats))
 
 

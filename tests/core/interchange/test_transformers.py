@@ -89,7 +89,7 @@ def test_classifier_keeps_its_names_and_logits(tmp_path):
     theirs = saved(tmp_path, "ViTForImageClassification", {**IMAGE, "id2label": {i: f"kind {i}" for i in range(12)}})
     weights = open_weights(tmp_path)
     pixels = pixels_for(weights.spec.encoder)
-    assert (weights.spec.classes, weights.spec.pool) == (tuple(f"kind {i}" for i in range(12)), "cls")
+    assert (weights.spec.outputs, weights.spec.pool) == (tuple(f"kind {i}" for i in range(12)), "cls")
     assert_close(outputs(weights, pixels), theirs(normalised(pixels, MEAN, STD)).logits)
 
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from maskwork.core.backends.pytorch import capabilities
-from maskwork.core.methods.classifier import mix_pixels
+from maskwork.core.methods.supervised import mix_pixels
 from maskwork.core.models.forms import SelectByMatmul, matmul_attention
 from maskwork.core.models.vit import grid_of, normalise, to_patches
 from tests import runs

@@ -8,7 +8,7 @@ from maskwork.core.backends.base import Steps
 from maskwork.core.backends.pytorch import capabilities, tuning
 from maskwork.core.optim.parameter_groups import parameter_groups
 from maskwork.core.optim.schedule import Rates
-from maskwork.jobs.job import load_job
+from maskwork.jobs.prepare.prepare_job import load_job
 from tests import runs
 
 

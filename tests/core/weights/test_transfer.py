@@ -44,7 +44,7 @@ def test_a_classifier_takes_the_encoder_and_renews_the_norm_only_if_it_averages(
 
 def test_other_classes_get_a_new_head():
     old = small_weights("classifier")
-    spec = old.spec.replace(classes=("a", "b", "c"))
+    spec = old.spec.replace(outputs=("a", "b", "c"))
     classifier = started(old, spec)
     assert_same(classifier.encoder.state_dict(), with_prefix(models.encoder_of(old).tensors, "encoder."))
     assert_same(classifier.head.state_dict(), build_method(spec).head.state_dict())

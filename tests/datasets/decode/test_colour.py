@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 from maskwork.datasets.decode.base import Box
-from maskwork.datasets.decode.colour import HLG, PQ, to_sdr
-from maskwork.datasets.decode.video import VideoFile
+from maskwork.datasets.decode.video.colour import HLG, PQ, to_sdr
+from maskwork.datasets.decode.video.files import VideoFile
 
 COLOURS = np.array([(200, 40, 40), (60, 160, 80), (70, 90, 210), (128, 128, 128), (30, 30, 30), (0, 0, 0)])
 BT709, UNSTATED, BT601, BT2020, P3 = 1, 2, 6, 9, 12

@@ -7,9 +7,10 @@ import pytest
 import simplejpeg
 from PIL import Image, ImageOps
 
+from maskwork.datasets.decode.arrays import ArrayPicture
 from maskwork.datasets.decode.base import BadFile, Box
-from maskwork.datasets.decode.images import ArrayPicture, decode_picture, load_image, open_picture
-from maskwork.datasets.decode.jpeg import JpegPicture
+from maskwork.datasets.decode.images import decode_picture, load_image, open_picture
+from maskwork.datasets.decode.jpeg.picture import JpegPicture
 from tests.datasets.sample_files import difference, encode, noise, random_box, scene, whole
 
 pytestmark = pytest.mark.usefixtures("either_way")

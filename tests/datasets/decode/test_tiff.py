@@ -10,9 +10,10 @@ import pytest
 import tifffile
 from PIL import Image
 
+from maskwork.datasets.decode.arrays import ArrayPicture
 from maskwork.datasets.decode.base import BadFile
 from maskwork.datasets.decode.codestreams import claimed_values
-from maskwork.datasets.decode.images import ArrayPicture, decode_picture
+from maskwork.datasets.decode.images import decode_picture
 from maskwork.datasets.decode.profiles import through
 from maskwork.pixels import Profile
 from tests.datasets.sample_files import scene, tiff, whole

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from maskwork.datasets.decode import timeline, video
 from maskwork.datasets.decode.base import BadFile, Box
 from maskwork.datasets.decode.resize import resize
-from maskwork.datasets.decode.video import FrameFiles, VideoFile
+from maskwork.datasets.decode.video import files as video
+from maskwork.datasets.decode.video import timeline
+from maskwork.datasets.decode.video.files import FrameFiles, VideoFile
 from maskwork.datasets.transforms.clips import clip_frames, stride_for
 
 HEIGHT, WIDTH, COUNT = 32, 48, 70

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from maskwork.datasets.decode import timeline
 from maskwork.datasets.decode.base import Box
-from maskwork.datasets.decode.video import FrameFiles, VideoFile
+from maskwork.datasets.decode.video import timeline
+from maskwork.datasets.decode.video.files import FrameFiles, VideoFile
 from maskwork.datasets.transforms.clips import Clips, clip_frames, stride_for
 
 CODECS = {

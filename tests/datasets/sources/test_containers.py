@@ -1,11 +1,8 @@
 """The same samples as a folder, a zip file, shards, Parquet and a Dataset."""
 
-import io
-import json
 import logging
 import os
 import sys
-import tarfile
 import zipfile
 
 import numpy as np
@@ -18,44 +15,21 @@ from maskwork.commands.embed import embed
 from maskwork.commands.pack import pack
 from maskwork.config.schema.training import LayoutSettings
 from maskwork.datasets.decode.base import BadFile
-from maskwork.datasets.sources.containers import contents
-from maskwork.datasets.sources.discover import open_all, open_splits
-from maskwork.datasets.sources.finding import Reading
+from maskwork.datasets.sources.containers.archives import contents
+from maskwork.datasets.sources.containers.options import Reading
+from maskwork.datasets.sources.reading.read_catalog import read_catalog
+from maskwork.datasets.sources.splitting.division import open_splits
+from maskwork.datasets.sources.splitting.select_splits import open_all
 from maskwork.errors import UserError
 from tests import kill_runs, runs
 from tests.datasets.sample_files import encode, scene, whole
+from tests.datasets.sources.cases import write_parquet, write_tar, write_zip
 
 PICTURE = encode(scene())
 
 
-def write_tar(path, members, mode="w"):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tarfile.open(path, mode) as tar:
-        for name, data in members.items():
-            info = tarfile.TarInfo(name)
-            info.size = len(data)
-            tar.addfile(info, io.BytesIO(data))
-    return path
-
-
-def write_zip(path, members, compression=zipfile.ZIP_DEFLATED):
-    with zipfile.ZipFile(path, "w", compression) as file:
-        for name, data in members.items():
-            file.writestr(name, data)
-    return path
-
-
-def write_parquet(path, columns, **class_names):
-    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
-    features = {name: {"names": names, "_type": "ClassLabel"} for name, names in class_names.items()}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    table = pyarrow.table(columns, metadata={"huggingface": json.dumps({"info": {"features": features}})})
-    parquet.write_table(table, path, row_group_size=5)
-    return path
-
-
 class Pairs:
-    classes = ["red", "blue"]
+    classes = ["blue", "red"]
 
     def __init__(self, paths):
         self.paths = paths
@@ -125,14 +99,14 @@ def test_a_run_on_a_dataset_resumes_with_it(forms, tmp_path):
 def test_a_datasets_own_list_of_labels_is_used_only_if_it_is_true(forms):
     data = Pairs(forms["dataset"]["train"].paths)
     data.targets = [0] * len(data)
-    assert open_splits(data, labelled=True).train.classes == ["blue", "red"]
+    assert open_splits(data, labelled=True).train.targets.names == ["blue", "red"]
     with pytest.raises(UserError, match="a length and an index"):
         open_all(iter([]))
 
 
 def labels(path, **layout):
-    source = open_all(path, Reading(layout=LayoutSettings(**layout)))
-    return [source.classes[label] if label >= 0 else None for label in source.labels]
+    catalog = read_catalog(path, Reading(layout=LayoutSettings(**layout)))
+    return [catalog.targets.text(row) or None for row in range(len(catalog))]
 
 
 def test_the_fields_of_shards(tmp_path, caplog):
@@ -141,7 +115,7 @@ def test_the_fields_of_shards(tmp_path, caplog):
     path = write_tar(tmp_path / "a.tar", {f"{key}.{field}": data for key in "xy" for field, data in fields.items()})
     assert labels(path) == ["3"] * 2 and "jpg is used, which is a guess" in caplog.text
     assert labels(path, label_column="site", path_column="seg.png") == ["north"] * 2
-    with pytest.raises(UserError, match="no such field"):
+    with pytest.raises(UserError, match="are: label, site"):
         labels(path, label_column="colour")
     dotted = {f"{name}/img.{number}.jpg": PICTURE for name in "ab" for number in range(3)}
     assert labels(write_tar(tmp_path / "dotted.tar", dotted)) == list("aaabbb")

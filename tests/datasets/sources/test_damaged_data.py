@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from maskwork.datasets.decode.base import BadFile
-from maskwork.datasets.sources.discover import open_all
-from maskwork.datasets.sources.finding import Reading
+from maskwork.datasets.sources.containers.options import Reading
 from maskwork.datasets.sources.packs.reader import INDEX_NAME
+from maskwork.datasets.sources.splitting.select_splits import open_all
 from maskwork.errors import UserError
 from tests.datasets.sample_files import listed, make_files, whole
 
@@ -94,7 +94,7 @@ def test_a_damaged_list(video, tmp_path):
         path.write_bytes(damage(sound, rng, rng.choice([range(256), b',;"\n\r\t #\\/.'])))
         try:
             source = open_all(path, Reading(video=video))
-            assert len(source) > 0 and source.labels.max() < len(source.classes)
+            assert len(source) > 0 and source.targets.numbers.max() < len(source.targets.names)
             outcomes.add("read")
         except UserError as error:
             assert str(path) in str(error)

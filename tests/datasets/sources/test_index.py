@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from maskwork.datasets.sources import index
-from maskwork.datasets.sources.discover import index_folder
+from maskwork.datasets.sources.containers import index
+from maskwork.datasets.sources.splitting.select_splits import open_class_folders
 from maskwork.errors import UserError
 from tests.datasets.sample_files import listed, make_files
 
@@ -73,11 +73,13 @@ def test_the_cached_index_equals_a_fresh_walk_after_any_changes(seed, tmp_path):
 def test_data_sets_and_filters_do_not_share_results(tmp_path, scans):
     one, two = make_files(tmp_path / "one", ["a/1.jpg", "a/2.dat"]), make_files(tmp_path / "two", ["train/3.jpg"])
     for _ in range(2):
-        assert listed(index_folder(one), one) == [("a/1.jpg", "a")]
-        assert listed(index_folder(two), two) == [("train/3.jpg", "train")]
-        assert listed(index_folder(one, is_valid_file=lambda path: path.endswith(".dat")), one) == [("a/2.dat", "a")]
+        assert listed(open_class_folders(one), one) == [("a/1.jpg", "a")]
+        assert listed(open_class_folders(two), two) == [("train/3.jpg", "train")]
+        assert listed(open_class_folders(one, is_valid_file=lambda path: path.endswith(".dat")), one) == [
+            ("a/2.dat", "a")
+        ]
     with pytest.raises(UserError, match="accepts none"):
-        index_folder(one, is_valid_file=lambda path: False)
+        open_class_folders(one, is_valid_file=lambda path: False)
 
 
 def test_an_unwritable_cache_only_costs_a_scan(tmp_path, caplog):
@@ -119,5 +121,5 @@ def test_a_linked_drive_is_found_once_it_is_mounted(tmp_path, scans, caplog):
 
 
 def test_finding_samples_does_not_import_torch():
-    code = "import sys, maskwork.datasets.sources.discover; sys.exit('torch' in sys.modules)"
+    code = "import sys, maskwork.datasets.sources.splitting.select_splits; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

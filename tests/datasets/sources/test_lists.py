@@ -5,8 +5,10 @@ import pyarrow.parquet
 import pytest
 
 from maskwork.config.schema.training import LayoutSettings
-from maskwork.datasets.sources.discover import open_all, open_splits
-from maskwork.datasets.sources.finding import Reading
+from maskwork.datasets.sources.containers.options import Reading
+from maskwork.datasets.sources.splitting.division import open_splits
+from maskwork.datasets.sources.splitting.select_splits import open_all
+from maskwork.datasets.targets.label_sets import LabelSets
 from maskwork.errors import UserError
 from tests.datasets.sample_files import listed, make_files
 
@@ -58,7 +60,7 @@ def test_ways_of_writing_the_same_list(text, write, tmp_path):
 def test_the_split_column(header, write, tmp_path):
     path = write(header + "im/a.jpg,x,train\nim/é.png,y,Train\nim/b c.jpg,y,val\ngone.jpg,z,test\n")
     train, validation = open_splits(path, labelled=True)
-    assert train.classes == ["x", "y"] and listed(validation, tmp_path) == [("im/b c.jpg", "y")]
+    assert train.targets.names == ["x", "y"] and listed(validation, tmp_path) == [("im/b c.jpg", "y")]
 
 
 def test_labels_are_optional_and_never_guessed_among_several_columns(write, tmp_path):
@@ -69,7 +71,7 @@ def test_labels_are_optional_and_never_guessed_among_several_columns(write, tmp_
 
 
 def test_labels_that_differ_only_in_case_get_a_notice(write, caplog):
-    assert open_all(write("im/a.jpg,cat\nim/é.png,Cat\n")).classes == ["Cat", "cat"]
+    assert open_all(write("im/a.jpg,cat\nim/é.png,Cat\n")).targets.names == ["Cat", "cat"]
     assert "separate classes" in caplog.text
 
 
@@ -105,8 +107,11 @@ def test_a_list_longer_than_the_rows_sampled_is_read_to_its_end(write):
 
 
 def label_sets(data, **layout):
-    source = open_splits(data, Reading(layout=LayoutSettings(multi_label=True, **layout))).train
-    return [{source.classes[c] for c in row.nonzero()[0]} for row in source.targets(np.arange(len(source)))]
+    source = open_splits(data, Reading(layout=LayoutSettings(**layout), targets=LabelSets)).train
+    return [
+        {source.targets.names[c] for c in row.nonzero()[0]}
+        for row in source.targets.batch(np.arange(len(source)))["label"]
+    ]
 
 
 @pytest.mark.parametrize(
@@ -135,7 +140,7 @@ def test_several_labels_in_parquet_and_from_a_dataset(tmp_path):
     pyarrow.parquet.write_table(table, tmp_path / "data.parquet")
     assert label_sets(tmp_path / "data.parquet") == [{"cat", "wet"}, {"wet"}]
     for labels in ([[0, 2], [2]], np.array([[1.0, 0, 1], [0, 0, 1]])):
-        splits = open_splits(
-            [(None, one) for one in labels] * 9, Reading(layout=LayoutSettings(multi_label=True)), labelled=True
-        )
-        assert splits.train.classes == ["0", "2"] and splits.train.targets(np.arange(16)).sum(0).tolist() == [9, 16]
+        splits = open_splits([(None, one) for one in labels] * 9, Reading(targets=LabelSets), labelled=True)
+        assert splits.train.targets.names == ["0", "2"] and splits.train.targets.batch(np.arange(16))["label"].sum(
+            0
+        ).tolist() == [9, 16]

@@ -6,8 +6,8 @@ import pytest
 from PIL import Image
 
 from maskwork.datasets.decode.base import BadFile, Box
-from maskwork.datasets.sources.discover import open_all
 from maskwork.datasets.sources.memory import MemoryCached
+from maskwork.datasets.sources.splitting.select_splits import open_all
 from tests.datasets.sample_files import make_files, noise, random_box, whole
 
 BOX = Box(5, 7, 30, 40)

@@ -5,17 +5,18 @@ import logging
 import pytest
 
 from maskwork.config.schema.training import LayoutSettings
-from maskwork.datasets.sources.discover import open_splits
-from maskwork.datasets.sources.finding import Reading, read_catalog
-from maskwork.datasets.sources.splits import SPLIT_NAMES
+from maskwork.datasets.sources.containers.options import Reading
+from maskwork.datasets.sources.reading.read_catalog import read_catalog
+from maskwork.datasets.sources.split_names import SPLIT_NAMES
+from maskwork.datasets.sources.splitting.division import open_splits
 from maskwork.errors import UserError
 from tests.datasets.sample_files import make_files
 
 
 def rows(path, **layout):
     catalog = read_catalog(path, Reading(layout=LayoutSettings(**layout)))
-    classes = [*catalog.classes, ""]
-    return [(catalog.names[i], SPLIT_NAMES[catalog.splits[i]], classes[catalog.labels[i]]) for i in range(len(catalog))]
+    splits = map(SPLIT_NAMES.get, catalog.splits.tolist())
+    return list(zip(catalog.listing.names, splits, map(catalog.targets.text, range(len(catalog)))))
 
 
 @pytest.mark.parametrize(
@@ -118,7 +119,7 @@ def test_what_is_ambiguous_is_refused_until_a_flag_settles_it(table, text, messa
 def test_a_mistake_in_the_first_row_is_no_header(table):
     with pytest.raises(UserError, match=r"line 1: 'a\.jgp'"):
         table("a.jgp,x/ b.jpg,y")
-    with pytest.raises(UserError, match="has the columns path, kind"):
+    with pytest.raises(UserError, match=r"other columns .* are: kind"):
         table("path,kind/ a.jpg,x", label_column="class")
 
 

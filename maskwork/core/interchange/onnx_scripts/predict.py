@@ -40,7 +40,7 @@ class Picture(NamedTuple):
 
 
 def predict(path: str | Path) -> dict[str, Any]:
-    """The `class` or the `labels`, with their `probability` and all classes' `probabilities`; or else `features`."""
+    """The `class` or `labels`, with their `probability` and all `probabilities`; or else `values` or `features`."""
     return _answer(_session().run(None, {"pixels": preprocess(path)[None]})[0][0])
 
 
@@ -65,6 +65,8 @@ def _session() -> onnxruntime.InferenceSession:
 def _answer(output: np.ndarray) -> dict[str, Any]:
     if FACTS["output"] == "features":
         return {"features": output.tolist()}
+    if FACTS["output"] == "values":
+        return {"values": dict(zip(FACTS["names"], output.tolist()))}
     classes, logits = FACTS["classes"], output.astype(float)
     if FACTS["multi_label"]:  # the probability is that every decision is right
         odds, labels = np.exp(-np.logaddexp(0, -logits)), [name for name, x in zip(classes, logits) if x > 0]
@@ -77,6 +79,8 @@ def _answer(output: np.ndarray) -> dict[str, Any]:
 
 def _view(values: np.ndarray) -> np.ndarray:
     """Resizes until the picture covers a size, and takes the centre. A very long picture first loses its ends."""
+    if FACTS["eval_view"] == "whole":
+        return _resized(values, *FACTS["input_size"])
     (tall, wide), (height, width), (h, w) = FACTS["resize_to_cover"], FACTS["input_size"], values.shape[:2]
     rows, columns = min(h, 4 * math.ceil(w * tall / wide)), min(w, 4 * math.ceil(h * wide / tall))
     values = values[(h - rows) // 2 :, (w - columns) // 2 :][:rows, :columns]
@@ -110,7 +114,7 @@ def _pixels(picture: Picture) -> np.ndarray:
     count = values.shape[2] - (alpha and not BANDS and values.shape[2] != CHANNELS)  # or else the alpha is data
     if max(BANDS) >= count if BANDS else count != CHANNELS and {count, CHANNELS} != {1, 3}:
         raise ValueError(f"it has {count} band(s), and the model takes {BANDS or CHANNELS}")
-    if not (RANGES and DEPTH in ("deep", "any")):  # the model has no range for deep files
+    if values.dtype == np.uint8 or not (RANGES and DEPTH in ("deep", "any")):  # no range is for deep values
         is_scaled = values.dtype != np.uint8 and DEPTH == "8_bit"
         values, missing = _by_own_range(values, count, missing) if is_scaled else _by_type(picture), None
     ranges = RANGES if values.dtype != np.uint8 or DEPTH != "deep" else None

@@ -11,7 +11,7 @@ from PIL import Image
 from tifffile import COMPRESSION, PHOTOMETRIC, PLANARCONFIG
 
 from maskwork.datasets.decode.arrays import from_array
-from maskwork.datasets.decode.jpeg_header import ORIENTATION_TAG
+from maskwork.datasets.decode.jpeg.header import ORIENTATION_TAG
 from maskwork.datasets.decode.pillow import upright
 from maskwork.datasets.decode.raster import Raster, check_size
 

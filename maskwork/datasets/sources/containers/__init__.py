@@ -1,1 +1,1 @@
-"""Samples that lie inside other files: tar shards, zip files and Parquet files, read at random through an index."""
+"""Containers only list: each gives names, raw cells and a way to the bytes. None of them decides on a label."""

@@ -9,15 +9,19 @@ from typing import Any
 
 import numpy as np
 
+from maskwork.config.schema.training import LayoutSettings
 from maskwork.datasets.decode.base import BadFile, Picture
-from maskwork.datasets.sources.archive import read_archive
-from maskwork.datasets.sources.catalog import Catalog
-from maskwork.datasets.sources.containers.members import read_span
+from maskwork.datasets.sources.containers.archives.contents import columns_from
+from maskwork.datasets.sources.containers.archives.members import read_span
+from maskwork.datasets.sources.containers.listing import Books, Listing
+from maskwork.datasets.sources.index_file import read_archive
 from maskwork.datasets.sources.names import NAME_ARRAYS, Names
-from maskwork.datasets.sources.splits import TEST
+from maskwork.datasets.sources.split_names import TEST
+from maskwork.datasets.targets.columns import Column, in_class_order
 from maskwork.errors import NewerFormat, UserError
+from maskwork.files import file_identity
 
-VERSION = 2
+VERSION = 3
 INDEX_NAME = "maskwork-pack.npz"
 UNFINISHED_NAME = "maskwork-pack.unfinished"  # a folder that holds the writer's progress
 _ARRAYS = {"labels": "int32", "splits": "uint8", "shards": "int32", "offsets": "int64", "sizes": "int64"}
@@ -38,25 +42,35 @@ class PackedFiles:
 
         return decode_picture(self.read(row, path), path)
 
-    def read(self, row: int, path: str) -> bytes:
-        size = int(self.sizes[row])
+    def size(self, row: int, path: str) -> int:
+        return int(self.sizes[row])
+
+    def read(self, row: int, path: str, most: int | None = None) -> bytes:
+        size = self.size(row, path)
         if not size:
             raise BadFile(self.header["bad_files"].get(str(row), f"Cannot read {path}: the file is empty."))
-        shard = f"{self.root}/{self.header['shards'][self.shards[row]]['name']}"
-        return read_span(shard, self.offsets[row], size, path)
+        return read_span(self._shard(row), self.offsets[row], min(size, most or size), path)
+
+    def identity(self, row: int, path: str) -> str | None:
+        return (file := file_identity(self._shard(row))) and f"{file} {self.offsets[row]} {self.sizes[row]}"
+
+    def _shard(self, row: int) -> str:
+        return f"{self.root}/{self.header['shards'][self.shards[row]]['name']}"
 
 
 def is_pack(path: Path) -> bool:
     return os.path.exists(path / INDEX_NAME) or os.path.exists(path / UNFINISHED_NAME)
 
 
-def read_pack(path: Path) -> Catalog:
+def list_pack(path: Path) -> Listing:
     if not (path / INDEX_NAME).exists():
         raise UserError(f"The pack {path} is unfinished. Run the same `maskwork pack` command again to finish it.")
     try:
         header, arrays = read_archive(path / INDEX_NAME, VERSION, {**NAME_ARRAYS, **_ARRAYS})
         names = Names.from_arrays(**{name: arrays.pop(name) for name in NAME_ARRAYS})
         _check_index(header, arrays, len(names))
+        columns = _columns(path, header, arrays["labels"])
+        settings = LayoutSettings.model_validate(header.get("settings", {})).model_dump(exclude_unset=True)
     except NewerFormat:
         raise
     except UserError as error:
@@ -68,7 +82,25 @@ def read_pack(path: Path) -> Catalog:
         if not os.path.isfile(file) or os.path.getsize(file) != shard["bytes"]:
             raise UserError(f"The shard {file} is missing or has the wrong size. {_CURE}")
     store = PackedFiles(str(path), header["variant"], header, arrays["shards"], arrays["offsets"], arrays["sizes"])
-    return Catalog(store, names, header["classes"], arrays["labels"], arrays["splits"])
+    books, nowhere, stamp = (
+        Books("file", len(names)),
+        np.zeros(len(names), np.int32),
+        str(file_identity(path / INDEX_NAME)),
+    )
+    return Listing(
+        str(path), store, names, books, [()], nowhere, columns, stamp=stamp, splits=arrays["splits"], settings=settings
+    )
+
+
+def _columns(path: Path, header: dict[str, Any], labels: np.ndarray) -> list[Column]:
+    """Before version 3 a pack kept only its labels, which were sorted by name."""
+    if header["version"] >= 3:
+        codes = read_archive(path / INDEX_NAME, VERSION, {"cells": "int32"})[1]["cells"]
+        return columns_from(header["columns"], codes, len(labels))
+    classes = in_class_order(header["classes"])
+    number = {name: at for at, name in enumerate(classes)}
+    codes = np.array([*(number.get(name, -1) for name in header["classes"]), -1], np.int32)[labels]
+    return [Column.of_names("folder", classes, codes, origin="place")] if classes else []
 
 
 def _check_index(header: dict[str, Any], arrays: dict[str, np.ndarray], count: int) -> None:

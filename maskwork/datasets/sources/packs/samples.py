@@ -19,8 +19,8 @@ from maskwork.datasets.decode.profiles import chosen_values
 from maskwork.datasets.decode.raster import Raster
 from maskwork.datasets.decode.resize_floats import resize_floats
 from maskwork.datasets.decode.tiff import ALPHA_NOTE
-from maskwork.datasets.sources.catalog import Catalog
 from maskwork.datasets.sources.names import ARRAY, IMAGE, kind_of
+from maskwork.datasets.sources.reading.catalog import Catalog
 from maskwork.geometry import Size
 from maskwork.pixels import Profile
 
@@ -52,7 +52,7 @@ def prepare_samples(
 def _prepare(catalog: Catalog, row: int, short_side: int | None) -> PackedSample:
     path = catalog.path(row)
     try:
-        data = catalog.store.read(row, path)
+        data = catalog.listing.store.read(row, path)
         picture = decode_picture(data, path)
         whole = Box(0, 0, picture.height, picture.width)
         scale = short_side / min(whole.height, whole.width) if short_side else 1

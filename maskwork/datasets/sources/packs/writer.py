@@ -15,15 +15,16 @@ from typing import Any, Callable, Iterator, NamedTuple
 import numpy as np
 
 from maskwork.datasets.draws import Draws
-from maskwork.datasets.sources.archive import read_archive, write_archive
 from maskwork.datasets.sources.base import fingerprint
-from maskwork.datasets.sources.catalog import Catalog
-from maskwork.datasets.sources.names import Names
+from maskwork.datasets.sources.containers.archives.contents import column_arrays
+from maskwork.datasets.sources.index_file import read_archive, write_archive
 from maskwork.datasets.sources.packs.reader import INDEX_NAME, UNFINISHED_NAME, VERSION, is_pack
 from maskwork.datasets.sources.packs.samples import PackedSample, prepare_samples
-from maskwork.datasets.sources.splits import TRAIN, UNUSED, VALIDATION
+from maskwork.datasets.sources.reading.catalog import Catalog
+from maskwork.datasets.sources.split_names import TRAIN, UNUSED, VALIDATION
+from maskwork.datasets.targets.classes import Classes
 from maskwork.errors import UserError
-from maskwork.files import PARTIAL_SUFFIX, atomic_path, locked
+from maskwork.files import atomic_path, clear_leftovers, locked
 
 log = logging.getLogger(__name__)
 
@@ -41,12 +42,21 @@ class _Shard(NamedTuple):
 
 
 def write_pack(
-    catalog: Catalog, output: Path, short_side: int | None, num_workers: int, advance: Callable[[int], None]
+    catalog: Catalog,
+    settings: dict[str, Any],
+    output: Path,
+    short_side: int | None,
+    num_workers: int,
+    advance: Callable[[int], None],
 ) -> None:
-    """Make or finish the pack in `output`. `advance` is told of each further count of samples done."""
-    variant = catalog.store.variant + (f"short side {short_side};" if short_side else "")
+    """Make or finish the pack in `output`. `settings` say how its columns are to be read.
+
+    `advance` is told of each further count of samples done.
+    """
+    variant = catalog.listing.store.variant + (f"short side {short_side};" if short_side else "")
     groups = np.minimum(catalog.splits, UNUSED)  # test samples lie among the others
-    origin = fingerprint(catalog.names.keys, catalog.labels, groups, catalog.classes, variant)
+    labels = catalog.targets.numbers if isinstance(catalog.targets, Classes) else catalog.targets.identity()
+    origin = fingerprint(catalog.listing.names.keys, labels, groups, catalog.targets.names, variant)
     with _claimed(output, origin) as work:
         if not (output / INDEX_NAME).exists():
             # Shards are shuffled for readers that stream them. The index restores the catalog's order.
@@ -64,7 +74,7 @@ def write_pack(
                             shard = _write_shard(path, work, catalog, samples, advance)
                     shards.append(shard)
                     rows, number = rows[len(shard.sizes) :], number + 1
-            _write_index(output, catalog, order, shards, {"variant": variant, "origin": origin})
+            _write_index(output, catalog, order, shards, {"variant": variant, "origin": origin, "settings": settings})
 
 
 @contextlib.contextmanager
@@ -79,8 +89,7 @@ def _claimed(output: Path, origin: str) -> Iterator[Path]:
     with locked(work / "lock", output):
         _check_origin(plan, origin, output)
         write_archive(plan, VERSION, {"origin": origin}, {})
-        for leftover in output.glob(f".*{PARTIAL_SUFFIX}"):
-            leftover.unlink()
+        clear_leftovers(output)
         yield work
     shutil.rmtree(work)
 
@@ -97,6 +106,7 @@ def _write_shard(
 ) -> _Shard:
     """Take samples until they end or the shard is full."""
     rows, offsets, sizes, bad_files = [], [], [], {}
+    labels = _classes(catalog).numbers
     with atomic_path(path) as partial, tarfile.open(partial, "w", format=tarfile.USTAR_FORMAT) as tar:
         for row, data, suffix, problem in samples:
             rows.append(row)
@@ -107,9 +117,9 @@ def _write_shard(
                 bad_files[str(row)] = problem
             else:
                 _add(tar, f"{row:09d}.{suffix}", data)
-                _add(tar, f"{row:09d}.json", json.dumps({"path": catalog.names[row]}).encode())
-                if catalog.labels[row] >= 0:
-                    _add(tar, f"{row:09d}.cls", str(catalog.labels[row]).encode())
+                _add(tar, f"{row:09d}.json", json.dumps({"path": catalog.listing.names[row]}).encode())
+                if labels[row] >= 0:
+                    _add(tar, f"{row:09d}.cls", str(labels[row]).encode())
             advance(1)
             if tar.offset >= SHARD_BYTES:
                 break
@@ -117,6 +127,11 @@ def _write_shard(
     receipt = {"first_row": rows[0], "bytes": shard.size, "bad_files": bad_files}
     write_archive(work / f"{path.stem}.npz", VERSION, receipt, {"offsets": shard.offsets, "sizes": shard.sizes})
     return shard
+
+
+def _classes(catalog: Catalog) -> Classes:
+    """For other programs. maskwork reads the columns."""
+    return catalog.targets if isinstance(catalog.targets, Classes) else Classes.none(len(catalog))
 
 
 def _add(tar: tarfile.TarFile, name: str, data: bytes) -> None:
@@ -143,16 +158,19 @@ def _write_index(
         for shard in shards:  # so that the same command tries again
             (output / shard.name).unlink()
         raise UserError(f"None of the {len(catalog)} files can be read. {next(iter(bad_files.values()))}")
+    columns, cells = column_arrays(catalog.listing.columns)
     header = {
         **about,
-        "classes": catalog.classes,
+        "classes": _classes(catalog).names,
+        "columns": columns,
         "shards": [{"name": shard.name, "bytes": shard.size} for shard in shards],
         "bad_files": bad_files,
     }
     position = np.argsort(order)
     arrays = {
-        **Names.of(catalog.names[row] for row in range(len(catalog))).to_arrays(),
-        "labels": catalog.labels,
+        **catalog.listing.names.to_arrays(),
+        "labels": _classes(catalog).numbers,
+        "cells": cells,
         "splits": catalog.splits,
         "shards": np.arange(len(shards), dtype=np.int32).repeat([len(shard.sizes) for shard in shards])[position],
         "offsets": np.concatenate([shard.offsets for shard in shards])[position],

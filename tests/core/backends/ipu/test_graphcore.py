@@ -4,7 +4,7 @@ import pytest
 
 from maskwork.cli import main
 from maskwork.errors import Problems
-from maskwork.jobs.settings import load_config
+from maskwork.jobs.prepare.settings import load_config
 from tests.core.backends.ipu.runs import losses
 
 CONFIGS = """

@@ -13,10 +13,10 @@ import torch
 
 from maskwork.cli import main
 from maskwork.core.weights.model_file import write_model_file
-from maskwork.jobs.job import load_job
+from maskwork.jobs.prepare.prepare_job import load_job
 from tests import runs
 from tests.core.interchange.small import small_weights
-from tests.core.interchange.test_bare import research_names
+from tests.core.interchange.test_raw_checkpoints import research_names
 
 PATTERNS = {"throughput": r"throughput:?[ \t]*(\d+)", "loss": r"loss:?[ \t]*([e\d\.\-\+]+)"}
 NARROW = "--embed_dim 24 --num_heads 2 --input_size 32 --decoder_embed_dim 16 --decoder_num_heads 2"
@@ -86,10 +86,13 @@ def test_finetuning_gets_graphcores_recipe(machine, wandb, imagenet, tmp_path, c
 def test_off_the_ipu_large_weights_get_the_papers_recipe_and_tiny_ones_the_laptops(imagenet, tmp_path, plain_run):
     write_model_file(tmp_path / "large.safetensors", small_weights("mae", **DEEP))
     given = {"data_path": imagenet, "device": "cpu"}
-    large = load_job("finetune", None, {**given, "finetune": tmp_path / "large.safetensors"}).settings
+    large = load_job("finetune", None, {**given, "finetune": tmp_path / "large.safetensors"}).stored_settings()
     assert (large["layer_decay"], large["input_size"], large["global_batch_size"]) == (0.65, [32, 32], 32)
     given["finetune"] = plain_run("mae")
-    assert load_job("finetune", None, given).settings == load_job("finetune", "finetune_tiny", given).settings
+    assert (
+        load_job("finetune", None, given).stored_settings()
+        == load_job("finetune", "finetune_tiny", given).stored_settings()
+    )
 
 
 @pytest.mark.parametrize("flags", ["", TRACKED])
@@ -99,7 +102,7 @@ def test_validation_takes_the_classes_in_sorted_order(machine, wandb, imagenet, 
     save_as_graphcore(tmp_path / "finetuned/checkpoint.pth", weights)
     line = f"--eval --resume finetuned/checkpoint.pth --batch_size 16 --data_path {imagenet} {flags} --num_workers 0"
     status, shown, notices = cli("finetune", *line.split())
-    assert status == 0 and "sorted" in notices and machine.compiled
+    assert status == 0 and "the data's order" in notices and machine.compiled
     assert "45.5" in shown or "45.45" in shown, "always the first class, which has 5 of the 11"
     assert figures(shown)["loss"] == [pytest.approx(0.3133 + 6 / 11, abs=2e-3)] and figures(shown)["throughput"]
     runs.make_pictures(tmp_path / "three/validation/a", 1)

@@ -10,8 +10,8 @@ from maskwork.cli import main
 from maskwork.commands.doctor import doctor
 from maskwork.commands.plan import plan
 from maskwork.config.resolving.pipeline import balanced_pipeline
-from maskwork.jobs.costing import costs_of
-from maskwork.jobs.job import load_job
+from maskwork.jobs.prepare.costs import costs_of
+from maskwork.jobs.prepare.prepare_job import load_job
 from tests.core.backends.ipu.runs import CLASSIFIER, IJEPA, LOOPED, MAE, SHAPES, STRAIGHT, train
 
 
@@ -82,9 +82,9 @@ def test_auto_gives_the_encoder_to_the_device_that_has_no_decoder():
         "batch_size": 1,
         "gradient_accumulation_count": 7,
     }
-    pipeline = job_of(MAE, **layout, pipeline="auto", ipus=2).settings["pipeline"]
+    pipeline = job_of(MAE, **layout, pipeline="auto", ipus=2).stored_settings()["pipeline"]
     assert pipeline[0] < pipeline[1] and pipeline[2:] == [1, 0]
-    assert job_of(MAE, **layout, pipeline=[3, 3, 1, 0]).settings["pipeline"] == [3, 3, 1, 0]
+    assert job_of(MAE, **layout, pipeline=[3, 3, 1, 0]).stored_settings()["pipeline"] == [3, 3, 1, 0]
 
 
 @pytest.mark.parametrize(

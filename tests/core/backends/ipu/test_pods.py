@@ -14,7 +14,7 @@ from maskwork.core.backends.base import Steps
 from maskwork.core.run.checkpoints import newest_checkpoint
 from maskwork.datasets.feeds import SteadyFeed
 from maskwork.errors import RunFailed, UserError
-from maskwork.jobs.job import load_job
+from maskwork.jobs.prepare.prepare_job import load_job
 from tests.core.backends.ipu.runs import CLASSIFIER, IJEPA, LOOPED, MAE, STRAIGHT, assert_identical, losses, train
 from tests.runs import flags
 

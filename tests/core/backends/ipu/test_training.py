@@ -206,3 +206,18 @@ def test_balance_gives_the_cpus_losses(machine, tmp_path):
     train(tmp_path / "ipu", job)
     on_cpu(tmp_path / "cpu", job)
     assert losses(tmp_path / "ipu") == pytest.approx(losses(tmp_path / "cpu"), rel=2e-4)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize(("target", "metric"), [("number", "rmse"), ("labels", "exact_match")])
+def test_numbers_and_unknown_labels_give_the_cpus_losses_and_pass_the_audit(machine, tmp_path, size, target, metric):
+    make_pictures(tmp_path, 14)
+    cells = [f"{1000 + 70 * n},{n % 3 or ''}" if target == "number" else f"{n % 2},{n % 3 - 1}" for n in range(14)]
+    (tmp_path / "list.csv").write_text("path,a,b\n" + "".join(f"{n}.jpg,{own}\n" for n, own in enumerate(cells)))
+    job = {**CLASSIFIER, **STRAIGHT, "batch_size": size, "target": target, "max_steps": 2, "mixup": 0.5}
+    job.update(data_path=tmp_path / "list.csv", generated_data=False, label_column="a,b", uncertain="ignore")
+    ipu, cpu = train(tmp_path / "ipu", job), on_cpu(tmp_path / "cpu", job)
+    assert losses(tmp_path / "ipu") == pytest.approx(losses(tmp_path / "cpu"), rel=2e-4)
+    assert ipu[metric] == pytest.approx(cpu[metric], rel=1e-4)
+    train(None, job, **HALF, compile_only=True)
+    assert ("abs" if target == "number" else "softplus") in machine.compiled[-2].trace.operators

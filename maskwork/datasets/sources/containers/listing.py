@@ -1,0 +1,145 @@
+"""What a container holds, before anything is made of it."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from dataclasses import dataclass, field, replace
+from typing import Any, Iterable, NamedTuple, Protocol, Sequence, Tuple
+
+import numpy as np
+
+from maskwork.datasets.decode.base import Picture, Video
+from maskwork.datasets.sources.mask_names import named_like_masks
+from maskwork.datasets.sources.names import Names
+from maskwork.datasets.targets.columns import Column
+from maskwork.wording import pluralise
+
+Place = Tuple[str, ...]  # the folders that lead to a sample
+
+
+class Store(Protocol):
+    """Where the samples' bytes are."""
+
+    root: str  # what names are relative to
+    variant: str  # how the pixels differ from the original files'; empty if they do not
+
+    def open(self, row: int, path: str) -> Picture | Video: ...
+
+    def read(self, row: int, path: str, most: int | None = None) -> bytes:
+        """An image's encoded bytes. With `most`, it may stop after so many."""
+
+    def size(self, row: int, path: str) -> int:
+        """Of those bytes; 0 if there are none to be had."""
+
+    def identity(self, row: int, path: str) -> str | None:
+        """Changes whenever they do. None where that cannot be told."""
+
+
+class _SomeRows:
+    def __init__(self, store: Store, rows: np.ndarray) -> None:
+        self._store, self._rows, self.root, self.variant = store, rows, store.root, store.variant
+
+    def open(self, row: int, path: str) -> Picture | Video:
+        return self._store.open(self._rows[row], path)
+
+    def read(self, row: int, path: str, most: int | None = None) -> bytes:
+        return self._store.read(self._rows[row], path, most)
+
+    def size(self, row: int, path: str) -> int:
+        return self._store.size(self._rows[row], path)
+
+    def identity(self, row: int, path: str) -> str | None:
+        return self._store.identity(self._rows[row], path)
+
+
+class Books(NamedTuple):
+    """Every file or row that was found is a sample, or is counted under a reason."""
+
+    unit: str
+    found: int
+    others: dict[str, tuple[int, str]] = {}  # noqa: RUF012 - never changed. By reason: the count and an example
+
+    def with_others(self, reason: str, count: int, example: str = "") -> Books:
+        before, first = self.others.get(reason, (0, example))
+        return self._replace(others={**self.others, reason: (before + int(count), first)}) if count else self
+
+    def with_files(self, reason: str, names: Names | Sequence[str], chosen: np.ndarray) -> Books:
+        return self.with_others(reason, chosen.sum(), names[int(chosen.argmax())]) if chosen.any() else self
+
+    def plus(self, other: Books, prefix: str = "") -> Books:
+        books = self._replace(found=self.found + other.found)
+        for reason, (count, example) in other.others.items():
+            books = books.with_others(reason, count, example and os.path.join(prefix, example))
+        return books
+
+    def balanced(self, samples: int) -> str:
+        """A sentence with all the counts, once they are known to add up."""
+        if self.found != samples + sum(count for count, _ in self.others.values()):
+            raise AssertionError(f"{samples} samples do not account for {self}")
+        others = [
+            f"{count:,} {reason}" + (f" ({'such as ' * (count > 1)}{example})" if example else "")
+            for reason, (count, example) in self.others.items()
+        ]
+        return f"Found {pluralise(self.found, self.unit)}: {'; '.join([pluralise(samples, 'sample'), *others])}."
+
+
+@dataclass(frozen=True)
+class Listing:
+    origin: str  # for messages
+    store: Store
+    names: Names
+    books: Books
+    places: list[Place]
+    place_of: np.ndarray  # for each row, its position in `places`
+    columns: list[Column] = field(default_factory=list)
+    like_masks: np.ndarray | None = None  # for each row, whether its file is named as masks are
+    lines: np.ndarray | None = None  # of a list
+    stamp: str = ""  # changes with the files, as far as that can be told quickly
+    hint: str = ""  # how to get labels, if there are none and the usual advice would not do
+    splits: np.ndarray | None = None  # where the container states them
+    settings: dict[str, Any] = field(default_factory=dict)  # that a pack was made with
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def path(self, row: int) -> str:
+        name = self.names[row]
+        return os.path.join(self.store.root, name) if name else self.store.root
+
+    def where(self, row: int) -> str:
+        return self.path(row) if self.lines is None else f"{self.origin}, line {self.lines[row]}"
+
+    def without(self, chosen: np.ndarray, reason: str) -> Listing:
+        rows = np.flatnonzero(~chosen)
+        used, place_of = np.unique(self.place_of[rows], return_inverse=True)
+        like_masks, lines, splits = (None if a is None else a[rows] for a in (self.like_masks, self.lines, self.splits))
+        return replace(
+            self,
+            store=_SomeRows(self.store, rows),
+            names=self.names.take(rows),
+            books=self.books.with_files(reason, self.names, chosen),
+            places=[self.places[place] for place in used],
+            place_of=place_of,
+            columns=[column.take(rows) for column in self.columns],
+            like_masks=like_masks,
+            lines=lines,
+            splits=splits,
+        )
+
+
+def shared_folders(places: Sequence[Place]) -> Place:
+    """Those with which all begin."""
+    return tuple(level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, zip(*places)))
+
+
+def places_of(names: Iterable[str]) -> tuple[list[Place], np.ndarray]:
+    folders = Column.of("", (name.rpartition("/")[0] for name in names))
+    return [tuple(folder.split("/")) if folder else () for folder in folders.values], folders.codes
+
+
+def like_masks_in(names: Sequence[str], place_of: np.ndarray) -> np.ndarray:
+    found, order = np.zeros(len(names), bool), np.argsort(place_of, kind="stable")
+    for rows in np.split(order, np.flatnonzero(np.diff(place_of[order])) + 1):
+        found[rows] = named_like_masks([names[row].rpartition("/")[2] for row in rows.tolist()])
+    return found

@@ -1,0 +1,1 @@
+"""CSV lists, however they were saved."""

@@ -1,0 +1,22 @@
+"""How the data is to be read."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple, Sequence
+
+from maskwork.config.schema.training import LayoutSettings
+from maskwork.datasets.targets.base import Targets
+from maskwork.datasets.targets.classes import Classes
+
+READER = 3  # the version of the rules by which labels and splits are read. A run keeps the one that it began with
+
+
+class Reading(NamedTuple):
+    video: bool = False
+    cache_dir: str | Path | None = None
+    layout: LayoutSettings = LayoutSettings()
+    scratch: Path | None = None  # for a copy of what cannot be read in place
+    known: Sequence[str] = ()  # the classes of a trained model that the labels are for
+    reader: int = READER
+    targets: type[Targets] = Classes

@@ -1,0 +1,129 @@
+"""Listing the map-style data sets that a Python caller gives as `data_path`."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+from dataclasses import dataclass
+from typing import Any, Mapping, Sequence
+
+import numpy as np
+
+from maskwork.config.schema.training import LayoutSettings
+from maskwork.datasets.decode.base import Picture, failing_as
+from maskwork.datasets.sources.containers.listing import Books, Listing
+from maskwork.datasets.sources.names import Names
+from maskwork.datasets.sources.split_names import TRAIN, named_split
+from maskwork.datasets.targets.columns import LABEL_HEADINGS, PATH_HEADINGS, Column, cell_text
+from maskwork.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_CHECKED = 32  # items whose labels must agree with a data set's own list of them
+
+
+@dataclass
+class DatasetItems:
+    sets: list[Any]
+    starts: np.ndarray  # of each set among the samples
+    layout: LayoutSettings
+    root = ""
+    variant = ""
+
+    def open(self, row: int, path: str) -> Picture:
+        from maskwork.datasets.decode.images import as_picture  # on first use, since it imports torch
+
+        which = int(np.searchsorted(self.starts, row, "right")) - 1
+        with failing_as(path):
+            return as_picture(_parts(self.sets[which][int(row - self.starts[which])], self.layout)[0], path)
+
+    def read(self, row: int, path: str, most: int | None = None) -> bytes:
+        raise UserError("Only files can be packed. Train on the Dataset itself.")
+
+    def size(self, row: int, path: str) -> int:
+        return 0
+
+    def identity(self, row: int, path: str) -> None:
+        return None
+
+
+def list_dataset(data: Any, layout: LayoutSettings, labelled: bool) -> Listing:
+    """Unless they are `labelled`, samples have no cells, since finding them can take a pass over every item."""
+    sets = dict(data) if isinstance(data, Mapping) else {"": data}
+    splits = []
+    for name, items in sets.items():
+        named = named_split(str(name))
+        if name and not named:
+            raise UserError(f"data_path has the split {name!r}. Call the splits train, validation and test.")
+        if not (hasattr(items, "__len__") and hasattr(items, "__getitem__")) or isinstance(items, (str, os.PathLike)):
+            raise UserError(
+                f"data_path takes a path, or data sets with a length and an index; not {type(items).__name__}."
+            )
+        splits.append(named.split if named else TRAIN)
+    counts = [len(items) for items in sets.values()]
+    if not sum(counts):
+        raise UserError("The data set is empty.")
+    found = [{c.heading: c for c in _columns(items, layout)} if labelled else {} for items in sets.values()]
+    headings = dict.fromkeys(heading for own in found for heading in own)
+    return Listing(
+        "The data set",
+        DatasetItems(list(sets.values()), np.cumsum([0, *counts[:-1]]), layout),
+        Names.of(f"{name or 'item'}[{index}]" for name, count in zip(sets, counts) for index in range(count)),
+        Books("item", sum(counts)),
+        [()],
+        np.zeros(sum(counts), np.int32),
+        [Column.join([own.get(heading, count) for own, count in zip(found, counts)]) for heading in headings],
+        hint="Give items of the form (picture, label).",
+        splits=np.array(splits, np.uint8).repeat(counts),
+    )
+
+
+def _parts(item: Any, layout: LayoutSettings) -> tuple[Any, dict[str, Any]]:
+    """The picture, and the other values by their keys."""
+    if not isinstance(item, Mapping):
+        picture, *others = item if isinstance(item, (tuple, list)) else [item]
+        return picture, dict(zip([layout.label_column or "label"], others))
+    key = next((key for key in ([layout.path_column] if layout.path_column else PATH_HEADINGS) if key in item), None)
+    if key is None:
+        raise UserError(f"An item has the keys {list(item)}. Name its picture's with path_column.")
+    return item[key], {str(other): value for other, value in item.items() if other != key}
+
+
+def _columns(items: Any, layout: LayoutSettings) -> list[Column]:
+    def cells(index: int) -> dict[str, str]:
+        values = _parts(items[index], layout)[1]
+        for key in values.keys() & {layout.label_column, *LABEL_HEADINGS}:
+            if _is_picture(values[key]):
+                raise UserError(f"The label of item {index} is a picture or a mask, and not a number or a name.")
+        return {key: cell_text(value) for key, value in values.items() if not _is_picture(value)}
+
+    listed: Any = getattr(items, "targets", getattr(items, "labels", None))
+    checked = np.linspace(0, len(items) - 1, min(len(items), _CHECKED)).astype(int).tolist()
+    if hasattr(listed, "__len__") and len(listed) == len(items) > 0 and len(first := cells(0)) == 1:
+        rows = [dict.fromkeys(first, cell_text(label)) for label in listed]
+    else:
+        rows = []
+    if not rows or any(rows[index] != cells(index) for index in checked):
+        log.info("Reading all %d items once for their labels. An attribute `targets` would save that.", len(items))
+        rows = list(map(cells, range(len(items))))
+    return [
+        Column.of(key, (row.get(key) for row in rows), origin="key", class_names=_class_names(items, key, layout))
+        for key in dict.fromkeys(key for row in rows for key in row)
+    ]
+
+
+def _is_picture(value: Any) -> bool:
+    return isinstance(value, bytes) or hasattr(value, "getpixel") or getattr(value, "ndim", 0) > 1
+
+
+def _class_names(items: Any, key: str, layout: LayoutSettings) -> tuple[str, ...]:
+    """torchvision's, also behind a Subset, or Hugging Face's."""
+    while not hasattr(items, "classes") and hasattr(items, "indices") and hasattr(items, "dataset"):
+        items = items.dataset
+    names: Sequence[Any] = ()
+    if key in (layout.label_column, *LABEL_HEADINGS) and not getattr(items, "target_transform", None):
+        names = getattr(items, "classes", ())
+    with contextlib.suppress(AttributeError, KeyError, TypeError):
+        names = getattr(items.features[key], "feature", items.features[key]).names
+    return tuple(map(str, names))

@@ -1,0 +1,1 @@
+"""The one reader that turns any container's listing into labels, splits and groups."""

@@ -1,0 +1,65 @@
+"""What the data holds: every sample with its label, split and group, from which sources are cut."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Sequence
+
+import numpy as np
+
+from maskwork.datasets.decode.base import Picture, Video
+from maskwork.datasets.sources.base import Source, fingerprint
+from maskwork.datasets.sources.containers.listing import Listing
+from maskwork.datasets.targets.base import Targets
+from maskwork.datasets.targets.columns import Column
+
+
+@dataclass(frozen=True)
+class Catalog:
+    listing: Listing
+    targets: Targets
+    splits: np.ndarray  # uint8
+    groups: Column | None = None  # every sample has one
+    label_columns: Sequence[Column] = ()
+    spare_columns: Sequence[Column] = ()  # that nothing is read from
+    unlabelled: str = ""  # how to get labels, where there are none
+    fault: str = ""  # why the labels must not be used
+
+    def __len__(self) -> int:
+        return len(self.listing)
+
+    def path(self, row: int) -> str:
+        return self.listing.path(row)
+
+    def rows(self, split: int) -> np.ndarray:
+        return np.flatnonzero(self.splits == split)
+
+    def source(self, rows: np.ndarray, names: Sequence[str] | None = None) -> Source:
+        """Those rows, with their labels matched to `names`."""
+        targets = self.targets.take(rows)
+        return _CatalogSource(self, rows, targets if names is None else targets.with_names(names))
+
+
+class _CatalogSource(Source):
+    def __init__(self, catalog: Catalog, rows: np.ndarray, targets: Targets) -> None:
+        listing = catalog.listing
+        self._files = Listing(listing.origin, listing.store, listing.names, listing.books, [], rows[:0])  # no cells
+        self._rows, self.targets = rows, targets
+        self.groups = catalog.groups.codes[rows] if catalog.groups else None
+        self.fingerprint = fingerprint(
+            listing.names.keys[rows], targets.identity(), targets.names, listing.store.variant
+        )
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def name(self, index: int) -> str:
+        return self._files.path(self._rows[index])
+
+    def open(self, index: int) -> Picture | Video:
+        row = self._rows[index]
+        return self._files.store.open(row, self._files.path(row))
+
+    def identity(self, index: int) -> str | None:
+        row = self._rows[index]
+        return self._files.store.identity(row, self._files.path(row))

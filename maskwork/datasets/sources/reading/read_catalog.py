@@ -1,0 +1,154 @@
+"""From any data to its catalog. The same files and cells mean the same in every container."""
+
+from __future__ import annotations
+
+import logging
+import os
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from maskwork.config.schema.training import LayoutSettings
+from maskwork.datasets.sources.containers.any_container import list_data
+from maskwork.datasets.sources.containers.listing import Listing
+from maskwork.datasets.sources.containers.options import READER, Reading
+from maskwork.datasets.sources.reading import earlier
+from maskwork.datasets.sources.reading.catalog import Catalog
+from maskwork.datasets.sources.reading.folder_layout import read_layout
+from maskwork.datasets.sources.reading.groups import read_groups
+from maskwork.datasets.sources.reading.mask_files import find_masks
+from maskwork.datasets.sources.reading.roles import Roles, find_roles, splits_in_columns
+from maskwork.datasets.sources.split_names import TEST, TRAIN, VALIDATION
+from maskwork.datasets.targets.base import Targets
+from maskwork.datasets.targets.cells import HOW_TO_LABEL, LabelCells, NoLabels
+from maskwork.datasets.targets.classes import Classes
+from maskwork.datasets.targets.columns import Column, in_class_order, plain_heading
+from maskwork.errors import UserError
+from maskwork.wording import abbreviate
+
+log = logging.getLogger(__name__)
+
+_CAPTIONS = ("text", "prompt", "description", "objects")
+
+
+def read_catalog(data: Any, how: Reading, labelled: bool = True) -> Catalog:
+    """What is wrong with the labels is only noted in the catalog, since not every command needs them."""
+    if how.reader < READER:
+        return earlier.read_catalog(data, how, labelled)
+    return catalog_of(list_data(data, how, labelled), how)
+
+
+def catalog_of(listing: Listing, how: Reading) -> Catalog:
+    how = how._replace(layout=_with_own_settings(listing, how.layout))
+    mask = ""
+    if how.layout.mask_files != "keep" and (is_mask := find_masks(listing)).any():
+        mask, listing = listing.path(int(is_mask.argmax())), listing.without(is_mask, "masks")
+    listing, splits = _with_folders(listing, how)
+    roles = find_roles(listing, listing.columns, how.layout)
+    if roles.splits:
+        in_columns = splits_in_columns(listing, roles)
+        splits = np.maximum(splits, in_columns) if listing.lines is None else in_columns
+    elif listing.lines is not None and splits.any():
+        log.info(
+            "Splits: the list has no column for them, so its files' folders decide. --no_find_splits turns that off."
+        )
+    cells = _label_cells(listing, roles, splits, how)
+    targets: Targets = Classes.none(len(listing))
+    is_repeat, unlabelled, fault = np.zeros(len(listing), bool), "", ""
+    try:
+        targets, is_repeat = _with_repeats(how.targets.read(cells), listing, cells)
+    except NoLabels as error:
+        unlabelled = listing.hint if listing.hint and str(error) == HOW_TO_LABEL else str(error)
+    except UserError as error:
+        fault = str(error)
+    if mask and how.layout.mask_files == "auto" and not any(c.origin in ("member", "key") for c in cells.used):
+        fault = _masks_are_no_classes(mask, listing, targets)
+    read = (*cells.used, *roles.splits, roles.group)
+    spare = [at for at, column in enumerate(listing.columns) if column not in read and column.origin != "place"]
+    groups = read_groups(listing, roles.group, how.layout.group_pattern)
+    if is_repeat.any():
+        kept, listing = np.flatnonzero(~is_repeat), listing.without(is_repeat, "with a further label of a sample")
+        targets, splits, groups = targets.take(kept), splits[kept], groups and groups.take(kept)
+        texts = (f"{targets.text(row)}|" if has else "NA" for row, has in enumerate(targets.labelled().tolist()))
+        merged = Column.of(cells.used[0].heading, texts, number=cells.used[0].number)  # for a pack to keep
+        listing = replace(listing, columns=[merged if c.number == merged.number else c for c in listing.columns])
+    log.info("%s", listing.books.balanced(len(listing)))
+    if spare:
+        log.info("Columns that are not used: %s.", abbreviate([listing.columns[at].name for at in spare]))
+    return Catalog(
+        listing, targets, splits, groups, cells.used, [listing.columns[at] for at in spare], unlabelled, fault
+    )
+
+
+def _with_own_settings(listing: Listing, given: LayoutSettings) -> LayoutSettings:
+    """A pack is read as it was when it was made, where the user does not say otherwise."""
+    has_groups = given.group_column or given.group_pattern
+    return given.replace(
+        **{
+            name: value
+            for name, value in listing.settings.items()
+            if getattr(given, name) is None and not (has_groups and name.startswith("group"))
+        }
+    )
+
+
+def _with_folders(listing: Listing, how: Reading) -> tuple[Listing, np.ndarray]:
+    """The splits that folders give, and their classes as a column. A list's folders give splits only if both a
+    training split and another are among them, and they give no classes.
+    """
+    if listing.splits is not None:
+        return listing, listing.splits
+    layout = read_layout(listing.places, how.layout.find_splits, unwrap=True, known=how.known)
+    splits = np.array(layout.splits, np.uint8)[listing.place_of]
+    if listing.lines is not None:
+        return listing, splits * (TRAIN in layout.splits and bool({VALIDATION, TEST} & set(layout.splits)))
+    if layout.note:
+        log.info("%s", layout.note)
+    if not (classes := in_class_order(layout.classes)):
+        return listing, splits
+    number = {name: at for at, name in enumerate(classes)}
+    codes = np.array([number.get(name, -1) for name in layout.classes], np.int32)[listing.place_of]
+    return replace(
+        listing, columns=[*listing.columns, Column.of_names("folder", classes, codes, origin="place")]
+    ), splits
+
+
+def _label_cells(listing: Listing, roles: Roles, splits: np.ndarray, how: Reading) -> LabelCells:
+    folders = next((c for c in listing.columns if (c.origin, c.heading) == ("place", "folder")), None)
+    headed = roles.headed
+    # A table among pictures often holds captions.
+    others = [c for c in roles.others if listing.books.unit != "file" or plain_heading(c.heading) not in _CAPTIONS]
+    if folders and len(folders.class_names) < 2 and others and not how.known:
+        folders = None
+    if folders and headed and headed.origin == "table" and not headed.class_names:
+        pairs = np.unique(np.stack([folders.codes, headed.codes])[:, headed.codes >= 0], axis=1)
+        if pairs.shape[1] == len(set(pairs[0])) == len(set(pairs[1])) > 1:  # they agree, and folders have names
+            headed = None
+    return LabelCells(
+        listing.origin, how.layout, how.known, splits, listing.where, roles.named, headed, folders, others
+    )
+
+
+def _with_repeats(targets: Targets, listing: Listing, cells: LabelCells) -> tuple[Targets, np.ndarray]:
+    """Also gives the rows that have become part of an earlier one. Only a list can name a file twice."""
+    rows = np.arange(len(listing))
+    if listing.lines is None:
+        return targets, rows < 0
+    first: dict[tuple[str, int], int] = {}
+    files = zip(map(os.path.normpath, listing.names), cells.splits.tolist())
+    firsts = np.array([first.setdefault(file, row) for row, file in enumerate(files)])
+    targets, merged = targets.with_repeats(firsts, listing.where) if len(first) < len(rows) else (targets, False)
+    if merged and len(cells.used) > 1:
+        row = int((firsts != rows).argmax())
+        raise UserError(f"{listing.where(row)}: the file has a row above too, and such rows differ. Keep one for each.")
+    return targets, (firsts != rows) & merged
+
+
+def _masks_are_no_classes(mask: str, listing: Listing, targets: Targets) -> str:
+    can_skip = len(targets.names_in_use()) > 1
+    return (
+        f"{listing.books.others['masks'][0]:,} files of {listing.origin}, such as {mask}, are masks, and masks are not "
+        f"classes. {'To leave them out, give --mask_files skip. ' * can_skip}If they are ordinary images, give "
+        "--mask_files keep."
+    )

@@ -1,0 +1,59 @@
+"""The seeded validation split, for data that has none of its own."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from maskwork.datasets.draws import Draws
+from maskwork.datasets.sources.names import Names
+from maskwork.datasets.sources.reading.catalog import Catalog
+from maskwork.errors import UserError
+
+
+def hold_out(catalog: Catalog, rows: np.ndarray, share: float) -> np.ndarray:
+    """For each of `rows`, whether it is held out. Each class is split, with a sample or a group on both sides where
+    it has two. They are ranked by a hash of their names, so adding a file moves at most one other across the split.
+    """
+    if not 0 < share < 1:
+        raise UserError(f"validation_share is {share}, but must lie between 0 and 1. Try 0.1.")
+    strata = catalog.targets.take(rows).strata(share)
+    if catalog.groups is None:
+        held = _lowest(catalog.listing.names.keys[rows], strata, np.ones(len(rows), np.int64), share)
+        if not held.any():
+            raise UserError(
+                "There is no validation split, and no class has a second sample to hold out. Add more data."
+            )
+        return held
+    groups, group_of, sizes = np.unique(catalog.groups.codes[rows], return_inverse=True, return_counts=True)
+    keys = Names.of(catalog.groups.values[group] for group in groups.tolist()).keys
+    held = _lowest(keys, rarest_strata(strata, group_of), sizes, share)[group_of]
+    if not held.any():
+        held = _lowest(keys, np.zeros(len(keys), np.int64), sizes, share)[group_of]
+    held &= ~np.isin(group_of, group_of[~np.isin(strata, strata[~held])])  # or training would lack a class
+    if not held.any():
+        raise UserError(
+            f"None of the {len(groups)} groups can be held out, since training needs each for some class. Add samples "
+            "of other groups, or name finer groups."
+        )
+    return held
+
+
+def rarest_strata(strata: np.ndarray, group_of: np.ndarray) -> np.ndarray:
+    """A group counts with the rarest stratum that it has, since that is the one which could miss a side."""
+    order = np.argsort(-np.bincount(strata)[strata], kind="stable")
+    rarest = np.zeros(group_of.max() + 1, np.int64)
+    rarest[group_of[order]] = strata[order]
+    return rarest
+
+
+def _lowest(keys: np.ndarray, strata: np.ndarray, sizes: np.ndarray, share: float) -> np.ndarray:
+    """In each stratum, the first of the things of those `sizes` that come closest to its share, and never the last."""
+    draws = Draws("validation split", 0, keys).bits() >> np.uint64(32)
+    order = np.argsort(strata.astype(np.uint64) << np.uint64(32) | draws, kind="stable")
+    counts, totals = np.bincount(strata), np.bincount(strata, sizes).astype(np.int64)
+    sizes = sizes[order]
+    before = sizes.cumsum() - sizes - np.repeat(totals.cumsum() - totals, counts)
+    fits = (before == 0) | (2 * before + sizes <= 2 * np.repeat(np.round(totals * share), counts))
+    held = np.empty(len(keys), bool)
+    held[order] = fits & (before + sizes < np.repeat(totals, counts))
+    return held

@@ -1,0 +1,121 @@
+"""What a run trained on and held out, and how it read its data. Later commands ask this, and do not guess again."""
+
+from __future__ import annotations
+
+import functools
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Iterator, NamedTuple
+
+import numpy as np
+
+from maskwork.datasets.sources.base import fingerprint
+from maskwork.datasets.sources.containers.listing import Listing
+from maskwork.datasets.sources.index_file import read_archive, write_archive
+from maskwork.datasets.sources.names import NAME_ARRAYS, Names
+from maskwork.datasets.sources.reading.catalog import Catalog
+from maskwork.datasets.sources.splitting.copies import digests_of, sizes_of
+from maskwork.errors import UserError
+
+VERSION = 1
+TRAINED, HELD_OUT, NOT_USED = range(3)
+_ARRAYS = {"roles": "uint8", "sizes": "int64", "digests": "int64", "earlier": "int64"}
+_MOST_HASHED_FILES, _MOST_HASHED_BYTES = 100_000, 2**30
+
+
+class Roles(NamedTuple):
+    """For each of some rows of any data."""
+
+    trained: np.ndarray
+    held_out: np.ndarray
+
+
+@dataclass(frozen=True)
+class SampleRecord:
+    """A sample is known again by its path, or else by its bytes. In large data, its name and size stand for those."""
+
+    root: str  # what the names are relative to; empty for a Dataset
+    variant: str
+    whole: str  # the fingerprint of all samples and their labels
+    reader: int
+    label_columns: list[str]  # their headings
+    trained_groups: list[str]
+    names: Names
+    roles: np.ndarray
+    sizes: np.ndarray  # empty where they were not looked at
+    digests: np.ndarray  # likewise
+    earlier: np.ndarray  # the digests of what the starting weights were trained on
+
+    @classmethod
+    def of(cls, catalog: Catalog, roles: np.ndarray, sizes: np.ndarray | None, reader: int) -> SampleRecord:
+        listing, rows, nothing = catalog.listing, np.flatnonzero(roles != NOT_USED), np.zeros(0, np.int64)
+        sizes, digests = nothing if sizes is None or not sizes.any() else sizes, nothing
+        if len(sizes) and len(rows) <= _MOST_HASHED_FILES and sizes[rows].sum() <= _MOST_HASHED_BYTES:
+            digests, rows = np.zeros(len(roles), np.int64), rows[sizes[rows] > 0]
+            digests[rows] = digests_of(listing, rows)
+        groups = catalog.groups.take(np.flatnonzero(roles == TRAINED)).values if catalog.groups else []
+        headings = [column.heading for column in catalog.label_columns if column.origin != "place"]
+        header = _root(listing), listing.store.variant, _whole(catalog), reader, headings, groups
+        return cls(*header, listing.names, roles, sizes, digests, nothing)
+
+    @classmethod
+    def read(cls, path: Path) -> SampleRecord:
+        header, arrays = read_archive(path, VERSION, {**NAME_ARRAYS, **_ARRAYS})
+        try:
+            names = Names.from_arrays(**{name: arrays.pop(name) for name in NAME_ARRAYS})
+            del header["version"]
+            return cls(**{**header, **arrays}, names=names)
+        except (ValueError, TypeError) as error:
+            raise UserError(f"{path} is damaged ({error}).") from None
+
+    def write(self, path: Path) -> None:
+        header: dict[str, Any] = {name: value for name, value in vars(self).items() if name not in ("names", *_ARRAYS)}
+        write_archive(path, VERSION, header, {**self.names.to_arrays(), **{name: vars(self)[name] for name in _ARRAYS}})
+
+    def identity(self, role: int) -> str:
+        """Changes with the bytes of those samples, as far as they are known."""
+        return fingerprint(*(values[self.roles == role] for values in (self.sizes, self.digests) if len(values)))
+
+    def trained_digests(self) -> np.ndarray:
+        return np.union1d(self.earlier, self.digests[self.roles == TRAINED] if len(self.digests) else self.earlier)
+
+    def roles_in(self, catalog: Catalog, rows: np.ndarray) -> Roles:
+        listing, roles = catalog.listing, np.full(len(rows), NOT_USED, np.uint8)
+        order = np.argsort(-self.roles.astype(int), kind="stable")  # so that a path which was trained on counts so
+        names, known = self.names.take(order), self.roles[order].tolist()
+        if self.root or _root(listing):
+            by_path = dict(zip(_real_paths(self.root, names), known))
+            roles[:] = [by_path.get(path, NOT_USED) for path in _real_paths(_root(listing), listing.names.take(rows))]
+        rest = np.flatnonzero(roles == NOT_USED)
+        sizes = sizes_of(listing, rows[rest])
+        if len(self.sizes) and sizes.any() and self.variant == listing.store.variant:
+            if len(self.digests):
+                rest = rest[np.isin(sizes, self.sizes) | bool(len(self.earlier))]
+                digests = digests_of(listing, rows[rest])
+                is_held = np.isin(digests, self.digests[self.roles == HELD_OUT]) & (digests != 0)
+                roles[rest[is_held]] = HELD_OUT
+                roles[rest[np.isin(digests, self.trained_digests()) & (digests != 0)]] = TRAINED
+                held_names = set(self.names.take(self.roles == HELD_OUT))  # a copy with another label was held out too
+                roles[[at for at in rest[is_held] if listing.names[rows[at]] in held_names]] = HELD_OUT
+            else:
+                by_size = dict(zip(zip(map(os.path.basename, names), self.sizes[order].tolist()), known))
+                found = zip(map(os.path.basename, listing.names.take(rows[rest])), sizes.tolist())
+                roles[rest] = [by_size.get(file, NOT_USED) for file in found]
+        elif self.variant != listing.store.variant or self.whole == _whole(catalog):
+            by_name = dict(zip(names, known))
+            roles[rest] = [by_name.get(name, NOT_USED) for name in listing.names.take(rows[rest])]
+        return Roles(roles == TRAINED, roles == HELD_OUT)
+
+
+def _root(listing: Listing) -> str:
+    return listing.store.root and os.path.abspath(listing.store.root)
+
+
+def _whole(catalog: Catalog) -> str:
+    return fingerprint(catalog.listing.names.keys, catalog.targets.identity())
+
+
+def _real_paths(root: str, names: Names) -> Iterator[str]:
+    real = functools.lru_cache(maxsize=None)(os.path.realpath)
+    return (f"{real(folder)}/{file}" for folder, file in (os.path.split(os.path.join(root, name)) for name in names))

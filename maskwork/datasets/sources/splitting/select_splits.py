@@ -1,0 +1,157 @@
+"""Choosing the samples that a trained model is run on. It is never scored on its training samples unasked."""
+
+from __future__ import annotations
+
+import logging
+import os
+from pathlib import Path
+from typing import Any, Callable, NamedTuple, Sequence
+
+import numpy as np
+
+from maskwork.config.schema.tasks import SPLITS
+from maskwork.datasets.sources.base import Source
+from maskwork.datasets.sources.containers.folders import list_class_folders
+from maskwork.datasets.sources.containers.index import index_files
+from maskwork.datasets.sources.containers.loose_files import existing, list_files
+from maskwork.datasets.sources.containers.options import Reading
+from maskwork.datasets.sources.reading.catalog import Catalog
+from maskwork.datasets.sources.reading.folder_layout import read_layout
+from maskwork.datasets.sources.reading.groups import leaking_columns
+from maskwork.datasets.sources.reading.read_catalog import read_catalog
+from maskwork.datasets.sources.split_names import SPLIT_NAMES, TRAIN, VALIDATION
+from maskwork.datasets.sources.splitting.division import check_names, labelled_rows
+from maskwork.datasets.sources.splitting.record import SampleRecord
+from maskwork.datasets.targets.classes import Classes
+from maskwork.errors import UserError
+from maskwork.wording import abbreviate, pluralise
+
+log = logging.getLogger(__name__)
+
+_USUAL = Reading()
+
+
+class Selection(NamedTuple):
+    """The splits of some data, as one model sees them."""
+
+    catalog: Catalog
+    splits: dict[str, np.ndarray]  # rows, by the names in SPLITS
+    trained: np.ndarray | None  # for each row, whether the model was trained on it; None if that is not known
+    trained_groups: Sequence[str] = ()
+    is_lost: bool = False  # whether this is the model's own data, but it has changed beyond telling what was trained on
+
+    @classmethod
+    def of(cls, catalog: Catalog, record: SampleRecord | None = None) -> Selection:
+        """In a run's own data without a validation split, that split is what the run held out."""
+        splits = {name: catalog.rows(number) for number, name in SPLIT_NAMES.items() if name in SPLITS}
+        splits["all"] = np.arange(len(catalog))
+        if record is None:
+            return cls(catalog, splits, None)
+        trained, held_out = record.roles_in(catalog, splits["all"])
+        own = splits["train"][catalog.targets.labelled()[splits["train"]]] if catalog.targets.names else splits["train"]
+        if (
+            not len(catalog.rows(VALIDATION))
+            and held_out[own].any()
+            and 2 * (trained | held_out)[own].sum() >= len(own)
+        ):
+            splits.update(train=own[trained[own]], validation=own[held_out[own]])
+        return cls(catalog, splits, trained, record.trained_groups)
+
+    def rows(self, split: str) -> np.ndarray:
+        if split not in SPLITS:
+            raise UserError(f"split cannot be {split!r}: it is one of {', '.join(SPLITS)}.")
+        rows, origin = self.splits[split], self.catalog.listing.origin
+        if not len(rows):
+            has = " or ".join(name for name, own in self.splits.items() if len(own))
+            raise UserError(f"{origin} has no {split} split. Give --split {has}.")
+        if split == "validation" and self.catalog.splits[rows[0]] == TRAIN:
+            log.info("%s has no validation split, so the %d samples that the run held out are used.", origin, len(rows))
+        return rows
+
+    def usual_split(self) -> str | None:
+        """The validation split, or else the test split if it has labels."""
+        if len(self.splits["validation"]):
+            return "validation"
+        if self.catalog.targets.labelled()[self.splits["test"]].any():
+            log.info("%s has no validation split, so its test split is used.", self.catalog.listing.origin)
+            return "test"
+        return None
+
+    def scored_rows(self, split: str | None) -> tuple[np.ndarray, list[str]]:
+        """The labelled rows of a split, with warnings. Only `train` and `all` ask for those that were trained on."""
+        catalog, origin, chosen = self.catalog, self.catalog.listing.origin, split or self.usual_split()
+        what = origin if chosen in (None, "all") else f"The {chosen} split of {origin}"
+        rows = labelled_rows(catalog, self.rows(chosen or "all"), what)
+        warnings: list[str] = []
+        if self.trained is None:
+            if chosen is None and self.is_lost:
+                raise UserError(
+                    f"{origin} has changed since the model was trained, and that release kept no list of what it "
+                    "held out. Put the files back as they were, give other data, or score all with --split all."
+                )
+            if chosen is None:
+                log.info(
+                    "%s has no validation split, so all its samples are used, whether or not they were trained on.",
+                    origin,
+                )
+            return rows, warnings
+        seen = self.trained[rows]
+        if split in ("train", "all"):
+            return rows, [f"{seen.sum():,} of these {len(rows):,} samples were trained on."] * bool(seen.any())
+        if seen.all():
+            raise UserError(
+                f"{what} has only samples that the model was trained on, by path or by content. Give other data or, to "
+                "score them all the same, --split all."
+            )
+        if seen.any():
+            examples = abbreviate(list(catalog.listing.names.take(rows[seen])))
+            warnings.append(
+                f"Left out, since the model was trained on them: {pluralise(seen.sum(), 'sample')}: {examples}."
+            )
+        rows = rows[~seen]
+        if catalog.groups is None:
+            return rows, warnings + leaking_columns(catalog, np.flatnonzero(self.trained), rows)
+        if self.trained.any() and (shared := set(catalog.groups.take(rows).values) & set(self.trained_groups)):
+            warnings.append(f"The score flatters, since some groups were trained on: {abbreviate(sorted(shared))}.")
+        return rows, warnings
+
+    def scored(self, split: str | None, names: Sequence[str], unnamed: bool = False) -> tuple[Source, list[str]]:
+        """Labelled by a model's `names`. Those that are `unnamed` are numbers, and stand for the data's own order."""
+        catalog = self.catalog
+        rows, warnings = self.scored_rows(split)
+        found = catalog.targets.take(rows).names_in_use()
+        if unnamed and not set(found) <= set(names):
+            count = len(names)
+            names = catalog.targets.names if len(catalog.targets.names) == count else found
+            if len(names) != count:
+                raise UserError(
+                    f"The model's {count} classes have no names, and {catalog.listing.origin} has {len(names)}, "
+                    "so they cannot be paired in order. Name them in a file beside the weights: FILE.json with "
+                    '{"classes": [...]}.'
+                )
+            log.info("The model's classes have no names, so they are taken in the data's order: %s.", abbreviate(names))
+        check_names(catalog, rows, names, "the model")
+        return catalog.source(rows, names), warnings
+
+
+def open_all(data: Any, how: Reading = _USUAL) -> Source:
+    """Every sample of every split. A single image or video file works too."""
+    catalog = read_catalog(data, how, labelled=False)
+    return catalog.source(np.arange(len(catalog)))
+
+
+def open_files(paths: Sequence[str], *, video: bool = False) -> Source:
+    """Those files in that order, without labels. With `video`, a folder of frames counts as a file."""
+    listing = list_files([os.fspath(path) for path in paths], video)
+    return Catalog(listing, Classes.none(len(listing)), np.zeros(len(listing), np.uint8)).source(
+        np.arange(len(listing))
+    )
+
+
+def open_class_folders(
+    root: str | Path, *, is_valid_file: Callable[[str], bool] | None = None, cache_dir: str | Path | None = None
+) -> Source:
+    """As torchvision reads it: every top-level folder is a class, whatever its name, and they are sorted."""
+    listing = list_class_folders(existing(root), index_files(existing(root), cache_dir), is_valid_file)
+    classes = Classes.sorted_by_name(read_layout(listing.places, find_splits=False).classes, listing.place_of)
+    return Catalog(listing, classes, np.zeros(len(listing), np.uint8)).source(np.arange(len(listing)))

@@ -1,0 +1,198 @@
+"""One class for each sample."""
+
+from __future__ import annotations
+
+import logging
+import re
+from dataclasses import dataclass
+from typing import Callable, Sequence
+
+import numpy as np
+
+from maskwork.datasets.targets.base import Targets
+from maskwork.datasets.targets.cells import BLANK, HOW_TO_LABEL, NO, YES, LabelCells, NoLabels
+from maskwork.datasets.targets.columns import LABEL_HEADINGS, Column, as_number, class_name, in_class_order
+from maskwork.datasets.targets.label_sets import as_list, as_vectors, looks_like_sets
+from maskwork.errors import UserError
+from maskwork.wording import abbreviate, pluralise
+
+log = logging.getLogger(__name__)
+
+_FEW_VALUES = 10
+_NAMES_A_CLASS = re.compile(rf"^$|({'|'.join(LABEL_HEADINGS)}|id|idx|index|code|type|kind)$")
+_NAMES_A_QUANTITY = re.compile(
+    r"\b(age|count|n|num|size|length|width|height|weight|mass|area|volume|price|score|year|angle|mm|cm|kg)s?\b"
+)
+
+
+@dataclass
+class Classes(Targets):
+    names: list[str]
+    numbers: np.ndarray  # for each sample, its class's position in `names`, or -1
+
+    @classmethod
+    def none(cls, count: int) -> Classes:
+        return cls([], np.full(count, -1, np.int32))
+
+    @classmethod
+    def sorted_by_name(cls, names: Sequence[str], codes: np.ndarray) -> Classes:
+        """`codes` are positions in `names`, or -1."""
+        return Classes(list(names), codes).with_names(sorted(set(names) - {""}))
+
+    @classmethod
+    def read(cls, cells: LabelCells) -> Classes:
+        if one_hot := _from_one_hot_columns(cells):
+            return one_hot
+        column = cells.one_column()
+        written = [class_name(cell) for cell in _without_brackets(column, cells)]
+        missing = cells.missing([] if column.class_names else written)
+        is_missing = [name in missing and column.stands_for(name) == name for name in written]
+        names = ["" if without else column.stands_for(name) for name, without in zip(written, is_missing)]
+        if words := sorted({name for name, without in zip(written, is_missing) if without and name}):
+            log.warning(
+                "%s with %s count as unlabelled. If that is a class, give --missing_values empty.",
+                pluralise(int(column.counts()[[name in words for name in written]].sum()), "sample"),
+                " or ".join(map(repr, words)),
+            )
+        if not (column.class_names or cells.known or cells.layout.target):
+            _refuse_numbers(column, names, cells)
+        classes = in_class_order(names, column.class_names)
+        _warn_of_odd_names(classes, column, cells)
+        return cls(classes, column.per_row(_positions(names, classes), -1).astype(np.int32))
+
+    def labelled(self) -> np.ndarray:
+        return self.numbers >= 0
+
+    def take(self, rows: np.ndarray) -> Classes:
+        return Classes(self.names, self.numbers[rows])
+
+    def batch(self, indices: np.ndarray) -> dict[str, np.ndarray]:
+        return {"label": self.numbers[indices].astype(np.int64)}
+
+    def pairs(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A position in `indices`, and that sample's class."""
+        return np.arange(len(indices)), self.numbers[indices].astype(np.int64)
+
+    def text(self, index: int) -> str:
+        return self.names[self.numbers[index]] if self.numbers[index] >= 0 else ""
+
+    def identity(self) -> np.ndarray:
+        return self.numbers.astype(np.int64)
+
+    def strata(self, share: float) -> np.ndarray:
+        return self.numbers
+
+    def sizes(self) -> np.ndarray:
+        return np.bincount(self.numbers + 1, minlength=len(self.names) + 1)[1:]
+
+    def describe(self) -> str:
+        named = [f"{name!r} ({size:,})" for name, size in zip(self.names, self.sizes().tolist())]
+        return f"Classes: {abbreviate(named)}." if named else "No classes."
+
+    def names_in_use(self) -> list[str]:
+        return [self.names[number] for number in np.flatnonzero(self.sizes()).tolist()]
+
+    def with_names(self, names: Sequence[str]) -> Classes:
+        return Classes(list(names), np.array([*_positions(self.names, names), -1], np.int32)[self.numbers])
+
+    def check_learnable(self, origin: str) -> None:
+        if len(names := self.names_in_use()) < 2:
+            raise UserError(f"{origin} has only one class, {names[0]!r}, and two are needed. {HOW_TO_LABEL}")
+
+    def with_repeats(self, firsts: np.ndarray, where: Callable[[int], str]) -> tuple[Classes, bool]:
+        differs = (self.numbers != self.numbers[firsts]) & self.labelled() & self.labelled()[firsts]
+        if count := len(np.unique(firsts[differs])):
+            row = int(differs.argmax())
+            message = (
+                f"{where(row)}: the file has the label {self.text(row)!r} here and {self.text(firsts[row])!r} above. "
+                f"That is so for {pluralise(count, 'file')}. If a file can have several labels, add --multi_label; "
+                "otherwise correct the rows."
+            )
+            if 2 * count > len(np.unique(firsts)) > _FEW_VALUES:
+                raise UserError(message)
+            log.warning("%s", message)
+        return self, False
+
+
+def _positions(names: Sequence[str], classes: Sequence[str]) -> list[int]:
+    position = {name: number for number, name in enumerate(classes)}
+    return [position.get(name, -1) for name in names]
+
+
+def _from_one_hot_columns(cells: LabelCells) -> Classes | None:
+    """Columns of 0 and 1, of which each row has one."""
+    columns = cells.flag_columns()
+    if len(columns) < (3 if cells.headed in columns and not cells.named else 2):
+        return None
+    flags = cells.flags(columns)
+    has_label = (flags < BLANK).any(1)
+    is_wrong = has_label & (((flags == YES).sum(1) != 1) | ~np.isin(flags, (NO, YES, BLANK)).all(1))
+    if is_wrong.any():
+        if cells.named:
+            raise UserError(
+                f"{cells.where(int(is_wrong.argmax()))}: these columns do not have one 1 among zeros. If a sample can "
+                "have several labels or none, add --multi_label."
+            )
+        return None
+    cells.use(columns)
+    numbers = np.where(has_label, (flags == YES).argmax(1), -1).astype(np.int32)
+    return Classes([class_name(column.heading) for column in columns], numbers)
+
+
+def _without_brackets(column: Column, cells: LabelCells) -> list[str]:
+    """A list of one name is that name, and a vector with one 1 is that position."""
+    lists = [as_list(cell) if cell.startswith("[") else None for cell in column.values]
+    if all(one is None for one in lists):
+        return column.values
+    vectors = as_vectors([one for one in lists if one is not None], column, cells) is not None
+    plain = []
+    for value, (cell, one) in enumerate(zip(column.values, lists)):
+        if vectors and one is not None:
+            one = [str(at) for at, answer in enumerate(cells.answers(one)) if answer != NO]
+        if one is not None and (len(one) > 1 or (vectors and not one)):
+            raise NoLabels(
+                f"{cells.where(column.first_row(value))} has the labels {cell}, and one is expected. If a sample can "
+                "have several, add --multi_label."
+            )
+        plain.append(cell if one is None else "".join(one))
+    return plain
+
+
+def _refuse_numbers(column: Column, names: Sequence[str], cells: LabelCells) -> None:
+    """Classes may be numbered, but a measurement is no class."""
+    distinct, rows = set(names) - {""}, int(column.counts()[[bool(name) for name in names]].sum())
+    numbers = [number for number in map(as_number, distinct) if number is not None]
+    if len(numbers) < max(2, 0.9 * len(distinct)):
+        return
+    words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", " ", column.heading).lower().strip()
+    is_many, is_of_classes = len(numbers) > _FEW_VALUES, bool(_NAMES_A_CLASS.search(words))
+    rarely_repeat = 3 * len(numbers) > rows
+    if not all(number.is_integer() for number in numbers):
+        is_measured = is_many or rarely_repeat or not is_of_classes
+    elif _NAMES_A_QUANTITY.search(words) and not is_of_classes:
+        is_measured = is_many
+    else:
+        is_numbering = min(numbers) in (0, 1) and max(numbers) < 2 * len(numbers)
+        is_measured = is_many and not is_numbering and (rarely_repeat or not is_of_classes)
+    if is_measured:
+        raise UserError(
+            f"In {cells.origin}, {column.title} holds numbers, not classes: {len(numbers):,} different ones from "
+            f"{min(numbers):g} to {max(numbers):g}. To predict them, give --target number. If each number is a "
+            "class, give --target class."
+        )
+
+
+def _warn_of_odd_names(classes: Sequence[str], column: Column, cells: LabelCells) -> None:
+    if example := looks_like_sets(classes):
+        log.warning("%r is taken for one class. If it is several labels, add --multi_label.", example)
+    if column.class_names or cells.known:
+        return
+    if "None" in classes and cells.layout.missing_values is None:
+        log.warning("'None' is taken for a class. If it means that there is no label, give --missing_values None.")
+    first: dict[str, str] = {}
+    for name in classes:
+        if (twin := first.setdefault(name.casefold(), name)) != name:
+            log.warning(
+                "In %s, %r and %r are separate classes. If they are one, spell them alike.", cells.origin, twin, name
+            )
+            return

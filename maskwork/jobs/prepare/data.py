@@ -1,0 +1,78 @@
+"""Opening the data that a configuration names."""
+
+from __future__ import annotations
+
+import logging
+import os
+from typing import Any, NamedTuple
+
+from maskwork.config.schema.tasks import VALIDATION_SHARE, Config, FinetuneConfig
+from maskwork.core.models.spec import Architecture
+from maskwork.datasets.decode import native
+from maskwork.datasets.sources.base import Splits
+from maskwork.datasets.sources.containers.options import READER
+from maskwork.datasets.sources.generated import generated_splits
+from maskwork.datasets.sources.memory import MemoryCached
+from maskwork.datasets.sources.splitting.division import Division, divide
+from maskwork.datasets.survey import Survey
+from maskwork.datasets.targets.classes import Classes
+from maskwork.errors import UserError
+from maskwork.jobs.prepare.pixels import Pixels, for_generated, for_training
+from maskwork.jobs.prepare.settings import reading_of
+from maskwork.tasks import task_for
+
+log = logging.getLogger(__name__)
+
+
+def check_one_source(data_path: Any, generated: bool, flag: str = "generated_data") -> None:
+    if (data_path not in (None, "")) == generated:
+        raise UserError(f"Give {'only one' if generated else 'one'} of --data_path FOLDER and --{flag}.")
+
+
+class Data(NamedTuple):
+    splits: Splits  # seen through the profile
+    division: Division | None  # None for generated data
+    survey: Survey
+    pixels: Pixels
+    decided: dict[str, Any]  # settings
+
+
+def open_data(
+    config: Config, video: bool, generated_length: int, start: Architecture | None, reader: int | None
+) -> Data:
+    """`start` is the starting or resumed encoder. A run that is resumed gives the `reader` that it began with."""
+    labelled, count, share = False, None, VALIDATION_SHARE
+    if isinstance(config, FinetuneConfig):
+        labelled, count, share = True, config.nb_classes, config.validation_share
+    decided: dict[str, Any] = {"generated_length": generated_length}
+    made_up = config.generated_data or config.synthetic_data or (config.compile_only and not config.data_path)
+    check_one_source(config.data_path, made_up, "synthetic_data" if config.synthetic_data else "generated_data")
+    division, survey = None, Survey([])
+    if config.data_path:
+        paths = {name: getattr(config, name) for name in ("data_path", "image_root")}
+        decided.update(
+            {name: os.path.abspath(os.path.expanduser(p)) for name, p in paths.items() if isinstance(p, str)}
+        )
+        how = reading_of(config, video)._replace(reader=reader or READER)
+        division = divide(decided.get("data_path", config.data_path), how, labelled=labelled, validation_share=share)
+        splits = division.splits()
+        survey = Survey.of(splits.train)
+        pixels = for_training(survey, config, start, reader is not None)
+        by_type = how.reader < READER and pixels.profile.depth == "8_bit"
+        splits = splits.through(pixels.profile._replace(depth="by_type") if by_type else pixels.profile)
+        if not native.cut_jpeg:
+            log.info("The loader's C kernels are not built, so loading is slower. %s", native.CURE)
+        if config.memory_cache and not video:
+            splits = splits._replace(train=MemoryCached(splits.train))
+    else:
+        pixels = for_training(survey, config, start, reader is not None)
+        splits = generated_splits(generated_length, video, count, task_for(config).targets if labelled else Classes)
+        splits = splits.through(for_generated(pixels.profile))
+        if video and labelled and config.hflip:
+            log.info("hflip is off, since a flip would change a generated video's label.")
+            decided["hflip"] = 0.0
+    if labelled and "nb_classes" not in task_for(config).unused_settings:
+        found = decided["nb_classes"] = len(splits.train.targets.names)
+        if count not in (None, found):
+            raise UserError(f"nb_classes is {count}, but the data has {found} classes. Leave it out, or give {found}.")
+    return Data(splits, division, survey, pixels, {**decided, **pixels.as_settings()})

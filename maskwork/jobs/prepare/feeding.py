@@ -1,0 +1,85 @@
+"""From settings and data to the feed of a run: its shapes, its plan of steps and how its batches are made."""
+
+from __future__ import annotations
+
+import functools
+from typing import Mapping, Sequence
+
+import numpy as np
+
+from maskwork.config.resolving.batch import check_shapes, flags_for_batch
+from maskwork.config.resolving.execution import Execution
+from maskwork.config.resolving.sizes import Sizes, check_masking
+from maskwork.config.schema.tasks import AugmentSettings, Config, FinetuneConfig
+from maskwork.config.schema.training import SamplerSettings, ScheduleSettings
+from maskwork.core.models.spec import ModelSpec
+from maskwork.datasets.batches import LabelledBatches, MaskedBatches, Maskers, TrainingBatches
+from maskwork.datasets.feeds import TrainingFeed
+from maskwork.datasets.planner import StepPlan
+from maskwork.datasets.samplers.shapes import ShapeMenu
+from maskwork.datasets.sources.base import Source, Splits, Subset
+from maskwork.datasets.transforms.augment import Augment
+from maskwork.datasets.transforms.views import TrainingViews
+from maskwork.errors import Problems
+from maskwork.geometry import Shape
+from maskwork.jobs.methods import MethodConfig
+from maskwork.jobs.models import clips_of
+from maskwork.tasks import task_for
+
+
+def shapes_and_maskers(
+    config: Config, method: MethodConfig, sizes: Sizes, execution: Execution, sound: bool, problems: Problems
+) -> tuple[ShapeMenu, Maskers]:
+    """Where the geometry or the shapes are wrong, one plain shape stands in, so that the data can still be checked."""
+    sampler, batch = config.part(SamplerSettings), execution.batch
+    if sound:
+        with problems.collect():
+            menu = ShapeMenu(sampler, sizes, batch.total)
+            masked: Sequence[Shape] = menu.shapes if config.task == "pretrain" else ()
+            check_masking(execution.masking, [sizes.grid(shape) for shape in masked])
+            maskers = {shape.axes: method.masker(sizes.grid(shape), execution) for shape in masked}
+            check_shapes(batch, sampler, [shape.batch for shape in menu.shapes])
+            return menu, maskers
+    return ShapeMenu(sampler.replace(sampler="fixed"), sizes, batch.total), {}
+
+
+def repeated(splits: Splits, least: int) -> Splits:
+    """With at least so many training samples."""
+    count = len(splits.train)
+    return splits._replace(train=Subset(splits.train, np.arange(least) % count)) if count < least else splits
+
+
+def plan_steps(
+    config: Config, menu: ShapeMenu, execution: Execution, train: Source
+) -> tuple[StepPlan, dict[str, np.ndarray]]:
+    """Also gives the fields that `--balance` adds to every sample."""
+    clips, batch = config.num_clips if menu.shapes[0].frames else 1, execution.batch
+    is_balanced = isinstance(config, FinetuneConfig) and config.balance
+    balance, constants = task_for(config).balance(train.targets, clips) if is_balanced else (None, {})
+    advice = functools.partial(
+        flags_for_batch, config, batch.replicas, execution.placement.least_accumulation, execution.on_ipu
+    )
+    return StepPlan(
+        menu, config.part(ScheduleSettings), len(train) * clips, batch.steps_per_call, advice, balance
+    ), constants
+
+
+def training_feed(
+    config: Config,
+    spec: ModelSpec,
+    train: Source,
+    plan: StepPlan,
+    execution: Execution,
+    maskers: Maskers,
+    constants: Mapping[str, np.ndarray],
+) -> TrainingFeed:
+    encoder, clips = spec.encoder, clips_of(spec.encoder, config.num_clips)
+    is_whole = encoder.eval_view == "whole"
+    views = TrainingViews(
+        config.crop_scale, config.crop_ratio, config.hflip, clips, config.vflip, config.rot90, is_whole
+    )
+    batches: TrainingBatches = MaskedBatches(train, views, config.seed, maskers)
+    if isinstance(config, FinetuneConfig):
+        augment = Augment(config.part(AugmentSettings), encoder.mean, encoder.std, encoder.profile)
+        batches = LabelledBatches(train, views, config.seed, augment, config.drop_path, encoder.depth, constants)
+    return TrainingFeed(plan, batches, execution.batch.micro_batches, config.max_bad_share)

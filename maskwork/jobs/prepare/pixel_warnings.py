@@ -1,0 +1,112 @@
+"""Saying what the model will see of the data, and warning where that is next to nothing."""
+
+from __future__ import annotations
+
+import logging
+import math
+import statistics
+
+from maskwork.core.models.spec import Architecture
+from maskwork.datasets.decode.profiles import bands_of, own_range
+from maskwork.datasets.decode.raster import FEW_LEVELS
+from maskwork.datasets.survey import Survey
+from maskwork.jobs.models import views_of
+from maskwork.pixels import Profile
+from maskwork.wording import abbreviate
+
+log = logging.getLogger(__name__)
+
+_TINY_SHARE = 1 / 16  # of an image's pixels
+_MOSTLY = 0.9  # of the values
+
+
+def describe_pixels(survey: Survey, profile: Profile) -> None:
+    if not survey.files:
+        return
+    types = " and ".join(sorted({file.values.dtype.name for file in survey.files}))
+    chosen = f" (bands {' '.join(map(str, profile.bands))})" if profile.bands else ""
+    if profile.ranges:
+        distinct = profile.ranges[:1] if len(set(profile.ranges)) == 1 else profile.ranges
+        scale = f"from {abbreviate([f'{low:.6g} to {high:.6g}' for low, high in distinct])}"
+    else:
+        by = "each by its own values" if profile.depth == "8_bit" else "by their type's range"
+        scale = by if survey.is_deep else "from 0 to 255"
+    count = survey.bands(profile)
+    log.info(
+        f"Pixels: {count} band{'s' if count > 1 else ''} of {types}, as {profile.channels} "
+        f"channel{'s' if profile.channels > 1 else ''}{chosen}, {scale}."
+    )
+
+
+def warn_of_pixels(survey: Survey, profile: Profile) -> bool:
+    """Returns whether the whole sample is blank."""
+    laid_over_white = [bands_of(file, profile) < file.values.shape[2] for file in survey.files]
+    for note in dict.fromkeys(
+        f.note for f, white in zip(survey.files, laid_over_white) if f.note and (white or not f.alpha)
+    ):
+        log.info("%s", note)
+    levels = survey.levels(profile)
+    if profile.depth != "high_byte" and (odd := [file for file in survey.files if file.name not in levels]):
+        log.warning(
+            "%s has other bands than most files (%d), and such files count as unreadable.",
+            odd[0].name,
+            odd[0].values.shape[2],
+        )
+    if profile.depth == "deep" and (plain := [file.name for file in survey.files if not file.is_deep]):
+        log.warning("The pixel range is for deep files. Those of 8 bits, such as %s, keep their own levels.", plain[0])
+    if profile.depth == "8_bit" and (deep := [file for file in survey.readable(profile) if file.is_deep]):
+        log.warning(
+            "The model has no range for deep files, so each is scaled by its own values: %s from %.6g to %.6g. If "
+            "their brightness matters, give one range for all with --pixel_range LOW HIGH, or auto to measure it.",
+            deep[0].name,
+            *own_range(deep[0], profile),
+        )
+    if not levels:
+        return False
+    low, high = min(float(seen.min()) for seen in levels.values()), max(float(seen.max()) for seen in levels.values())
+    is_deep = survey.is_deep or profile.ranges
+    cure = "Give --pixel_range LOW HIGH, or --pixel_range auto to measure it"
+    if high - low < FEW_LEVELS:
+        how = "black" if high < FEW_LEVELS else "white" if low > 255 - FEW_LEVELS else "constant"
+        why = (
+            " The model reads a 16-bit sample's high byte, as it did when it was made."
+            if is_deep and profile.depth == "high_byte"
+            else ""
+        )
+        log.warning(
+            f"The pictures are nearly {how}: the model sees levels {low:.0f} to {high:.0f} of 255.{why} {cure}, "
+            "or check the files."
+        )
+        return True
+    flat = [name for name, seen in levels.items() if seen.max() - seen.min() < FEW_LEVELS]
+    if is_deep and 10 * len(flat) > len(levels):
+        log.warning(
+            f"{len(flat)} of {len(levels)} sampled files, such as {flat[0]}, span under {FEW_LEVELS} levels of 255. "
+            "If their units differ from the others', convert them. --pixel_range sets another range for all."
+        )
+    elif profile.ranges and sum(((seen == 0) | (seen == 255)).mean() for seen in levels.values()) > _MOSTLY * len(
+        levels
+    ):
+        log.warning(f"Most values lie at the ends of the pixel range or beyond, and so are black or white. {cure}.")
+    return False
+
+
+def warn_of_view(survey: Survey, encoder: Architecture, is_evaluated: bool = True, can_grow: bool = False) -> None:
+    """Say so where the crop of evaluation, or the size of the input, discards most of a typical image."""
+    if not survey.sizes:
+        return
+    height, width = size = sorted(survey.sizes, key=math.prod)[len(survey.sizes) // 2]
+    views = views_of(encoder)
+    in_view = statistics.median(views.for_size(own).share_of(own) for own in survey.sizes)
+    if is_evaluated and in_view < 0.5:
+        log.warning(
+            f"Evaluation crops the centre, which is only {in_view:.0%} of these images. If what matters can lie near "
+            "their edges, give --eval_view whole."
+        )
+    kept = math.prod(encoder.input_size) / (math.prod(size) * views.for_size(size).share_of(size))
+    if can_grow and kept < 0.5:
+        log.log(
+            logging.WARNING if kept < _TINY_SHARE else logging.INFO,
+            f"Images of about {width} x {height} px are reduced to {encoder.input_size[1]} x {encoder.input_size[0]}, "
+            f"which keeps {100 * kept:.2g}% of their pixels. If fine detail matters, raise --input_size.",
+        )

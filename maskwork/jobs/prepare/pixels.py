@@ -1,0 +1,199 @@
+"""Choosing a model's pixel profile, from the settings, the weights that it starts from, and a look at the data."""
+
+from __future__ import annotations
+
+import logging
+import statistics
+from typing import Any, NamedTuple, Sequence, TypeVar
+
+import numpy as np
+
+from maskwork.config.schema.training import BandSettings, PixelSettings
+from maskwork.core.models.spec import Architecture
+from maskwork.core.weights.channels import channel_change, fit_channels
+from maskwork.core.weights.model_file import Weights
+from maskwork.datasets.decode.profiles import USUAL_TOPS
+from maskwork.datasets.sources.base import Profiled, Source
+from maskwork.datasets.survey import Survey
+from maskwork.errors import UserError
+from maskwork.geometry import IMAGENET_MEAN, IMAGENET_STD
+from maskwork.jobs.prepare.pixel_warnings import describe_pixels, warn_of_pixels, warn_of_view
+from maskwork.pixels import Profile, Range
+from maskwork.wording import pluralise
+
+log = logging.getLogger(__name__)
+
+_T = TypeVar("_T")
+_LEAST_SPREAD = 0.01
+_PILLOWS_BANDS = 4
+
+
+class Pixels(NamedTuple):
+    profile: Profile
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    eval_view: str = "centre"
+    is_blank: bool = False  # whether the model would see next to nothing of the data
+
+    def as_fields(self) -> dict[str, Any]:
+        """Of an Architecture."""
+        _, bands, ranges, depth = self.profile
+        return {
+            "mean": self.mean,
+            "std": self.std,
+            "bands": bands,
+            "pixel_range": ranges,
+            "pixel_depth": depth,
+            "eval_view": self.eval_view,
+        }
+
+    def as_settings(self) -> dict[str, Any]:
+        """Those of ordinary colour pictures stay unset, so that a run's config also suits other data."""
+        channels, bands, ranges, _ = self.profile
+        if self.profile.is_photographic and channels == 3:
+            return {}
+        return {"in_chans": channels, "bands": bands, "pixel_range": ranges, "mean": self.mean, "std": self.std}
+
+
+def for_training(survey: Survey, given: PixelSettings, start: Architecture | None, resumes: bool = False) -> Pixels:
+    """A new model keeps what suits the data of the `start`'s profile. A resumed one keeps all of it."""
+    old = start.profile if start else None
+    profile = _with_channels(survey, given.bands, given.in_chans, old, keeps=resumes)
+    same = old is not None and old[:2] == profile[:2]
+    if isinstance(given.pixel_range, list):
+        profile = _with_ranges(profile, given.pixel_range, old.depth == "deep" if old and resumes else _is_deep(survey))
+    elif old and same and (resumes or (not given.pixel_range and _suits(old, survey))):
+        profile = old
+    elif survey.files and (survey.is_deep or given.pixel_range):
+        profile = _with_ranges(profile, survey.ranges(profile), survey.is_deep)
+    pixels = _with_normalisation(profile, survey, given, start)
+    pixels = pixels._replace(eval_view=given.eval_view or (start.eval_view if start else "centre"))
+    describe_pixels(survey, profile)
+    return pixels._replace(is_blank=warn_of_pixels(survey, profile))
+
+
+def for_inference(weights: Weights, source: Source | None, given: BandSettings, learns: bool = False) -> Weights:
+    """The weights, with the profile to read this data through. It is their own wherever they have one for such data.
+
+    Nothing is measured on the data, so that no file's answer depends on the others, unless `--pixel_range auto` asks
+    for that or something `learns` from this data, as a probe does.
+    """
+    survey, encoder = Survey.of(source) if source else Survey([]), weights.spec.encoder
+    old = encoder.profile
+    adapts = old.is_photographic and weights.spec.method == "encoder"
+    profile = _with_channels(survey, given.bands, None if adapts else old.channels, old, keeps=not adapts)
+    measures = bool(survey.files and given.pixel_range) or (learns and survey.is_deep and not _has_rule(old, profile))
+    if isinstance(given.pixel_range, list):
+        suits_8_bits = all(low >= 0 and 1 < high <= 255 for low, high in given.pixel_range)
+        profile = _with_ranges(profile, given.pixel_range, True)._replace(depth="any" if suits_8_bits else "deep")
+    elif measures:
+        ranges = survey.ranges(profile)
+        usual = None if weights.is_foreign or given.pixel_range else _usual_range(ranges)
+        profile = _with_ranges(profile, [usual] if usual else ranges, survey.is_deep)
+    elif profile.channels == old.channels:
+        profile = old._replace(bands=profile.bands)
+    if profile != old or survey.is_deep:
+        describe_pixels(survey, profile)
+    warn_of_pixels(survey, profile)
+    pixels = Pixels(profile, encoder.mean, encoder.std)
+    if profile.channels != old.channels:
+        pixels = _with_normalisation(profile, survey if measures or learns else Survey([]), PixelSettings(), encoder)
+    pixels = pixels._replace(eval_view=given.eval_view or encoder.eval_view)
+    new, tensors = encoder.replace(**pixels.as_fields()), weights.tensors
+    warn_of_view(survey, new)
+    if new.channels != encoder.channels:
+        log.info("For this data, %s. --bands would choose three instead.", channel_change(encoder, new))
+        tensors = fit_channels(tensors, encoder, new)
+    return weights._replace(spec=weights.spec.replace(encoder=new), tensors=tensors)
+
+
+def for_generated(profile: Profile) -> Profile:
+    """Generated data is 8-bit colour, whose three bands are repeated for a model of more."""
+    bands = None if profile.channels in (1, 3) else tuple(channel % 3 for channel in range(profile.channels))
+    return profile._replace(bands=bands, depth="deep" if profile.ranges else profile.depth)
+
+
+def seen_by(encoder: Architecture, source: Source, generated: bool = False) -> Source:
+    return Profiled(source, for_generated(encoder.profile) if generated else encoder.profile)
+
+
+def _is_deep(survey: Survey) -> bool:
+    return survey.is_deep or not survey.files
+
+
+def _suits(old: Profile, survey: Survey) -> bool:
+    return not survey.files or old.depth == "high_byte" or (old.depth == "deep") == survey.is_deep
+
+
+def _has_rule(old: Profile, new: Profile) -> bool:
+    """For deep samples."""
+    return old.channels == new.channels and (old.depth == "deep" or (old.depth == "high_byte" and not new.bands))
+
+
+def _usual_range(ranges: Sequence[Range]) -> Range | None:
+    """A model of 8-bit pictures gets them back exactly where they were only saved on another of the usual scales."""
+    low, high = min(low for low, _ in ranges), max(high for _, high in ranges)
+    return next(((0.0, top) for top in USUAL_TOPS if low >= 0 and top / 4 < high <= 1.05 * top), None)
+
+
+def _with_channels(
+    survey: Survey, bands: Sequence[int] | None, channels: int | None, old: Profile | None, keeps: bool
+) -> Profile:
+    """With `keeps`, the `old` channels are not given up for the data's."""
+    if bands and channels is not None and channels != len(bands):
+        raise UserError(
+            f"The model has {pluralise(channels, 'channel')}, and --bands names {len(bands)}. Name one for each."
+        )
+    if bands:
+        profile = Profile(len(bands), tuple(bands))
+    elif old and channels in (None, old.channels) and (keeps or not survey.files or _takes(old, survey)):
+        profile = Profile(old.channels, old.bands)
+    else:
+        count = survey.bands(Profile()) if survey.files else 3
+        profile = Profile(channels or (3 if count == 1 else count))
+    if survey.files and not _takes(old if old and old[:2] == profile[:2] else profile, survey):
+        count = survey.bands(profile)
+        wanted = pluralise(profile.channels, "channel")
+        if profile.bands:
+            wanted = f"the bands {' '.join(map(str, profile.bands))}"
+        cure = (
+            f"Choose {profile.channels} of 0 to {count - 1} with --bands"
+            if count >= profile.channels
+            else "Give other files"
+        )
+        raise UserError(
+            f"Files such as {survey.files[0].name} have {count} band(s), and the model takes {wanted}. {cure}."
+        )
+    return profile
+
+
+def _takes(profile: Profile, survey: Survey) -> bool:
+    """Models of format 1 read an RGB picture with a further band as RGB."""
+    count = survey.bands(profile)
+    return profile.takes(count) or (profile.depth == "high_byte" and count == _PILLOWS_BANDS)
+
+
+def _for_each(values: Sequence[_T], channels: int, name: str) -> tuple[_T, ...]:
+    if len(values) not in (1, channels):
+        raise UserError(f"{name} has {len(values)} entries. Give one, or one for each of the {channels} channels.")
+    return tuple(values) * (channels // len(values))
+
+
+def _with_ranges(profile: Profile, ranges: Sequence[Range], deep: bool) -> Profile:
+    return profile._replace(
+        ranges=_for_each(ranges, profile.channels, "pixel_range"), depth="deep" if deep else "8_bit"
+    )
+
+
+def _with_normalisation(profile: Profile, survey: Survey, given: PixelSettings, start: Architecture | None) -> Pixels:
+    mean, std = (start.mean, start.std) if start else (IMAGENET_MEAN, IMAGENET_STD)
+    trained_so = start and start.channels == profile.channels and (start.bands == profile.bands or not start.bands)
+    if not (trained_so or profile.is_photographic) and survey.files:
+        levels = np.concatenate(list(survey.levels(profile).values())).astype(np.float64) / 255
+        mean, std = levels.mean(0).round(4).tolist(), levels.std(0).clip(_LEAST_SPREAD).round(4).tolist()
+    elif len(mean) != profile.channels:
+        mean, std = ((round(statistics.mean(values), 4),) for values in (mean, std))
+    channels = profile.channels
+    return Pixels(
+        profile, _for_each(given.mean or mean, channels, "mean"), _for_each(given.std or std, channels, "std")
+    )

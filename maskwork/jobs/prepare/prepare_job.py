@@ -1,0 +1,173 @@
+"""Preparing a training job: settings, hardware, weights and data are all checked before a model is built."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, Mapping
+
+from maskwork.config.resolving.execution import Machine, resolve_execution
+from maskwork.config.resolving.sizes import Sizes, check_geometry, resolve_sizes
+from maskwork.config.resolving.unused import mention_unused
+from maskwork.config.schema.tasks import STARTING_WEIGHTS, Config, FinetuneConfig
+from maskwork.core.backends import choose_device, describe_machine, host_device, join_group
+from maskwork.core.backends.base import Group
+from maskwork.core.backends.ipu.pod import check_launcher
+from maskwork.core.backends.pytorch.capabilities import check_capabilities
+from maskwork.core.optim.schedule import resolve_schedule
+from maskwork.core.run.checkpoints import Checkpoint
+from maskwork.core.weights.model_file import Weights
+from maskwork.datasets.transforms.augment import check_policy
+from maskwork.errors import Problems
+from maskwork.jobs import models
+from maskwork.jobs.methods import METHODS, MethodConfig
+from maskwork.jobs.prepare import feeding
+from maskwork.jobs.prepare.auto_batch_size import fitting_batch
+from maskwork.jobs.prepare.costs import balanced
+from maskwork.jobs.prepare.data import Data, open_data
+from maskwork.jobs.prepare.job import Job
+from maskwork.jobs.prepare.pixel_warnings import warn_of_view
+from maskwork.jobs.prepare.recipes import inherit_from_weights, load_recipe, mention_contradictions
+from maskwork.jobs.prepare.settings import of_other_methods
+from maskwork.jobs.prepare.teacher import open_teacher, with_teacher
+from maskwork.tasks import task_for
+
+
+def prepare_job(
+    config: Config,
+    overrides: Mapping[str, Any],
+    problems: Problems,
+    *,
+    needs_hardware: bool = True,
+    cycle: bool = False,
+    start: Weights | None = None,
+    instances: int = 1,
+    resumed: Checkpoint | None = None,
+) -> Job:
+    """Raises one error for all of `problems` and those found here. `overrides` is what the user gave directly.
+
+    Without `needs_hardware` the device is taken on trust. With `cycle`, a small data set is repeated, not refused.
+    `start` stands in for the starting weights that `config` names, and `instances` for those that poprun will start.
+    """
+    machine, group = _find_machine(config, needs_hardware, instances, problems)
+    start = _open_start(config, resumed.weights if resumed else start, problems)
+    if start and not resumed:
+        mention_contradictions(config, start, overrides)
+    config = inherit_from_weights(config, start)
+    method, teacher = config.part(METHODS[config.method]), None
+    if taught := method.taught_by():
+        with problems.collect():
+            teacher = open_teacher(taught[0], resumed and resumed.weights.spec.teacher)
+    sizes, sound = _sizes(config, method, start, overrides, problems)
+    execution = resolve_execution(config, sizes.depths, machine, problems)
+    if execution.on_ipu and config.optimizer == "muon":
+        problems.add("PopTorch has no Muon, so an IPU cannot use it. Give --optimizer adamw.")
+    if isinstance(config, FinetuneConfig):
+        with problems.collect():
+            task_for(config).check_metric(
+                "best_by", config.best_by, [metric.key for metric in task_for(config).metrics]
+            )
+    if needs_hardware:
+        check_capabilities(execution, problems)
+    menu, maskers = feeding.shapes_and_maskers(config, method, sizes, execution, sound, problems)
+    with problems.collect():
+        one_call = menu.largest_batch * config.device_iterations
+        length = config.generated_length if "generated_length" in overrides else max(config.generated_length, one_call)
+        known = resumed.weights if resumed else start or teacher
+        reader = resumed.progress.reader_version if resumed else None
+        data = open_data(config, bool(sizes.frames), length, known.spec.encoder if known else None, reader)
+        splits = feeding.repeated(data.splits, one_call) if cycle else data.splits
+        plan, constants = feeding.plan_steps(config, menu, execution, splits.train)
+    with problems.collect():
+        check_policy(getattr(config, "aa", None))
+    problems.raise_any()
+    spec = models.spec_of(method, sizes, _head(config, data), start, data.pixels.as_fields())
+    warn_of_view(data.survey, spec.encoder, is_evaluated=bool(spec.target), can_grow=True)
+    schedule = resolve_schedule(config, execution.batch.total, **method.optimisation())
+    config = _with_checks(config, method, plan.steps)
+    feed = feeding.training_feed(
+        config.replace(**data.decided), spec, splits.train, plan, execution, maskers, constants
+    )
+    if teacher:
+        method, spec, teacher, feed = with_teacher(
+            config, method, spec, teacher, feed, execution, "teacher_crops" in overrides
+        )
+    if not isinstance(config.pipeline, list):
+        execution = balanced(execution, method, spec, menu.shapes, maskers)
+    unused = task_for(config).unused_settings if spec.target else of_other_methods(method)
+    mention_unused(config, execution, sizes.frames, overrides, unused)
+    taught_by = method.model_dump(include={"teacher", "teacher_crops"})
+    resolved = {**taught_by, **sizes.as_settings(), **execution.as_settings(), **data.decided, "lr": schedule.peak_lr}
+    job = Job(
+        config.model_copy(update=resolved),
+        method,
+        spec,
+        start,
+        execution,
+        schedule,
+        splits,
+        data.division,
+        feed,
+        maskers,
+        group,
+        data.pixels.is_blank,
+        teacher,
+    )
+    fits = config.batch_size == "auto" and needs_hardware and not config.gradient_accumulation_count
+    return job.with_batch(fitting_batch(job)) if fits else job
+
+
+def load_job(task: str | None, source: str | Path | None, settings: Mapping[str, Any], **options: Any) -> Job:
+    """`prepare_job`, from a recipe or file and the user's overrides."""
+    problems = Problems()
+    config, _, start = load_recipe(task, source, settings, problems)
+    return prepare_job(config, settings, problems, start=start, **options)
+
+
+def _find_machine(config: Config, needs_hardware: bool, instances: int, problems: Problems) -> tuple[Machine, Group]:
+    group, device = Group(), host_device() if config.device == "auto" else config.device
+    with problems.collect():
+        if needs_hardware:
+            device = choose_device(config)
+            group = join_group(device)
+        elif config.on_ipu:
+            check_launcher()
+    return describe_machine(device, group)._replace(processes=max(instances, group.size)), group
+
+
+def _open_start(config: Config, start: Weights | None, problems: Problems) -> Weights | None:
+    if origin := getattr(config, STARTING_WEIGHTS[config.task]):
+        with problems.collect():
+            return start or models.open_model(origin)
+    return None
+
+
+def _head(config: Config, data: Data) -> dict[str, Any]:
+    if not isinstance(config, FinetuneConfig):
+        return {}
+    task, targets = task_for(config), data.splits.train.targets
+    return {"target": task.name, "outputs": targets.names, "target_facts": task.facts(targets)}
+
+
+def _with_checks(config: Config, method: MethodConfig, steps: int) -> Config:
+    if not method.may_collapse or "eval_every" in config.model_fields_set or config.synthetic_data:
+        return config
+    return config.replace(eval_every=min(steps, max(100, min(steps // 4, 5000))))
+
+
+def _sizes(
+    config: Config, method: MethodConfig, start: Weights | None, overrides: Mapping[str, Any], problems: Problems
+) -> tuple[Sizes, bool]:
+    """The sizes, and whether masks can be made for them."""
+    stored = models.settings_of(start.spec, method) if start else {}
+    sizes = resolve_sizes(config, stored, method.usual_decoder, overrides, problems)
+    sound = check_geometry(sizes, config, problems)
+    if isinstance(config, FinetuneConfig):
+        has_class_token = start.spec.encoder.class_token if start else not (sizes.frames and sizes.rotary)
+        if not (config.global_pool or has_class_token):
+            problems.add("This encoder has no class token to classify. Use --global_pool.")
+    elif method.video not in (None, bool(sizes.frames)):
+        video = " or ".join(name for name, entry in METHODS.items() if entry.video)
+        wanted = "needs frames, as in --frames 16" if method.video else f"takes images; for video use {video}"
+        problems.add(f"method {config.method} {wanted}.")
+        sound = False
+    return sizes, sound

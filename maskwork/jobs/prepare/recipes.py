@@ -1,0 +1,180 @@
+"""Which recipe a command gets when it names none. That, and what a recipe leaves open, follows the starting weights."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from pathlib import Path
+from typing import Any, Dict, Mapping, NamedTuple, Optional, Tuple
+
+from maskwork.config.loading.layers import DEFAULT_RECIPES
+from maskwork.config.resolving.sizes import DECODER_SIZES
+from maskwork.config.schema.tasks import Config, FinetuneConfig
+from maskwork.core.backends import choose_device
+from maskwork.core.models.spec import Architecture
+from maskwork.core.weights.model_file import Weights
+from maskwork.datasets.sources.splitting.division import divide
+from maskwork.errors import Problems, UserError
+from maskwork.jobs.methods import METHODS
+from maskwork.jobs.models import method_of, open_model, settings_of
+from maskwork.jobs.prepare.settings import load_config, methods_for, reading_of
+from maskwork.notices import notices_off
+
+log = logging.getLogger(__name__)
+
+_BATCH_SETTINGS = {"global_batch_size", "gradient_accumulation_count"}
+_STEPS_IN_AN_EPOCH = 32  # the fewest, where the batch is chosen for the data
+_USUAL_BATCH = 32
+_CONTINUING = "mae_continue"
+_TINY_ENCODER, _TINY_DECODER_WIDTH = (96, 4, 3), 64
+_TINY_INPUTS = ((8, (64, 64)), (8, (32, 32)), (4, (28, 28)))  # the patch and the input of each tiny recipe
+_TRAINED_FOR = ("input_size", *DECODER_SIZES, "norm_pix_loss")
+
+Choice = Tuple[Optional[str], Dict[str, Any]]  # a recipe, and settings on top of it
+
+
+class Recipe(NamedTuple):
+    config: Config
+    name: str  # a new run's folder is called after it
+    start: Weights | None  # the starting weights, if they had to be opened to choose it
+
+
+def load_recipe(
+    task: str | None, source: str | Path | None, overrides: Mapping[str, Any], problems: Problems
+) -> Recipe:
+    start: Weights | None = None
+    chosen: dict[str, Any] = {}
+    if source is None:
+        with notices_off():  # the user's own settings are looked at twice, and mistakes in them are reported later
+            given = load_config(task, None, overrides, Problems())
+        with contextlib.suppress(UserError):
+            start = open_model(origin) if (origin := _weights_of(given)) else None
+        choose = _for_finetuning if isinstance(given, FinetuneConfig) else _for_pretraining
+        source, chosen = choose(given, start, overrides)
+        chosen = {name: value for name, value in chosen.items() if name not in overrides}
+        if source:
+            flags = "".join(f" and --{name} {_as_flag(value)}" for name, value in chosen.items())
+            log.info("No --config is given, so for these weights it is %s%s.", source, flags)
+    config = load_config(task, source, {**chosen, **overrides}, problems)
+    if source == _CONTINUING and not _weights_of(config):
+        problems.add(f"{source} goes on from trained weights. Name them, as in --init_from facebook/vit-mae-base.")
+    return Recipe(config, Path(str(source or DEFAULT_RECIPES[config.task]).rpartition(":")[2]).stem, start)
+
+
+def model_to_evaluate(config: FinetuneConfig) -> str | None:
+    return config.resume if isinstance(config.resume, str) else config.output if config.resume else config.finetune
+
+
+def inherit_from_weights(config: Config, start: Weights | None) -> Config:
+    """Where a configuration is silent about the method's targets, the starting weights decide."""
+    own = _method_settings(config, start) if start else {}
+    return config.replace(**{name: value for name, value in own.items() if name not in config.model_fields_set})
+
+
+def mention_contradictions(config: Config, start: Weights, overrides: Mapping[str, Any]) -> None:
+    """What the user typed is meant. What a recipe brings along may not be."""
+    own = {**settings_of(start.spec, METHODS[config.method]()), **_method_settings(config, start)}
+    stated = config.model_fields_set - overrides.keys()
+    differences = [
+        f"{name} {_as_flag(getattr(config, name))}, where the weights have {_as_flag(own[name])}"
+        for name in _TRAINED_FOR
+        if name in own and name in stated and getattr(config, name) not in (None, own[name])
+    ]
+    if "_mini_" in config.model and not _is_small(start.spec.encoder) and not overrides.keys() & {"lr", "blr"}:
+        differences.append("a rate that is meant for a far smaller model")
+    if differences:
+        log.warning(
+            "The recipe contradicts the starting weights: it has %s. Without --config, their own settings are used.",
+            "; ".join(differences),
+        )
+
+
+def _method_settings(config: Config, start: Weights) -> dict[str, Any]:
+    entry = METHODS[config.method]
+    return entry.settings_in(start.spec) if entry.stored_as == start.spec.method else {}
+
+
+def _as_flag(value: Any) -> str:
+    return " ".join(map(str, value)) if isinstance(value, tuple) else str(value).lower()
+
+
+def _is_small(encoder: Architecture) -> bool:
+    """Whether the laptop recipes suit it."""
+    return encoder.width * encoder.depth <= 192 * 6
+
+
+def _is_of_a_tiny_recipe(weights: Weights) -> bool:
+    spec, encoder = weights.spec, weights.spec.encoder
+    if method_of(weights).reconstructs and not (
+        spec.norm_pix_loss and spec.decoder and spec.decoder.width == _TINY_DECODER_WIDTH
+    ):
+        return False
+    has_sizes = encoder.sizes == _TINY_ENCODER and (encoder.patch_size, encoder.input_size) in _TINY_INPUTS
+    return has_sizes and not weights.is_foreign
+
+
+def _weights_of(config: Config) -> str | None:
+    if not isinstance(config, FinetuneConfig):
+        return config.init_from
+    return model_to_evaluate(config) if config.eval else config.finetune
+
+
+def _for_pretraining(given: Config, start: Weights | None, overrides: Mapping[str, Any]) -> Choice:
+    is_taught = METHODS[given.method]().taught_by() or ("teacher" in overrides and "method" not in overrides)
+    if is_taught and (start is None or (_is_small(start.spec.encoder) and not start.is_foreign)):
+        return "distill_tiny", {"input_size": start.spec.encoder.input_size} if start else {}
+    if start is None or _is_of_a_tiny_recipe(start):
+        return None, {}
+    chosen = _batch_for(given, start.spec.encoder.video, overrides, most=4096)
+    suited = [name for name, entry in methods_for("pretrain").items() if entry.video == start.spec.encoder.video]
+    method = next((name for name in suited if METHODS[name].stored_as == start.spec.method), suited[0])
+    if is_taught:
+        return _CONTINUING, {"method": "distill", "mask_ratio": 0.5, **chosen}
+    return _CONTINUING, chosen if method == given.method else {"method": method, **chosen}
+
+
+def _for_finetuning(given: Config, start: Weights | None, overrides: Mapping[str, Any]) -> Choice:
+    """Graphcore's own on its hardware, as in its application. Elsewhere the paper's, with a batch for the data."""
+    if start is None:
+        return None, {}
+    encoder = start.spec.encoder
+    if _is_small(encoder) and not start.is_foreign:
+        batch = _batch_for(given, encoder.video, overrides, most=_USUAL_BATCH)
+        return ("finetune_tiny", batch) if batch.get("global_batch_size", _USUAL_BATCH) < _USUAL_BATCH else (None, {})
+    size = {} if encoder.input_size == (224, 224) else {"input_size": encoder.input_size}
+    try:
+        on_ipus = given.device == "ipu" or choose_device(given) == "ipu"
+    except UserError:
+        on_ipus = False
+    if on_ipus and encoder.depth == 12 and not encoder.video:
+        return "vit_base_finetune", {**size, **_accumulation_for(given, "vit_base_finetune", overrides)}
+    return "finetune_base", {**size, **_batch_for(given, encoder.video, overrides, most=1024)}
+
+
+def _training_samples(given: Config, video: bool) -> int | None:
+    """None where that cannot be told here. The cause is reported when the data is opened for the run."""
+    with contextlib.suppress(UserError), notices_off():
+        if given.data_path and not getattr(given, "eval", False):
+            labels: dict[str, Any] = {}
+            if isinstance(given, FinetuneConfig):
+                labels = {"labelled": True, "validation_share": given.validation_share}
+            return len(divide(given.data_path, reading_of(given, video), **labels).train)
+    return None
+
+
+def _batch_for(given: Config, video: bool, overrides: Mapping[str, Any], most: int) -> dict[str, Any]:
+    if _BATCH_SETTINGS & overrides.keys() or getattr(given, "eval", False):
+        return {}
+    samples = _training_samples(given, video) or _USUAL_BATCH
+    batch = 2 ** (min(most, samples, max(_USUAL_BATCH, samples // _STEPS_IN_AN_EPOCH)).bit_length() - 1)
+    micro = given.micro_batch or 1
+    return {"global_batch_size": -(-batch // micro) * micro}
+
+
+def _accumulation_for(given: Config, recipe: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Less than the recipe's, where the data would not fill one of its batches."""
+    with notices_off():
+        config = load_config(given.task, recipe, overrides, Problems())
+    fits = (_training_samples(given, False) or 0) // ((config.micro_batch or 1) * (config.replica or 1))
+    is_less = 0 < fits < (config.gradient_accumulation_count or 0) and not _BATCH_SETTINGS & overrides.keys()
+    return {"gradient_accumulation_count": fits} if is_less else {}

@@ -1,0 +1,1 @@
+"""Running a job: its folder, resuming, validation and its summary."""

@@ -1,0 +1,94 @@
+"""What a training command says at its start and at its end."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import shlex
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from maskwork.config.schema.training import LayoutSettings
+from maskwork.core.backends.base import Backend
+from maskwork.core.run import run_folder
+from maskwork.core.run.trainer import Trainer
+from maskwork.datasets.sources.split_names import TRAIN, VALIDATION
+from maskwork.datasets.sources.splitting.division import check_names, labelled_rows
+from maskwork.datasets.sources.splitting.hold_out import hold_out
+from maskwork.errors import UserError
+from maskwork.jobs.prepare.job import Job
+from maskwork.notices import notices_off
+from maskwork.tasks import task_of
+from maskwork.wording import pluralise
+
+log = logging.getLogger(__name__)
+
+
+def announce(job: Job, backend: Backend, step: int, path: Path | None) -> None:
+    execution, batch = job.execution, job.execution.batch
+    kind = task_of(job.spec).noun if job.spec.target else job.config.method
+    parameters = sum(parameter.numel() for parameter in backend.method.parameters() if parameter.requires_grad)
+    log.info(
+        f"{kind}: {parameters:,} parameters on {execution.device} in "
+        f"{execution.precision}; {pluralise(len(job.splits.train), 'sample')}; {pluralise(job.feed.steps, 'step')} of "
+        f"{batch.total} ({batch.size} x {batch.accumulation} accumulated x {batch.replicas} replicas) at a peak "
+        f"rate of {job.schedule.peak_lr:.3g}."
+    )
+    if path:
+        log.info(f"Resuming {path} at step {step}." if step else f"The run is in {path}.")
+
+
+def summarise(job: Job, trainer: Trainer, path: Path | None, status: str) -> dict[str, Any]:
+    progress = trainer.progress
+    losses = {} if job.execution.synthetic else {"first_loss": progress.first_loss, "final_loss": progress.last_loss}
+    earlier = run_folder.read_record(path / run_folder.SUMMARY) if path and not trainer.meter.laps else {}
+    return {
+        "task": job.method.task,
+        "status": status,
+        "output": str(path) if path else None,
+        "device": job.execution.device,
+        "steps": progress.step,
+        **losses,
+        **{name: earlier.get(name, value) for name, value in trainer.meter.steady().items()},
+        "compile_seconds": trainer.backend.compile_seconds,
+        **({"left_out": trainer.backend.left_out} if trainer.backend.left_out else {}),
+        "skipped_steps": [number + 1 for number in progress.skipped_steps],
+        "data_fingerprint": job.splits.train.fingerprint,
+        "bad_files": job.feed.bad_files.names(),
+        "next": _next_command(job, path, status) if path else None,
+    }
+
+
+def _has_labels_to_learn(job: Job) -> bool:
+    names, division = job.splits.train.targets.names, job.division
+    if division is None or not names:
+        return bool(names)
+    catalog = division.catalog
+    with contextlib.suppress(UserError), notices_off():
+        train, held = labelled_rows(catalog, catalog.rows(TRAIN), ""), catalog.rows(VALIDATION)
+        catalog.targets.take(train).check_learnable("")
+        if len(held):
+            check_names(catalog, labelled_rows(catalog, held, ""), names, "")
+        return bool(len(held) or hold_out(catalog, train, 0.1).any())
+    return False
+
+
+def _next_command(job: Job, path: Path, status: str) -> str:
+    task, data_path = job.method.task, job.data_path
+    run = os.path.join(".", path) if str(path).startswith("-") else str(path)
+    data = ["--generated_data"] if job.config.generated_data else ["--data_path", data_path or "FOLDER"]
+    if status == "interrupted":
+        words = [task, "--output", run, "--resume"]
+    elif task == "finetune":
+        words = ["evaluate", run, *data]
+    else:
+        data = data if _has_labels_to_learn(job) else ["--data_path", "LABELLED_FOLDER"]
+        words = ["finetune", "--finetune", run, *data]  # which chooses a recipe and a batch that suit them
+        for name, value in job.config.part(LayoutSettings):
+            if value != LayoutSettings.model_fields[name].default and data_path in data:
+                words += [f"--{name}", *map(str, np.ravel(value))]
+    launcher = [os.environ["MASKWORK_LAUNCHER"]] if "MASKWORK_LAUNCHER" in os.environ else []  # setup.sh sets it
+    return shlex.join([*launcher, "maskwork", *words])

@@ -1,0 +1,167 @@
+"""A training command from start to end: its folder, its run and its summary."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Mapping
+
+import numpy as np
+
+from maskwork.config.loading.layers import dump_config
+from maskwork.config.schema.tasks import FinetuneConfig
+from maskwork.core.backends.base import Backend
+from maskwork.core.run import run_folder
+from maskwork.core.run.checkpoints import Checkpoint, Progress
+from maskwork.core.run.display import Display
+from maskwork.core.run.failures import OutOfMemory, explaining_failures
+from maskwork.core.run.trackers import Trackers, check_trackers
+from maskwork.core.run.trainer import Trainer
+from maskwork.core.weights.model_file import Weights, write_model_file
+from maskwork.datasets.sources.containers.options import READER
+from maskwork.datasets.sources.splitting.record import HELD_OUT
+from maskwork.errors import Interrupted, Problems, UserError
+from maskwork.files import locked, write_text
+from maskwork.jobs.prepare.auto_batch_size import cure_for_memory
+from maskwork.jobs.prepare.job import Job
+from maskwork.jobs.prepare.prepare_job import prepare_job
+from maskwork.jobs.prepare.recipes import Recipe
+from maskwork.jobs.train import resume
+from maskwork.jobs.train.feature_monitor import FeatureMonitor
+from maskwork.jobs.train.monitor import Monitor
+from maskwork.jobs.train.summary import announce, summarise
+from maskwork.jobs.train.validation import Validation, validation_feed
+from maskwork.jobs.training_record import TrainingRecord
+from maskwork.notices import Notices, notices_to
+
+log = logging.getLogger(__name__)
+
+
+def train(recipe: Recipe, problems: Problems, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    config, checkpoint = recipe.config, None
+    saves = not (config.synthetic_data or config.compile_only)
+    seen = resume.checkpoints_in_output(config)
+    if saves:
+        with problems.collect():
+            resume.check_output(config)
+            checkpoint = resume.find_checkpoint(config)
+    elif config.output or config.resume:
+        log.info("output and resume are not used: nothing is saved with synthetic_data or compile_only.")
+    check_trackers(config, problems)
+    run_folder.check_log_name(config.log, problems)
+    job = prepare_job(config, overrides, problems, start=recipe.start, resumed=checkpoint)
+    try:
+        return _start(job, checkpoint, recipe.name if saves else None, seen)
+    except OutOfMemory as error:
+        cause = error.cause  # and not the error, whose traceback holds the back end
+    raise OutOfMemory(cause, cure_for_memory(job))
+
+
+def _start(job: Job, checkpoint: Checkpoint | None, name: str | None, seen: list[Path]) -> dict[str, Any]:
+    """A new run's folder is called after `name`. Without one, nothing is saved."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(job.group.close)
+        stack.enter_context(explaining_failures())
+        if checkpoint:
+            resume.check_continues(job, checkpoint)
+            job = job._replace(start=None)
+        path = job.group.on_writer(lambda: _claim_folder(job, name, checkpoint, seen, stack)) if name else None
+        backend = job.open_backend()
+        stack.callback(backend.close)
+        if job.execution.ipu.compile_only:
+            validation = validation_feed(job) if job.spec.target and not job.execution.synthetic else None
+            return {"task": job.method.task, "status": "compiled", **backend.compile_all(job.feed, validation)}
+        return _run(job, backend, checkpoint, path)
+
+
+def _claim_folder(
+    job: Job, name: str, checkpoint: Checkpoint | None, seen: list[Path], stack: contextlib.ExitStack
+) -> Path:
+    """`seen` has the checkpoints that were there when the one to resume from was chosen, which was before the lock."""
+    path = resume.output_of(job.config) or run_folder.new_run_path(name)
+    path.mkdir(parents=True, exist_ok=True)
+    stack.enter_context(locked(path / run_folder.LOCK, path))
+    if job.config.output:
+        resume.check_output(job.config)  # again, now that no other job can get in between
+    if resume.checkpoints_in_output(job.config) != seen:
+        raise UserError(f"Another job saved in {path} while this one was starting. Run the same command again.")
+    write_text(path / run_folder.CONFIG, dump_config(job.stored_settings()))
+    step = checkpoint.progress.step if checkpoint else 0
+    if checkpoint is None:
+        run_folder.forget_best(path)
+    run_folder.rewind(path, step)
+    if step < job.feed.steps:
+        run_folder.reopen(path)
+    if job.config.log:
+        file = (path / Path(job.config.log).name).open("a", encoding="utf-8", errors="backslashreplace")
+        stack.enter_context(notices_to(Notices(functools.partial(print, file=stack.enter_context(file), flush=True))))
+    return path
+
+
+def _keep_samples(job: Job, checkpoint: Checkpoint | None, path: Path) -> tuple[str, list[str]]:
+    """Store what the run trains on. Gives what stands for the validation files, and warnings about them."""
+    if job.division is None:
+        (path / run_folder.SAMPLES).unlink(missing_ok=True)
+        return "", []
+    record, warnings = job.division.record(), list(job.division.warnings)
+    origin = checkpoint.weights.origin if checkpoint else getattr(job.config, "finetune", None)
+    if origin and isinstance(job.config, FinetuneConfig) and (earlier := TrainingRecord.of(origin).samples):
+        record = replace(record, earlier=earlier.earlier if checkpoint else earlier.trained_digests())
+        seen = 0 if checkpoint else np.count_nonzero(earlier.roles_in(job.division.catalog, job.division.held).trained)
+        if seen:
+            warnings.append(
+                f"The score flatters: {origin} was trained on {seen:,} of the validation samples and their labels."
+            )
+            log.warning("%s", warnings[-1])
+    record.write(path / run_folder.SAMPLES)
+    return record.identity(HELD_OUT), warnings
+
+
+def _run(job: Job, backend: Backend, checkpoint: Checkpoint | None, path: Path | None) -> dict[str, Any]:
+    folder = path if job.group.is_writer else None
+    settings, feed, train, started = job.stored_settings(), job.feed, job.splits.train, time.monotonic()
+    progress = Progress(settings=settings, fingerprint=train.fingerprint, samples=len(train), reader=READER)
+    if checkpoint:
+        progress = checkpoint.progress.model_copy(
+            update={"settings": settings, "reader": checkpoint.progress.reader_version}
+        )
+    files, warnings = job.group.on_writer(lambda: _keep_samples(job, checkpoint, path)) if path else ("", [])
+    announce(job, backend, progress.step, path)
+
+    with Trackers(job.config, settings, folder, progress.step) as trackers:
+        monitor: Monitor = FeatureMonitor(job, backend, folder, trackers.log)
+        if job.spec.target:
+            monitor = Validation(job, backend, folder, trackers.log, files, warnings)
+        if checkpoint:
+            monitor.on_resuming(checkpoint)
+            backend.restore(checkpoint.weights.tensors, checkpoint.state)
+            checkpoint.state.clear()  # the back end has its own copies now
+            checkpoint.weights.tensors.clear()
+
+        def report(record: dict[str, Any]) -> None:
+            display.show(record)
+            trackers.log(record)
+
+        trainer = Trainer(job.config, job.schedule, backend, feed, progress, path, report, monitor.during, job.is_blank)
+        copy = folder / Path(job.config.log).name if folder and job.config.log else None
+        unit = "clips" if job.spec.encoder.video else "images"
+        with Display(progress.step, feed.steps, unit, job.group.is_writer, copy) as display:
+            signal = trainer.run()
+        summary = summarise(job, trainer, path, "interrupted" if signal else "finished")
+        if path and not signal:
+            weights = Weights(job.spec, backend.weights())
+            if folder:
+                write_model_file(path / run_folder.MODEL, weights)
+                run_folder.keep_lines_until(path / run_folder.EVALUATIONS, feed.steps - 1)  # a resume makes it again
+            summary.update(monitor.at_end(feed.steps))
+    summary.update(monitor.so_far())
+    summary["seconds"] = time.monotonic() - started
+    if folder:
+        run_folder.write_record(folder / run_folder.SUMMARY, summary)
+    if signal:
+        raise Interrupted(signal, summary)
+    return summary

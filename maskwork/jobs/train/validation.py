@@ -1,0 +1,133 @@
+"""Validating a model that has a head, on the back end that trains it, and keeping its best weights."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Callable, Sequence, TypeVar, cast
+
+import numpy as np
+from PIL import Image
+
+from maskwork.config.schema.tasks import FinetuneConfig
+from maskwork.core.run import run_folder
+from maskwork.core.run.best import Best
+from maskwork.core.run.checkpoints import Checkpoint
+from maskwork.core.weights.model_file import Weights
+from maskwork.datasets.feeds import EvaluationFeed
+from maskwork.datasets.sources.base import Source
+from maskwork.datasets.transforms.views import EvaluationViews
+from maskwork.geometry import Shape
+from maskwork.jobs.drawing import as_rgb
+from maskwork.jobs.models import views_of
+from maskwork.jobs.prepare.job import Job
+from maskwork.jobs.train.monitor import Monitor
+from maskwork.jobs.use.inference import chunks_of, scored
+from maskwork.tasks import task_of
+from maskwork.tasks.scorer import Scorer
+
+log = logging.getLogger(__name__)
+
+_T = TypeVar("_T")
+_THUMBNAIL = 128
+
+
+def validation_feed(job: Job) -> EvaluationFeed:
+    assert job.splits.validation is not None
+    views = views_of(job.spec.encoder, job.config.num_clips)
+    return EvaluationFeed(job.splits.validation, views, job.config.max_bad_share)
+
+
+@dataclass
+class Validation(Monitor):
+    files: str = ""  # stands for the bytes of the validation samples
+    warnings: Sequence[str] = ()  # why the score may flatter
+
+    @functools.cached_property
+    def _feed(self) -> EvaluationFeed:
+        return validation_feed(self.job)
+
+    @functools.cached_property
+    def _best(self) -> Best | None:
+        """In the process that writes."""
+        task, source, config = task_of(self.job.spec), self._feed.source, self.job.config
+        assert isinstance(config, FinetuneConfig)
+        metric = task.metric(task.usual_metric(source.targets) if config.best_by == "auto" else config.best_by)
+        samples = source.fingerprint + self.files
+        return Best(self.folder, metric.key, metric.higher_is_better, samples) if self.folder else None
+
+    def so_far(self) -> dict[str, Any]:
+        return {"target": self.job.spec.target, **(self._best.summary() if self._best else {})}
+
+    def on_resuming(self, checkpoint: Checkpoint) -> None:
+        other_run, step = Path(checkpoint.weights.origin).parent.parent, checkpoint.progress.step
+        self._with_best(lambda best: best.take_over(other_run, step))
+        if stale := self._with_best(Best.if_stale):
+            log.info("The best weights so far may have been validated on other samples, so they are validated again.")
+            self.backend.restore(stale.tensors, checkpoint.state)
+            figures = self._figures(self._validate()[1])
+            self._with_best(lambda best: best.keep(stale, {"step": best.figures["step"], **figures}))
+
+    def during(self, step: int) -> tuple[Scorer, dict[str, Any]]:
+        scorer, result = self._validate()
+        figures = self._figures(result)
+        self.record(step, figures, [metric.key for metric in task_of(self.job.spec).shown_metrics(result)])
+        if self._with_best(lambda best: scorer.is_finite and best.is_beaten_by(figures)):
+            weights = Weights(self.job.spec, self.backend.weights())
+            self._with_best(lambda best: best.keep(weights, {"step": step, **figures}))
+        return scorer, result
+
+    def _with_best(self, action: Callable[[Best], _T]) -> _T:
+        """Every process gets the result of the one that writes."""
+        return self.backend.group.on_writer(lambda: action(cast(Best, self._best)))
+
+    def at_end(self, step: int) -> dict[str, Any]:
+        scorer, result = self.during(step)
+        if self.folder:
+            for place, mistake in enumerate(result["mistakes"]):
+                picture = thumbnail(scorer.source, mistake["index"], self.job.spec.encoder.video)
+                mistake["picture"] = self.save_picture(f"mistake-{place:02}.jpg", picture)
+            run_folder.write_validation(self.folder, {**result, "outcomes": outcomes(scorer)})
+        bad_files = self.job.feed.bad_files.names() + result["bad_files"]
+        return {**task_of(self.job.spec).summary(result), "warnings": result["warnings"], "bad_files": bad_files}
+
+    def _validate(self) -> tuple[Scorer, dict[str, Any]]:
+        scorer = scored(chunks_of(self.backend, self._feed), self._feed.source, self.job.spec)
+        result = scorer.result()
+        return scorer, {
+            **result,
+            "warnings": [*self.warnings, *result["warnings"]],
+            "bad_files": self._feed.bad_files.names(),
+        }
+
+    def _figures(self, result: dict[str, Any]) -> dict[str, Any]:
+        return {key: result.get(key) for key in (*(metric.key for metric in task_of(self.job.spec).metrics), "count")}
+
+
+def thumbnail(source: Source, index: int, video: bool) -> Image.Image:
+    """The whole sample, in its own proportions."""
+    item = source.open(index)
+    height, width = (max(1, side * _THUMBNAIL // max(item.height, item.width)) for side in (item.height, item.width))
+    pixels = EvaluationViews(Shape(height, width, int(video), 1), whole=True).choose(item).of(item)
+    return Image.fromarray(as_rgb(pixels.reshape(height, width, -1)))
+
+
+def outcomes(scorer: Scorer) -> dict[str, Any] | None:
+    """What a report needs in order to compare runs sample by sample. An unreadable sample has no value."""
+    task, source, indices = task_of(scorer.spec), scorer.source, np.flatnonzero(scorer.read)
+
+    def for_each(values: np.ndarray) -> list[Any]:
+        return list(map(dict(zip(indices.tolist(), values.tolist())).get, range(len(source))))
+
+    for metric in (task.usual_metric(source.targets), *task.compared_by) if scorer.is_finite else ():
+        if (measure := scorer.measure(metric, indices)).values is not None:
+            return {
+                "fingerprint": source.fingerprint,
+                "metric": metric,
+                "values": for_each(measure.values),
+                "strata": for_each(measure.strata) if measure.strata is not None and measure.strata.any() else None,
+                "groups": None if source.groups is None else source.groups.tolist(),
+            }
+    return None

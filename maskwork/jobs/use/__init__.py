@@ -1,0 +1,1 @@
+"""Running trained models: features, evaluation, probes, comparisons and predictions."""

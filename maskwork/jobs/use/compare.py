@@ -1,0 +1,99 @@
+"""Scoring several models on the same samples."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+from typing import Any, Mapping, NamedTuple, Sequence
+
+import numpy as np
+
+from maskwork.core.weights.model_file import Weights
+from maskwork.errors import UserError
+from maskwork.jobs.models import build, open_model
+from maskwork.jobs.prepare.pixels import for_inference, seen_by
+from maskwork.jobs.training_record import TrainingRecord
+from maskwork.jobs.use.evaluate import scored_source
+from maskwork.jobs.use.inference import Inference, scored
+from maskwork.jobs.use.probe import probe_encoder, probe_splits
+from maskwork.notices import notices_once
+from maskwork.tasks import task_named, task_of
+from maskwork.tasks.comparison import compare_measures
+from maskwork.tasks.scorer import Scorer
+
+log = logging.getLogger(__name__)
+
+
+class _Judged(NamedTuple):
+    by: str  # what made the predictions
+    scorer: Scorer
+    bad_files: list[str]
+    warnings: Sequence[str]
+
+
+@notices_once()
+def compare_models(
+    models: Sequence[str | Path], data: Any, split: str | None, pool: str, metric: str, settings: Mapping[str, Any]
+) -> dict[str, Any]:
+    if len(models) < 2:
+        raise UserError("Give two or more models to compare. `evaluate` and `probe` judge one.")
+    inference, opened = Inference.resolve(settings), [open_model(model) for model in models]
+    targets = sorted({weights.spec.target or "class" for weights in opened})
+    if len(targets) > 1:
+        raise UserError(
+            f"These models have the targets {' and '.join(targets)}, and can be compared only with their like."
+        )
+    task = task_named(targets[0])
+    task.check_metric("metric", metric, task.compared_by)
+    if pool != "mean" and all(weights.spec.target for weights in opened):
+        log.info("Not used, since all the models have heads: pool.")
+    records = list(map(TrainingRecord.of, models))
+    leading = next((record for record in records if record.config), records[0])  # whose held-out samples probes take
+    judged = [
+        _by_its_head(inference, model, weights, record, data, split)
+        if weights.spec.target
+        else _by_a_probe(inference, weights, leading, data, split, pool)
+        for model, weights, record in zip(models, opened, records)
+    ]
+    common, source = _common([one.scorer for one in judged]), judged[0].scorer.source
+    metric = task.usual_metric(source.targets.take(common[0])) if metric == "auto" else metric
+    measures = [one.scorer.measure(metric, indices) for one, indices in zip(judged, common)]
+    groups = next((own[at] for one, at in zip(judged, common) if (own := one.scorer.source.groups) is not None), None)
+    result = compare_measures(task, metric, [str(model) for model in models], measures, groups)
+    for entry, one in zip(result["models"], judged):
+        entry["judged_by"] = one.by
+    return {
+        **result,
+        "warnings": list(dict.fromkeys(warning for one in judged for warning in one.warnings)),
+        "bad_files": list(dict.fromkeys(name for one in judged for name in one.bad_files)),
+    }
+
+
+def _by_its_head(
+    inference: Inference, model: str | Path, weights: Weights, record: TrainingRecord, data: Any, split: str | None
+) -> _Judged:
+    source, warnings = scored_source(data, inference.settings, weights, record, split)
+    weights = for_inference(weights, source, inference.settings)
+    feed = inference.feed(weights, seen_by(weights.spec.encoder, source))
+    scorer = scored(inference.chunks(build(weights), feed, f"Evaluating {model}"), source, weights.spec)
+    return _Judged(task_of(weights.spec).noun, scorer, feed.bad_files.names(), warnings)
+
+
+def _by_a_probe(
+    inference: Inference, weights: Weights, record: TrainingRecord, data: Any, split: str | None, pool: str
+) -> _Judged:
+    splits, warnings = probe_splits(inference, weights, record, data, split)
+    train, held, scorers = probe_encoder(inference, weights, splits, pool)
+    probe = "attentive" if pool == "attentive" else "linear"
+    return _Judged(f"{probe} probe", scorers[probe], train.bad_files + held.bad_files, warnings)
+
+
+def _common(scorers: Sequence[Scorer]) -> list[np.ndarray]:
+    """For each model, its indices of the samples that all were judged on. Runs may hold out different ones."""
+    indices = [{one.source.name(index): index for index in np.flatnonzero(one.read).tolist()} for one in scorers]
+    names = [name for name in indices[0] if all(name in own for own in indices)]
+    if not names:
+        raise UserError("The models have no held-out samples in common. Name some with --split, as in --split test.")
+    if any(len(own) > len(names) for own in indices):
+        log.info("Only the %d samples that every model could be judged on are used.", len(names))
+    return [np.array([own[name] for name in names]) for own in indices]

@@ -1,0 +1,101 @@
+"""Evaluating a stored model, on any back end."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+from typing import Any, Mapping
+
+from maskwork.config.resolving.execution import resolve_execution
+from maskwork.config.resolving.unused import mention_unused
+from maskwork.config.schema.tasks import EvaluateConfig
+from maskwork.config.schema.training import LayoutSettings
+from maskwork.core.backends import choose_device, describe_machine, join_group, open_backend
+from maskwork.core.backends.pytorch.capabilities import check_capabilities
+from maskwork.core.run.failures import explaining_failures
+from maskwork.core.weights.model_file import Weights
+from maskwork.datasets.feeds import EvaluationFeed
+from maskwork.datasets.sources.base import Source
+from maskwork.datasets.sources.generated import generated_splits
+from maskwork.errors import Problems, UserError
+from maskwork.jobs.models import build, open_with_head, views_of
+from maskwork.jobs.prepare.data import check_one_source
+from maskwork.jobs.prepare.pixels import for_inference, seen_by
+from maskwork.jobs.prepare.settings import load_settings
+from maskwork.jobs.training_record import TrainingRecord
+from maskwork.jobs.use.inference import chunks_of, scored
+from maskwork.jobs.use.loss_lines import LossLines
+from maskwork.tasks import task_of
+
+_IPU_LAYOUT = ("pipeline", "batch_size", "precision", "memory_proportion")
+
+
+def evaluate_model(
+    model: str | Path,
+    opened: Weights | None,
+    settings: Mapping[str, Any],
+    split: str | None = None,
+    print_freq: int | None = None,
+) -> dict[str, Any]:
+    """`opened` has the model's weights, if they are at hand. With `print_freq`, progress is logged as in training."""
+    problems, weights = Problems(), open_with_head(model, opened)
+    spec, record = weights.spec, TrainingRecord.of(model)
+    trained = record.config
+    config = load_settings(EvaluateConfig, settings, problems)
+    with problems.collect():
+        check_one_source(config.data_path, config.generated_data)
+    with problems.collect():
+        device = choose_device(config)
+    problems.raise_any()
+    on_ipu = device.startswith("ipu")
+    if trained:
+        inherited = {"num_clips", "generated_length", *(_IPU_LAYOUT if trained.on_ipu and on_ipu else ())}
+        config = config.replace(**{name: getattr(trained, name) for name in inherited - config.model_fields_set})
+
+    with contextlib.closing(join_group(device)) as group, explaining_failures():
+        machine = describe_machine(device, group)
+        if not on_ipu:
+            machine = machine._replace(precision="float32")  # so that the figures do not depend on the machine
+        execution = resolve_execution(config, [spec.encoder.depth], machine, problems)
+        check_capabilities(execution, problems)
+        problems.raise_any()
+        mention_unused(config, execution)
+        source, warnings = (
+            scored_source(config.data_path, config, weights, record, split)
+            if config.data_path
+            else (_generated(config, weights, split), [])
+        )
+        weights = for_inference(weights, source if config.data_path else None, config)
+        source = seen_by(weights.spec.encoder, source, generated=not config.data_path)
+        feed = EvaluationFeed(source, views_of(weights.spec.encoder, config.num_clips), config.max_bad_share)
+        with contextlib.closing(open_backend(build(weights), execution, group)) as backend:
+            lines = LossLines(backend, source, print_freq) if print_freq and group.is_writer else None
+            title = None if print_freq or group.size > 1 else "Evaluating"
+            result = scored(chunks_of(backend, feed, title, lines), source, spec).result()
+            if lines:
+                lines.show()
+            return {**result, "warnings": warnings + result["warnings"], "bad_files": feed.bad_files.names()}
+
+
+def scored_source(
+    data: Any, given: LayoutSettings, weights: Weights, record: TrainingRecord, split: str | None
+) -> tuple[Source, list[str]]:
+    """The samples that a model with a head is scored on, and warnings."""
+    names = weights.spec.outputs
+    unnamed = weights.is_foreign and names == tuple(map(str, range(len(names))))
+    return record.select(data, given, weights.spec).scored(split, names, unnamed)
+
+
+def _generated(config: EvaluateConfig, weights: Weights, split: str | None) -> Source:
+    spec = weights.spec
+    splits = generated_splits(
+        config.generated_length,
+        spec.encoder.video,
+        len(spec.outputs) if len(spec.outputs) > 1 else None,
+        task_of(spec).targets,
+    )
+    if tuple(splits.train.targets.names) != spec.outputs:
+        raise UserError(f"{weights.origin} was not trained on generated data. Give --data_path instead.")
+    if split not in (None, *splits._fields):
+        raise UserError(f"Generated data has no split {split!r}. Give --split train or validation.")
+    return getattr(splits, split or "validation")

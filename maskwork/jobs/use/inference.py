@@ -1,0 +1,159 @@
+"""Running a frozen model over a source, with each readable sample counted once."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import time
+from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence
+
+import torch
+from rich.console import Console
+from rich.progress import Progress
+from torch import Tensor
+
+from maskwork.config.resolving.execution import Execution, resolve_execution
+from maskwork.config.schema.tasks import EvaluateConfig, InferenceSettings
+from maskwork.core.backends import describe_machine, host_device, open_backend
+from maskwork.core.backends.base import Backend, Group
+from maskwork.core.backends.pytorch.capabilities import check_capabilities
+from maskwork.core.methods.base import Method, Tensors
+from maskwork.core.models.spec import ModelSpec
+from maskwork.core.run.failures import explaining_failures
+from maskwork.core.weights.model_file import Weights
+from maskwork.datasets.feeds import EvaluationFeed
+from maskwork.datasets.sources.base import Source
+from maskwork.errors import Problems
+from maskwork.jobs.models import build, views_of
+from maskwork.jobs.prepare.settings import load_settings
+from maskwork.tasks import task_of
+from maskwork.tasks.scorer import Scorer
+
+log = logging.getLogger(__name__)
+
+_BATCHES_ON_THE_DEVICE = 256
+_VALUES_AT_ONCE = 2**21
+_SECONDS_BETWEEN_LINES = 10
+
+
+class Outputs(NamedTuple):
+    """One row for each sample that could be read, in the source's order."""
+
+    values: Tensor
+    indices: Tensor
+    bad_files: list[str]
+
+
+class OutputChunk(NamedTuple):
+    """Some of a source's samples."""
+
+    indices: Tensor
+    readable: Tensor
+    clips: Tensor  # `[samples, clips, ...]`: the output for each
+
+    def means(self) -> tuple[Tensor, Tensor]:
+        """The samples that could be read, and their outputs over all clips."""
+        return self.indices[self.readable], self.clips.mean(1)[self.readable]
+
+
+def chunks_of(
+    backend: Backend, feed: EvaluationFeed, title: str | None = None, report: Callable[[Tensors], None] | None = None
+) -> Iterator[OutputChunk]:
+    """Every sample once, in every process; with one process, in order. No more than a few batches' outputs are held.
+
+    The device is waited for only every few hundred batches, unless each is wanted by `report`.
+    """
+    clips, group = len(feed) // len(feed.source), backend.group
+    batches = backend.predict(feed)
+    waiting = _with_progress(batches, len(feed), title) if title else batches
+    unfinished: list[Tensors] = []  # clips of videos that have more to come
+    while True:
+        own = _next_batches(waiting, 1 if report else _BATCHES_ON_THE_DEVICE, _VALUES_AT_ONCE // group.size)
+        if report and own:
+            report(own)
+        if not (found := [part for part in group.gather(own) if part]):
+            return
+        rows = _joined([*unfinished, *found])
+        feed.bad_files.add(rows["bad"].tolist())
+        index, order = rows["index"].sort(stable=True)
+        _, which, counts = index.unique(return_inverse=True, return_counts=True)
+        is_whole = counts[which] == clips
+        whole, rest = order[is_whole & (index >= 0)].view(-1, clips), order[~is_whole & (index >= 0)]
+        unfinished = [{name: field[rest] for name, field in rows.items()}] if len(rest) else []
+        yield OutputChunk(
+            rows["index"][whole[:, 0]].long(), rows["valid"][whole].bool().all(1), rows["output"][whole].float()
+        )
+
+
+def _next_batches(batches: Iterator[Tensors], most: int, most_values: int) -> Tensors:
+    taken = []
+    for batch in batches:
+        taken.append(batch)
+        if len(taken) == most or len(taken) * batch["output"].numel() >= most_values:
+            break
+    return _joined(taken) if taken else {}
+
+
+def _joined(batches: Sequence[Tensors]) -> Tensors:
+    return {name: torch.cat([batch[name] for batch in batches]).cpu() for name in batches[0]}
+
+
+def _with_progress(batches: Iterable[Tensors], total: int, title: str) -> Iterator[Tensors]:
+    """A bar on a terminal, and otherwise a line now and then."""
+    console, done, said = Console(stderr=True), 0, time.monotonic()
+    hidden = not sys.stderr.isatty()
+    with Progress(console=console, transient=True, redirect_stdout=sys.stdout.isatty(), disable=hidden) as progress:
+        task = progress.add_task(title, total=total)
+        for batch in batches:
+            done += len(batch["index"])
+            progress.update(task, completed=done)
+            if hidden and time.monotonic() - said > _SECONDS_BETWEEN_LINES:
+                log.info("%s: %s of %s.", title, f"{min(done, total):,}", f"{total:,}")
+                said = time.monotonic()
+            yield batch
+
+
+def collected(parts: Iterable[OutputChunk], feed: EvaluationFeed) -> Outputs:
+    """Of one process's parts. Bad files are dropped, and a video's clips are averaged."""
+    indices, values = map(torch.cat, zip(*(part.means() for part in parts)))
+    return Outputs(values, indices, feed.bad_files.names())
+
+
+def scored(parts: Iterable[OutputChunk], source: Source, spec: ModelSpec) -> Scorer:
+    scorer = task_of(spec).scorer(source, spec)
+    for part in parts:
+        indices, outputs = part.means()
+        scorer.add(indices.numpy(), outputs)
+    return scorer
+
+
+class Inference(NamedTuple):
+    """A model in one process, on a CPU or a GPU."""
+
+    execution: Execution
+    settings: InferenceSettings
+
+    @classmethod
+    def resolve(cls, given: Mapping[str, Any]) -> Inference:
+        problems = Problems()
+        settings = load_settings(InferenceSettings, given, problems)
+        problems.raise_any()
+        config = EvaluateConfig(**dict(settings), attention="fused")
+        machine = describe_machine(host_device(config.device), Group())._replace(precision="float32")
+        execution = resolve_execution(config, [], machine, problems)
+        check_capabilities(execution, problems)
+        problems.raise_any()
+        return cls(execution, settings)
+
+    def run(self, weights: Weights, source: Source, title: str | None = None) -> Outputs:
+        """`source` is seen through the weights' profile. With a `title`, progress and bad files are shown."""
+        feed = self.feed(weights, source, quiet=not title)
+        return collected(self.chunks(build(weights), feed, title), feed)
+
+    def feed(self, weights: Weights, source: Source, quiet: bool = False) -> EvaluationFeed:
+        views = views_of(weights.spec.encoder, self.settings.num_clips)
+        return EvaluationFeed(source, views, self.settings.max_bad_share, quiet)
+
+    def chunks(self, method: Method, feed: EvaluationFeed, title: str | None) -> Iterator[OutputChunk]:
+        with explaining_failures():
+            yield from chunks_of(open_backend(method, self.execution, Group()), feed, title)

@@ -1,0 +1,29 @@
+"""The table of tasks: one for each kind of target. Nothing else knows what a model's outputs mean."""
+
+from __future__ import annotations
+
+from maskwork.config.schema.training import LayoutSettings
+from maskwork.core.models.spec import ModelSpec
+from maskwork.errors import UserError
+from maskwork.tasks.base import Task
+from maskwork.tasks.numbers import NumberTask
+from maskwork.tasks.one_label import ClassTask
+from maskwork.tasks.several_labels import LabelsTask
+
+TASKS: dict[str, Task] = {task.name: task for task in (ClassTask(), LabelsTask(), NumberTask())}
+
+
+def task_named(name: str) -> Task:
+    if name not in TASKS:
+        raise UserError(f"target cannot be {name!r}: this release has {', '.join(TASKS)}.")
+    return TASKS[name]
+
+
+def task_for(settings: LayoutSettings) -> Task:
+    return task_named(settings.target_name)
+
+
+def task_of(spec: ModelSpec) -> Task:
+    """Of a model that has a head."""
+    assert spec.target
+    return task_named(spec.target)

@@ -1,0 +1,124 @@
+"""What a task says about its kind of target."""
+
+from __future__ import annotations
+
+from abc import ABC
+from typing import Any, ClassVar, Mapping, Sequence
+
+import numpy as np
+from torch import Tensor
+
+from maskwork.core.methods.supervised import Supervised
+from maskwork.core.models.spec import ModelSpec
+from maskwork.core.weights.model_file import Weights
+from maskwork.datasets.samplers.order import Balance
+from maskwork.datasets.targets.base import Targets
+from maskwork.errors import UserError
+from maskwork.tasks.display import Metric, Plot, Table, show_number
+from maskwork.tasks.scorer import Scorer
+from maskwork.wording import pluralise
+
+Result = Mapping[str, Any]
+
+
+class Task(ABC):
+    name: ClassVar[str]  # as in --target, and in model files
+    noun: ClassVar[str] = "model"  # what a trained one is called
+    targets: ClassVar[type[Targets]]  # reads, splits and loads the labels
+    method: ClassVar[type[Supervised]]  # the head and the loss
+    scorer: ClassVar[type[Scorer]]
+    metrics: ClassVar[Sequence[Metric]]
+    compared_by: ClassVar[Sequence[str]]  # the metrics that the scorer can `measure`; the first is the usual one
+    loss_title: ClassVar[str] = "loss"
+    output: ClassVar[str] = "values"  # its name in ONNX
+    defaults: ClassVar[Mapping[str, Any]] = {}  # settings that win over a named recipe's
+    unused_settings: ClassVar[Sequence[str]] = ()
+
+    # Training
+
+    def facts(self, train: Targets) -> dict[str, Any]:
+        """What the model stores about its training labels."""
+        return {}
+
+    def example_fields(self, spec: ModelSpec) -> dict[str, np.ndarray]:
+        """The label fields of a batch of one, for finding costs."""
+        return dict.fromkeys(("label", "label_weight"), np.zeros((1, len(spec.outputs)), np.float32))
+
+    def balance(self, train: Targets, clips: int) -> tuple[Balance, dict[str, np.ndarray]]:
+        """For --balance: how samples are drawn, and fields that every sample gets."""
+        raise UserError(f"--balance draws classes equally often, and --target {self.name} has none. Leave it out.")
+
+    # Metrics
+
+    def metric(self, key: str) -> Metric:
+        return next(metric for metric in self.metrics if metric.key == key)
+
+    def usual_metric(self, targets: Targets) -> str:
+        return self.compared_by[0]
+
+    def check_metric(self, setting: str, key: str, allowed: Sequence[str]) -> None:
+        if key not in ("auto", *allowed):
+            raise UserError(
+                f"{setting} cannot be {key!r} for --target {self.name}: it is auto or {' or '.join(allowed)}."
+            )
+
+    def shown_metrics(self, result: Result) -> list[Metric]:
+        return [metric for metric in self.metrics if result.get(metric.key) is not None]
+
+    def summary(self, result: Result) -> dict[str, Any]:
+        """What a run's summary keeps of its last validation."""
+        keys = {"target", "count", "groups", *(m.key + end for m in self.metrics for end in ("", "_interval"))}
+        return {key: value for key, value in result.items() if key in keys}
+
+    def complete(self, result: dict[str, Any]) -> dict[str, Any]:
+        """With what only Python and --json get, since it can be large."""
+        return result
+
+    # Showing a result
+
+    def headline(self, result: Result) -> str:
+        def shown(metric: Metric) -> str:
+            interval = result.get(f"{metric.key}_interval")
+            span = f" (95% interval {metric.show_span(interval)})" if interval else ""
+            return f"{metric.title} {metric.show(result[metric.key])}{span}"
+
+        groups = f" of {pluralise(result['groups'], 'group')}" if result.get("groups") else ""
+        return (
+            f"{', '.join(map(shown, self.shown_metrics(result)))}, on {pluralise(result['count'], 'sample')}{groups}."
+        )
+
+    def tables(self, result: Result) -> list[Table]:
+        return []
+
+    def plots(self, result: Result) -> list[Plot]:
+        return []
+
+    def caption(self, mistake: Result) -> str:
+        """What follows a sample's true label in the report."""
+        return f"predicted as {mistake['predicted']}"
+
+    # Predicting
+
+    def csv_header(self, spec: ModelSpec, all_classes: bool) -> list[str]:
+        """The columns after the path."""
+        return list(spec.outputs)
+
+    def csv_cells(self, spec: ModelSpec, output: Tensor, all_classes: bool) -> list[str | float]:
+        return [float(f"{value:.7g}") for value in output.tolist()]
+
+    def record(self, spec: ModelSpec, output: Tensor, top: int) -> dict[str, Any]:
+        """A prediction in Python and in JSON."""
+        return {"values": dict(zip(spec.outputs, output.tolist()))}
+
+    def line(self, record: Result) -> str:
+        """The same on a terminal."""
+        return ", ".join(f"{name} {show_number(value)}" for name, value in record["values"].items())
+
+    # Exporting
+
+    def onnx_facts(self, spec: ModelSpec) -> dict[str, Any]:
+        return {"names": spec.outputs}
+
+    def for_libraries(self, weights: Weights) -> Weights:
+        """With a head that timm and transformers can run."""
+        raise UserError(f"timm and transformers have no model for --target {self.name}. Give --format onnx.")

@@ -1,0 +1,109 @@
+"""What the scorers of one label and of several share. Memory follows samples plus classes, and not their product."""
+
+from __future__ import annotations
+
+from typing import Any, Iterator, NamedTuple
+
+import numpy as np
+
+from maskwork.core.measure.ranking import area_under_roc, average_precision
+from maskwork.core.models.spec import ModelSpec
+from maskwork.datasets.draws import Draws
+from maskwork.datasets.sources.base import Source
+from maskwork.datasets.targets.classes import Classes
+from maskwork.datasets.targets.label_sets import LabelSets
+from maskwork.tasks.scorer import MISTAKES, Scorer, mean_of_known
+from maskwork.wording import abbreviate
+
+_KEPT_SCORES = 2**24
+
+
+class ClassScores(Scorer):
+    """Each sample's scores for its own classes are kept. Those for all other classes, which AUC and mAP need, are
+    kept for as many samples as fit, drawn at random.
+    """
+
+    def __init__(self, source: Source, spec: ModelSpec) -> None:
+        super().__init__(source, spec)
+        assert isinstance(source.targets, (Classes, LabelSets))
+        self.targets, self.names, count = source.targets, source.targets.names, len(source)
+        self.right, self.confidence = np.zeros(count, bool), np.zeros(count, np.float32)
+        self.said, self.hits = np.zeros(len(self.names), np.int64), np.zeros(len(self.names), np.int64)
+        self._samples, self._classes = self.targets.pairs(np.arange(count))
+        self._own = np.zeros(len(self._samples), np.float32)
+        self._kept = np.sort(Draws("kept scores").permutation(count)[0][: max(1, _KEPT_SCORES // len(self.names))])
+        self._kept_scores = np.zeros((len(self._kept), len(self.names)), np.float32)
+
+    def keep_scores(self, indices: np.ndarray, scores: np.ndarray) -> None:
+        """NaN stands for a label that is not known, and so is not ranked."""
+        rows, classes = self.targets.pairs(indices)
+        within_sample = np.arange(len(rows)) - rows.searchsorted(rows)
+        self._own[self._samples.searchsorted(indices)[rows] + within_sample] = scores[rows, classes]
+        is_kept = np.isin(indices, self._kept)
+        self._kept_scores[self._kept.searchsorted(indices[is_kept])] = scores[is_kept]
+
+    def totals(self) -> np.ndarray:
+        return np.bincount(self._classes[self.read[self._samples]], minlength=len(self.names))
+
+    def rankings(self, among: np.ndarray) -> Iterator[Ranking | None]:
+        """For each class, of the samples that are `among` those wanted. None for a class that has none of them."""
+        is_in = among[self._samples]
+        samples, classes, own = self._samples[is_in], self._classes[is_in], self._own[is_in]
+        order, totals = np.lexsort([own, classes]), np.bincount(classes, minlength=len(self.names))
+        others, count = among.copy(), int(among.sum())
+        for number, (total, end) in enumerate(zip(totals.tolist(), totals.cumsum().tolist())):
+            members = order[end - total : end]
+            if not (total and self.is_finite):
+                yield None
+                continue
+            others[samples[members]] = False
+            rows = np.flatnonzero(others[self._kept])
+            others[samples[members]] = True
+            scores, weight = self._kept_scores[rows, number], (count - total) / max(1, len(rows))
+            ranked = np.argsort(scores)[: np.count_nonzero(~np.isnan(scores))]
+            yield Ranking(own[members], samples[members], scores[ranked], self._kept[rows[ranked]], weight)
+
+    def shared_details(self, columns: dict[str, list[Any]], areas: list[float | None]) -> dict[str, Any]:
+        totals = self.totals()
+        never = [repr(self.names[c]) for c in np.flatnonzero((totals > 0) & (self.said == 0))]
+        return {
+            "macro_f1": mean_of_known(shares(2 * self.hits, totals + self.said)),
+            "auc": mean_of_known(areas),
+            "classes": list(self.names),
+            "per_class": {
+                name: {"count": int(totals[c]), **{title: values[c] for title, values in columns.items()}}
+                for c, name in enumerate(self.names)
+            },
+            "warnings": [f"The classifier never predicts {abbreviate(never)}. For rare classes, train with --balance."]
+            * bool(never),
+        }
+
+    def worst(self) -> list[int]:
+        """The most confident mistakes."""
+        wrong = np.flatnonzero(self.read & ~self.right)
+        return wrong[np.argsort(-self.confidence[wrong], kind="stable")[:MISTAKES]].tolist()
+
+
+class Ranking(NamedTuple):
+    """The sorted scores of a class's own samples and of the others, each with its sample."""
+
+    positives: np.ndarray
+    positive_samples: np.ndarray
+    negatives: np.ndarray
+    negative_samples: np.ndarray
+    weight: float  # how many others each negative stands for
+
+    def area(self) -> float | None:
+        return area_under_roc(self.positives, self.negatives) if len(self.negatives) else None
+
+    def precision(self, times: np.ndarray | None = None) -> float | None:
+        """`times` says how often each sample counts."""
+        if times is None:
+            return average_precision(self.positives, self.negatives, self.weight)
+        positives = self.positives.repeat(times[self.positive_samples])
+        negatives = self.negatives.repeat(times[self.negative_samples])
+        return average_precision(positives, negatives, self.weight) if len(positives) else None
+
+
+def shares(parts: np.ndarray, wholes: np.ndarray) -> list[float | None]:
+    return [part / whole if whole else None for part, whole in zip(parts.tolist(), wholes.tolist())]

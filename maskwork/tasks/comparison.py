@@ -1,0 +1,46 @@
+"""Setting models against the first on the same samples, and saying whether a difference is more than noise."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping, Sequence
+
+import numpy as np
+
+from maskwork.core.measure.intervals import Measure, difference_interval, score_interval
+from maskwork.tasks.base import Task
+from maskwork.tasks.display import Metric, Table
+
+
+def compare_measures(
+    task: Task, key: str, names: Sequence[str], measures: Sequence[Measure], groups: np.ndarray | None
+) -> dict[str, Any]:
+    metric, first = task.metric(key), measures[0]
+    models: list[dict[str, Any]] = [
+        {"name": name, "score": measure.value, "interval": metric.within_bounds(score_interval(measure, groups))}
+        for name, measure in zip(names, measures)
+    ]
+    for model, measure in zip(models[1:], measures[1:]):
+        difference, (low, high) = model["score"] - models[0]["score"], difference_interval(measure, first, groups)
+        verdict = f"{model['name']} {_verdict(metric, names[0], difference, low, high)}"
+        model.update(difference=difference, difference_interval=[low, high], verdict=verdict)
+    return {"target": task.name, "metric": key, "count": first.count, "models": models}
+
+
+def _verdict(metric: Metric, first: str, difference: float, low: float, high: float) -> str:
+    unit = " points" if metric.is_share else f" in {metric.title}"
+    span = f"{unit} (95% interval {metric.show_change(low)} to {metric.show_change(high)})"
+    if low <= 0 <= high:
+        change = metric.show_change(difference)
+        return f"differs from {first} by {change}{span}, which could be noise: these samples show no clear difference."
+    word = "better" if (low > 0) == metric.higher_is_better else "worse"
+    return f"is {word} than {first} by {metric.show_change(abs(difference))[1:]}{span}, which is more than noise."
+
+
+def comparison_table(task: Task, result: Mapping[str, Any]) -> Table:
+    metric = task.metric(result["metric"])
+    rows: list[list[str]] = []
+    for model in result["models"]:
+        changes = list(map(metric.show_change, [model["difference"], *model["difference_interval"]])) if rows else []
+        own = [model.get("judged_by", task.noun), metric.show(model["score"]), metric.show_span(model["interval"])]
+        rows.append([model["name"], *own, "".join(changes[:1]), " to ".join(changes[1:])])
+    return Table("Comparison", ["model", "judged by", metric.title, "95% interval", "difference", "95% interval"], rows)

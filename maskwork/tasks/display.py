@@ -1,0 +1,54 @@
+"""Results as the terminal and the report both show them. All text is plain, and is escaped where it is shown."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple, Sequence
+
+
+class Metric(NamedTuple):
+    key: str  # in results
+    title: str
+    higher_is_better: bool = True
+    is_share: bool = True  # and so shown in per cent
+    least: float = 0.0
+    most: float = 1.0
+
+    def show(self, value: float | None) -> str:
+        return "-" if value is None else f"{value:.1%}" if self.is_share else show_number(value)
+
+    def show_span(self, interval: Sequence[float]) -> str:
+        return " to ".join(map(self.show, interval))
+
+    def show_change(self, value: float) -> str:
+        return f"{100 * value:+.1f}" if self.is_share else "+" * (value >= 0) + show_number(value)
+
+    def within_bounds(self, interval: Sequence[float]) -> list[float]:
+        return [min(max(value, self.least), self.most) for value in interval]
+
+
+class Table(NamedTuple):
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    note: str = ""
+    shades: Sequence[Sequence[float]] = ()  # for each cell: from -1 for bad to 1 for good
+
+
+class Plot(NamedTuple):
+    title: str
+    x_title: str
+    y_title: str
+    series: dict[str, Sequence[Sequence[float]]]  # points, by name
+    joined: bool = False  # whether the points of a series make a line
+
+
+def percent(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1%}"
+
+
+def show_number(value: float | None) -> str:
+    """Three or four figures, and never an exponent for a large number."""
+    if value is None or not math.isfinite(value):
+        return "-"
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}" if abs(value) >= 1 else f"{value:.3g}"

@@ -1,0 +1,164 @@
+"""`--target number`: each sample has one or several numbers, such as an age or a count."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from maskwork.core.measure.intervals import Measure
+from maskwork.core.methods.regressor import Regressor, scale_of
+from maskwork.core.models.spec import ModelSpec
+from maskwork.core.weights.model_file import Weights
+from maskwork.datasets.sources.base import Source
+from maskwork.datasets.targets.base import Targets
+from maskwork.datasets.targets.numbers import Numbers
+from maskwork.tasks.base import Result, Task
+from maskwork.tasks.display import Metric, Plot, Table, show_number
+from maskwork.tasks.scorer import MISTAKES, Scorer
+
+MAE = Metric("mean_absolute_error", "mean absolute error", higher_is_better=False, is_share=False, most=math.inf)
+RMSE = Metric("rmse", "RMSE", higher_is_better=False, is_share=False, most=math.inf)
+R2 = Metric("r2", "R²", is_share=False, least=-math.inf)
+_PLOTTED_COLUMNS, _PLOTTED_POINTS = 8, 1000
+
+
+def _per_column(metric: str, errors: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """All are `[samples, columns]`, and an empty cell has no weight. NaN for a column that has no such metric."""
+    with np.errstate(invalid="ignore", divide="ignore"):
+
+        def mean(values: np.ndarray) -> np.ndarray:
+            return (values * weights).sum(0) / weights.sum(0)
+
+        if metric != R2.key:
+            return mean(np.abs(errors)) if metric == MAE.key else np.sqrt(mean(errors**2))
+        variance = mean((truth - mean(truth)) ** 2)
+        return np.where(variance > 1e-24 * mean(truth**2), 1 - mean(errors**2) / variance, np.nan)
+
+
+def _over_columns(values: np.ndarray) -> float:
+    return float(np.nanmean(values)) if not np.isnan(values).all() else math.nan
+
+
+def _or_none(value: float) -> float | None:
+    return float(value) if math.isfinite(value) else None
+
+
+class NumberScores(Scorer):
+    """Each metric is the mean of the columns' own, as in scikit-learn."""
+
+    def __init__(self, source: Source, spec: ModelSpec) -> None:
+        super().__init__(source, spec)
+        assert isinstance(source.targets, Numbers)
+        self._truth, self._known = np.nan_to_num(source.targets.values), source.targets.known()
+        self._predicted = np.zeros_like(self._truth)
+
+    def take_in(self, indices: np.ndarray, outputs: Tensor) -> None:
+        self._predicted[indices] = outputs.numpy()
+
+    def measure(self, metric: str, indices: np.ndarray) -> Measure:
+        truth, known = self._truth[indices], self._known[indices]
+        errors = self._predicted[indices] - truth
+        measure = Measure(
+            lambda times: _over_columns(_per_column(metric, errors, truth, known * times[:, None])), len(truth)
+        )
+        if metric != MAE.key:
+            return measure
+        counts = known.sum(0)
+        shares = np.abs(errors) * known * len(truth) / np.maximum(counts, 1) / np.count_nonzero(counts)
+        return measure._replace(values=shares.sum(1))
+
+    def details(self) -> dict[str, Any]:
+        names, indices = self.source.targets.names, np.flatnonzero(self.read)
+        truth, known, predicted = self._truth[indices], self._known[indices], self._predicted[indices]
+        own_means = (truth * known).sum(0) / np.maximum(known.sum(0), 1)
+        columns = {m.key: _per_column(m.key, predicted - truth, truth, known) for m in (MAE, RMSE, R2)}
+        columns["mean_predictor_error"] = _per_column(
+            MAE.key, self.spec.target_facts.get("mean", own_means) - truth, truth, known
+        )
+        beaten = [
+            name for name, own, usual in zip(names, columns[MAE.key], columns["mean_predictor_error"]) if own >= usual
+        ]
+        distances = np.nan_to_num(np.abs(predicted - truth) * known / scale_of(self.spec)[1]).max(1)
+        shown = np.linspace(0, len(indices) - 1, min(len(indices), _PLOTTED_POINTS)).astype(int)
+        return {
+            **{key: _or_none(_over_columns(values)) for key, values in columns.items()},
+            **self.with_interval(MAE),
+            "per_column": {
+                name: {"count": int(known[:, c].sum()), **{key: _or_none(values[c]) for key, values in columns.items()}}
+                for c, name in enumerate(names)
+            },
+            "scatter": {
+                name: [[truth[row, c], predicted[row, c]] for row in shown if known[row, c] and self.is_finite]
+                for c, name in enumerate(names[:_PLOTTED_COLUMNS])
+            },
+            "mistakes": [
+                self.mistake(int(indices[row]), ", ".join(map(show_number, predicted[row])))
+                for row in np.argsort(-distances, kind="stable")[:MISTAKES]
+            ],
+            "warnings": [f"For {name!r} the model does no better than always predicting the mean." for name in beaten],
+        }
+
+
+class NumberTask(Task):
+    name = "number"
+    noun = "regressor"
+    targets = Numbers
+    method = Regressor
+    scorer = NumberScores
+    metrics = (MAE, RMSE, R2)
+    compared_by = (MAE.key, RMSE.key, R2.key)
+    loss_title = "mean absolute error"
+    # A crop changes a count or a size, a flip changes a position or an angle, and brightness may be the label itself.
+    defaults = {  # noqa: RUF012 - a Mapping in the base class
+        "eval_view": "whole",
+        "crop_scale": (1, 1),
+        "crop_ratio": (1, 1),
+        "hflip": 0,
+        "aa": None,
+        "color_jitter": None,
+        "reprob": 0,
+        "mixup": 0,
+        "cutmix": 0,
+        "mixup_prob": 1,
+    }
+    unused_settings = ("smoothing", "uncertain", "nb_classes")
+
+    def facts(self, train: Targets) -> dict[str, Any]:
+        assert isinstance(train, Numbers)
+        columns = [
+            column[~np.isnan(column)] if not np.isnan(column).all() else np.zeros(1) for column in train.values.T
+        ]
+        return {"mean": [float(c.mean()) for c in columns], "std": [float(c.std()) or 1.0 for c in columns]}
+
+    def summary(self, result: Result) -> dict[str, Any]:
+        return {**super().summary(result), "mean_predictor_error": result["mean_predictor_error"]}
+
+    def headline(self, result: Result) -> str:
+        usual = show_number(result["mean_predictor_error"])
+        return f"{super().headline(result)} Always predicting the mean has an error of {usual}."
+
+    def tables(self, result: Result) -> list[Table]:
+        titles = {**{metric.key: metric.title for metric in self.metrics}, "mean_predictor_error": "error of the mean"}
+        rows = [
+            [name, f"{own['count']:,}", *(show_number(own[key]) for key in titles)]
+            for name, own in result["per_column"].items()
+        ]
+        return [Table("Columns", ["column", "count", *titles.values()], rows)]
+
+    def plots(self, result: Result) -> list[Plot]:
+        return [
+            Plot(f"{name}: prediction against truth", "truth", "prediction", {name: points})
+            for name, points in result["scatter"].items()
+        ]
+
+    def for_libraries(self, weights: Weights) -> Weights:
+        mean, std = map(torch.tensor, scale_of(weights.spec))
+        head = {
+            "head.weight": weights.tensors["head.weight"] * std[:, None],
+            "head.bias": weights.tensors["head.bias"] * std + mean,
+        }
+        return weights._replace(spec=weights.spec.replace(target_facts={}), tensors={**weights.tensors, **head})

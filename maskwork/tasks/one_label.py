@@ -1,0 +1,145 @@
+"""`--target class`: each sample is of one class."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from maskwork.core.measure.intervals import Measure
+from maskwork.core.methods.classifier import Classifier
+from maskwork.core.models.spec import ModelSpec
+from maskwork.datasets.samplers.order import Balance
+from maskwork.datasets.sources.base import Source
+from maskwork.datasets.targets.base import Targets
+from maskwork.datasets.targets.classes import Classes
+from maskwork.tasks.base import Result
+from maskwork.tasks.class_scores import ClassScores, shares
+from maskwork.tasks.classification import AUC, BALANCED_ACCURACY, MACRO_F1, Classification
+from maskwork.tasks.display import Metric, Table
+
+log = logging.getLogger(__name__)
+
+TOP1 = Metric("top1", "top-1")
+MAX_DENSE_CLASSES = 19_999
+_MOST_IN_A_MATRIX, _CONFUSIONS_LISTED = 20, 20
+_UNEVEN = 3  # the commonest class over the rarest
+
+
+class OneLabelScores(ClassScores):
+    def __init__(self, source: Source, spec: ModelSpec) -> None:
+        super().__init__(source, spec)
+        self._in_top5, self._likeliest = np.zeros(len(source), bool), np.zeros(len(source), np.int64)
+
+    def take_in(self, indices: np.ndarray, outputs: Tensor) -> None:
+        classes = self.targets.numbers[indices]
+        self.keep_scores(indices, outputs.double().log_softmax(1).float().numpy())
+        self.confidence[indices], self._likeliest[indices] = (found.numpy() for found in outputs.softmax(1).max(1))
+        self.right[indices] = right = self._likeliest[indices] == classes
+        self._in_top5[indices] = (outputs.topk(min(5, outputs.shape[1])).indices.numpy() == classes[:, None]).any(1)
+        np.add.at(self.said, self._likeliest[indices], 1)
+        np.add.at(self.hits, classes[right], 1)
+
+    def measure(self, metric: str, indices: np.ndarray) -> Measure:
+        return Measure.mean_of(self.right[indices], None if metric == TOP1.key else self.targets.numbers[indices])
+
+    def details(self) -> dict[str, Any]:
+        totals, count = self.totals(), int(self.read.sum())
+        columns = {"top1": shares(self.hits, totals), "precision": shares(self.hits, self.said)}
+        pairs = np.stack([self.targets.numbers, self._likeliest])[:, self.read]
+        details = {
+            **self.with_interval(TOP1),
+            "top5": int(self._in_top5.sum()) / count,
+            **self.with_interval(BALANCED_ACCURACY),
+            **self.shared_details(columns, [ranking and ranking.area() for ranking in self.rankings(self.read)]),
+            "confusion_cells": np.vstack(np.unique(pairs, axis=1, return_counts=True)).T.tolist(),
+            "mistakes": [
+                self.mistake(index, self.names[self._likeliest[index]], probability=float(self.confidence[index]))
+                for index in self.worst()
+            ],
+        }
+        if np.count_nonzero(totals) > 1 and self.right.sum() <= totals.max():
+            details["warnings"].insert(
+                0,
+                f"In top-1 the classifier does no better than always answering the commonest class, "
+                f"{self.names[totals.argmax()]!r}, which scores {totals.max() / count:.1%}.",
+            )
+        return details
+
+
+class ClassTask(Classification):
+    name = "class"
+    targets = Classes
+    method = Classifier
+    scorer = OneLabelScores
+    metrics = (TOP1, Metric("top5", "top-5"), BALANCED_ACCURACY, MACRO_F1, AUC)
+    compared_by = (TOP1.key, BALANCED_ACCURACY.key)
+    loss_title = "cross-entropy"
+    unused_settings = ("uncertain",)
+
+    def example_fields(self, spec: ModelSpec) -> dict[str, np.ndarray]:
+        return {"label": np.zeros(1, np.int64)}
+
+    def balance(self, train: Targets, clips: int) -> tuple[Balance, dict[str, np.ndarray]]:
+        """Training takes a margin off each logit, so that a class of few samples has to win by more.
+
+        A few samples, drawn often, are soon learned by heart, and new ones then fall just short. The margin fades as a
+        class grows. It stays under 2.9, the least lead that a smoothing of 0.1 allows, or a rare class could
+        always win.
+        """
+        assert isinstance(train, Classes)
+        margins = np.where(train.sizes(), 2 / (1 + train.sizes() / 100), 0).astype(np.float32)
+        return super().balance(train, clips)[0], {"margins": margins}
+
+    def usual_metric(self, targets: Targets) -> str:
+        """Top-1, unless the classes are so uneven that it would hide the rare ones."""
+        assert isinstance(targets, Classes)
+        sizes = targets.sizes()[targets.sizes() > 0]
+        return BALANCED_ACCURACY.key if sizes.max() >= _UNEVEN * sizes.min() else TOP1.key
+
+    def shown_metrics(self, result: Result) -> list[Metric]:
+        count = result.get("nb_classes", len(result.get("classes", ())))
+        return [metric for metric in super().shown_metrics(result) if metric.key != "top5" or count > 5]
+
+    def complete(self, result: dict[str, Any]) -> dict[str, Any]:
+        """`confusion[i][j]` counts the samples of class i that were taken for class j."""
+        if (count := len(result["classes"])) > MAX_DENSE_CLASSES:
+            log.info("With %d classes `confusion` is null. `confusion_cells` has its cells that are not zero.", count)
+            return {**result, "confusion": None}
+        return {**result, "confusion": _matrix(result)}
+
+    def tables(self, result: Result) -> list[Table]:
+        return [self.class_table(result, {"top1": "top-1", "precision": "precision"}), _confusions(result)]
+
+    def answer(self, logits: Tensor) -> tuple[list[int], float, Tensor]:
+        each = logits.softmax(0)
+        return [int(each.argmax())], float(each.max()), each
+
+    def record(self, spec: ModelSpec, output: Tensor, top: int) -> dict[str, Any]:
+        (name,), probabilities = self.likeliest(spec, output, top)
+        return {"class": name, "probabilities": probabilities}
+
+
+def _matrix(result: Result) -> list[list[int]]:
+    matrix = [[0] * len(result["classes"]) for _ in result["classes"]]
+    for label, predicted, samples in result["confusion_cells"]:
+        matrix[label][predicted] = samples
+    return matrix
+
+
+def _confusions(result: Result) -> Table:
+    names = result["classes"]
+    if len(names) > _MOST_IN_A_MATRIX:
+        pairs = sorted(((n, i, j) for i, j, n in result["confusion_cells"] if i != j), reverse=True)
+        rows = [[names[i], names[j], f"{n:,}"] for n, i, j in pairs[:_CONFUSIONS_LISTED]]
+        return Table("The commonest confusions", ["true class", "taken for", "samples"], rows)
+    matrix = _matrix(result)
+    shades = [
+        [0, *(n / max(1, sum(row)) * (1 if i == j else -1) for j, n in enumerate(row))] for i, row in enumerate(matrix)
+    ]
+    rows = [[name, *(f"{n:,}" for n in row)] for name, row in zip(names, matrix)]
+    return Table(
+        "Confusion", ["true class", *names], rows, "Each column counts the samples taken for that class.", shades
+    )

@@ -1,0 +1,102 @@
+"""`--target labels`: each sample has any number of the classes."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor
+
+from maskwork.core.measure.intervals import Measure
+from maskwork.core.methods.classifier import MultiLabelClassifier
+from maskwork.core.models.spec import ModelSpec
+from maskwork.datasets.sources.base import Source
+from maskwork.datasets.targets.label_sets import LabelSets
+from maskwork.tasks.base import Result
+from maskwork.tasks.class_scores import ClassScores, shares
+from maskwork.tasks.classification import AUC, BALANCED_ACCURACY, MACRO_F1, Classification
+from maskwork.tasks.display import Metric, Table
+from maskwork.tasks.scorer import MISTAKES, mean_of_known
+
+EXACT_MATCH, MAP = Metric("exact_match", "exact match"), Metric("map", "mAP")
+
+
+def _all_right(logits: Tensor) -> Tensor:
+    """The probability that every one of a sample's decisions is right."""
+    return F.logsigmoid(logits.abs()).sum(-1).exp()
+
+
+class LabelsScores(ClassScores):
+    def __init__(self, source: Source, spec: ModelSpec) -> None:
+        super().__init__(source, spec)
+        self._known = np.zeros(len(self.names), np.int64)  # samples for which each label is known
+        self._said_of_worst: dict[int, list[int]] = {}
+
+    def take_in(self, indices: np.ndarray, outputs: Tensor) -> None:
+        fields, logits = self.targets.batch(indices), outputs.numpy()
+        truth, known = fields["label"] > 0, fields.get("label_weight", np.ones_like(logits)) > 0
+        said = (logits > 0) & known
+        self.keep_scores(indices, np.where(known, logits, np.nan))
+        self._known += known.sum(0)
+        self.said += said.sum(0)
+        self.hits += (said & truth).sum(0)
+        self.right[indices], self.confidence[indices] = (said == truth).all(1), _all_right(outputs).numpy()
+        wrong = {int(indices[row]): np.flatnonzero(said[row]).tolist() for row in np.flatnonzero(~self.right[indices])}
+        found = {**self._said_of_worst, **wrong}
+        self._said_of_worst = {i: found[i] for i in sorted(found, key=lambda i: (-self.confidence[i], i))[:MISTAKES]}
+
+    def measure(self, metric: str, indices: np.ndarray) -> Measure:
+        if metric == EXACT_MATCH.key:
+            return Measure.mean_of(self.right[indices])
+        rankings = list(filter(None, self.rankings(np.isin(np.arange(len(self.source)), indices))))
+
+        def mean_precision(times: np.ndarray) -> float:
+            for_each = np.zeros(len(self.source), int)
+            for_each[indices] = times
+            found = mean_of_known([ranking.precision(for_each) for ranking in rankings])
+            return math.nan if found is None else found
+
+        return Measure(mean_precision, len(indices))
+
+    def details(self) -> dict[str, Any]:
+        totals = self.totals()
+        recalls = shares(self.hits, totals)
+        specificities = shares(self._known - totals - (self.said - self.hits), self._known - totals)
+        balanced = [(a + b) / 2 for a, b in zip(recalls, specificities) if a is not None and b is not None]
+        areas, precisions = zip(
+            *((one.area(), one.precision()) if one else (None, None) for one in self.rankings(self.read))
+        )
+        columns = {"recall": recalls, "precision": shares(self.hits, self.said), "average_precision": list(precisions)}
+        return {
+            "map": mean_of_known(precisions),
+            **self.with_interval(EXACT_MATCH),
+            "balanced_accuracy": mean_of_known(balanced),
+            **self.shared_details(columns, list(areas)),
+            "mistakes": [
+                self.mistake(index, "|".join(self.names[c] for c in said), probability=float(self.confidence[index]))
+                for index, said in self._said_of_worst.items()
+            ],
+        }
+
+
+class LabelsTask(Classification):
+    name = "labels"
+    targets = LabelSets
+    method = MultiLabelClassifier
+    scorer = LabelsScores
+    metrics = (EXACT_MATCH, MAP, BALANCED_ACCURACY, MACRO_F1, AUC)
+    compared_by = (MAP.key, EXACT_MATCH.key)
+    loss_title = "binary cross-entropy"
+
+    def tables(self, result: Result) -> list[Table]:
+        titles = {"average_precision": "average precision", "recall": "recall", "precision": "precision"}
+        return [self.class_table(result, titles)]
+
+    def answer(self, logits: Tensor) -> tuple[list[int], float, Tensor]:
+        return (logits > 0).nonzero()[:, 0].tolist(), float(_all_right(logits)), logits.sigmoid()
+
+    def record(self, spec: ModelSpec, output: Tensor, top: int) -> dict[str, Any]:
+        names, probabilities = self.likeliest(spec, output, top)
+        return {"labels": names, "probabilities": probabilities}

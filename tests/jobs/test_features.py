@@ -1,0 +1,103 @@
+"""The store of features: what is kept is used again, checked when it is read, and bounded."""
+
+import logging
+import os
+import signal
+
+import numpy as np
+import pytest
+
+import maskwork
+from maskwork.datasets.feature_store import FeatureStore, key_of, room_for
+from maskwork.datasets.feeds import EvaluationFeed
+from maskwork.jobs.prepare.teacher_cache import _TeacherPass
+from tests import runs
+
+
+def entries(cache):
+    return sorted(cache.glob("features/*/*"))
+
+
+@pytest.fixture
+def loaded(monkeypatch):
+    """The samples that models are run on."""
+    numbers, collate = [], EvaluationFeed.collate
+    monkeypatch.setattr(EvaluationFeed, "collate", lambda self, own: numbers.extend(own) or collate(self, own))
+    return numbers
+
+
+def test_the_entries_used_longest_ago_go_first(tmp_path):
+    store, keys = FeatureStore(tmp_path / "features", room_for(4, 10)), [key_of(str(n)) for n in range(4)]
+    for age, key in enumerate(keys):
+        store.put(key, bytes(10))
+        os.utime(store._path(key), (age, age))
+    assert store.get(keys[0]) == bytes(10)
+    store.make_room(room_for(2, 10))
+    assert [store.get(key) is not None for key in keys] == [True, False, False, True]
+
+
+def test_only_new_changed_and_damaged_samples_are_computed_again(plain_run, tmp_path, loaded):
+    data, model = runs.make_classes(tmp_path / "data"), plain_run("mae")
+
+    def embedded(model=model, **settings):
+        loaded.clear()
+        return maskwork.embed(model, data, **{"cache_dir": tmp_path, "num_workers": 0, **settings})["features"], len(
+            loaded
+        )
+
+    (first, count), (again, none) = embedded(), embedded()
+    assert (count, none) == (35, 0) and np.array_equal(first, again)
+    maskwork.probe(model, data, cache_dir=tmp_path, num_workers=0)
+    assert not loaded
+    entries(tmp_path)[0].write_bytes(bytes(entries(tmp_path)[0].stat().st_size))
+    runs.make_pictures(data / "train/red", 1, seed=5)
+    changed, count = embedded()
+    assert count in (1, 2) and (np.abs(changed - first).max(1) > 1e-4).sum() == 1
+    assert [
+        embedded(**other)[1] for other in ({"eval_view": "whole"}, {"pool": "cls"}, {"model": plain_run("ijepa")})
+    ] == [35] * 3
+    assert embedded(cache_dir=tmp_path / "small", cache_size=1e-5)[1] == 35 and not entries(tmp_path / "small")
+
+
+def test_tokens_are_kept_for_the_next_probe_if_they_fit(plain_run, tmp_path, loaded):
+    data, found = runs.make_classes(tmp_path / "data"), []
+    for size in (0, 1, 1):
+        loaded.clear()
+        result = maskwork.probe(
+            plain_run("mae"), data, pool="attentive", cache_dir=tmp_path, cache_size=size, num_workers=0
+        )
+        found.append((len(loaded), len(entries(tmp_path)), result["attentive_top1"]))
+    assert found == [(35, 0, 1), (35, 35, 1), (0, 35, 1)]
+
+
+def test_the_teachers_pass_stops_within_a_batch_and_its_features_are_checked(tmp_path, monkeypatch, caplog):
+    caplog.set_level(logging.INFO)
+    data, batches, tokens = runs.make_pictures(tmp_path / "data", 100), [], _TeacherPass._tokens
+
+    def counting(self, *given):
+        batches.append(1)
+        if len(batches) == 2:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return tokens(self, *given)
+
+    def train(name, **changes):
+        return runs.train("stored", tmp_path / name, data_path=data, cache_dir=tmp_path, **changes)
+
+    monkeypatch.setattr(_TeacherPass, "_tokens", counting)
+    with pytest.raises(KeyboardInterrupt):
+        train("stopped")
+    assert (len(batches), len(entries(tmp_path))) == (2, 64)
+    train("stopped", resume=True)
+    assert len(batches) == 4
+
+    for path in entries(tmp_path)[::2]:
+        path.write_bytes(path.read_bytes()[: path.stat().st_size // 2].ljust(path.stat().st_size, b"\0"))
+    train("mended")
+    runs.assert_identical(tmp_path / "mended", tmp_path / "stopped")
+
+    runs.make_pictures(data, 1, seed=5)
+    train("edited")
+    assert len(entries(tmp_path)) == 101
+    limit = room_for(120, entries(tmp_path)[0].stat().st_size) / 2**30
+    train("other crops", crop_scale=[0.5, 0.6], cache_size=limit)
+    assert 100 <= len(entries(tmp_path)) <= 120

@@ -1,0 +1,93 @@
+"""A kind of target that the package knows nothing of: an angle, where 359 lies beside 1."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import maskwork
+from maskwork.core.measure.intervals import Measure
+from maskwork.core.methods.supervised import Supervised
+from maskwork.datasets.targets.numbers import Numbers
+from maskwork.tasks import TASKS
+from maskwork.tasks.base import Task
+from maskwork.tasks.display import Metric, Table
+from maskwork.tasks.scorer import Scorer
+from tests import runs
+from tests.datasets.sources.cases import write
+
+ERROR = Metric("degrees_off", "degrees off", higher_is_better=False, is_share=False, most=180)
+
+
+class Angles(Numbers):
+    @classmethod
+    def read(cls, cells):
+        radians = np.radians(Numbers.read(cells).values)
+        return Numbers(["cos", "sin"], np.hstack([np.cos(radians), np.sin(radians)]))
+
+
+class Pointer(Supervised):
+    def loss(self, predicted, batch):
+        return (predicted - batch["label"]).square().mean()
+
+
+class AngleScores(Scorer):
+    def __init__(self, source, spec):
+        super().__init__(source, spec)
+        self.errors = np.zeros(len(source))
+
+    def take_in(self, indices, outputs):
+        truth = torch.from_numpy(self.source.targets.values[indices])
+        self.errors[indices] = torch.cosine_similarity(outputs.double(), truth).clamp(-1, 1).acos().rad2deg()
+
+    def measure(self, metric, indices):
+        return Measure.mean_of(self.errors[indices])
+
+    def details(self):
+        return {**self.with_interval(ERROR), "worst": self.errors.max()}
+
+
+class AngleTask(Task):
+    name, targets, method, scorer = "angle", Angles, Pointer, AngleScores
+    metrics, compared_by = [ERROR], [ERROR.key]
+    defaults = {"hflip": 0, "mixup": 0}
+
+    def tables(self, result):
+        return [Table("Angles", ["at worst"], [[ERROR.show(result["worst"])]])]
+
+
+def test_it_trains_resumes_and_is_evaluated_compared_predicted_reported_and_exported(monkeypatch, tmp_path, cli):
+    monkeypatch.setitem(TASKS, "angle", AngleTask())
+    angles = np.linspace(0, 360, 48, endpoint=False)
+    for n, angle in enumerate(np.radians(angles)):
+        Image.new("RGB", (32, 32), (int(128 + 100 * np.cos(angle)), int(128 + 100 * np.sin(angle)), 0)).save(
+            tmp_path / f"{n}.png"
+        )
+    data = write(tmp_path / "list.csv", ["path,angle", *(f"{n}.png,{angle}" for n, angle in enumerate(angles))])
+    plain = {
+        name: value
+        for name, value in runs.settings_of("classifier", data_path=data).items()
+        if name not in runs.FULL_AUGMENTATION
+    }
+    run, idle, settings = tmp_path / "run", tmp_path / "idle", {**plain, "target": "angle", "validation_share": 0.25}
+    maskwork.finetune(**{**settings, "max_steps": 0}, output=idle)
+    summary = maskwork.finetune(**{**settings, "max_steps": 40}, lr=5e-3, checkpoint_steps=20, output=run)
+    assert summary["degrees_off"] == summary["best_score"] < 25
+
+    unbroken = runs.losses(run)
+    (run / "checkpoints/step-00000040.safetensors").unlink()
+    assert "Best degrees off" in cli("finetune", "--output", run, "--resume")[1] and runs.losses(run) == unbroken
+
+    assert "at worst" in cli("evaluate", run, "--data_path", data)[1]
+    assert "is better than" in cli("compare", idle, run, "--data_path", data)[1]
+    assert maskwork.predict(run, tmp_path / "0.png")["predictions"][0]["values"]["cos"] > 0.5
+    assert cli("report", idle, run, "--output", tmp_path / "r.html")[0] == 0
+    assert all(text in (tmp_path / "r.html").read_text() for text in ("at worst", "is better than"))
+    assert maskwork.export(run, "onnx", tmp_path / "onnx")["largest_difference"] < 1e-4
+    assert json.loads((tmp_path / "onnx/model.json").read_text())["names"] == ["cos", "sin"]
+
+    monkeypatch.undo()
+    with pytest.raises(maskwork.UserError, match="target cannot be 'angle'"):
+        maskwork.evaluate(run, data)
