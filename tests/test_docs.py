@@ -14,7 +14,7 @@ from tests import runs
 
 pytestmark = pytest.mark.docs
 
-PAGES = [runs.ROOT / "README.md", *sorted((runs.ROOT / "docs").glob("*.md"))]
+PAGES = [runs.ROOT / "README.md", *sorted((runs.ROOT / "docs").rglob("*.md"))]
 RUN_BY_CI = ("./setup.sh pytest", "source .venv/bin/activate", "pip install .")  # .ci/run does these, or their like
 SHORT = ["--max_steps", 2, "--global_batch_size", 8, "--batch_size", 4, "--generated_length", 16]
 SHORT_SCRIPTS = {
@@ -26,11 +26,15 @@ SHORT_SCRIPTS = {
 }
 
 
+def name_of(page):
+    return page.relative_to(runs.ROOT).as_posix()
+
+
 @pytest.fixture(scope="module")
 def belongings(tmp_path_factory):
     """What the pages take the reader to have."""
     root = tmp_path_factory.mktemp("reader")
-    data = runs.make_classes(root / "my_pictures")
+    data = runs.make_classes(root / "my_images")
     shutil.copy(data / "train/red/0.jpg", root / "photo.jpg")
     runs.make_classes(root / "flowers", train=16)
     runs.make_pictures(root / "photos", 60)
@@ -48,8 +52,16 @@ def belongings(tmp_path_factory):
         for path in sorted(root.glob(f"flowers/train/{name}/*"))[:count]
     ]
     splits = itertools.cycle(["train", "validation", "train", "test", "train"])
-    rows = [f"{path.relative_to(root)},{path.parent.name},{split}" for path, split in zip(files, splits)]
-    (root / "labels.csv").write_text("\n".join(["path,label,split", *rows]))
+    rows = [
+        f"{path.relative_to(root)},{path.parent.name},{split}{n // 5},{split}"
+        for n, (path, split) in enumerate(zip(files, splits))
+    ]
+    (root / "labels.csv").write_text("\n".join(["path,label,patient,split", *rows]))
+    rows = [f"photos/{n}.jpg,{20 + n},{50 + n / 2 if n % 7 else ''},p{n // 2}" for n in range(60)]
+    (root / "measurements.csv").write_text("\n".join(["path,age,weight,patient", *rows]))
+    for n, path in enumerate(sorted(root.glob("flowers/train/*/*"))):
+        (root / "slides" / path.parent.name).mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, root / "slides" / path.parent.name / f"slide{n // 4}_{n}.jpg")
     (root / "idx").mkdir()
     for prefix in ("train", "t10k"):
         (root / f"idx/{prefix}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(bytes(8) + bytes(range(10)) * 3))
@@ -80,13 +92,13 @@ def run_line(line):
     else:
         assert words[0] == "python", f"no way to check: {line}"
         extra = [word for name, flags in SHORT_SCRIPTS.items() if name in words for word in flags]
-        words = [runs.ROOT / word if word.endswith(".py") else word for word in words[1:]] + extra
+        words = [runs.ROOT / word if word.startswith("benchmarks/") else word for word in words[1:]] + extra
     process = runs.start(words)
     output = process.communicate(timeout=600)[0]
     assert process.returncode == 0, f"{line}\n{output}"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_the_examples_run(page, belongings, tmp_path, monkeypatch):
     text, namespace = page.read_text(), {}
     monkeypatch.chdir(shutil.copytree(belongings, tmp_path / "work"))
@@ -109,11 +121,17 @@ def test_the_tour_names_files_that_exist():
     assert [name for name in named if not any((runs.ROOT / top / name).exists() for top in ("", "maskwork"))] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_the_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
         linked = page.parent / target if target else page
         assert linked.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_readme_leads_to_every_page():
+    readme = PAGES[0].read_text()
+    assert [name for name in map(name_of, PAGES[1:]) if f"]({name})" not in readme] == []
