@@ -69,7 +69,7 @@ def store_teacher(number: int, options: argparse.Namespace) -> dict[str, Any]:
     """The teacher's features for one set of crops, which all runs then share."""
     feed = load_job(None, "distill_tiny", settings_of(ROADS["distill"], options)).feed
     started = time.process_time()
-    feed.store(number)
+    feed.make_set(number, bool)
     return {"seconds": time.process_time() - started}
 
 

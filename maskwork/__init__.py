@@ -16,6 +16,7 @@ __all__ = [
     "evaluate",
     "export",
     "finetune",
+    "fit",
     "load_encoder",
     "predict",
     "pretrain",

@@ -8,7 +8,15 @@ from typing import Any, Callable, NamedTuple, Sequence
 from maskwork import __version__
 from maskwork.cli.flags import Words, add_settings
 from maskwork.config.loading.layers import DEFAULT_RECIPES, recipe_names
-from maskwork.config.schema.tasks import SPLITS, TASK_DEFAULTS, EvaluateConfig, InferenceSettings
+from maskwork.config.schema.tasks import (
+    DEFAULT_ENCODER,
+    SPLITS,
+    TASK_DEFAULTS,
+    EvaluateConfig,
+    FitConfig,
+    FitSettings,
+    InferenceSettings,
+)
 from maskwork.config.schema.training import BandSettings, LayoutSettings
 from maskwork.jobs.prepare.settings import methods_for, schemas
 
@@ -23,9 +31,9 @@ _EVERYDAY += ["eval_every", "device", "precision", "num_workers", "balance", "ta
 class Parser(argparse.ArgumentParser):
     everything = False  # whether the help shows every setting
 
-    def add_settings(self, *kinds: Any, **options: Any) -> None:
+    def add_settings(self, *kinds: Any, everyday: Sequence[str] = _EVERYDAY, **options: Any) -> None:
         self.add_argument("--help_all", action="help", help="show every setting, and exit")
-        add_settings(self, kinds, _EVERYDAY, self.everything, **options)
+        add_settings(self, kinds, everyday, self.everything, **options)
 
 
 class Command(NamedTuple):
@@ -45,6 +53,21 @@ def _recipe(parser: Parser, task: str | None = None, without: Sequence[str] = ()
         kind for each in ([task] if task else schemas()) for kind in (*methods_for(each).values(), schemas()[each])
     ]
     parser.add_settings(*kinds, defaults=TASK_DEFAULTS.get(task or "", {}), without=without)
+
+
+def _fit(parser: Parser) -> None:
+    parser.add_argument("model", metavar="MODEL", nargs="?", help=f"{_MODEL} [{DEFAULT_ENCODER}]")
+    parser.epilog = "Turn any switch off with --no_NAME."
+    everyday = [
+        "data_path",
+        "output",
+        "target",
+        "label_column",
+        "group_column",
+        "group_pattern",
+        *FitSettings.model_fields,
+    ]
+    parser.add_settings(FitConfig, everyday=[*everyday, "device"], defaults=TASK_DEFAULTS["fit"], without=["encoder"])
 
 
 def _evaluate(parser: Parser) -> None:
@@ -152,6 +175,7 @@ def _report(parser: Parser) -> None:
 
 
 COMMANDS = {
+    "fit": Command("fit a head on a frozen encoder: the quick way from a few labels to a model", _fit),
     "pretrain": Command("pre-train an encoder without labels", lambda parser: _recipe(parser, "pretrain")),
     "finetune": Command("train a model to predict classes or numbers", lambda parser: _recipe(parser, "finetune")),
     "evaluate": Command("a model's metrics, overall and for each class or column", _evaluate),

@@ -75,6 +75,21 @@ def _training(result: Result) -> Iterator[str]:
         yield f"The run is in {result['output']}. Next:\n  {result['next']}"
 
 
+def _fit(result: Result) -> Iterator[str]:
+    how = f"Cross-validation in {result['folds']} folds" if result["folds"] > 1 else "On a held-out part"
+    yield f"{how}: {_task(result).headline(result)}"
+    if "validation" in result:
+        yield f"Validation split: {_task(result).headline(result['validation'])}"
+    if "against_start" in result:
+        yield from _comparison(result["against_start"])
+    yield f"The final head is fitted on all {pluralise(result['train_count'], 'training sample')}."
+    if result["to_review"]:
+        counts = "; ".join(f"{reason}: {count:,}" for reason, count in result["to_review"].items())
+        yield f"Look at {result['review']} ({counts})."
+    yield from _warnings(result)
+    yield f"The run is in {result['output']}. Next:\n  {result['next']}"
+
+
 def _task(result: Result) -> Task:
     from maskwork.tasks import task_named  # which imports torch, and `--help` must not
 
@@ -179,6 +194,7 @@ def _plain(result: Result, indent: str = "") -> Iterator[str]:
 _WORDING: dict[str, Callable[[Result], Iterator[str]]] = {
     "pretrain": _training,
     "finetune": _training,
+    "fit": _fit,
     "evaluate": _evaluation,
     "probe": _probe,
     "compare": _comparison,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import csv
 import itertools
 import os
 from pathlib import Path
@@ -17,12 +16,12 @@ from maskwork.datasets.sources.base import Chained, Source
 from maskwork.datasets.sources.containers.any_container import is_one_sample
 from maskwork.datasets.sources.splitting.select_splits import open_files
 from maskwork.errors import UserError
-from maskwork.files import atomic_path, output_file
+from maskwork.files import output_file
 from maskwork.jobs.models import build, open_with_head
 from maskwork.jobs.prepare.pixels import for_inference, seen_by
 from maskwork.jobs.training_record import TrainingRecord
 from maskwork.jobs.use.inference import Inference
-from maskwork.spreadsheets import as_text
+from maskwork.spreadsheets import write_csv
 from maskwork.tasks import task_of
 from maskwork.tasks.base import Task
 from maskwork.wording import printable
@@ -117,16 +116,8 @@ def _answers(options: Inference, weights: Weights, feed: EvaluationFeed) -> Iter
 
 
 def _write(target: Path, answers: Iterator[Answer], spec: ModelSpec, source: Source, all_classes: bool) -> None:
-    """Excel reads anything beyond ASCII rightly only after a byte-order mark."""
     task, names = task_of(spec), itertools.chain(spec.outputs, map(source.name, range(len(source))))
-    header, encoding = task.csv_header(spec, all_classes), "utf-8" if all(map(str.isascii, names)) else "utf-8-sig"
-    with atomic_path(target) as partial, open(
-        partial, "w", encoding=encoding, errors="backslashreplace", newline=""
-    ) as file:
-        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-        writer.writerow(["path", *map(as_text, header)])
-        for path, output in answers:
-            cells = (
-                [UNREADABLE, *[""] * (len(header) - 1)] if output is None else task.csv_cells(spec, output, all_classes)
-            )
-            writer.writerow([as_text(cell) if isinstance(cell, str) else cell for cell in (path, *cells)])
+    header = task.csv_header(spec, all_classes)
+    unreadable = [UNREADABLE, *[""] * (len(header) - 1)]
+    rows = ([path, *(unreadable if out is None else task.csv_cells(spec, out, all_classes))] for path, out in answers)
+    write_csv(target, ["path", *header], rows, all(map(str.isascii, names)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Callable, Mapping
 
 import torch
 
@@ -87,10 +87,10 @@ def open_model(model: str | Path) -> Weights:
         raise
 
 
-def build(weights: Weights) -> Method:
-    """The method with these weights, on the CPU, in float32 and in evaluation mode."""
+def build(weights: Weights, kind: Callable[[ModelSpec], Method] | None = None) -> Method:
+    """The method, or that `kind` of one, with these weights: on the CPU, in float32 and in evaluation mode."""
     with torch.device("meta"):  # starting weights would only be thrown away
-        method = method_of(weights).build(weights.spec)
+        method = (kind or method_of(weights).build)(weights.spec)
     load_strictly(method.to_empty(device="cpu"), weights.tensors, weights.origin)
     return method.eval()
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from maskwork.config.schema.tasks import FinetuneConfig
+from maskwork.config.schema.tasks import FinetuneConfig, FitConfig
 from maskwork.config.schema.training import LayoutSettings
 from maskwork.core.models.spec import ModelSpec
 from maskwork.core.run import run_folder
@@ -24,7 +24,7 @@ from maskwork.datasets.sources.splitting.division import divide_labelled
 from maskwork.datasets.sources.splitting.record import SampleRecord
 from maskwork.datasets.sources.splitting.select_splits import Selection
 from maskwork.errors import Problems, UserError
-from maskwork.jobs.prepare.settings import load_config, reading_of
+from maskwork.jobs.prepare.settings import load_run_config, reading_of
 from maskwork.notices import notices_off, notices_once
 
 _MEANINGS = ("uncertain", "missing_values", "mask_files")  # which hold for any data
@@ -35,17 +35,22 @@ class TrainingRecord(NamedTuple):
     """It is empty for a model that has no head, or does not lie in its run's folder."""
 
     run: Path | None = None
-    config: FinetuneConfig | None = None
+    config: FinetuneConfig | FitConfig | None = None
     samples: SampleRecord | None = None  # runs of formats 1 and 2 have none
 
     @classmethod
     def of(cls, model: str | Path) -> TrainingRecord:
         run = run_folder.run_of(Path(model).expanduser())
-        config = run and load_config(None, run / run_folder.CONFIG, {}, Problems())
-        if not (run and isinstance(config, FinetuneConfig)):
+        config = run and load_run_config(run, Problems())
+        if not (run and isinstance(config, (FinetuneConfig, FitConfig))):
             return cls()
         path = run / run_folder.SAMPLES
         return cls(run, config, SampleRecord.read(path) if path.exists() else None)
+
+    @property
+    def is_fitted(self) -> bool:
+        """Whether only the head has seen labels."""
+        return isinstance(self.config, FitConfig)
 
     def reading(self, given: LayoutSettings, spec: ModelSpec) -> Reading:
         """For data other than the run's own. The labels are those of the model, if it has a head."""
@@ -114,7 +119,7 @@ class TrainingRecord(NamedTuple):
 
     def _as_it_was(self, data: Any, how: Reading) -> tuple[Catalog | None, SampleRecord | None]:
         """The data as an earlier release read it and, if that gives what the run was trained on, its record."""
-        assert self.run and self.config
+        assert self.run and isinstance(self.config, FinetuneConfig)
         catalog, trained = None, run_folder.read_record(self.run / run_folder.SUMMARY).get("data_fingerprint")
         if trained is None and (checkpoint := newest_checkpoint(self.run)):
             trained = checkpoint.progress.fingerprint

@@ -6,8 +6,11 @@ from abc import ABC
 from typing import Any, ClassVar, Mapping, Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from maskwork.core.measure.calibration import Calibration, slope
+from maskwork.core.measure.ridge import Aim
 from maskwork.core.methods.supervised import Supervised
 from maskwork.core.models.spec import ModelSpec
 from maskwork.core.weights.model_file import Weights
@@ -19,6 +22,12 @@ from maskwork.tasks.scorer import Scorer
 from maskwork.wording import pluralise
 
 Result = Mapping[str, Any]
+
+
+def aimed_at(aim: Aim, rows: np.ndarray) -> tuple[Tensor, Tensor]:
+    """The values, and 1 where they are known."""
+    values = torch.from_numpy(aim.values(rows))
+    return values, torch.ones_like(values) if aim.known is None else torch.from_numpy(aim.known[rows]).float()
 
 
 class Task(ABC):
@@ -47,6 +56,25 @@ class Task(ABC):
     def balance(self, train: Targets, clips: int) -> tuple[Balance, dict[str, np.ndarray]]:
         """For --balance: how samples are drawn, and fields that every sample gets."""
         raise UserError(f"--balance draws classes equally often, and --target {self.name} has none. Leave it out.")
+
+    # Fitting a head to frozen features
+
+    def aim(self, targets: Targets, spec: ModelSpec) -> Aim:
+        """The labels, in the units of the head's outputs."""
+        fields = targets.batch(np.arange(len(targets.labelled())))
+        known = fields["label_weight"] > 0 if "label_weight" in fields else None
+        return Aim(fields["label"].astype(np.float32).__getitem__, None if known is None or known.all() else known)
+
+    def sample_weights(self, targets: Targets, rows: np.ndarray) -> np.ndarray:
+        """For --balance."""
+        return np.ones(len(rows))
+
+    def calibration(self, outputs: Tensor, aim: Aim, targets: Targets, rows: np.ndarray) -> Calibration:
+        """From the `outputs` for those rows of heads that had not seen them."""
+        return slope(outputs, *aimed_at(aim, rows))
+
+    def fit_metric(self, targets: Targets) -> str:
+        return self.usual_metric(targets)
 
     # Metrics
 

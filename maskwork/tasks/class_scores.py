@@ -6,16 +6,17 @@ from typing import Any, Iterator, NamedTuple
 
 import numpy as np
 
-from maskwork.core.measure.ranking import area_under_roc, average_precision
+from maskwork.core.measure.ranking import area_under_roc, average_precision, roc_curve
 from maskwork.core.models.spec import ModelSpec
 from maskwork.datasets.draws import Draws
 from maskwork.datasets.sources.base import Source
 from maskwork.datasets.targets.classes import Classes
 from maskwork.datasets.targets.label_sets import LabelSets
-from maskwork.tasks.scorer import MISTAKES, Scorer, mean_of_known
+from maskwork.tasks.scorer import Scorer, mean_of_known
 from maskwork.wording import abbreviate
 
 _KEPT_SCORES = 2**24
+_CURVES = 8  # of the commonest classes; of two, the rarer one's says all
 
 
 class ClassScores(Scorer):
@@ -30,7 +31,7 @@ class ClassScores(Scorer):
         self.right, self.confidence = np.zeros(count, bool), np.zeros(count, np.float32)
         self.said, self.hits = np.zeros(len(self.names), np.int64), np.zeros(len(self.names), np.int64)
         self._samples, self._classes = self.targets.pairs(np.arange(count))
-        self._own = np.zeros(len(self._samples), np.float32)
+        self.own_scores = np.zeros(len(self._samples), np.float32)
         self._kept = np.sort(Draws("kept scores").permutation(count)[0][: max(1, _KEPT_SCORES // len(self.names))])
         self._kept_scores = np.zeros((len(self._kept), len(self.names)), np.float32)
 
@@ -38,7 +39,7 @@ class ClassScores(Scorer):
         """NaN stands for a label that is not known, and so is not ranked."""
         rows, classes = self.targets.pairs(indices)
         within_sample = np.arange(len(rows)) - rows.searchsorted(rows)
-        self._own[self._samples.searchsorted(indices)[rows] + within_sample] = scores[rows, classes]
+        self.own_scores[self._samples.searchsorted(indices)[rows] + within_sample] = scores[rows, classes]
         is_kept = np.isin(indices, self._kept)
         self._kept_scores[self._kept.searchsorted(indices[is_kept])] = scores[is_kept]
 
@@ -48,7 +49,7 @@ class ClassScores(Scorer):
     def rankings(self, among: np.ndarray) -> Iterator[Ranking | None]:
         """For each class, of the samples that are `among` those wanted. None for a class that has none of them."""
         is_in = among[self._samples]
-        samples, classes, own = self._samples[is_in], self._classes[is_in], self._own[is_in]
+        samples, classes, own = self._samples[is_in], self._classes[is_in], self.own_scores[is_in]
         order, totals = np.lexsort([own, classes]), np.bincount(classes, minlength=len(self.names))
         others, count = among.copy(), int(among.sum())
         for number, (total, end) in enumerate(zip(totals.tolist(), totals.cumsum().tolist())):
@@ -63,25 +64,30 @@ class ClassScores(Scorer):
             ranked = np.argsort(scores)[: np.count_nonzero(~np.isnan(scores))]
             yield Ranking(own[members], samples[members], scores[ranked], self._kept[rows[ranked]], weight)
 
-    def shared_details(self, columns: dict[str, list[Any]], areas: list[float | None]) -> dict[str, Any]:
-        totals = self.totals()
+    def shared_details(self, columns: dict[str, list[Any]]) -> dict[str, Any]:
+        totals, areas, curves = self.totals(), [], {}
+        plotted = set(
+            np.argsort(-totals, kind="stable")[:_CURVES].tolist()
+            if len(totals) != 2 or isinstance(self.targets, LabelSets)
+            else [int(totals.argmin())]
+        )
+        for number, ranking in enumerate(self.rankings(self.read)):
+            areas.append(ranking and ranking.area())
+            if ranking and len(ranking.negatives) and number in plotted:
+                curves[self.names[number]] = roc_curve(ranking.positives, ranking.negatives)
+        cure = "Label more of their samples." if self.is_cross_validated else "For rare classes, train with --balance."
         never = [repr(self.names[c]) for c in np.flatnonzero((totals > 0) & (self.said == 0))]
         return {
             "macro_f1": mean_of_known(shares(2 * self.hits, totals + self.said)),
             "auc": mean_of_known(areas),
+            "roc": curves,
             "classes": list(self.names),
             "per_class": {
                 name: {"count": int(totals[c]), **{title: values[c] for title, values in columns.items()}}
                 for c, name in enumerate(self.names)
             },
-            "warnings": [f"The classifier never predicts {abbreviate(never)}. For rare classes, train with --balance."]
-            * bool(never),
+            "warnings": [f"The classifier never predicts {abbreviate(never)}. {cure}"] * bool(never),
         }
-
-    def worst(self) -> list[int]:
-        """The most confident mistakes."""
-        wrong = np.flatnonzero(self.read & ~self.right)
-        return wrong[np.argsort(-self.confidence[wrong], kind="stable")[:MISTAKES]].tolist()
 
 
 class Ranking(NamedTuple):

@@ -15,7 +15,7 @@ from maskwork.datasets.targets.base import Targets
 from maskwork.datasets.targets.classes import Classes
 from maskwork.datasets.targets.label_sets import LabelSets
 from maskwork.tasks.base import Result, Task
-from maskwork.tasks.display import Metric, Table, percent
+from maskwork.tasks.display import Metric, Plot, Table, percent
 
 BALANCED_ACCURACY = Metric("balanced_accuracy", "balanced accuracy")
 MACRO_F1, AUC = Metric("macro_f1", "macro F1"), Metric("auc", "AUC", is_share=False)
@@ -53,6 +53,9 @@ class Classification(Task):
             [name, f"{classes[name]['count']:,}", *(percent(classes[name].get(c)) for c in columns)] for name in listed
         ]
         return Table("Classes", ["class", "count", *columns.values()], rows, note)
+
+    def plots(self, result: Result) -> list[Plot]:
+        return [Plot("ROC curve", "false positive rate", "true positive rate", result.get("roc", {}), joined=True)]
 
     def caption(self, mistake: Result) -> str:
         return f"taken for {mistake['predicted']} ({mistake['probability']:.0%})"

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from maskwork.core.measure.intervals import Measure
+from maskwork.core.measure.ridge import Aim
 from maskwork.core.methods.regressor import Regressor, scale_of
 from maskwork.core.models.spec import ModelSpec
 from maskwork.core.weights.model_file import Weights
@@ -18,7 +19,7 @@ from maskwork.datasets.targets.base import Targets
 from maskwork.datasets.targets.numbers import Numbers
 from maskwork.tasks.base import Result, Task
 from maskwork.tasks.display import Metric, Plot, Table, show_number
-from maskwork.tasks.scorer import MISTAKES, Scorer
+from maskwork.tasks.scorer import Scorer
 
 MAE = Metric("mean_absolute_error", "mean absolute error", higher_is_better=False, is_share=False, most=math.inf)
 RMSE = Metric("rmse", "RMSE", higher_is_better=False, is_share=False, most=math.inf)
@@ -97,7 +98,7 @@ class NumberScores(Scorer):
             },
             "mistakes": [
                 self.mistake(int(indices[row]), ", ".join(map(show_number, predicted[row])))
-                for row in np.argsort(-distances, kind="stable")[:MISTAKES]
+                for row in np.argsort(-distances, kind="stable")[: self.listed]
             ],
             "warnings": [f"For {name!r} the model does no better than always predicting the mean." for name in beaten],
         }
@@ -133,6 +134,12 @@ class NumberTask(Task):
             column[~np.isnan(column)] if not np.isnan(column).all() else np.zeros(1) for column in train.values.T
         ]
         return {"mean": [float(c.mean()) for c in columns], "std": [float(c.std()) or 1.0 for c in columns]}
+
+    def aim(self, targets: Targets, spec: ModelSpec) -> Aim:
+        assert isinstance(targets, Numbers)
+        mean, std = scale_of(spec)
+        values = np.nan_to_num((targets.values - mean) / std).astype(np.float32)
+        return super().aim(targets, spec)._replace(values=values.__getitem__)
 
     def summary(self, result: Result) -> dict[str, Any]:
         return {**super().summary(result), "mean_predictor_error": result["mean_predictor_error"]}

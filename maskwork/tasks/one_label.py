@@ -6,9 +6,12 @@ import logging
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from maskwork.core.measure.calibration import Calibration, temperature
 from maskwork.core.measure.intervals import Measure
+from maskwork.core.measure.ridge import Aim
 from maskwork.core.methods.classifier import Classifier
 from maskwork.core.models.spec import ModelSpec
 from maskwork.datasets.samplers.order import Balance
@@ -25,6 +28,7 @@ log = logging.getLogger(__name__)
 TOP1 = Metric("top1", "top-1")
 MAX_DENSE_CLASSES = 19_999
 _MOST_IN_A_MATRIX, _CONFUSIONS_LISTED = 20, 20
+_HEAVIEST = 50  # that a sample of a rare class counts
 _UNEVEN = 3  # the commonest class over the rarest
 
 
@@ -53,11 +57,11 @@ class OneLabelScores(ClassScores):
             **self.with_interval(TOP1),
             "top5": int(self._in_top5.sum()) / count,
             **self.with_interval(BALANCED_ACCURACY),
-            **self.shared_details(columns, [ranking and ranking.area() for ranking in self.rankings(self.read)]),
+            **self.shared_details(columns),
             "confusion_cells": np.vstack(np.unique(pairs, axis=1, return_counts=True)).T.tolist(),
             "mistakes": [
                 self.mistake(index, self.names[self._likeliest[index]], probability=float(self.confidence[index]))
-                for index in self.worst()
+                for index in self._worst()
             ],
         }
         if np.count_nonzero(totals) > 1 and self.right.sum() <= totals.max():
@@ -67,6 +71,12 @@ class OneLabelScores(ClassScores):
                 f"{self.names[totals.argmax()]!r}, which scores {totals.max() / count:.1%}.",
             )
         return details
+
+    def _worst(self) -> list[int]:
+        """The most confident mistakes. A wrong label shows better by how unlikely it is."""
+        wrong = np.flatnonzero(self.read & ~self.right)
+        order = self.own_scores if self.is_cross_validated else -self.confidence
+        return wrong[np.argsort(order[wrong], kind="stable")[: self.listed]].tolist()
 
 
 class ClassTask(Classification):
@@ -92,6 +102,21 @@ class ClassTask(Classification):
         assert isinstance(train, Classes)
         margins = np.where(train.sizes(), 2 / (1 + train.sizes() / 100), 0).astype(np.float32)
         return super().balance(train, clips)[0], {"margins": margins}
+
+    def aim(self, targets: Targets, spec: ModelSpec) -> Aim:
+        assert isinstance(targets, Classes)
+        return Aim(lambda rows: (targets.numbers[rows, None] == np.arange(len(spec.outputs))).astype(np.float32))
+
+    def sample_weights(self, targets: Targets, rows: np.ndarray) -> np.ndarray:
+        assert isinstance(targets, Classes)
+        _, classes, sizes = np.unique(targets.numbers[rows], return_inverse=True, return_counts=True)
+        return np.minimum(sizes.mean() / sizes, _HEAVIEST)[classes]
+
+    def calibration(self, outputs: Tensor, aim: Aim, targets: Targets, rows: np.ndarray) -> Calibration:
+        return temperature(outputs, torch.from_numpy(targets.batch(rows)["label"]))
+
+    def fit_metric(self, targets: Targets) -> str:
+        return BALANCED_ACCURACY.key
 
     def usual_metric(self, targets: Targets) -> str:
         """Top-1, unless the classes are so uneven that it would hide the rare ones."""

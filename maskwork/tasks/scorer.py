@@ -23,6 +23,8 @@ class Scorer(ABC):
     def __init__(self, source: Source, spec: ModelSpec) -> None:
         self.source, self.spec, self.read = source, spec, np.zeros(len(source), bool)
         self.is_finite = True
+        self.is_cross_validated = False  # whether these are training samples, each predicted by a head that lacked it
+        self.listed = MISTAKES
 
     def add(self, indices: np.ndarray, outputs: Tensor) -> None:
         self.read[indices] = True
@@ -53,9 +55,12 @@ class Scorer(ABC):
         if self.source.groups is not None:
             result["groups"] = count = len(np.unique(self.source.groups[self.read]))
             if count < _FEW_GROUPS:
-                result["warnings"].append(
-                    f"The score rests on only {count} of the groups. Hold out more, as with --validation_share 0.3."
+                cure = (
+                    "Label samples of more"
+                    if self.is_cross_validated
+                    else "Hold out more, as with --validation_share 0.3"
                 )
+                result["warnings"].append(f"The score rests on only {count} of the groups. {cure}.")
         return result
 
     def with_interval(self, metric: Metric) -> dict[str, Any]:

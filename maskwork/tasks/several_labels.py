@@ -9,16 +9,19 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
+from maskwork.core.measure.calibration import Calibration, platt
 from maskwork.core.measure.intervals import Measure
+from maskwork.core.measure.ridge import Aim
 from maskwork.core.methods.classifier import MultiLabelClassifier
 from maskwork.core.models.spec import ModelSpec
 from maskwork.datasets.sources.base import Source
+from maskwork.datasets.targets.base import Targets
 from maskwork.datasets.targets.label_sets import LabelSets
-from maskwork.tasks.base import Result
+from maskwork.tasks.base import Result, aimed_at
 from maskwork.tasks.class_scores import ClassScores, shares
 from maskwork.tasks.classification import AUC, BALANCED_ACCURACY, MACRO_F1, Classification
 from maskwork.tasks.display import Metric, Table
-from maskwork.tasks.scorer import MISTAKES, mean_of_known
+from maskwork.tasks.scorer import mean_of_known
 
 EXACT_MATCH, MAP = Metric("exact_match", "exact match"), Metric("map", "mAP")
 
@@ -45,7 +48,9 @@ class LabelsScores(ClassScores):
         self.right[indices], self.confidence[indices] = (said == truth).all(1), _all_right(outputs).numpy()
         wrong = {int(indices[row]): np.flatnonzero(said[row]).tolist() for row in np.flatnonzero(~self.right[indices])}
         found = {**self._said_of_worst, **wrong}
-        self._said_of_worst = {i: found[i] for i in sorted(found, key=lambda i: (-self.confidence[i], i))[:MISTAKES]}
+        self._said_of_worst = {
+            i: found[i] for i in sorted(found, key=lambda i: (-self.confidence[i], i))[: self.listed]
+        }
 
     def measure(self, metric: str, indices: np.ndarray) -> Measure:
         if metric == EXACT_MATCH.key:
@@ -65,15 +70,13 @@ class LabelsScores(ClassScores):
         recalls = shares(self.hits, totals)
         specificities = shares(self._known - totals - (self.said - self.hits), self._known - totals)
         balanced = [(a + b) / 2 for a, b in zip(recalls, specificities) if a is not None and b is not None]
-        areas, precisions = zip(
-            *((one.area(), one.precision()) if one else (None, None) for one in self.rankings(self.read))
-        )
-        columns = {"recall": recalls, "precision": shares(self.hits, self.said), "average_precision": list(precisions)}
+        precisions = [ranking and ranking.precision() for ranking in self.rankings(self.read)]
+        columns = {"recall": recalls, "precision": shares(self.hits, self.said), "average_precision": precisions}
         return {
             "map": mean_of_known(precisions),
             **self.with_interval(EXACT_MATCH),
             "balanced_accuracy": mean_of_known(balanced),
-            **self.shared_details(columns, list(areas)),
+            **self.shared_details(columns),
             "mistakes": [
                 self.mistake(index, "|".join(self.names[c] for c in said), probability=float(self.confidence[index]))
                 for index, said in self._said_of_worst.items()
@@ -89,6 +92,9 @@ class LabelsTask(Classification):
     metrics = (EXACT_MATCH, MAP, BALANCED_ACCURACY, MACRO_F1, AUC)
     compared_by = (MAP.key, EXACT_MATCH.key)
     loss_title = "binary cross-entropy"
+
+    def calibration(self, outputs: Tensor, aim: Aim, targets: Targets, rows: np.ndarray) -> Calibration:
+        return platt(outputs, *aimed_at(aim, rows))
 
     def tables(self, result: Result) -> list[Table]:
         titles = {"average_precision": "average precision", "recall": "recall", "precision": "precision"}

@@ -15,7 +15,7 @@ from maskwork.core.measure.intervals import Measure
 from maskwork.core.run import run_folder
 from maskwork.errors import Problems, UserError
 from maskwork.files import output_file, write_text
-from maskwork.jobs.prepare.settings import load_config
+from maskwork.jobs.prepare.settings import load_run_config
 from maskwork.jobs.use.compare import compare_models
 from maskwork.tasks import task_named
 from maskwork.tasks.comparison import compare_measures
@@ -27,7 +27,7 @@ def _read_run(path: Path, name: str, colour: str) -> sections.Run:
     if not (path / run_folder.CONFIG).is_file():
         raise UserError(f"{path} is not a run folder: it has no {run_folder.CONFIG}.")
     problems = Problems()
-    config = load_config(None, path / run_folder.CONFIG, {}, problems)
+    config = load_run_config(path, problems)
     problems.raise_any()
     return sections.Run(
         name,
@@ -78,6 +78,7 @@ def report(
             "Reconstructions": sections.reconstructions(found),
             "Validation": sections.validation(found),
             "The worst mistakes": sections.mistakes(found),
+            "Near-duplicates": sections.duplicates(found),
             "Settings that differ" if len(found) > 1 else "Settings": sections.settings(found),
         }
     except (LookupError, TypeError, ValueError) as error:

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, Iterable, NamedTuple, Sequence
 
 from maskwork.commands.report.charts import Line, line_chart, xy_chart
-from maskwork.config.schema.tasks import Config, FinetuneConfig
-from maskwork.core.run.run_folder import PICTURES
+from maskwork.config.schema.tasks import PretrainConfig, RunConfig
+from maskwork.core.run.run_folder import PICTURES, REVIEW
 from maskwork.jobs.methods import METHODS
 from maskwork.tasks import task_for, task_named
 from maskwork.tasks.base import Task
@@ -24,7 +24,7 @@ class Run(NamedTuple):
     name: str
     colour: str
     path: Path
-    config: Config
+    config: RunConfig
     summary: dict[str, Any]
     metrics: list[dict[str, Any]]
     evaluations: list[dict[str, Any]]
@@ -32,7 +32,7 @@ class Run(NamedTuple):
 
     @property
     def task(self) -> Task | None:
-        return task_for(self.config) if isinstance(self.config, FinetuneConfig) else None
+        return None if isinstance(self.config, PretrainConfig) else task_for(self.config)
 
     def heading(self) -> str:
         return f'<span class="key" style="background:{self.colour}"></span>{escape(self.name)}'
@@ -83,7 +83,7 @@ def _charts(*figures: str) -> str:
 
 def overview(runs: Sequence[Run]) -> str:
     known = [m for run in runs for m in (run.task.shown_metrics(run.summary or _last(run)) if run.task else [_KNN])]
-    metrics = [m for m in dict.fromkeys(known) if any(m.key in _last(run) for run in runs)]
+    metrics = [m for m in dict.fromkeys(known) if any(m.key in {**_last(run), **run.summary} for run in runs)]
     has_best = any("best_step" in run.summary for run in runs)
 
     def row(run: Run) -> list[str]:
@@ -94,11 +94,12 @@ def overview(runs: Sequence[Run]) -> str:
             run.heading(),
             _text(run.task.noun if run.task else run.config.method),
             status,
-            _text(latest.get("step", 0)),
+            _text(latest.get("step")),
             _text(latest.get("loss")),
-            *(metric.show(latest.get(metric.key)) for metric in metrics),
+            _text(latest.get("count")),
+            *(_with_interval(metric, latest) for metric in metrics),
             *([_best(run)] if has_best else []),
-            f"{latest.get('samples_per_s', 0):,.0f}",
+            f"{latest['samples_per_s']:,.0f}" if latest.get("samples_per_s") else "-",
             _text(len(latest.get("bad_files", ()))),
         ]
 
@@ -108,6 +109,7 @@ def overview(runs: Sequence[Run]) -> str:
         "status",
         "step",
         "loss",
+        "scored samples",
         *(metric.title for metric in metrics),
         *(["best"] if has_best else []),
     ]
@@ -117,6 +119,13 @@ def overview(runs: Sequence[Run]) -> str:
         for text in run.summary.get("warnings", ())
     ]
     return _table([*header, "samples/s", "bad files"], map(row, runs)) + "".join(warnings)
+
+
+def _with_interval(metric: Metric, figures: dict[str, Any]) -> str:
+    interval = figures.get(f"{metric.key}_interval")
+    return metric.show(figures.get(metric.key)) + (
+        f"<br><small>{metric.show_span(interval)}</small>" if interval else ""
+    )
 
 
 def _last(run: Run) -> dict[str, Any]:
@@ -134,7 +143,7 @@ def comparison(result: dict[str, Any]) -> str:
     verdicts = "".join(f"<p>{_text(model['verdict'])}</p>" for model in result["models"][1:])
     warnings = "".join(f'<p class="warning">{_text(text)}</p>' for text in result.get("warnings", ()))
     table = _shown(comparison_table(task_named(result["target"]), result))
-    return f"<p>The final weights, on the same {result['count']:,} samples.</p>{table}{verdicts}{warnings}"
+    return f"<p>On the same {result['count']:,} samples.</p>{table}{verdicts}{warnings}"
 
 
 def _loss_title(run: Run) -> str:
@@ -195,6 +204,8 @@ def validation(runs: Sequence[Run]) -> str:
         tables = "".join(f"<div><h4>{escape(table.title)}</h4>{_shown(table)}</div>" for table in task.tables(result))
         plots = _charts(*(xy_chart(plot) for plot in task.plots(result)))
         sentence = escape(headline[0].upper() + headline[1:])
+        if folds := result.get("folds"):
+            sentence += f" These are the training samples, cross-validated in {folds} folds." * (folds > 1)
         return f'<h3>{run.heading()}</h3><p>{sentence}</p><div class="side">{tables}</div>{plots}'
 
     return "".join(of_run(run, run.task) for run in runs if run.task and run.validation)
@@ -207,11 +218,27 @@ def mistakes(runs: Sequence[Run]) -> str:
         picture = run.picture(mistake.get("picture"), mistake["path"])
         return f'<figure title="{_text(mistake["path"])}">{picture}<figcaption>{caption}</figcaption></figure>'
 
+    note = f'<p class="note">Where the prediction looks right, correct the label. {REVIEW} lists more.</p>'
     return "".join(
-        f"<h3>{run.heading()}</h3>"
+        f"<h3>{run.heading()}</h3>{note if run.config.task == 'fit' else ''}"
         f'<div class="mistakes">{"".join(figure(run, m) for m in run.validation["mistakes"])}</div>'
         for run in runs
         if run.validation.get("mistakes")
+    )
+
+
+def duplicates(runs: Sequence[Run]) -> str:
+    def figure(run: Run, pair: dict[str, Any]) -> str:
+        pictures = "".join(run.picture(one["picture"], one["path"]) for one in pair["samples"])
+        names = " and ".join(f"<b>{_text(one['label'])}</b> ({_text(one['split'])})" for one in pair["samples"])
+        paths = _text(" and ".join(one["path"] for one in pair["samples"]))
+        return f'<figure title="{paths}">{pictures}<figcaption>{names}: {_text(pair["reason"])}</figcaption></figure>'
+
+    return "".join(
+        f'<h3>{run.heading()}</h3><div class="mistakes pairs">'
+        f"{''.join(figure(run, pair) for pair in run.validation['duplicates'])}</div>"
+        for run in runs
+        if run.validation.get("duplicates")
     )
 
 

@@ -186,14 +186,18 @@ def _layers(source: str, folder: Path, depth: int = 0) -> list[Values]:
             f"{path} holds several configurations. Choose one, as in --config {source}:{next(iter(values))}"
         )
     if "format_version" in values:
-        version = str(values.pop("format_version"))
-        check_version(int(version) if version.isdecimal() and len(version) < 9 else version, FORMAT_VERSION, str(path))
-        _forget_derived(values)
+        _forget_derived(without_version(values, path))
     parent = values.pop("extends", None)
     return [
         *(_layers(str(parent), path.parent, depth + 1) if parent else []),
         _NamedRecipe(values) if path.parent == RECIPES else values,
     ]
+
+
+def without_version(values: dict[str, Any], path: Path) -> dict[str, Any]:
+    version = str(values.pop("format_version", FORMAT_VERSION))
+    check_version(int(version) if version.isdecimal() and len(version) < 9 else version, FORMAT_VERSION, str(path))
+    return values
 
 
 def _entry(path: Path, name: str) -> Values:

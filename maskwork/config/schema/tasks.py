@@ -6,10 +6,12 @@ from typing import ClassVar, Literal, Optional, Union
 
 from maskwork.config.schema import training
 from maskwork.config.schema.execution import DeviceSettings, IpuSettings, RunSettings, TorchSettings
-from maskwork.config.schema.values import Count, Few, PositiveShare, Settings, Share, ShareRange, setting
+from maskwork.config.schema.values import Count, Few, HeightWidth, PositiveShare, Settings, Share, ShareRange, setting
 
 VALIDATION_SHARE = 0.1
 SPLITS = ("train", "validation", "test", "all")
+DEFAULT_ENCODER = "facebook/dinov2-small"
+Pool = Literal["levels", "cls", "mean"]
 
 
 class PretrainSettings(Settings):
@@ -35,6 +37,8 @@ class FinetuneSettings(Settings):
         VALIDATION_SHARE, "the share held out where the data has no validation split", gt=0, lt=1
     )
     global_pool: bool = setting(True, "classify the mean of the patches; --cls_token takes the class token instead")
+    pool: Optional[Pool] = setting(None, "what the head reads, in place of global_pool; a fitted head keeps its own")
+    fit_head: bool = setting(False, "start from a head that is fitted to the frozen encoder's features, as by `fit`")
     drop_path: float = setting(0.1, "the chance that the last block skips a branch", ge=0, lt=1)
     layer_decay: PositiveShare = setting(0.65, "each layer's rate, as a share of the next one's")
     smoothing: float = setting(0.1, "label smoothing", ge=0, lt=1)
@@ -78,6 +82,34 @@ class EvaluateConfig(training.BandSettings, ExecutionConfig):
     num_clips: Few = setting(1, "clips per video, whose outputs are averaged")
 
 
+class FitSettings(Settings):
+    """Fitting a head"""
+
+    output: Optional[str] = setting(None, "the run folder; a new one under runs/ if not given")
+    input_size: Optional[HeightWidth] = setting(
+        None,
+        "one side, or height and width; by default the data's usual shape, with as many patches as the model's own",
+    )
+    folds: Optional[int] = setting(
+        None, "the folds of the cross-validation; by default 10, or one held-out fifth above 5,000 labels", ge=2, le=100
+    )
+    pool: Pool = setting(
+        "levels", "what the head reads: statistics of four blocks, or the last one's class token or mean patch"
+    )
+    balance: bool = setting(True, "let every class count the same, however many samples it has")
+    against_start: bool = setting(False, "also score the weights that MODEL's own run began with, on the same folds")
+    frames: Optional[Few] = setting(
+        None, "read videos, and give an image encoder so many frames of each; 4 if not given"
+    )
+    seed: int = setting(0, "decides the folds", ge=0, lt=2**32)
+
+
+class FitConfig(FitSettings, training.PixelSettings, EvaluateConfig):
+    task: Literal["fit"] = "fit"
+    encoder: str = setting(DEFAULT_ENCODER, "the MODEL whose features the head reads")
+    method: ClassVar[str] = "classifier"
+
+
 class InferenceSettings(training.BandSettings, training.LayoutSettings, training.CacheSettings):
     """Running the model"""
 
@@ -105,6 +137,7 @@ class FinetuneConfig(FinetuneSettings, AugmentSettings, TrainConfig):
 
 
 Config = Union[PretrainConfig, FinetuneConfig]
+RunConfig = Union[PretrainConfig, FinetuneConfig, FitConfig]  # in a run's folder
 
 STARTING_WEIGHTS = {"pretrain": "init_from", "finetune": "finetune"}  # the setting that names them
 
@@ -112,4 +145,5 @@ STARTING_WEIGHTS = {"pretrain": "init_from", "finetune": "finetune"}  # the sett
 TASK_DEFAULTS: dict[str, dict[str, object]] = {
     "pretrain": {"betas": (0.9, 0.95)},
     "finetune": {"crop_scale": (0.08, 1.0), "min_lr": 1e-6},
+    "fit": {"generated_length": 200},
 }

@@ -16,3 +16,13 @@ def average_precision(positives: np.ndarray, negatives: np.ndarray, weight: floa
     right = len(positives) - positives.searchsorted(positives, "left")
     wrong = weight * (len(negatives) - negatives.searchsorted(positives, "left"))
     return float((right / (right + wrong)).mean())
+
+
+def roc_curve(positives: np.ndarray, negatives: np.ndarray, corners: int = 100) -> list[list[float]]:
+    """The false and the true positive rate, just above and at each of so many of the positives' scores."""
+    thresholds = np.unique(positives[np.linspace(0, len(positives) - 1, corners).round().astype(int)])[::-1]
+    rates = [
+        np.stack([1 - scores.searchsorted(thresholds, side) / len(scores) for side in ("right", "left")], 1).ravel()
+        for scores in (negatives, positives)
+    ]
+    return [[0.0, 0.0], *np.stack(rates, 1).round(4).tolist(), [1.0, 1.0]]

@@ -7,7 +7,8 @@ from typing import Callable
 import torch
 from torch import Tensor, nn
 
-from maskwork.core.methods.base import Method, Segment, Tensors, at_least_float32, block_segments, embedding_modules
+from maskwork.core.methods.base import Tensors, at_least_float32
+from maskwork.core.methods.pooled import Pooled, StandardisedLinear
 from maskwork.core.models.initialise import initialise
 from maskwork.core.models.spec import ModelSpec
 
@@ -40,8 +41,8 @@ def mix_pixels(batch: Tensors, dtype: torch.dtype) -> Tensor:
     return other.addcmul(own - other, share.reshape(len(own), *[1] * (own.ndim - 3), *own.shape[-2:]))
 
 
-class Supervised(Method):
-    """A linear head on the pooled tokens. The encoder's last norm follows the pooling, as timm's `fc_norm` does.
+class Supervised(Pooled):
+    """A linear head on the pooled tokens.
 
     A kind of target adds its `loss`, and a `prediction` if the head's outputs are not that already.
     """
@@ -49,31 +50,16 @@ class Supervised(Method):
     def __init__(self, spec: ModelSpec, smoothing: float = 0.0) -> None:
         super().__init__(spec)
         self.smoothing = smoothing
-        self.head = nn.Linear(spec.encoder.width, len(spec.outputs))
+        self.head = (StandardisedLinear if self.levels else nn.Linear)(self.width, len(spec.outputs))
         initialise(self.encoder, "xavier")
         nn.init.normal_(self.head.weight, std=2e-5)
         nn.init.zeros_(self.head.bias)
 
-    def segments(self) -> list[Segment]:
-        depth = self.encoder.stack.depth
-        return [
-            Segment("embed", self._embed, embedding_modules("encoder"), 0),
-            *block_segments(self._encode, ("encoder",), depth),
-            Segment("head", self._head, ("encoder.norm", "head"), depth - 1),
-        ]
-
-    def _embed(self, batch: Tensors, carried: Tensors) -> Tensors:
-        pixels = mix_pixels(batch, self.encoder.dtype) if "mix_weight" in batch else batch["pixels"]
-        return {"x": self.encoder.embed(pixels)}
-
-    def _encode(self, i: int, batch: Tensors, carried: Tensors) -> Tensors:
-        rotation = self.encoder.rotation(self.grid(batch), carried["x"])
-        drop_path = batch["drop_path"][:, i] if "drop_path" in batch else None
-        return {"x": self.encoder.blocks[i](carried["x"], None, rotation, drop_path)}
+    def pixels(self, batch: Tensors) -> Tensor:
+        return mix_pixels(batch, self.encoder.dtype) if "mix_weight" in batch else batch["pixels"]
 
     def _head(self, batch: Tensors, carried: Tensors) -> Tensors:
-        outputs = at_least_float32(self.head(self.encoder.norm(self.encoder.pool(carried["x"], self.spec.pool))))
-        predicted = self.prediction(outputs)
+        predicted = self.prediction(at_least_float32(self.head(self.features(carried))))
         return {"output": self.loss(predicted, batch) if self.training else predicted}
 
     def prediction(self, outputs: Tensor) -> Tensor:

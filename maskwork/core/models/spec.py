@@ -156,7 +156,7 @@ class ModelSpec(_Spec):
     target: Optional[str] = None
     outputs: Tuple[str, ...] = ()
     target_facts: Dict[str, Any] = {}
-    pool: Literal["mean", "cls"] = "mean"
+    pool: Literal["mean", "cls", "levels"] = "mean"
 
     @model_validator(mode="after")
     def _is_complete(self) -> ModelSpec:

@@ -26,6 +26,7 @@ SUMMARY = "summary.json"
 MODEL = "model.safetensors"
 BEST = "best.safetensors"
 SAMPLES = "samples.npz"
+REVIEW = "review.csv"
 PICTURES = "pictures"
 LOCK = ".lock"
 

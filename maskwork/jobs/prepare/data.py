@@ -7,6 +7,7 @@ import os
 from typing import Any, NamedTuple
 
 from maskwork.config.schema.tasks import VALIDATION_SHARE, Config, FinetuneConfig
+from maskwork.config.schema.training import SourceSettings
 from maskwork.core.models.spec import Architecture
 from maskwork.datasets.decode import native
 from maskwork.datasets.sources.base import Splits
@@ -29,6 +30,15 @@ def check_one_source(data_path: Any, generated: bool, flag: str = "generated_dat
         raise UserError(f"Give {'only one' if generated else 'one'} of --data_path FOLDER and --{flag}.")
 
 
+def absolute_paths(config: SourceSettings) -> dict[str, str]:
+    paths = {name: getattr(config, name) for name in ("data_path", "image_root")}
+    return {
+        name: os.path.abspath(os.path.expanduser(path))
+        for name, path in paths.items()
+        if path and isinstance(path, str)
+    }
+
+
 class Data(NamedTuple):
     splits: Splits  # seen through the profile
     division: Division | None  # None for generated data
@@ -49,10 +59,7 @@ def open_data(
     check_one_source(config.data_path, made_up, "synthetic_data" if config.synthetic_data else "generated_data")
     division, survey = None, Survey([])
     if config.data_path:
-        paths = {name: getattr(config, name) for name in ("data_path", "image_root")}
-        decided.update(
-            {name: os.path.abspath(os.path.expanduser(p)) for name, p in paths.items() if isinstance(p, str)}
-        )
+        decided.update(absolute_paths(config))
         how = reading_of(config, video)._replace(reader=reader or READER)
         division = divide(decided.get("data_path", config.data_path), how, labelled=labelled, validation_share=share)
         splits = division.splits()

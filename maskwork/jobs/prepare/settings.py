@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, Literal, Mapping, TypeVar
 import pydantic
 
 from maskwork.config.loading import layers
+from maskwork.config.loading.yaml_file import read_yaml
 from maskwork.config.resolving.sizes import DECODER_SIZES
-from maskwork.config.schema.tasks import Config, FinetuneConfig, PretrainConfig
+from maskwork.config.schema.tasks import Config, FinetuneConfig, FitConfig, PretrainConfig, RunConfig
 from maskwork.config.schema.training import LayoutSettings
 from maskwork.config.schema.values import Settings
 from maskwork.errors import Problems
@@ -57,6 +58,13 @@ def load_config(task: str | None, source: str | Path | None, given: Mapping[str,
         with problems.collect():
             own = task_for(first).defaults if first.task == "finetune" else {}
     return layers.read_config(schemas(), task, source, given, problems, own)
+
+
+def load_run_config(run: Path, problems: Problems) -> RunConfig:
+    path = run / "config.yaml"
+    if read_yaml(path).get("task") != "fit":
+        return load_config(None, path, {}, problems)
+    return layers.merge(schemas(), FitConfig, [layers.without_version(read_yaml(path), path)], problems)
 
 
 def reading_of(settings: LayoutSettings, video: bool) -> Reading:

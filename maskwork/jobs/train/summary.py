@@ -78,7 +78,7 @@ def _has_labels_to_learn(job: Job) -> bool:
 
 def _next_command(job: Job, path: Path, status: str) -> str:
     task, data_path = job.method.task, job.data_path
-    run = os.path.join(".", path) if str(path).startswith("-") else str(path)
+    run = run_word(path)
     data = ["--generated_data"] if job.config.generated_data else ["--data_path", data_path or "FOLDER"]
     if status == "interrupted":
         words = [task, "--output", run, "--resume"]
@@ -90,5 +90,13 @@ def _next_command(job: Job, path: Path, status: str) -> str:
         for name, value in job.config.part(LayoutSettings):
             if value != LayoutSettings.model_fields[name].default and data_path in data:
                 words += [f"--{name}", *map(str, np.ravel(value))]
+    return command_line(*words)
+
+
+def run_word(path: Path) -> str:
+    return os.path.join(".", path) if str(path).startswith("-") else str(path)
+
+
+def command_line(*words: str) -> str:
     launcher = [os.environ["MASKWORK_LAUNCHER"]] if "MASKWORK_LAUNCHER" in os.environ else []  # setup.sh sets it
     return shlex.join([*launcher, "maskwork", *words])

@@ -10,11 +10,11 @@ import numpy as np
 
 from maskwork.core.weights.model_file import Weights
 from maskwork.errors import UserError
-from maskwork.jobs.models import build, open_model
+from maskwork.jobs.models import open_model
 from maskwork.jobs.prepare.pixels import for_inference, seen_by
 from maskwork.jobs.training_record import TrainingRecord
-from maskwork.jobs.use.evaluate import scored_source
-from maskwork.jobs.use.inference import Inference, scored
+from maskwork.jobs.use.evaluate import run_and_score, scored_source
+from maskwork.jobs.use.inference import Inference
 from maskwork.jobs.use.probe import probe_encoder, probe_splits
 from maskwork.notices import notices_once
 from maskwork.tasks import task_named, task_of
@@ -74,9 +74,10 @@ def _by_its_head(
 ) -> _Judged:
     source, warnings = scored_source(data, inference.settings, weights, record, split)
     weights = for_inference(weights, source, inference.settings)
-    feed = inference.feed(weights, seen_by(weights.spec.encoder, source))
-    scorer = scored(inference.chunks(build(weights), feed, f"Evaluating {model}"), source, weights.spec)
-    return _Judged(task_of(weights.spec).noun, scorer, feed.bad_files.names(), warnings)
+    source = seen_by(weights.spec.encoder, source)
+    return _Judged(
+        task_of(weights.spec).noun, *run_and_score(inference, weights, record, source, f"Evaluating {model}"), warnings
+    )
 
 
 def _by_a_probe(
@@ -95,5 +96,9 @@ def _common(scorers: Sequence[Scorer]) -> list[np.ndarray]:
     if not names:
         raise UserError("The models have no held-out samples in common. Name some with --split, as in --split test.")
     if any(len(own) > len(names) for own in indices):
-        log.info("Only the %d samples that every model could be judged on are used.", len(names))
+        most = max(map(len, indices))
+        log.log(
+            logging.WARNING if 2 * len(names) < most else logging.INFO,
+            f"The models were not judged on the same samples, so only {len(names):,} of up to {most:,} are used.",
+        )
     return [np.array([own[name] for name in names]) for own in indices]

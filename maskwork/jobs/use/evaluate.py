@@ -6,26 +6,24 @@ import contextlib
 from pathlib import Path
 from typing import Any, Mapping
 
-from maskwork.config.resolving.execution import resolve_execution
-from maskwork.config.resolving.unused import mention_unused
 from maskwork.config.schema.tasks import EvaluateConfig
 from maskwork.config.schema.training import LayoutSettings
-from maskwork.core.backends import choose_device, describe_machine, join_group, open_backend
-from maskwork.core.backends.pytorch.capabilities import check_capabilities
+from maskwork.core.backends import choose_device, open_backend
 from maskwork.core.run.failures import explaining_failures
 from maskwork.core.weights.model_file import Weights
-from maskwork.datasets.feeds import EvaluationFeed
 from maskwork.datasets.sources.base import Source
 from maskwork.datasets.sources.generated import generated_splits
 from maskwork.errors import Problems, UserError
-from maskwork.jobs.models import build, open_with_head, views_of
+from maskwork.jobs.models import build, open_with_head
 from maskwork.jobs.prepare.data import check_one_source
 from maskwork.jobs.prepare.pixels import for_inference, seen_by
 from maskwork.jobs.prepare.settings import load_settings
 from maskwork.jobs.training_record import TrainingRecord
-from maskwork.jobs.use.inference import chunks_of, scored
+from maskwork.jobs.use.features import scored_from_features
+from maskwork.jobs.use.inference import Inference, chunks_of, scored
 from maskwork.jobs.use.loss_lines import LossLines
 from maskwork.tasks import task_of
+from maskwork.tasks.scorer import Scorer
 
 _IPU_LAYOUT = ("pipeline", "batch_size", "precision", "memory_proportion")
 
@@ -52,14 +50,7 @@ def evaluate_model(
         inherited = {"num_clips", "generated_length", *(_IPU_LAYOUT if trained.on_ipu and on_ipu else ())}
         config = config.replace(**{name: getattr(trained, name) for name in inherited - config.model_fields_set})
 
-    with contextlib.closing(join_group(device)) as group, explaining_failures():
-        machine = describe_machine(device, group)
-        if not on_ipu:
-            machine = machine._replace(precision="float32")  # so that the figures do not depend on the machine
-        execution = resolve_execution(config, [spec.encoder.depth], machine, problems)
-        check_capabilities(execution, problems)
-        problems.raise_any()
-        mention_unused(config, execution)
+    with Inference.on_any_device(config, device, spec.encoder.depth) as inference:
         source, warnings = (
             scored_source(config.data_path, config, weights, record, split)
             if config.data_path
@@ -67,14 +58,31 @@ def evaluate_model(
         )
         weights = for_inference(weights, source if config.data_path else None, config)
         source = seen_by(weights.spec.encoder, source, generated=not config.data_path)
-        feed = EvaluationFeed(source, views_of(weights.spec.encoder, config.num_clips), config.max_bad_share)
-        with contextlib.closing(open_backend(build(weights), execution, group)) as backend:
-            lines = LossLines(backend, source, print_freq) if print_freq and group.is_writer else None
-            title = None if print_freq or group.size > 1 else "Evaluating"
-            result = scored(chunks_of(backend, feed, title, lines), source, spec).result()
-            if lines:
-                lines.show()
-            return {**result, "warnings": warnings + result["warnings"], "bad_files": feed.bad_files.names()}
+        scorer, bad_files = run_and_score(inference, weights, record, source, "Evaluating", print_freq)
+    result = scorer.result()
+    return {**result, "warnings": warnings + result["warnings"], "bad_files": bad_files}
+
+
+def run_and_score(
+    inference: Inference,
+    weights: Weights,
+    record: TrainingRecord,
+    source: Source,
+    title: str,
+    print_freq: int | None = None,
+) -> tuple[Scorer, list[str]]:
+    """Also gives the files that could not be read."""
+    execution, _, group = inference
+    if record.is_fitted and not (execution.on_ipu or group.size > 1 or print_freq):
+        return scored_from_features(inference, weights, source, title)
+    feed = inference.feed(weights, source)
+    with explaining_failures(), contextlib.closing(open_backend(build(weights), execution, group)) as backend:
+        lines = LossLines(backend, source, print_freq) if print_freq and group.is_writer else None
+        chunks = chunks_of(backend, feed, None if print_freq or group.size > 1 else title, lines)
+        scorer = scored(chunks, source, weights.spec)
+        if lines:
+            lines.show()
+    return scorer, feed.bad_files.names()
 
 
 def scored_source(

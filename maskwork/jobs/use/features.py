@@ -15,40 +15,91 @@ from torch import Tensor
 
 from maskwork import __version__
 from maskwork.core.measure.attentive import Tokens
+from maskwork.core.measure.ridge import in_parts
 from maskwork.core.methods.base import Method, Segment, Tensors
+from maskwork.core.methods.pooled import Pooled, feature_parts
+from maskwork.core.methods.supervised import Supervised
 from maskwork.core.weights.model_file import Weights, digest
 from maskwork.datasets.feature_store import FeatureStore, key_of, room_for
 from maskwork.datasets.feeds import EvaluationFeed
 from maskwork.datasets.sources.base import Source, Subset
 from maskwork.errors import RunFailed, UserError
 from maskwork.files import scratch_folder
-from maskwork.jobs.models import build
+from maskwork.jobs.models import build, encoder_of
 from maskwork.jobs.use.inference import Inference, OutputChunk, Outputs
+from maskwork.tasks import task_of
+from maskwork.tasks.scorer import Scorer
 
 log = logging.getLogger(__name__)
 
 _PIXELS = 1  # raise it whenever a file comes to give other pixels
 
 
-def pooled_features(inference: Inference, encoder: Weights, source: Source, title: str) -> Outputs:
-    """`source` is seen through the encoder's profile. A store that is small or read-only costs only time."""
-    store, keys, width = _store(inference), _keys(inference, encoder, source, "pooled"), encoder.spec.encoder.width
-    values, is_read = np.zeros((len(source), width), np.float32), np.zeros(len(source), bool)
-    for index, key in enumerate(keys):
-        if key and (data := store.get(key)):
-            values[index], is_read[index] = np.frombuffer(data, np.float32), True
-    missing, bad_files = np.flatnonzero(~is_read), []
-    if len(missing):
-        feed = _feed(inference, encoder, source, missing)
-        keeps = any(keys) and room_for(len(source), values[0].nbytes) <= store.limit
-        keeps = keeps and _tries(lambda: store.make_room(room_for(len(missing), values[0].nbytes)))
-        for indices, found in map(OutputChunk.means, inference.chunks(build(encoder), feed, title)):
+class Features:
+    """One row for each sample of `source`, which is seen through the encoder's profile. They are those of `embed`, or
+    else those that a head reads. A store that is small or read-only costs only time.
+    """
+
+    def __init__(self, inference: Inference, encoder: Weights, source: Source, for_head: bool = False) -> None:
+        self._inference, self._encoder, self._source, self._for_head = inference, encoder, source, for_head
+        self.width = len(feature_parts(encoder.spec)) * encoder.spec.encoder.width
+        self.bad_files: list[str] = []
+        self.computed = 0  # samples that the store did not have
+
+    def chunks(self, title: str) -> Iterator[tuple[np.ndarray, Tensor]]:
+        """Indices and their rows, in any order. With several processes, a sample may come twice."""
+        inference, source, size = self._inference, self._source, 4 * self.width
+        store, keys = _store(inference), _keys(inference, self._encoder, source, "head" if self._for_head else "pooled")
+        is_missing = np.ones(len(source), bool)
+        for part in in_parts(np.arange(len(source))):
+            if found := {at: data for at in part.tolist() if (key := keys[at]) and (data := store.get(key))}:
+                is_missing[list(found)] = False
+                rows = np.stack([np.frombuffer(data, np.float32) for data in found.values()])
+                yield np.array(list(found)), torch.from_numpy(rows)
+        missing = np.flatnonzero(np.any(inference.group.gather(is_missing), axis=0))
+        if not len(missing):
+            return
+        feed, self.computed = _feed(inference, self._encoder, source, missing), len(missing)
+        keeps = any(keys) and room_for(len(source), size) <= store.limit and inference.group.local_rank == 0
+        keeps = keeps and _tries(lambda: store.make_room(room_for(len(missing), size)))
+        method = build(self._encoder, Pooled if self._for_head else None)
+        for indices, values in map(OutputChunk.means, inference.chunks(method, feed, title)):
             rows = missing[indices.numpy()]
-            values[rows], is_read[rows] = found.numpy(), True
-            keeps = keeps and _tries(functools.partial(_keep, store, [keys[row] for row in rows], values[rows]))
-        bad_files = feed.bad_files.names()
-    indices = torch.from_numpy(np.flatnonzero(is_read))
-    return Outputs(torch.from_numpy(values if is_read.all() else values[is_read]), indices, bad_files)
+            keeps = keeps and _tries(functools.partial(_keep, store, [keys[row] for row in rows], values.numpy()))
+            yield rows, values
+        self.bad_files = feed.bad_files.names()
+
+    def fill(self, values: Tensor, title: str) -> np.ndarray:
+        """Returns the indices of the samples that could be read."""
+        is_read = np.zeros(len(self._source), bool)
+        for indices, rows in self.chunks(title):
+            values[indices], is_read[indices] = rows.to(values.dtype), True
+        return np.flatnonzero(is_read)
+
+
+def pooled_features(inference: Inference, encoder: Weights, source: Source, title: str) -> Outputs:
+    features = Features(inference, encoder, source)
+    values = torch.zeros(len(source), features.width)
+    indices = torch.from_numpy(features.fill(values, title))
+    return Outputs(values if len(indices) == len(source) else values[indices], indices, features.bad_files)
+
+
+def without_head(weights: Weights) -> Weights:
+    """The encoder that stands under a head, with the head's pool."""
+    encoder = encoder_of(weights)
+    return encoder._replace(spec=encoder.spec.replace(pool=weights.spec.pool))
+
+
+def scored_from_features(
+    inference: Inference, weights: Weights, source: Source, title: str
+) -> tuple[Scorer, list[str]]:
+    """For a head on a frozen encoder, whose features may well be in the store. Also gives the bad files."""
+    features, method = Features(inference, without_head(weights), source, for_head=True), build(weights)
+    assert isinstance(method, Supervised) and inference.group.size == 1
+    scorer = task_of(weights.spec).scorer(source, weights.spec)
+    for indices, rows in features.chunks(title):
+        scorer.add(indices, method.prediction(method.head(rows)).detach())
+    return scorer, features.bad_files
 
 
 @contextlib.contextmanager
@@ -90,9 +141,7 @@ def _tokens(
 
     is_read, bad_files = np.ones(len(source), bool), []
     if len(missing):
-        with torch.device("meta"):
-            method = _AllTokens(encoder.spec)
-        method.encoder, feed = build(encoder).encoder, _feed(inference, encoder, source, missing)
+        method, feed = build(encoder, _AllTokens), _feed(inference, encoder, source, missing)
         for part in inference.chunks(method, feed, title):
             patches, records = part.clips[:, :, method.encoder.prefix :], np.empty(len(part.indices), record)
             with_class = torch.cat([part.clips[:, :, : int(encoder.spec.encoder.class_token)], patches], dim=2)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import sys
 import time
@@ -13,8 +14,9 @@ from rich.progress import Progress
 from torch import Tensor
 
 from maskwork.config.resolving.execution import Execution, resolve_execution
+from maskwork.config.resolving.unused import mention_unused
 from maskwork.config.schema.tasks import EvaluateConfig, InferenceSettings
-from maskwork.core.backends import describe_machine, host_device, open_backend
+from maskwork.core.backends import describe_machine, host_device, join_group, open_backend
 from maskwork.core.backends.base import Backend, Group
 from maskwork.core.backends.pytorch.capabilities import check_capabilities
 from maskwork.core.methods.base import Method, Tensors
@@ -128,13 +130,29 @@ def scored(parts: Iterable[OutputChunk], source: Source, spec: ModelSpec) -> Sco
 
 
 class Inference(NamedTuple):
-    """A model in one process, on a CPU or a GPU."""
+    """Where and how a frozen model is run."""
 
     execution: Execution
-    settings: InferenceSettings
+    settings: InferenceSettings | EvaluateConfig
+    group: Group = Group()
+
+    @classmethod
+    @contextlib.contextmanager
+    def on_any_device(cls, config: EvaluateConfig, device: str, depth: int) -> Iterator[Inference]:
+        """With the processes that were started together, for an encoder of that depth."""
+        with contextlib.closing(join_group(device)) as group, explaining_failures():
+            machine, problems = describe_machine(device, group), Problems()
+            if not device.startswith("ipu"):
+                machine = machine._replace(precision="float32")  # so that the figures do not depend on the machine
+            execution = resolve_execution(config, [depth], machine, problems)
+            check_capabilities(execution, problems)
+            problems.raise_any()
+            mention_unused(config, execution)
+            yield cls(execution, config, group)
 
     @classmethod
     def resolve(cls, given: Mapping[str, Any]) -> Inference:
+        """In one process, on a CPU or a GPU."""
         problems = Problems()
         settings = load_settings(InferenceSettings, given, problems)
         problems.raise_any()
@@ -155,5 +173,5 @@ class Inference(NamedTuple):
         return EvaluationFeed(source, views, self.settings.max_bad_share, quiet)
 
     def chunks(self, method: Method, feed: EvaluationFeed, title: str | None) -> Iterator[OutputChunk]:
-        with explaining_failures():
-            yield from chunks_of(open_backend(method, self.execution, Group()), feed, title)
+        with explaining_failures(), contextlib.closing(open_backend(method, self.execution, self.group)) as backend:
+            yield from chunks_of(backend, feed, title if self.group.size == 1 else None)

@@ -78,18 +78,20 @@ def training_rows(catalog: Catalog) -> np.ndarray:
     return rows
 
 
-def divide_labelled(catalog: Catalog, how: Reading, held: np.ndarray, share: float = VALIDATION_SHARE) -> Division:
+def divide_labelled(
+    catalog: Catalog, how: Reading, held: np.ndarray, share: float | None = VALIDATION_SHARE
+) -> Division:
     """It trains on the training split, less the rows that are `held`. Without any, that `share` of it is held out."""
-    origin, is_seeded = catalog.listing.origin, not len(held)
+    origin, is_seeded = catalog.listing.origin, not len(held) and share is not None
     train = training_rows(catalog)
     train = labelled_rows(catalog, train if is_seeded else train[~np.isin(train, held)], origin)
     learned = catalog.targets.take(train)
     learned.check_learnable(origin)
     names = learned.names_in_use()
-    if is_seeded:
+    if is_seeded and share is not None:
         is_held = hold_out(catalog, train, share)
         train, held = train[~is_held], train[is_held]
-    else:
+    elif len(held):
         held = labelled_rows(catalog, held, f"The {_split_of(catalog, held)} split of {origin}")
         check_names(catalog, held, names, "the training split")
     division = Division(catalog, train, held, names, how.reader)

@@ -1,0 +1,38 @@
+"""`fit`: a head on a frozen encoder."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from maskwork.config.schema.tasks import DEFAULT_ENCODER, TASK_DEFAULTS, FitConfig
+from maskwork.core.backends import choose_device
+from maskwork.errors import Problems
+from maskwork.jobs.fit.run import check_output, fit_run
+from maskwork.jobs.models import open_model
+from maskwork.jobs.prepare.data import absolute_paths, check_one_source
+from maskwork.jobs.prepare.settings import load_settings
+from maskwork.jobs.use.inference import Inference
+from maskwork.tasks import task_for
+
+
+def fit(model: str | Path = DEFAULT_ENCODER, data_path: Any = None, **settings: Any) -> dict[str, Any]:
+    """Fit a head to the frozen features of `model`, and store both as a run. `settings` are the command's flags.
+
+    The summary has the cross-validated `score` of its `metric`, with a 95% `interval`.
+    """
+    problems = Problems()
+    given = {**TASK_DEFAULTS["fit"], "encoder": os.fspath(model), **settings, "data_path": data_path}
+    config = load_settings(FitConfig, given, problems)
+    with problems.collect():
+        check_one_source(config.data_path, config.generated_data)
+    with problems.collect():
+        task_for(config)
+        check_output(config.output)
+    with problems.collect():
+        device = choose_device(config)
+    problems.raise_any()
+    config, weights = config.replace(**absolute_paths(config)), open_model(config.encoder)
+    with Inference.on_any_device(config, device, weights.spec.encoder.depth) as inference:
+        return fit_run(config, weights, inference)

@@ -1,0 +1,100 @@
+"""An encoder, and the features that a head reads from it."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from maskwork.core.methods.base import Method, Segment, Tensors, at_least_float32, block_segments, embedding_modules
+from maskwork.core.models.spec import ModelSpec
+
+_LEVELS = 4
+_LAST_LEVEL, _CLASS_TOKEN = 3, 2  # how many times these count, where features are fitted
+
+
+def level_blocks(depth: int) -> list[int]:
+    """The blocks that end each quarter of the encoder."""
+    return sorted({math.ceil(depth * level / _LEVELS) - 1 for level in range(1, _LEVELS + 1)})
+
+
+def feature_parts(spec: ModelSpec) -> list[int]:
+    """Features come in parts as wide as the encoder. For each, how much it counts."""
+    if spec.pool != "levels":
+        return [1]
+    levels = [1] * (len(level_blocks(spec.encoder.depth)) - 1) + [_LAST_LEVEL]
+    return [level * part for level in levels for part in [_CLASS_TOKEN] * spec.encoder.class_token + [1] * 4]
+
+
+class StandardisedLinear(nn.Linear):
+    """Some features of early blocks vary by a hundredth of their size, which a half-precision product would lose."""
+
+    centre: Tensor
+    scale: Tensor
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs)
+        self.register_buffer("centre", torch.zeros(inputs))
+        self.register_buffer("scale", torch.ones(inputs))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return super().forward(((features - self.centre) * self.scale).to(self.centre.dtype))
+
+
+class Pooled(Method):
+    """With the pools `mean` and `cls`, the encoder's last norm follows the pooling, as timm's `fc_norm` does.
+
+    `levels` reads four depths. Of each it takes the class token, and the patches' mean, standard deviation, maximum and
+    minimum. Early blocks have the textures that matter far from photographs, and the extremes show small things.
+    """
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__(spec)
+        self.levels = level_blocks(spec.encoder.depth) if spec.pool == "levels" else []
+        self.width = len(feature_parts(spec)) * spec.encoder.width
+        if self.levels:
+            self.carried = ("x", "levels")
+            self.encoder.norm.requires_grad_(False)
+
+    def segments(self) -> list[Segment]:
+        depth = self.encoder.stack.depth
+        own = [name for name, _ in self.named_children() if name != "encoder"]
+        return [
+            Segment("embed", self._embed, embedding_modules("encoder"), 0),
+            *block_segments(self._encode, ("encoder",), depth),
+            Segment("head", self._head, ("encoder.norm", *own), depth - 1),
+        ]
+
+    def pixels(self, batch: Tensors) -> Tensor:
+        return batch["pixels"]
+
+    def features(self, carried: Tensors) -> Tensor:
+        if self.levels:
+            return carried["levels"][:, 1:]
+        return self.encoder.norm(self.encoder.pool(carried["x"], self.spec.pool))
+
+    def _embed(self, batch: Tensors, carried: Tensors) -> Tensors:
+        x = self.encoder.embed(self.pixels(batch))
+        # Every stage of a pipeline passes on the same tensors, so the levels start with a column that is not used.
+        return {"x": x, "levels": at_least_float32(x[:, 0, :1])} if self.levels else {"x": x}
+
+    def _encode(self, i: int, batch: Tensors, carried: Tensors) -> Tensors:
+        rotation = self.encoder.rotation(self.grid(batch), carried["x"])
+        drop_path = batch["drop_path"][:, i] if "drop_path" in batch else None
+        x = self.encoder.blocks[i](carried["x"], None, rotation, drop_path)
+        if i not in self.levels:
+            return {**carried, "x": x}
+        return {"x": x, "levels": torch.cat([carried["levels"], *self._statistics(x)], dim=1)}
+
+    def _statistics(self, x: Tensor) -> list[Tensor]:
+        known = self.spec.encoder
+        tokens = at_least_float32(F.layer_norm(x, (known.width,), eps=known.norm_eps))
+        patches = tokens[:, self.encoder.prefix :]
+        mean = patches.mean(1)
+        deviation = ((patches - mean[:, None]).square().mean(1) + 1e-6).sqrt()
+        return [*([tokens[:, 0]] if known.class_token else []), mean, deviation, patches.amax(1), patches.amin(1)]
+
+    def _head(self, batch: Tensors, carried: Tensors) -> Tensors:
+        return {"output": self.features(carried)}

@@ -1,0 +1,133 @@
+"""Adapting a frozen encoder to the data: its shape, its bands and values, and video."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import statistics
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+import torch
+
+from maskwork.config.schema.tasks import STARTING_WEIGHTS, FitConfig
+from maskwork.core.models.spec import Architecture
+from maskwork.core.run import run_folder
+from maskwork.core.weights.channels import channel_change, fit_channels
+from maskwork.core.weights.model_file import Weights
+from maskwork.core.weights.transfer import fit_positions, start_from
+from maskwork.datasets.decode.base import BadFile, Video
+from maskwork.datasets.feature_store import FeatureStore, key_of
+from maskwork.datasets.sources.base import Source
+from maskwork.datasets.survey import Survey
+from maskwork.errors import Problems, UserError
+from maskwork.geometry import MAX_TOKENS, Size
+from maskwork.jobs import models
+from maskwork.jobs.methods import METHODS
+from maskwork.jobs.prepare.pixel_warnings import warn_of_view
+from maskwork.jobs.prepare.pixels import for_training
+from maskwork.jobs.prepare.settings import load_run_config
+from maskwork.notices import notices_off
+
+log = logging.getLogger(__name__)
+
+_ASPECTS = (1, 4 / 3, 16 / 9, 2.5, 4, 8)  # few, so that adding samples does not change the shape and so the features
+_FRAMES, _VIDEOS_LOOKED_AT = 4, 16
+_ALIKE = 0.15  # of a pixel range, or of a channel's standard deviation
+
+
+def usual_shape(survey: Survey, encoder: Architecture) -> Size:
+    """That of most samples, with about as many patches as the encoder's own input, unless it sees whole images."""
+    if encoder.eval_view == "whole" or not survey.sizes:
+        return encoder.input_size
+    aspect = statistics.median(math.log(width / height) for height, width in survey.sizes)
+    stretch = min((a**sign for a in _ASPECTS for sign in (1, -1)), key=lambda a: abs(math.log(a) - aspect)) ** 0.5
+    side, patch = math.sqrt(math.prod(encoder.grid[-2:])), encoder.patch_size
+    return max(1, round(side / stretch)) * patch, max(1, round(side * stretch)) * patch
+
+
+def architecture_for(
+    old: Architecture, train: Source, config: FitConfig, video: bool, store: FeatureStore
+) -> Architecture:
+    survey, patch = Survey.of(train) if config.data_path else Survey([]), old.patch_size
+    size = config.input_size or usual_shape(survey, old)
+    if size[0] % patch or size[1] % patch:
+        near = " ".join(str(max(1, round(side / patch)) * patch) for side in size)
+        raise UserError(f"input_size must be a multiple of the model's patch, {patch} px. Try --input_size {near}.")
+    pixels = for_training(survey, config.replace(eval_view=config.eval_view or "whole"), old)
+    changes = {**pixels.as_fields(), "input_size": size, "table_size": None}
+    if not old.rotary:
+        changes["positions"] = "learned"  # as in fine-tuning, which then finds the same stored features
+    frames = old.grid[0] if old.video else (config.frames or _FRAMES) if video else 1
+    if video and not old.video:
+        changes.update(tubelet_size=1, frames=frames, frame_stride=max(1, _usual_length(train) // frames), fps=None)
+        log.info("The model is an image encoder, so it sees %d frames of each video, and not their order.", frames)
+    elif config.frames not in (None, old.frames):
+        raise UserError(f"This video encoder takes {old.frames} frames. Leave out --frames.")
+    if math.prod(size) // patch**2 * frames > MAX_TOKENS:
+        raise UserError(f"That input has more than {MAX_TOKENS:,} patches. Give a smaller --input_size.")
+    new = old.replace(**changes)
+    if not (new.profile.is_photographic or config.mean or config.std or isinstance(config.pixel_range, list)):
+        new = _as_last_time(new, store, key_of("profile", str(config.data_path), old.model_dump_json()))
+    if change := channel_change(old, new):
+        log.info("For this data, %s.", change)
+    warn_of_view(survey, new, can_grow=True)
+    return new
+
+
+def _usual_length(videos: Source) -> int:
+    lengths = []
+    for index in range(0, len(videos), len(videos) // _VIDEOS_LOOKED_AT + 1):
+        with contextlib.suppress(BadFile):
+            lengths.append(cast(Video, videos.open(index)).frame_count)
+    return 2 ** int(math.log2(statistics.median(lengths or [1])))
+
+
+def _as_last_time(new: Architecture, store: FeatureStore, key: str) -> Architecture:
+    """What is measured on a sample of the files moves a little with each file that is added. Following it would
+    throw all stored features away.
+    """
+    measured = ("mean", "std", "pixel_range")
+    last = (stored := store.get(key)) and Architecture.model_validate_json(bytes(stored))
+    if last and last.model_dump(exclude=set(measured)) == new.model_dump(exclude=set(measured)):
+        ranges = [np.array(one.pixel_range or [(0, 255)]) for one in (last, new)]
+        moments = [np.array([one.mean, one.std]) for one in (last, new)]
+        if (abs(ranges[0] - ranges[1]) <= _ALIKE * np.diff(ranges[1])).all() and (
+            abs(moments[0] - moments[1]) <= _ALIKE * moments[1][1]
+        ).all():
+            if last != new:
+                log.info(
+                    "That is close to what the last fit of this data measured, whose values and features are used."
+                )
+            return last
+    with contextlib.suppress(OSError):
+        store.put(key, new.model_dump_json().encode())
+    return new
+
+
+def adapted(encoder: Weights, new: Architecture, pool: str) -> Weights:
+    old, tensors = encoder.spec.encoder, fit_channels(encoder.tensors, encoder.spec.encoder, new)
+    gains_time = new.video and not old.video
+    if (table := tensors.get("encoder.pos_embed")) is not None:
+        table, first = fit_positions(table, old, new.replace(tubelet_size=old.tubelet_size)), int(new.class_token)
+        tensors["encoder.pos_embed"] = torch.cat([table, *[table[:, first:]] * (new.frames - 1) * gains_time], dim=1)
+    if gains_time:
+        tensors["encoder.patch_embed.proj.weight"] = tensors["encoder.patch_embed.proj.weight"].unsqueeze(2)
+    return encoder._replace(spec=encoder.spec.replace(encoder=new, pool=pool), tensors=tensors)
+
+
+def starting_weights(model: str | Path, trained: Weights) -> Weights:
+    """Those that the run of `model` began with: other weights, or else random ones from its seed."""
+    run, problems = run_folder.run_of(Path(model).expanduser()), Problems()
+    config = load_run_config(run, problems) if run else None
+    problems.raise_any()
+    if config is None or isinstance(config, FitConfig):
+        raise UserError(f"{model} is not a run that trained an encoder, so it has no start. Leave out --against_start.")
+    method = models.untrained(config.part(METHODS[config.method]), trained.spec, config.seed)
+    if origin := getattr(config, STARTING_WEIGHTS[config.task]):
+        with notices_off():
+            start = models.open_model(origin)
+            start_from(method, start, models.encoder_of(start))
+    return Weights(trained.spec, method.stored(), f"the start of {model}")

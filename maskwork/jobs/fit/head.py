@@ -1,0 +1,129 @@
+"""Fitting a head to a frozen encoder's features, and scoring it on samples that it has not seen."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from maskwork.config.schema.tasks import FitSettings
+from maskwork.core.measure.near_duplicates import Pairs, near_duplicates, projection
+from maskwork.core.measure.ridge import Linear, Ridge, in_parts
+from maskwork.core.methods.base import Tensors
+from maskwork.core.methods.pooled import feature_parts
+from maskwork.core.models.spec import ModelSpec
+from maskwork.core.weights.model_file import Weights
+from maskwork.datasets.sources.base import Source
+from maskwork.datasets.sources.splitting.folds import folds_of
+from maskwork.errors import UserError
+from maskwork.jobs.use.features import Features
+from maskwork.jobs.use.inference import Inference
+from maskwork.tasks import task_of
+from maskwork.tasks.scorer import Scorer
+
+_FOLDS, _MANY_LABELS, _FOLDS_HELD_OUT = 10, 5000, 2
+
+
+class Described(NamedTuple):
+    """The features of several sources, one after another. The first is the one that is learned from."""
+
+    sources: Sequence[Source]
+    values: Tensor
+    read: list[np.ndarray]  # for each source, the indices of the samples that could be read
+    bad_files: list[str]
+    computed: int  # samples that the store did not have
+
+    @classmethod
+    def of(cls, inference: Inference, encoder: Weights, sources: dict[str, Source]) -> Described:
+        each = [Features(inference, encoder, source, for_head=True) for source in sources.values()]
+        lengths = list(map(len, sources.values()))
+        _check_memory(sum(lengths), each[0].width)
+        values = torch.zeros(sum(lengths), each[0].width, dtype=torch.float16)
+        parts = values.split(lengths)
+        read = [one.fill(part, f"Features of the {name} split") for one, part, name in zip(each, parts, sources)]
+        if not all(chunk.float().isfinite().all() for chunk in values.split(1024)):
+            raise UserError(f"Some features of {encoder.origin} are not finite. Try --precision float32.")
+        bad_files = [name for one in each for name in one.bad_files]
+        return cls(list(sources.values()), values, read, bad_files, sum(one.computed for one in each))
+
+    def rows(self, which: int) -> np.ndarray:
+        """Of `values`, for that source's readable samples."""
+        return self.read[which] + sum(map(len, self.sources[:which]))
+
+
+class Head:
+    """`spec` describes the whole model."""
+
+    def __init__(self, described: Described, spec: ModelSpec, settings: FitSettings) -> None:
+        self.described, self.spec, self.settings = described, spec, settings
+        self.task, self.source, self.rows = task_of(spec), described.sources[0], described.read[0]
+        self._parts = feature_parts(spec)
+        self._ridge = Ridge(described.values, self.rows, self._parts)
+        self._aim = self.task.aim(self.source.targets, spec)
+        with torch.device("meta"):
+            self._prediction = self.task.method(spec).prediction
+
+    def near_duplicates(self) -> Pairs:
+        """Rows of the described values. The last block decides, since early ones see every change of sharpness."""
+        rows = np.concatenate([self.described.rows(which) for which in range(len(self.described.sources))])
+        columns = (4 + self.spec.encoder.class_token if self.spec.pool == "levels" else 1) * self.spec.encoder.width
+        onto = projection(columns)
+        sketches = torch.cat([self._ridge.standardised(part)[:, -columns:] @ onto for part in in_parts(rows)])
+        return Pairs(*(rows[side] for side in near_duplicates(sketches)))
+
+    def folds(self, pairs: Pairs) -> np.ndarray:
+        """For each readable sample its fold, or -1 if it is only learned from. Near-duplicates stay together."""
+        source, count = self.source, self.settings.folds or _FOLDS
+        groups = pairs.clusters(len(source)) if source.groups is None else source.groups
+        folds = folds_of(source.targets.strata(1 / count)[self.rows], groups[self.rows], count, self.settings.seed)
+        if not folds.any():
+            cause = "are near-duplicates of each other" if source.groups is None else "belong to one group"
+            raise UserError(f"All the training samples {cause}, so none could test the head. Add others.")
+        holds_out_a_part = not self.settings.folds and len(self.rows) > _MANY_LABELS and folds.max() == count - 1
+        return np.where(folds < _FOLDS_HELD_OUT, folds, -1) if holds_out_a_part else folds
+
+    def fit(self, folds: np.ndarray) -> tuple[Linear, Scorer]:
+        """The head of all the labels, and the score of such heads on the folds."""
+        is_tested = folds >= 0
+        rows, own = self.rows[is_tested], folds[is_tested]
+        outputs = torch.zeros(len(rows), len(self.spec.outputs))
+        for held in [folds == fold for fold in range(folds.max() + 1)] if is_tested.all() else [is_tested]:
+            found = self._ridge.apply(self._solve(self.rows[~held]), self.rows[held])
+            outputs[torch.from_numpy(held[is_tested])] = found
+        scorer = self.task.scorer(self.source, self.spec)
+        scorer.is_cross_validated, scorer.listed = True, min(1000, max(30, len(rows) // 10))
+        for half in (own % 2 == 0, own % 2 == 1):  # no sample's label takes part in its own calibration
+            scale, shift = self.task.calibration(outputs[~half], self._aim, self.source.targets, rows[~half])
+            for part in in_parts(np.flatnonzero(half)):
+                scorer.add(rows[part], self._prediction(outputs[part] * scale + shift))
+        calibration = self.task.calibration(outputs, self._aim, self.source.targets, rows)
+        return self._solve(self.rows).rescaled(*calibration), scorer
+
+    def _solve(self, rows: np.ndarray) -> Linear:
+        weights = self.task.sample_weights(self.source.targets, rows) if self.settings.balance else np.ones(len(rows))
+        return self._ridge.solve(rows, weights, self._aim)
+
+    def scored(self, linear: Linear, which: int) -> Scorer:
+        """On another of the described sources."""
+        scorer = self.task.scorer(self.described.sources[which], self.spec)
+        for indices, rows in zip(in_parts(self.described.read[which]), in_parts(self.described.rows(which))):
+            scorer.add(indices, self._prediction(self._ridge.apply(linear, rows)))
+        return scorer
+
+    def tensors(self, linear: Linear) -> Tensors:
+        centre, scale = self._ridge.centre, self._ridge.scale
+        if self.spec.pool == "levels":
+            return {"head.weight": linear.weight, "head.bias": linear.bias, "head.centre": centre, "head.scale": scale}
+        return {"head.weight": linear.weight * scale, "head.bias": linear.bias - linear.weight @ (centre * scale)}
+
+
+def _check_memory(samples: int, width: int) -> None:
+    needed = 2 * samples * width + 3 * 4 * min(samples, width) ** 2
+    if needed > (memory := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")) * 0.8:
+        raise UserError(
+            f"The features of {samples:,} samples need {needed / 2**30:,.0f} GiB, and this machine has "
+            f"{memory / 2**30:,.0f}. Give --pool cls, which needs a twentieth, or use `maskwork finetune`."
+        )

@@ -1,0 +1,191 @@
+"""`fit` from start to end."""
+
+from __future__ import annotations
+
+import collections
+import json
+import logging
+import os
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Sequence
+
+import numpy as np
+
+from maskwork.config.loading.layers import dump_config
+from maskwork.config.schema.tasks import FitConfig
+from maskwork.core.run import run_folder
+from maskwork.core.weights.model_file import Weights, write_model_file
+from maskwork.datasets.feature_store import FeatureStore
+from maskwork.datasets.sources.reading.groups import leaking_columns
+from maskwork.errors import UserError
+from maskwork.files import locked, write_text
+from maskwork.jobs.drawing import save_picture
+from maskwork.jobs.fit import review
+from maskwork.jobs.fit.data import FitData, open_fit_data
+from maskwork.jobs.fit.encoder import adapted, architecture_for, starting_weights
+from maskwork.jobs.fit.head import Described, Head
+from maskwork.jobs.models import encoder_of
+from maskwork.jobs.prepare.pixels import seen_by
+from maskwork.jobs.train.summary import command_line, run_word
+from maskwork.jobs.train.validation import outcomes, thumbnail
+from maskwork.jobs.training_record import TrainingRecord
+from maskwork.jobs.use.inference import Inference
+from maskwork.tasks import task_for
+from maskwork.tasks.comparison import compare_measures
+from maskwork.tasks.scorer import MISTAKES, Scorer
+from maskwork.wording import pluralise
+
+log = logging.getLogger(__name__)
+
+_PAIRS_SHOWN = 12
+
+
+def check_output(output: str | None) -> None:
+    if output and os.path.lexists(path := Path(output).expanduser()):
+        if not path.is_dir():
+            raise UserError(f"output {path} is a file. Name a folder.")
+        if run_folder.holds_run(path) or (path / run_folder.REVIEW).exists():
+            raise UserError(
+                f"{path} already holds a run. Choose another --output: the features are kept, so it is quick."
+            )
+
+
+def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str, Any]:
+    started, task = time.monotonic(), task_for(config)
+    start = starting_weights(config.encoder, model) if config.against_start else None
+    encoder = encoder_of(model, "cls" if config.pool == "cls" else "mean")
+    data = open_fit_data(config, encoder.spec.encoder.video)
+    store = FeatureStore.in_cache(inference.execution.cache_dir, config.cache_size)
+    known = architecture_for(encoder.spec.encoder, data.sources["train"], config, data.video, store)
+    known = inference.group.gather(known)[0]
+    sources = {name: seen_by(known, source, not config.data_path) for name, source in data.sources.items()}
+    encoder, targets = adapted(encoder, known, config.pool), sources["train"].targets
+    spec = encoder.spec.with_head(targets.names, config.pool, task.name).replace(target_facts=task.facts(targets))
+    log.info("The frozen encoder sees each sample at %d x %d px.", *known.input_size[::-1])
+
+    head = Head(Described.of(inference, encoder, sources), spec, config)
+    pairs = head.near_duplicates()
+    folds = head.folds(pairs)
+    linear, scorer = head.fit(folds)
+    result, duplicates = scorer.result(), list(review.duplicates_that_matter(sources, pairs))
+    result["folds"] = int(folds.max()) + 1 if folds.min() >= 0 else 1
+    result["warnings"] = [*_warnings(config, data, duplicates, head.rows[folds == 0]), *result["warnings"]]
+    metric = task.metric(task.fit_metric(targets))
+    score = scorer.with_interval(metric)
+    summary = {
+        "task": "fit",
+        "status": "finished",
+        "device": inference.execution.device,
+        "input_size": list(known.input_size),
+        **task.summary(result),
+        "metric": metric.key,
+        "score": score[metric.key],
+        "interval": score.get(f"{metric.key}_interval"),
+        "folds": result["folds"],
+        "train_count": len(head.rows),
+        "computed": head.described.computed,
+        "to_review": dict(
+            collections.Counter([*[review.WRONG_LABEL] * len(result["mistakes"]), *(one.reason for one in duplicates)])
+        ),
+        "warnings": result["warnings"],
+        "bad_files": head.described.bad_files,
+        "data_fingerprint": sources["train"].fingerprint,
+    }
+    if "validation" in sources:
+        summary["validation"] = task.summary(head.scored(linear, 1).result())
+    if start:
+        before = Described.of(inference, adapted(encoder_of(start), known, config.pool), {"train": sources["train"]})
+        scorers, groups = [Head(before, spec, config).fit(folds)[1], scorer], sources["train"].groups
+        tested = np.flatnonzero(scorer.read)
+        measures = [one.measure(metric.key, tested) for one in scorers]
+        groups = None if groups is None else groups[tested]
+        summary["against_start"] = compare_measures(task, metric.key, ["its start", config.encoder], measures, groups)
+    weights = Weights(spec, {**encoder.tensors, **head.tensors(linear)})
+
+    def write() -> dict[str, Any]:
+        path = Path(config.output).expanduser() if config.output else run_folder.new_run_path("fit")
+        path.mkdir(parents=True, exist_ok=True)
+        with locked(path / run_folder.LOCK, path):
+            check_output(str(path))
+            summary.update(
+                output=str(path), review=str(path / run_folder.REVIEW), next=_next_command(config, data, path)
+            )
+            _write_findings(path, result, scorer, duplicates)
+            _write_model(path, config, weights, data)
+            run_folder.write_record(path / run_folder.SUMMARY, {**summary, "seconds": time.monotonic() - started})
+        return {**summary, "seconds": time.monotonic() - started}
+
+    return inference.group.on_writer(write)
+
+
+def _warnings(config: FitConfig, data: FitData, duplicates: Sequence[review.Duplicate], fold: np.ndarray) -> list[str]:
+    """Why a score may be too high. `fold` has the training samples of one fold."""
+    warnings: list[str] = []
+    if division := data.division:
+        warnings += division.warnings
+        if division.catalog.groups is None and not any("--group_column" in warning for warning in warnings):
+            warnings += leaking_columns(division.catalog, np.delete(division.train, fold), division.train[fold])
+        earlier = TrainingRecord.of(config.encoder)
+        if (
+            earlier.samples
+            and not earlier.is_fitted
+            and (seen := earlier.samples.roles_in(division.catalog, division.train).trained.sum())
+        ):
+            warnings.append(
+                f"The score is too high: {config.encoder} was fine-tuned on {seen:,} of these samples and their labels."
+            )
+    for reason, effect in ((review.ACROSS_SPLITS, "a score on that split"), (review.ACROSS_GROUPS, "the score")):
+        if count := sum(one.reason == reason and one.first.split == "train" for one in duplicates):
+            where = reason.partition(" ")[2]
+            warnings.append(
+                f"The training split has {pluralise(count, 'near-duplicate')} {where}, so {effect} may be too high. "
+                f"See {run_folder.REVIEW}."
+            )
+    return warnings
+
+
+def _write_findings(path: Path, result: dict[str, Any], scorer: Scorer, duplicates: Sequence[review.Duplicate]) -> None:
+    def picture(name: str, sample: review.Sample) -> dict[str, Any]:
+        save_picture(thumbnail(sample.source, sample.at, scorer.spec.encoder.video), path / run_folder.PICTURES / name)
+        return {"picture": f"{run_folder.PICTURES}/{name}"}
+
+    review.write_review(path / run_folder.REVIEW, result["mistakes"], duplicates)
+    mistakes = [
+        {**mistake, **picture(f"mistake-{place:02}.jpg", review.Sample("train", scorer.source, mistake["index"]))}
+        for place, mistake in enumerate(result["mistakes"][:MISTAKES])
+    ]
+    shown = [
+        {
+            "reason": reason,
+            "samples": [
+                {**one.as_record(), **picture(f"pair-{place:02}-{side}.jpg", one)} for side, one in enumerate(pair)
+            ],
+        }
+        for place, (reason, *pair) in enumerate(duplicates[:_PAIRS_SHOWN])
+    ]
+    run_folder.write_validation(
+        path, {**result, "mistakes": mistakes, "duplicates": shown, "outcomes": outcomes(scorer)}
+    )
+
+
+def _write_model(path: Path, config: FitConfig, weights: Weights, data: FitData) -> None:
+    """The record of the samples comes first, so that the model never stands without it."""
+    if data.division:
+        record, earlier = data.division.record(), TrainingRecord.of(config.encoder)
+        if earlier.samples:
+            record = replace(
+                record, earlier=earlier.samples.earlier if earlier.is_fitted else earlier.samples.trained_digests()
+            )
+        record.write(path / run_folder.SAMPLES)
+    settings = config.model_dump(exclude={"data_path"}, warnings=False)
+    settings["data_path"] = config.data_path if isinstance(config.data_path, str) else None
+    write_text(path / run_folder.CONFIG, dump_config(json.loads(json.dumps(settings))))
+    write_model_file(path / run_folder.MODEL, weights)
+
+
+def _next_command(config: FitConfig, data: FitData, path: Path) -> str:
+    if "test" in data.sources and isinstance(config.data_path, str) and data.sources["test"].targets.labelled().any():
+        return command_line("evaluate", run_word(path), "--data_path", config.data_path, "--split", "test")
+    return command_line("report", run_word(path))
