@@ -200,7 +200,7 @@ class Supervision(MethodConfig, FinetuneSettings, LayoutSettings):
 
     def describe(self, encoder: Architecture) -> dict[str, Any]:
         learned = encoder if encoder.rotary else encoder.replace(positions="learned")
-        return {"encoder": learned, "pool": "mean" if self.global_pool else "cls"}
+        return {"encoder": learned, "pool": self.pool or ("mean" if self.global_pool else "cls")}
 
     def build(self, spec: ModelSpec) -> Method:
         from maskwork.tasks import task_of

@@ -11,6 +11,9 @@ from torch import Tensor
 
 # Against features of unit length. It was chosen by cross-validation on the training splits of five data sets.
 PENALTY = 0.2
+# With more features than samples every sample is fitted closely, whatever its weight. So a sample's values are also
+# multiplied by this power of its weight, which gives a rare class a wider margin. It was chosen likewise.
+EMPHASIS = 0.3
 _PENALTY_PER_SAMPLE = 1e-5  # the least, which keeps the equations of a million samples solvable in float32
 _ROWS = 1024  # at a time
 _LEAST_DEVIATION = 0.1  # of a feature, as a share of its part's usual one
@@ -74,13 +77,17 @@ class Ridge:
         """A constant feature is added. The equations are over the samples or over the features, whichever are fewer."""
         roots, width = torch.from_numpy(weights).float().sqrt()[:, None], len(self.centre)
         parts = list(zip(in_parts(rows), roots.split(_ROWS)))
-        mean = sum((torch.from_numpy(values(part)) * root**2).sum(0) for part, root in parts) / roots.square().sum()
+
+        def aims(part: np.ndarray, root: Tensor) -> Tensor:
+            return torch.from_numpy(values(part)) * root ** (2 * EMPHASIS)
+
+        mean = sum((aims(part, root) * root**2).sum(0) for part, root in parts) / roots.square().sum()
 
         def inputs(part: np.ndarray, root: Tensor) -> Tensor:
             return torch.nn.functional.pad(self.standardised(part), (0, 1), value=1.0).mul_(root)
 
         def outputs(part: np.ndarray, root: Tensor) -> Tensor:
-            return (torch.from_numpy(values(part)) - mean) * root
+            return (aims(part, root) - mean) * root
 
         if len(self._rows) <= width:
             at = torch.from_numpy(self._rows.searchsorted(rows))

@@ -64,5 +64,5 @@ class Job(NamedTuple):
         feed.micro_batches = batch.micro_batches
         return self._replace(config=self.config.replace(**execution.as_settings()), execution=execution, feed=feed)
 
-    def open_backend(self) -> Backend:
-        return open_backend(self.build_method(), self.execution, self.group, self.schedule)
+    def open_backend(self, method: Method | None = None) -> Backend:
+        return open_backend(method or self.build_method(), self.execution, self.group, self.schedule)

@@ -80,7 +80,7 @@ def prepare_job(
     with problems.collect():
         check_policy(getattr(config, "aa", None))
     problems.raise_any()
-    spec = models.spec_of(method, sizes, _head(config, data), start, data.pixels.as_fields())
+    spec = models.spec_of(method, sizes, _head(config, data, start), start, data.pixels.as_fields())
     warn_of_view(data.survey, spec.encoder, is_evaluated=bool(spec.target), can_grow=True)
     schedule = resolve_schedule(config, execution.batch.total, **method.optimisation())
     config = _with_checks(config, method, plan.steps)
@@ -141,11 +141,14 @@ def _open_start(config: Config, start: Weights | None, problems: Problems) -> We
     return None
 
 
-def _head(config: Config, data: Data) -> dict[str, Any]:
+def _head(config: Config, data: Data, start: Weights | None) -> dict[str, Any]:
     if not isinstance(config, FinetuneConfig):
         return {}
     task, targets = task_for(config), data.splits.train.targets
-    return {"target": task.name, "outputs": targets.names, "target_facts": task.facts(targets)}
+    facts = task.facts(targets)
+    if start and (start.spec.target, start.spec.outputs) == (task.name, tuple(targets.names)):
+        facts = start.spec.target_facts or facts  # in whose units its head works
+    return {"target": task.name, "outputs": targets.names, "target_facts": facts}
 
 
 def _with_checks(config: Config, method: MethodConfig, steps: int) -> Config:
@@ -163,8 +166,10 @@ def _sizes(
     sound = check_geometry(sizes, config, problems)
     if isinstance(config, FinetuneConfig):
         has_class_token = start.spec.encoder.class_token if start else not (sizes.frames and sizes.rotary)
-        if not (config.global_pool or has_class_token):
+        if not has_class_token and (config.pool == "cls" or not (config.pool or config.global_pool)):
             problems.add("This encoder has no class token to classify. Use --global_pool.")
+        if config.fit_head and not config.finetune:
+            problems.add("fit_head needs an encoder to fit it to. Name one with --finetune MODEL.")
     elif method.video not in (None, bool(sizes.frames)):
         video = " or ".join(name for name, entry in METHODS.items() if entry.video)
         wanted = "needs frames, as in --frames 16" if method.video else f"takes images; for video use {video}"

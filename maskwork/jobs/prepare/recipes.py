@@ -68,6 +68,8 @@ def model_to_evaluate(config: FinetuneConfig) -> str | None:
 def inherit_from_weights(config: Config, start: Weights | None) -> Config:
     """Where a configuration is silent about the method's targets, the starting weights decide."""
     own = _method_settings(config, start) if start else {}
+    if start and isinstance(config, FinetuneConfig) and "global_pool" not in config.model_fields_set:
+        own.update({"pool": "levels"} if start.spec.pool == "levels" else {})
     return config.replace(**{name: value for name, value in own.items() if name not in config.model_fields_set})
 
 

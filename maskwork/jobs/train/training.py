@@ -26,6 +26,7 @@ from maskwork.datasets.sources.containers.options import READER
 from maskwork.datasets.sources.splitting.record import HELD_OUT
 from maskwork.errors import Interrupted, Problems, UserError
 from maskwork.files import locked, write_text
+from maskwork.jobs.fit.start import fit_starting_head, starts_fitted
 from maskwork.jobs.prepare.auto_batch_size import cure_for_memory
 from maskwork.jobs.prepare.job import Job
 from maskwork.jobs.prepare.prepare_job import prepare_job
@@ -70,7 +71,10 @@ def _start(job: Job, checkpoint: Checkpoint | None, name: str | None, seen: list
             resume.check_continues(job, checkpoint)
             job = job._replace(start=None)
         path = job.group.on_writer(lambda: _claim_folder(job, name, checkpoint, seen, stack)) if name else None
-        backend = job.open_backend()
+        method = job.build_method()
+        if path and starts_fitted(job):
+            fit_starting_head(job, method)
+        backend = job.open_backend(method)
         stack.callback(backend.close)
         if job.execution.ipu.compile_only:
             validation = validation_feed(job) if job.spec.target and not job.execution.synthetic else None
@@ -110,8 +114,15 @@ def _keep_samples(job: Job, checkpoint: Checkpoint | None, path: Path) -> tuple[
     record, warnings = job.division.record(), list(job.division.warnings)
     origin = checkpoint.weights.origin if checkpoint else getattr(job.config, "finetune", None)
     if origin and isinstance(job.config, FinetuneConfig) and (earlier := TrainingRecord.of(origin).samples):
+        is_fitted = TrainingRecord.of(origin).is_fitted  # then its head is kept only if it saw no validation sample
         record = replace(record, earlier=earlier.earlier if checkpoint else earlier.trained_digests())
-        seen = 0 if checkpoint else np.count_nonzero(earlier.roles_in(job.division.catalog, job.division.held).trained)
+        if is_fitted:
+            record = replace(record, earlier=np.union1d(earlier.earlier, np.setdiff1d(record.earlier, record.digests)))
+        seen = (
+            0
+            if checkpoint or is_fitted
+            else np.count_nonzero(earlier.roles_in(job.division.catalog, job.division.held).trained)
+        )
         if seen:
             warnings.append(
                 f"The score flatters: {origin} was trained on {seen:,} of the validation samples and their labels."
@@ -141,6 +152,9 @@ def _run(job: Job, backend: Backend, checkpoint: Checkpoint | None, path: Path |
             backend.restore(checkpoint.weights.tensors, checkpoint.state)
             checkpoint.state.clear()  # the back end has its own copies now
             checkpoint.weights.tensors.clear()
+
+        elif starts_fitted(job) and feed.steps:
+            monitor.during(0)  # the first candidate for the best weights
 
         def report(record: dict[str, Any]) -> None:
             display.show(record)

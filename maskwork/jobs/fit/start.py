@@ -1,0 +1,54 @@
+"""Giving a fine-tuning run a fitted head to start from."""
+
+from __future__ import annotations
+
+import logging
+
+import numpy as np
+
+from maskwork.config.resolving.batch import BatchLayout
+from maskwork.config.schema.tasks import EvaluateConfig, FinetuneConfig, FitSettings
+from maskwork.core.methods.base import Method
+from maskwork.core.weights.model_file import Weights
+from maskwork.core.weights.transfer import has_same_head
+from maskwork.datasets.draws import Draws
+from maskwork.datasets.sources.base import Subset
+from maskwork.jobs.fit.head import Described, Head
+from maskwork.jobs.prepare.job import Job
+from maskwork.jobs.training_record import TrainingRecord
+from maskwork.jobs.use.features import without_head
+from maskwork.jobs.use.inference import Inference
+
+log = logging.getLogger(__name__)
+
+_MOST_SAMPLES = 20_000
+
+
+def starts_fitted(job: Job) -> bool:
+    config = job.config
+    if not (isinstance(config, FinetuneConfig) and job.start and not job.execution.synthetic):
+        return False
+    return config.fit_head or TrainingRecord.of(job.start.origin).is_fitted
+
+
+def fit_starting_head(job: Job, method: Method) -> None:
+    """A head that `method` already has is kept, unless it has seen the validation samples' labels."""
+    assert job.start and isinstance(job.config, FinetuneConfig)
+    if has_same_head(job.start.spec, job.spec):
+        record, division = TrainingRecord.of(job.start.origin), job.division
+        samples = record.samples if record.is_fitted else None
+        if not (samples and division and samples.roles_in(division.catalog, division.held).trained.any()):
+            return
+        log.info("That head has seen the validation samples, so it is fitted again without them.")
+    else:
+        log.info("First a head is fitted to the frozen encoder's features, as by `maskwork fit`.")
+    train = job.splits.train
+    if len(train) > _MOST_SAMPLES:
+        train = Subset(train, np.sort(Draws(job.config.seed, "head").permutation(len(train))[0][:_MOST_SAMPLES]))
+    execution, encoder = job.execution, without_head(Weights(job.spec, method.stored(), job.start.origin))
+    batch = BatchLayout(execution.batch.size, 1, execution.batch.replicas, execution.batch.steps_per_call)
+    execution = execution._replace(batch=batch, precision=execution.precision if execution.on_ipu else "float32")
+    inference = Inference(execution, job.config.part(EvaluateConfig), job.group)
+    head = Head(Described.of(inference, encoder, {"train": train}), job.spec, FitSettings(seed=job.config.seed))
+    tensors = job.group.on_writer(lambda: head.tensors(head.fit(head.folds(head.near_duplicates()))[0]))
+    method.load_state_dict(tensors, strict=False)
