@@ -138,6 +138,8 @@ def _reconstruct(parser: Parser) -> None:
 def _export(parser: Parser) -> None:
     parser.add_argument("model", metavar="MODEL", help=_MODEL)
     parser.add_argument("--format", required=True, choices=["timm", "transformers", "onnx"])
+    parser.add_argument("--quantize", choices=["int8"], help="for onnx: a quarter of the size, and faster on a CPU")
+    parser.add_argument("--data_path", help="samples to check the quantised model on [the run's own]")
     parser.add_argument("--output", required=True, metavar="DIR")
 
 

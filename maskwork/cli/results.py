@@ -59,6 +59,8 @@ def _training(result: Result) -> Iterator[str]:
         beside = "" if last is None else f", against {metric.show(last)} at the last"
         where = f" Those weights are in {os.path.join(result['output'], 'best.safetensors')}."
         is_last = result["best_step"] == result["steps"]
+        if result["best_step"] == 0 and not is_last:
+            where = f" That is the fitted head: fine-tuning did not improve on it here.{where}"
         yield f"Best {metric.title}: {metric.show(result['best_score'])} at step {result['best_step']:,}" + (
             ", the last." if is_last else f"{beside}.{where}"
         )
@@ -174,6 +176,19 @@ def _mib(*sizes: int) -> list[str]:
     return [f"{size / 2**20:,.1f}" for size in sizes]
 
 
+def _export(result: Result) -> Iterator[str]:
+    yield from _plain({name: value for name, value in result.items() if name != "int8"})
+    if trial := result.get("int8"):
+        rows = [
+            [name, f"{trial[prefix + 'bytes'] / 1e6:,.1f}", f"{trial[prefix + 'milliseconds']:,.1f}"]
+            for name, prefix in (("float32", "float32_"), ("int8", ""))
+        ]
+        yield ""
+        yield from table(["", "MB", "ms for a sample"], rows)
+        samples = pluralise(trial["count"], f"{trial['samples']} sample")
+        yield f"Agreement on {samples}: {trial['agreement']:.1%} ({trial['agreement_meaning']})."
+
+
 def _doctor(result: Result) -> Iterator[str]:
     yield f"Python {result['python']}, torch {result['torch']}. --device auto takes {result['device']}."
     for name, check in result["checks"].items():
@@ -198,6 +213,7 @@ _WORDING: dict[str, Callable[[Result], Iterator[str]]] = {
     "evaluate": _evaluation,
     "probe": _probe,
     "compare": _comparison,
+    "export": _export,
     "plan": _plan,
     "doctor": _doctor,
 }

@@ -17,6 +17,7 @@ from maskwork.core.weights.model_file import write_safetensors
 from maskwork.errors import UserError
 from maskwork.files import clear_leftovers, scratch_folder, write_json
 from maskwork.jobs.models import build, encoder_of, method_of, open_model
+from maskwork.jobs.use.quantise import quantise_export, trial_samples
 from maskwork.tasks import task_of
 
 log = logging.getLogger(__name__)
@@ -25,13 +26,20 @@ FORMATS = {"timm": to_timm, "transformers": to_transformers}
 _LOAD_ONNX = f'onnxruntime.InferenceSession("{{folder}}/{onnx_format.FILE}")'
 
 
-def export(model: str | Path, format: str, output: str | Path) -> dict[str, Any]:
+def export(
+    model: str | Path, format: str, output: str | Path, *, quantize: str | None = None, data_path: Any = None
+) -> dict[str, Any]:
     """Write `model` with its head, or else its encoder, to `output`, a new or empty folder.
 
-    The summary's `load` is the line of Python that loads the result.
+    The summary's `load` is the line of Python that loads the result. With `quantize="int8"`, its `int8` compares the
+    ONNX model with the float32 one on `data_path`, by default the run's own data.
     """
     if format not in (*FORMATS, "onnx"):
         raise UserError(f"There is no export format {format!r}. Use {', '.join(FORMATS)} or onnx.")
+    if quantize not in (None, "int8") or (quantize and format != "onnx"):
+        raise UserError("--quantize takes int8, and is for --format onnx.")
+    if data_path is not None and not quantize:
+        log.info("Not used without --quantize: data_path.")
     if format == "onnx":
         onnx_format.require_onnx()
     folder = Path(output).expanduser()
@@ -41,6 +49,13 @@ def export(model: str | Path, format: str, output: str | Path) -> dict[str, Any]
     weights = open_model(model)
     task = task_of(weights.spec) if weights.spec.target else None
     wanted = weights if task else encoder_of(weights)
+    if format != "onnx" and wanted.spec.pool == "levels":
+        pool = "cls" if wanted.spec.encoder.class_token else "mean"
+        raise UserError(
+            f"The head of {model} reads four of the encoder's blocks, and {format} has no such head. Give --format "
+            f"onnx, or make the model again with --pool {pool}, whose head {format} can hold."
+        )
+    samples = trial_samples(model, wanted.spec, data_path) if quantize else None
     if weights.spec.decoder or weights.spec.teacher:
         kept = method_of(weights).downstream
         log.info("Exporting the %s of %s; what served only pre-training is left out.", kept, weights.origin)
@@ -48,7 +63,9 @@ def export(model: str | Path, format: str, output: str | Path) -> dict[str, Any]
         with _staged(folder) as staged:
             if format == "onnx":
                 facts = {"output": task.output, **task.onnx_facts(wanted.spec)} if task else {"output": "features"}
-                checked = {"largest_difference": onnx_format.write_onnx(build(wanted), staged, facts)}
+                checked: dict[str, Any] = {"largest_difference": onnx_format.write_onnx(build(wanted), staged, facts)}
+                if samples:
+                    checked["int8"] = quantise_export(staged / onnx_format.FILE, wanted.spec, *samples)
                 exported = Exported(wanted.tensors, {}, "InferenceSession", _LOAD_ONNX)
             else:
                 checked, exported = {}, FORMATS[format](task.for_libraries(wanted) if task else wanted)

@@ -40,6 +40,7 @@ class Task(ABC):
     compared_by: ClassVar[Sequence[str]]  # the metrics that the scorer can `measure`; the first is the usual one
     loss_title: ClassVar[str] = "loss"
     output: ClassVar[str] = "values"  # its name in ONNX
+    agreement_meaning: ClassVar[str] = "1 less the mean difference, in standard deviations of the predictions"
     defaults: ClassVar[Mapping[str, Any]] = {}  # settings that win over a named recipe's
     unused_settings: ClassVar[Sequence[str]] = ()
 
@@ -52,6 +53,10 @@ class Task(ABC):
     def example_fields(self, spec: ModelSpec) -> dict[str, np.ndarray]:
         """The label fields of a batch of one, for finding costs."""
         return dict.fromkeys(("label", "label_weight"), np.zeros((1, len(spec.outputs)), np.float32))
+
+    def chance_loss(self, train: Targets, smoothing: float, is_balanced: bool) -> float | None:
+        """Of a model that ignores the samples."""
+        return None
 
     def balance(self, train: Targets, clips: int) -> tuple[Balance, dict[str, np.ndarray]]:
         """For --balance: how samples are drawn, and fields that every sample gets."""
@@ -146,6 +151,10 @@ class Task(ABC):
 
     def onnx_facts(self, spec: ModelSpec) -> dict[str, Any]:
         return {"names": spec.outputs}
+
+    def agreement(self, outputs: Tensor, others: Tensor) -> float:
+        """Of two forms of a model on the same samples. 1 is complete."""
+        return 1 - float(((outputs - others).abs() / outputs.std(0, unbiased=False).clamp(min=1e-12)).mean())
 
     def for_libraries(self, weights: Weights) -> Weights:
         """With a head that timm and transformers can run."""

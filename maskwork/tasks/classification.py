@@ -23,9 +23,15 @@ _COLUMNS = ("path", "label", "probability")
 _MOST_LISTED, _WORST = 100, 30  # classes
 
 
+def entropy(shares: np.ndarray) -> np.ndarray:
+    """Each share's term of it."""
+    return -shares * np.log(shares.clip(min=1e-30))
+
+
 class Classification(Task):
     noun = "classifier"
     output = "logits"
+    agreement_meaning = "the share with the same answer"
 
     @abstractmethod
     def answer(self, logits: Tensor) -> tuple[list[int], float, Tensor]:
@@ -80,6 +86,9 @@ class Classification(Task):
 
     def onnx_facts(self, spec: ModelSpec) -> dict[str, Any]:
         return {"classes": spec.outputs, "multi_label": self.targets is LabelSets}
+
+    def agreement(self, outputs: Tensor, others: Tensor) -> float:
+        return float(np.mean([self.answer(one)[0] == self.answer(other)[0] for one, other in zip(outputs, others)]))
 
     def for_libraries(self, weights: Weights) -> Weights:
         return weights

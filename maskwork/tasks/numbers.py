@@ -135,6 +135,10 @@ class NumberTask(Task):
         ]
         return {"mean": [float(c.mean()) for c in columns], "std": [float(c.std()) or 1.0 for c in columns]}
 
+    def chance_loss(self, train: Targets, smoothing: float, is_balanced: bool) -> float | None:
+        assert isinstance(train, Numbers)
+        return float(np.nanmean(np.abs(train.values - self.facts(train)["mean"])))
+
     def aim(self, targets: Targets, spec: ModelSpec) -> Aim:
         assert isinstance(targets, Numbers)
         mean, std = scale_of(spec)

@@ -20,7 +20,7 @@ from maskwork.datasets.targets.base import Targets
 from maskwork.datasets.targets.classes import Classes
 from maskwork.tasks.base import Result
 from maskwork.tasks.class_scores import ClassScores, shares
-from maskwork.tasks.classification import AUC, BALANCED_ACCURACY, MACRO_F1, Classification
+from maskwork.tasks.classification import AUC, BALANCED_ACCURACY, MACRO_F1, Classification, entropy
 from maskwork.tasks.display import Metric, Table
 
 log = logging.getLogger(__name__)
@@ -91,6 +91,11 @@ class ClassTask(Classification):
 
     def example_fields(self, spec: ModelSpec) -> dict[str, np.ndarray]:
         return {"label": np.zeros(1, np.int64)}
+
+    def chance_loss(self, train: Targets, smoothing: float, is_balanced: bool) -> float | None:
+        assert isinstance(train, Classes)
+        sizes = np.ones(len(train.names)) if is_balanced else train.sizes()
+        return float(entropy(sizes / sizes.sum() * (1 - smoothing) + smoothing / len(sizes)).sum())
 
     def balance(self, train: Targets, clips: int) -> tuple[Balance, dict[str, np.ndarray]]:
         """Training takes a margin off each logit, so that a class of few samples has to win by more.

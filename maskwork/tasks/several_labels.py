@@ -19,7 +19,7 @@ from maskwork.datasets.targets.base import Targets
 from maskwork.datasets.targets.label_sets import LabelSets
 from maskwork.tasks.base import Result, aimed_at
 from maskwork.tasks.class_scores import ClassScores, shares
-from maskwork.tasks.classification import AUC, BALANCED_ACCURACY, MACRO_F1, Classification
+from maskwork.tasks.classification import AUC, BALANCED_ACCURACY, MACRO_F1, Classification, entropy
 from maskwork.tasks.display import Metric, Table
 from maskwork.tasks.scorer import mean_of_known
 
@@ -92,6 +92,11 @@ class LabelsTask(Classification):
     metrics = (EXACT_MATCH, MAP, BALANCED_ACCURACY, MACRO_F1, AUC)
     compared_by = (MAP.key, EXACT_MATCH.key)
     loss_title = "binary cross-entropy"
+
+    def chance_loss(self, train: Targets, smoothing: float, is_balanced: bool) -> float | None:
+        assert isinstance(train, LabelSets)
+        shares = train.sizes() / len(train.numbers) * (1 - smoothing) + smoothing / max(2, len(train.names))
+        return None if is_balanced else float((entropy(shares) + entropy(1 - shares)).mean())
 
     def calibration(self, outputs: Tensor, aim: Aim, targets: Targets, rows: np.ndarray) -> Calibration:
         return platt(outputs, *aimed_at(aim, rows))

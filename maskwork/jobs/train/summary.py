@@ -6,11 +6,13 @@ import contextlib
 import logging
 import os
 import shlex
+import statistics
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from maskwork.config.schema.tasks import FinetuneConfig
 from maskwork.config.schema.training import LayoutSettings
 from maskwork.core.backends.base import Backend
 from maskwork.core.run import run_folder
@@ -25,6 +27,8 @@ from maskwork.tasks import task_of
 from maskwork.wording import pluralise
 
 log = logging.getLogger(__name__)
+
+_NEAR_CHANCE, _FEWEST_STEPS = 0.85, 20
 
 
 def announce(job: Job, backend: Backend, step: int, path: Path | None) -> None:
@@ -60,6 +64,22 @@ def summarise(job: Job, trainer: Trainer, path: Path | None, status: str) -> dic
         "bad_files": job.feed.bad_files.names(),
         "next": _next_command(job, path, status) if path else None,
     }
+
+
+def warn_of_chance(job: Job, run: Path) -> list[str]:
+    """By the losses that were logged in the last quarter of the run."""
+    config, steps, lines = job.config, job.feed.steps, run_folder.read_lines(run / run_folder.METRICS)
+    losses = [line["loss"] for line in lines if 4 * line["step"] > 3 * steps and line.get("loss") is not None]
+    if not (isinstance(config, FinetuneConfig) and losses) or steps < _FEWEST_STEPS:
+        return []
+    loss = statistics.mean(losses)
+    chance = task_of(job.spec).chance_loss(job.splits.train.targets, config.smoothing, config.balance)
+    if chance is None or loss < _NEAR_CHANCE * chance:
+        return []
+    return [
+        f"The training loss, {loss:.3g}, has barely left that of guessing, {chance:.3g}, so the model has learned "
+        "little. Train for longer or at another --lr, check the labels, or try `maskwork fit`."
+    ]
 
 
 def _has_labels_to_learn(job: Job) -> bool:

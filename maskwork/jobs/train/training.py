@@ -34,7 +34,7 @@ from maskwork.jobs.prepare.recipes import Recipe
 from maskwork.jobs.train import resume
 from maskwork.jobs.train.feature_monitor import FeatureMonitor
 from maskwork.jobs.train.monitor import Monitor
-from maskwork.jobs.train.summary import announce, summarise
+from maskwork.jobs.train.summary import announce, summarise, warn_of_chance
 from maskwork.jobs.train.validation import Validation, validation_feed
 from maskwork.jobs.training_record import TrainingRecord
 from maskwork.notices import Notices, notices_to
@@ -172,6 +172,8 @@ def _run(job: Job, backend: Backend, checkpoint: Checkpoint | None, path: Path |
                 write_model_file(path / run_folder.MODEL, weights)
                 run_folder.keep_lines_until(path / run_folder.EVALUATIONS, feed.steps - 1)  # a resume makes it again
             summary.update(monitor.at_end(feed.steps))
+            if near_chance := warn_of_chance(job, path):
+                summary["warnings"] = [*near_chance, *summary["warnings"]]
     summary.update(monitor.so_far())
     summary["seconds"] = time.monotonic() - started
     if folder:

@@ -1,0 +1,76 @@
+"""Quantising an ONNX export, and finding what that costs on the user's own samples."""
+
+from __future__ import annotations
+
+import logging
+import os
+from pathlib import Path
+from typing import Any, Iterator
+
+import numpy as np
+import torch
+
+from maskwork.config.schema.training import LayoutSettings
+from maskwork.core.interchange.onnx_int8 import quantise
+from maskwork.core.models.spec import ModelSpec
+from maskwork.datasets.draws import Draws
+from maskwork.datasets.feeds import EvaluationFeed
+from maskwork.datasets.sources.base import Source
+from maskwork.datasets.sources.generated import generated_splits
+from maskwork.errors import UserError
+from maskwork.jobs.models import views_of
+from maskwork.jobs.prepare.pixels import seen_by
+from maskwork.jobs.training_record import TrainingRecord
+from maskwork.tasks import task_of
+
+log = logging.getLogger(__name__)
+
+_SAMPLES = 200
+
+
+def trial_samples(model: str | Path, spec: ModelSpec, data: Any) -> tuple[Source, str]:
+    """With what to call them. Samples that the model was trained on agree more easily, so others come first."""
+    record = TrainingRecord.of(model)
+    if data is None and record.config and os.path.exists(record.config.data_path or ""):
+        data = record.config.data_path
+    if data is None:
+        log.warning("The quantised model is checked on generated samples. Give --data_path to check it on your own.")
+        return seen_by(spec.encoder, generated_splits(32, spec.encoder.video).train, generated=True), "generated"
+    try:
+        selection = record.select(data, LayoutSettings(), spec, labelled=record.config is not None)
+    except UserError:
+        selection = record.select(data, LayoutSettings(), spec, labelled=False)
+    rows, kind = np.arange(len(selection.catalog)), "given"
+    if selection.trained is not None:
+        rows, kind = (rows, "training") if selection.trained.all() else (rows[~selection.trained], "held-out")
+    chosen = np.sort(rows[Draws("quantise").permutation(len(rows))[0][:_SAMPLES]])
+    return seen_by(spec.encoder, selection.catalog.source(chosen)), kind
+
+
+def quantise_export(file: Path, spec: ModelSpec, samples: Source, kind: str) -> dict[str, Any]:
+    before, after = quantise(file, _pixels(EvaluationFeed(samples, views_of(spec.encoder), 1.0)))
+    outputs = torch.from_numpy(before.outputs), torch.from_numpy(after.outputs)
+    if spec.target:
+        agreement, meaning = task_of(spec).agreement(*outputs), task_of(spec).agreement_meaning
+    else:
+        agreement, meaning = float(torch.cosine_similarity(*outputs).mean()), "the cosine of their features"
+    if not agreement >= 0.95:
+        log.warning("The quantised model differs much from the original. Export without --quantize.")
+    return {
+        "bytes": after.size,
+        "float32_bytes": before.size,
+        "milliseconds": after.milliseconds,
+        "float32_milliseconds": before.milliseconds,
+        "agreement": agreement,
+        "agreement_meaning": meaning,
+        "count": len(after.outputs),
+        "samples": kind,
+    }
+
+
+def _pixels(feed: EvaluationFeed) -> Iterator[np.ndarray]:
+    for number in range(len(feed)):
+        batch = feed.collate([number])
+        feed.bad_files.add(batch["bad"].tolist())
+        if batch["valid"][0]:
+            yield batch["pixels"][0].float().numpy()
