@@ -29,7 +29,7 @@ _BLOCK = 2**20
 def scratch_folder(beside: Path) -> Iterator[Path]:
     """A hidden folder in `beside`, for the length of the block. If the process is killed, the next one clears it."""
     beside.mkdir(parents=True, exist_ok=True)
-    clear_leftovers(beside)
+    clear_leftovers(beside, "[0-9a-f]" * 32)  # other programs have partial files too
     with contextlib.ExitStack() as stack:
         for tries_left in reversed(range(_TRIES)):
             folder = beside / f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
@@ -46,9 +46,9 @@ def scratch_folder(beside: Path) -> Iterator[Path]:
         yield folder / "work"
 
 
-def clear_leftovers(folder: Path) -> None:
+def clear_leftovers(folder: Path, pattern: str = "*") -> None:
     """Remove what killed processes were writing in `folder`. A living one holds the lock of its scratch folder."""
-    for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):
+    for leftover in folder.glob(f".{pattern}{PARTIAL_SUFFIX}"):
         with contextlib.suppress(OSError, NotImplementedError):  # a lock's timeout is the first
             if leftover.is_dir():
                 with filelock.FileLock(leftover / _IN_USE, timeout=0):

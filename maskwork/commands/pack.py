@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from maskwork.datasets.sources.reading.catalog import Catalog
 from maskwork.datasets.sources.reading.read_catalog import read_catalog
 from maskwork.datasets.sources.split_names import TRAIN, VALIDATION
 from maskwork.errors import Problems, RunFailed
-from maskwork.files import scratch_folder
+from maskwork.files import cache_folder, scratch_folder
 from maskwork.jobs.prepare.settings import load_settings, reading_of
 
 _KEPT = ("label_column", "group_column", "group_pattern", "uncertain", "missing_values")
@@ -42,7 +43,8 @@ def pack(
         problems.add(f"--num_workers is {num_workers}. Give a count, or leave it out to use every core.")
     layout, folder = load_settings(LayoutSettings, settings, problems), Path(output).expanduser().absolute()
     beside = next(parent for parent in folder.parents if parent.is_dir())
-    with scratch_folder(beside) as scratch:  # for what cannot be read in place
+    # For what cannot be read in place. The output may be a mounted drive in a folder that is read-only.
+    with scratch_folder(beside if os.access(beside, os.W_OK) else cache_folder(cache_dir)) as scratch:
         with problems.collect():
             catalog = read_catalog(
                 data_path, reading_of(layout, video=False)._replace(cache_dir=cache_dir, scratch=scratch)

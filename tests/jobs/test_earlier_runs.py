@@ -12,6 +12,7 @@ from maskwork.datasets.sources.containers.options import Reading
 from maskwork.datasets.sources.splitting.division import open_splits
 from maskwork.errors import UserError
 from tests import runs
+from tests.datasets.sources.cases import picture, write, write_parquet
 
 FIXTURES = runs.ROOT / "tests/fixtures"
 READINGS = json.loads((FIXTURES / "readings.json").read_text())
@@ -36,6 +37,26 @@ def test_data_is_read_as_each_release_read_it(case, cases):
     how = Reading(layout=LayoutSettings(multi_label=kind == "labels"), reader=int(version))
     train, validation = open_splits(cases / name, how, labelled=kind != "pretrain")
     assert f"{train.fingerprint} {validation and validation.fingerprint}" == READINGS[case]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_heading_without_ascii_letters_was_never_that_of_the_labels(version, cases, tmp_path):
+    rows = (f"{cases}/lists/i/{n}.png,{'ab'[n % 2]},{n}" for n in range(8))
+    data = write(tmp_path / "list.csv", ["path,kind,备注", *rows])
+    assert open_splits(data, Reading(reader=version), labelled=True).train.targets.names == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("columns", "several", "classes"),
+    [
+        ({"label": ["[0, 9]", "[9, 20]"] * 4}, False, ["[0, 9]", "[9, 20]"]),
+        ({"tags": [["a"], ["a", "b"]] * 4, "box": [[0.5, 1.5]] * 8}, True, ["a", "b"]),
+    ],
+)
+def test_a_parquet_column_was_read_by_its_type(columns, several, classes, tmp_path):
+    data = write_parquet(tmp_path / "a.parquet", {"image": list(map(picture, range(8))), **columns})
+    how = Reading(layout=LayoutSettings(multi_label=several), reader=2)
+    assert open_splits(data, how, labelled=True).train.targets.names == classes
 
 
 @pytest.mark.parametrize("name", RUNS)

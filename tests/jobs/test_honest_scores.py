@@ -6,6 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import maskwork
 from maskwork.commands.pack import pack
@@ -14,6 +15,7 @@ from maskwork.datasets.sources.containers.options import Reading
 from maskwork.datasets.sources.splitting import copies, record
 from maskwork.datasets.sources.splitting.division import divide
 from maskwork.errors import UserError
+from maskwork.jobs.prepare.settings import reading_of
 from tests import runs
 from tests.datasets.sources.cases import picture, write
 
@@ -76,6 +78,7 @@ def test_patients_on_both_sides_are_named_and_a_group_column_parts_them(cases, t
         ("width", lambda n: 100 * (n % 7), False),
         ("weight", lambda n: n // 5 / 3, False),
         ("number", lambda n: n, False),
+        ("class_id", lambda n: 7 + n // 5 % 2, False),
     ],
 )
 def test_a_group_is_known_by_its_values_whatever_its_heading(heading, cell, is_group, cases, tmp_path):
@@ -90,7 +93,7 @@ def test_groups_by_pattern_with_mixed_labels_and_against_a_given_split(tmp_path)
     sides = [{name.split("part")[1][0] for name in names(division, rows)} for rows in (division.train, division.held)]
     assert list(map(len, sides)) == [8, 2] and not sides[0] & sides[1]
     write(tmp_path / "test/a/part3_x.png", picture(99))
-    with pytest.raises(UserError, match=r"1 group .* training split and in the test split: 3\..*--no_find_splits"):
+    with pytest.raises(UserError, match=r"1 group in the training split and in the test split: 3\..*without splits"):
         divided(tmp_path, group_pattern=r"part([0-9]+)")
     with pytest.raises(UserError, match="does not match"):
         divided(tmp_path, group_pattern=r"_(\d+)")
@@ -156,6 +159,40 @@ def test_only_what_the_run_held_out_is_scored_wherever_the_files_go(hashed, seed
     shutil.copy(trained, tmp_path / "new/red" / ("renamed.jpg" if hashed else trained.rpartition("/")[2]))
     result = maskwork.evaluate(run, tmp_path / "new")
     assert result["count"] == 3 and "since the model was trained on them: 1 sample" in result["warnings"][0]
+
+
+def test_a_trained_file_under_a_held_out_name_is_not_scored(seeded, tmp_path):
+    data, run = shutil.copytree(seeded[0], tmp_path / "data"), tmp_path / "run"
+    runs.train("classifier", run, data_path=data, validation_share=0.25, **QUICK)
+    shutil.copy(*(maskwork.predict(run, data, split=one)["predictions"][0]["path"] for one in ("train", "validation")))
+    assert maskwork.evaluate(run, data)["count"] == 9
+
+
+def test_where_trained_samples_cannot_be_known_again_the_result_says_so(seeded, tmp_path):
+    items = [(Image.open(path), path.parent.name) for path in sorted(seeded[0].glob("*/*"))]
+    smaller = pack(str(shutil.copytree(seeded[0], tmp_path / "data/more").parent), str(tmp_path / "pack"), 20)["output"]
+    alone = shutil.copy(seeded[1] / "model.safetensors", tmp_path)
+    for model, data in ((seeded[1], items), (seeded[1], smaller), (alone, seeded[0])):
+        assert "whether or not they were trained on" in maskwork.evaluate(model, data)["warnings"][0]
+
+
+def test_groups_that_were_trained_on_are_named_in_other_data_and_when_given_late(cases, tmp_path, caplog):
+    rows = [f"{cases}/patients/{n}.png,{n // 5 % 2},P{n // 5}" for n in range(100)]
+    train, test = (write(tmp_path / f"{at}.csv", ["path,label,who", *rows[at::2]]) for at in range(2))
+    for name, grouped, data in (("early", "who", test), ("late", None, train)):
+        runs.train("classifier", tmp_path / name, data_path=train, group_column=grouped, **QUICK)
+        assert "on groups called p" in maskwork.evaluate(tmp_path / name, data, group_column="who")["warnings"][0]
+    maskwork.evaluate(tmp_path / "late", write(tmp_path / "folders/0/0.png", picture(200)).parents[1])
+    assert "has no columns" not in caplog.text
+
+
+def test_an_unlabelled_test_split_does_not_hide_a_group_among_several_labels(cases, tmp_path):
+    rows = (
+        f"{cases}/patients/{n}.png,{'a|b'[: n % 2 * 2 + 1] + ',train' if n < 80 else ',test'},S{n % 12}"
+        for n in range(100)
+    )
+    data = write(tmp_path / "list.csv", ["path,labels,split,site", *rows])
+    assert "'site'" in divide(data, reading_of(LayoutSettings(multi_label=True), False), labelled=True).warnings[0]
 
 
 def test_a_probe_is_judged_as_evaluate_judges(seeded, cases, plain_run, cli):

@@ -11,13 +11,14 @@ import numpy as np
 from maskwork.config.schema.training import LayoutSettings
 from maskwork.datasets.targets.columns import ANSWERS, Column, as_number, class_name
 from maskwork.errors import UserError
-from maskwork.wording import abbreviate
+from maskwork.wording import abbreviate, pluralise
 
 log = logging.getLogger(__name__)
 
 HOW_TO_LABEL = "Put the files in one folder per class, or give a CSV list of paths and labels."
 NO, YES, UNSURE, BLANK, ABSENT, STRAY = range(6)  # what a cell of a column of 0 and 1 says
 _USUALLY_MISSING = {"NA", "N/A", "n/a", "NaN", "nan", "NAN", "null", "NULL", "#N/A", "<NA>", "?", "-1"}
+_USUALLY_MISSING |= {"#VALUE!", "#REF!", "#DIV/0!", "#NAME?"}
 _MOST_STRAYS = 0.1  # of its rows, in a column that is still taken to be meant as 0 and 1
 
 
@@ -42,19 +43,25 @@ class LabelCells:
         column = next(iter(self.named), None) or self.headed or self.folders
         if len(self.named) > 1:
             raise UserError(f"--label_column names {len(self.named)} columns, and this target takes one.")
-        if column is None and len(self.others) != 1:
-            if not self.others:
+        others = self.plain_others() or self.others
+        if column is None and len(others) != 1:
+            if not others:
                 raise NoLabels(HOW_TO_LABEL)
-            several = " If each is one label of several, give --multi_label." * (len(self.flag_columns()) > 1)
-            listed = abbreviate([column.name for column in self.others])
-            raise NoLabels(f"Any of the columns {listed} could hold them. Give --label_column.{several}")
-        self.used = [column or self.others[0]]
+            several = ", as in A,B for one column a class. If each is one label of several, give --multi_label"
+            listed, several = abbreviate([column.name for column in others]), several * (len(self.flag_columns()) > 1)
+            raise NoLabels(f"Any of the columns {listed} could hold them. Give --label_column{several}.")
+        self.used = [column or others[0]]
         if column is None:
             log.info("Labels: %s, which is a guess; --label_column names another.", self.used[0].title)
         elif column is not self.folders:
             has_folders = self.folders and len(self.folders.class_names) > 1
             log.info("Labels: %s.%s", column.title, " --label_column folder takes the folders." if has_folders else "")
         return self.used[0]
+
+    def plain_others(self) -> list[Column]:
+        """Without those of records or, where a sample has one class, of lists, such as boxes."""
+        marks = ('{"', "[") if self.layout.target_name == "class" else ('{"',)
+        return [c for c in self.others if not all(cell.startswith(marks) for cell in c.values if cell)]
 
     def use(self, columns: list[Column]) -> None:
         self.used, listed = columns, abbreviate([column.name for column in columns])
@@ -67,6 +74,14 @@ class LabelCells:
         others = set(names) - _USUALLY_MISSING - {""}
         has_sign = others == {"1"} or any((as_number(name) or 0) < 0 for name in others)
         return {""} | _USUALLY_MISSING - {*self.known, *(["-1"] if has_sign else [])}
+
+    def warn_of_missing(self, words: Collection[str], count: int) -> None:
+        if words:
+            log.warning(
+                "%s with %s: taken to have no label. If that is a class, give --missing_values empty.",
+                pluralise(count, "sample"),
+                " or ".join(map(repr, sorted(words))),
+            )
 
     def answers(self, cells: Sequence[str]) -> list[int]:
         unsure = self.missing([]) | {"-1"}
@@ -83,7 +98,8 @@ class LabelCells:
         def is_flag(column: Column) -> bool:
             counts = np.bincount(self.answers(column.values), column.counts(), STRAY + 1)
             is_plain = column.heading and column.origin == "table" and len(column.class_names) in (0, 2)
-            return bool(is_plain and counts[:BLANK].any() and counts[STRAY] <= _MOST_STRAYS * counts.sum())
+            most_strays = _MOST_STRAYS * counts.sum() if counts[YES] else 0  # in a column of F and M, F is not "false"
+            return bool(is_plain and counts[:BLANK].any() and counts[STRAY] <= most_strays)
 
         if self.named:
             return self.named if len(self.named) > 1 else list(filter(is_flag, self.named))

@@ -10,8 +10,8 @@ from typing import Callable, Sequence
 import numpy as np
 
 from maskwork.datasets.targets.base import Targets
-from maskwork.datasets.targets.cells import BLANK, HOW_TO_LABEL, NO, YES, LabelCells, NoLabels
-from maskwork.datasets.targets.columns import LABEL_HEADINGS, Column, as_number, class_name, in_class_order
+from maskwork.datasets.targets.cells import ABSENT, BLANK, HOW_TO_LABEL, NO, YES, LabelCells
+from maskwork.datasets.targets.columns import Column, as_number, class_name, in_class_order
 from maskwork.datasets.targets.label_sets import as_list, as_vectors, looks_like_sets
 from maskwork.errors import UserError
 from maskwork.wording import abbreviate, pluralise
@@ -19,7 +19,7 @@ from maskwork.wording import abbreviate, pluralise
 log = logging.getLogger(__name__)
 
 _FEW_VALUES = 10
-_NAMES_A_CLASS = re.compile(rf"^$|({'|'.join(LABEL_HEADINGS)}|id|idx|index|code|type|kind)$")
+_NAMES_A_CLASS = re.compile("^$|(labels?|class|classname|category|cls|id|idx|index|code|type|kind)$")
 _NAMES_A_QUANTITY = re.compile(
     r"\b(age|count|n|num|size|length|width|height|weight|mass|area|volume|price|score|year|angle|mm|cm|kg)s?\b"
 )
@@ -48,12 +48,8 @@ class Classes(Targets):
         missing = cells.missing([] if column.class_names else written)
         is_missing = [name in missing and column.stands_for(name) == name for name in written]
         names = ["" if without else column.stands_for(name) for name, without in zip(written, is_missing)]
-        if words := sorted({name for name, without in zip(written, is_missing) if without and name}):
-            log.warning(
-                "%s with %s count as unlabelled. If that is a class, give --missing_values empty.",
-                pluralise(int(column.counts()[[name in words for name in written]].sum()), "sample"),
-                " or ".join(map(repr, words)),
-            )
+        words = {name for name, without in zip(written, is_missing) if without and name}
+        cells.warn_of_missing(words, int(column.counts()[[name in words for name in written]].sum()))
         if not (column.class_names or cells.known or cells.layout.target):
             _refuse_numbers(column, names, cells)
         classes = in_class_order(names, column.class_names)
@@ -120,13 +116,17 @@ def _positions(names: Sequence[str], classes: Sequence[str]) -> list[int]:
 
 
 def _from_one_hot_columns(cells: LabelCells) -> Classes | None:
-    """Columns of 0 and 1, of which each row has one."""
+    """Columns of 0 and 1, of which each row has one. They are not guessed where something else could be the label."""
     columns = cells.flag_columns()
     if len(columns) < (3 if cells.headed in columns and not cells.named else 2):
         return None
+    has_folders = cells.folders and len(cells.folders.class_names) > 1
+    has_rival = has_folders or any(column not in columns for column in cells.plain_others())
+    if has_rival and not cells.named:
+        return None
     flags = cells.flags(columns)
     has_label = (flags < BLANK).any(1)
-    is_wrong = has_label & (((flags == YES).sum(1) != 1) | ~np.isin(flags, (NO, YES, BLANK)).all(1))
+    is_wrong = has_label & (((flags == YES).sum(1) != 1) | ~np.isin(flags, (NO, YES, BLANK, ABSENT)).all(1))
     if is_wrong.any():
         if cells.named:
             raise UserError(
@@ -150,7 +150,7 @@ def _without_brackets(column: Column, cells: LabelCells) -> list[str]:
         if vectors and one is not None:
             one = [str(at) for at, answer in enumerate(cells.answers(one)) if answer != NO]
         if one is not None and (len(one) > 1 or (vectors and not one)):
-            raise NoLabels(
+            raise UserError(
                 f"{cells.where(column.first_row(value))} has the labels {cell}, and one is expected. If a sample can "
                 "have several, add --multi_label."
             )
@@ -161,7 +161,8 @@ def _without_brackets(column: Column, cells: LabelCells) -> list[str]:
 def _refuse_numbers(column: Column, names: Sequence[str], cells: LabelCells) -> None:
     """Classes may be numbered, but a measurement is no class."""
     distinct, rows = set(names) - {""}, int(column.counts()[[bool(name) for name in names]].sum())
-    numbers = [number for number in map(as_number, distinct) if number is not None]
+    written = (name for name in distinct if not re.match(r"0\d", name))  # with zeros in front, it is a name
+    numbers = [number for number in map(as_number, written) if number is not None]
     if len(numbers) < max(2, 0.9 * len(distinct)):
         return
     words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", " ", column.heading).lower().strip()
@@ -169,11 +170,13 @@ def _refuse_numbers(column: Column, names: Sequence[str], cells: LabelCells) -> 
     rarely_repeat = 3 * len(numbers) > rows
     if not all(number.is_integer() for number in numbers):
         is_measured = is_many or rarely_repeat or not is_of_classes
-    elif _NAMES_A_QUANTITY.search(words) and not is_of_classes:
-        is_measured = is_many
-    else:
-        is_numbering = min(numbers) in (0, 1) and max(numbers) < 2 * len(numbers)
-        is_measured = is_many and not is_numbering and (rarely_repeat or not is_of_classes)
+    elif is_of_classes:
+        is_measured = is_many and rarely_repeat and not (min(numbers) in (0, 1) and max(numbers) < 2 * len(numbers))
+    else:  # classes are numbered without gaps
+        is_numbering = min(numbers) in (0, 1) and max(numbers) - min(numbers) < len(numbers)
+        is_measured = is_many and (rarely_repeat or not is_numbering or bool(_NAMES_A_QUANTITY.search(words)))
+        if is_many and not is_measured:
+            log.warning("The numbers in %s are taken for classes. For amounts, give --target number.", column.title)
     if is_measured:
         raise UserError(
             f"In {cells.origin}, {column.title} holds numbers, not classes: {len(numbers):,} different ones from "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 import json
 import logging
@@ -12,7 +13,7 @@ from typing import Callable, Collection, Iterable, NamedTuple, Sequence
 import numpy as np
 
 from maskwork.datasets.targets.base import Targets
-from maskwork.datasets.targets.cells import ABSENT, BLANK, STRAY, UNSURE, YES, LabelCells
+from maskwork.datasets.targets.cells import ABSENT, BLANK, NO, STRAY, UNSURE, YES, LabelCells
 from maskwork.datasets.targets.columns import Column, as_number, cell_text, class_name, in_class_order
 from maskwork.errors import UserError
 from maskwork.wording import abbreviate, pluralise
@@ -20,6 +21,7 @@ from maskwork.wording import abbreviate, pluralise
 log = logging.getLogger(__name__)
 
 _DELIMITERS = "|;,"
+_FEW_ANSWERS = 4
 
 
 class Sets(NamedTuple):
@@ -71,10 +73,14 @@ class LabelSets(Targets):
         if (vectors := as_vectors([parts[value] or [] for value in filled], column, cells)) is not None:
             return _from_vectors(vectors, filled, column, cells)
         missing = cells.missing({name for names in parts for name in names or ()}) - {*column.class_names}
+        if column.origin == "place":
+            missing = set()
         sets = [{column.stands_for(class_name(name)) for name in names or ()} - missing for names in parts]
         is_missing = [names is None or bool(names and not found) for names, found in zip(parts, sets)]
         is_empty = column.per_row([not cell for cell in column.values], True)
         has_label = ~column.per_row(is_missing, True) & cells.in_labelled_splits(~is_empty)
+        words = [cell for cell, without in zip(column.values, is_missing) if without]
+        cells.warn_of_missing(words[:5], int(column.counts()[is_missing].sum()))
         if (none := has_label & is_empty).any():
             log.warning(
                 "%d samples such as %s are taken to have none of the labels.", none.sum(), cells.where(none.argmax())
@@ -140,9 +146,11 @@ class LabelSets(Targets):
         if self.unsure:
             raise UserError(f"{where(differing[0])}: the file has other labels in a row above. Keep one of the rows.")
         sets, numbers = [set(names) for names in self.sets.named(self.names)], self.numbers.copy()
-        for row in differing:
-            sets.append(sets[self.numbers[row]] | (sets[numbers[firsts[row]]] if numbers[firsts[row]] >= 0 else set()))
-            numbers[firsts[row]] = len(sets) - 1
+        merged: dict[int, set[str]] = collections.defaultdict(set)
+        for row in (*differing, *np.unique(firsts[differing]).tolist()):
+            merged[firsts[row]].update(sets[numbers[row]] if numbers[row] >= 0 else ())
+        numbers[list(merged)] = len(sets) + np.arange(len(merged))
+        sets += merged.values()
         return LabelSets.of(sets, numbers, self.names), True
 
 
@@ -174,7 +182,7 @@ def as_vectors(lists: Sequence[Sequence[str]], column: Column, cells: LabelCells
 def _split_cells(column: Column, cells: LabelCells) -> list[list[str] | None]:
     """Each different cell's items, or None for a cell such as NA."""
     texts = [column.stands_for(cell) if column.origin == "place" else cell for cell in column.values]
-    lists, missing = list(map(as_list, texts)), cells.missing(texts) - {""}
+    lists, missing = list(map(as_list, texts)), cells.missing(texts) - {"", *column.class_names}
     plain = [text for text, items in zip(texts, lists) if items is None and text not in missing]
     mark = next((mark for mark in _DELIMITERS if any(mark in text for text in plain)), " ")
     if any(mark in text for text in plain):
@@ -197,6 +205,9 @@ def _from_flag_columns(columns: list[Column], cells: LabelCells) -> LabelSets:
         raise UserError(f"The columns of labels in {cells.origin} need headings, which name the labels.")
     has_label = (flags != ABSENT).any(1) & cells.in_labelled_splits((flags < BLANK).sum(1) > 0)
     cells.use(columns)
+    for other in () if cells.named else cells.others:
+        if other not in columns and len(other.values) <= _FEW_ANSWERS and {NO, YES} <= set(cells.answers(other.values)):
+            log.warning("The column %s is not taken for a label, since it has cells besides 0 and 1.", other.name)
     names = [class_name(column.heading) for column in columns]
     return _from_flags(flags, has_label, names, (), cells, lambda: cells.first_cell(columns, flags == UNSURE))
 
@@ -224,10 +235,10 @@ def _from_flags(
     if is_unsure.any():
         if meaning is None:
             raise UserError(
-                f"{first_unsure()}, and {pluralise(int(is_unsure.sum()), 'cell')} in all are neither 0 nor 1. Say what "
-                "they mean with --uncertain positive, negative or ignore."
+                f"{first_unsure()}, which is neither 0 nor 1 ({pluralise(int(is_unsure.sum()), 'cell')} in all). Say "
+                "what that means with --uncertain positive, negative or ignore."
             )
-        log.info("%s that are neither 0 nor 1: %s.", pluralise(int(is_unsure.sum()), "cell"), meaning)
+        log.info("Neither 0 nor 1: %s, with --uncertain %s.", pluralise(int(is_unsure.sum()), "cell"), meaning)
     states = ((flags == YES) | (is_unsure & (meaning == "positive"))) + 2 * (is_unsure & (meaning == "ignore"))
     distinct, numbers = np.unique(states.astype(np.int8), axis=0, return_inverse=True)
     classes, headings = in_class_order(names, order), np.array(names, object)

@@ -9,16 +9,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Callable, Sequence
 
-import numpy as np
-
 from maskwork.config.schema.values import GivenData
 from maskwork.datasets.sources.containers.archives.reader import contents_of, list_archives
 from maskwork.datasets.sources.containers.folders import files_beside, list_folder
-from maskwork.datasets.sources.containers.index import index_files
+from maskwork.datasets.sources.containers.index import FileIndex, index_files
 from maskwork.datasets.sources.containers.listing import Listing
 from maskwork.datasets.sources.containers.lists.reader import list_rows
 from maskwork.datasets.sources.containers.loose_files import existing, list_files
-from maskwork.datasets.sources.containers.options import READER, Reading
+from maskwork.datasets.sources.containers.options import Reading
 from maskwork.datasets.sources.containers.torch_dataset import list_dataset
 from maskwork.datasets.sources.names import (
     ARCHIVES,
@@ -96,16 +94,20 @@ def shards_in(pattern: str | os.PathLike[str]) -> list[Path]:
 def _list_folder(root: Path, how: Reading, labelled: bool, archives: ListsArchives) -> Listing:
     """Its archives are read if they hold more than lies loose beside them."""
     index = index_files(root, how.cache_dir)
-    choices = [[PARQUET], [TAR, ZIP]] if how.reader == READER else [[PARQUET], [TAR], [ZIP]] if how.reader > 1 else []
-    kinds = next((kinds for kinds in choices if not how.video and np.isin(index.kinds, kinds).any()), None)
-    if kinds:
-        chosen, loose = np.isin(index.kinds, kinds), are_pictures(index.kinds).sum()
-        if not loose or (loose < _FEW_PICTURES and (index.kinds[chosen] != ZIP).any()):
+    if how.reader > 1 and not how.video and (kind := _kind_of_archives(index)):
+        chosen, loose = index.kinds == kind, are_pictures(index.kinds).sum()
+        if not loose or (loose < _FEW_PICTURES and kind != ZIP):
             with contextlib.suppress(*([UserError] if loose else [])):
                 listing = archives(root, list(index.names.take(chosen)), how, labelled)
                 if len(listing) > loose:
                     return replace(listing, books=listing.books.plus(files_beside(root, index, chosen)))
     return list_folder(root, index, how, labelled)
+
+
+def _kind_of_archives(index: FileIndex) -> int | None:
+    """One kind is read. A Parquet file with the name of a shard only describes it, as those of img2dataset do."""
+    tables, tars = ({os.path.splitext(n)[0] for n in index.names.take(index.kinds == kind)} for kind in (PARQUET, TAR))
+    return PARQUET if tables and not tables & tars else TAR if tars else ZIP if ZIP in index.kinds else None
 
 
 def is_one_sample(path: Any, video: bool) -> bool:

@@ -6,7 +6,7 @@ import collections
 import contextlib
 import json
 import re
-from typing import Callable, Collection, NamedTuple, Sequence
+from typing import Callable, Collection, Iterator, NamedTuple, Sequence
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from maskwork.wording import abbreviate
 
 _MOST_TEXT = 2**24
 _LONGEST_CELL = 256  # that is kept under a key which nothing names
+_MOST_KEYS = 256  # of that kind
 _MOST_DOTS = 4  # in a field's name
 _GLANCED_AT = 16  # samples whose JSON tells whether a usual key is there at all
 
@@ -46,11 +47,12 @@ def group_fields(names: Sequence[str], is_picture: np.ndarray, wanted: str | Non
     if wanted and fields and wanted.lstrip(".") not in fields:
         raise UserError(f"The samples of {origin} have the pictures {abbreviate(fields)}. Name one with --path_column.")
     samples, note = [], ""
+    is_usual = 2 * sum(len(own) > 1 for own in pictures) >= sum(map(bool, pictures)) > 1
     for group, own in zip(groups, pictures):
         others = {field: file for field, file in group.items() if not is_picture[file]}
         if wanted:
             own = [field for field in own if field == wanted.lstrip(".")]
-        elif len(own) > 1 and (others or any("." in field for field in own)):
+        elif len(own) > 1 and (others or (is_usual and ("." in "".join(own) or "/" not in names[group[own[0]]]))):
             own = [_main_picture(own, origin)]
             note = f"Of a sample's pictures, {own[0]} is used, which is a guess; --path_column names another."
         samples += [(group[field], others) for field in own]
@@ -63,20 +65,29 @@ def _keys(names: Sequence[str], is_picture: np.ndarray) -> list[str]:
     or else the longest that another picture has, or that a word such as `mask` follows.
     """
     stems = [name.rpartition(".")[0] if "." in name.rpartition("/")[2] else name for name in names]
-    of_cells = {stem for stem, picture in zip(stems, is_picture) if not picture}
     of_pictures = {stem for stem, picture in zip(stems, is_picture) if picture}
+    led = {stem for own in of_pictures for stem in (own, *_shorter_stems(own))}
+    for file in np.flatnonzero(~is_picture).tolist():  # a field of cells may have dots too, as `age.txt` has
+        stems[file] = next((stem for stem in (stems[file], *_shorter_stems(stems[file])) if stem in led), stems[file])
+    of_cells = {stem for stem, picture in zip(stems, is_picture) if not picture}
 
     def key(stem: str, picture: bool) -> str:
-        own = stem
-        for _ in range(_MOST_DOTS if picture and stem not in of_cells else 0):
-            stem, dot, word = stem.rpartition(".")
-            if not dot or "/" in word or not re.match(r"[A-Za-z]", word):
-                break
-            if stem in of_cells or stem in of_pictures or word in PATH_HEADINGS or has_mask_word(word):
-                return stem
-        return own
+        for shorter in _shorter_stems(stem) if picture and stem not in of_cells else ():
+            word = stem[len(shorter) + 1 :].partition(".")[0]
+            if shorter in of_cells or shorter in of_pictures or word in PATH_HEADINGS or has_mask_word(word):
+                return shorter
+        return stem
 
     return list(map(key, stems, is_picture))
+
+
+def _shorter_stems(stem: str) -> Iterator[str]:
+    """Without one more of its dotted words each time."""
+    for _ in range(_MOST_DOTS):
+        stem, dot, word = stem.rpartition(".")
+        if not dot or "/" in word or not re.match(r"[A-Za-z]", word):
+            return
+        yield stem
 
 
 def _main_picture(fields: list[str], origin: str) -> str:
@@ -116,7 +127,8 @@ def read_fields(
         cells: dict[str, dict[int, str]] = collections.defaultdict(dict)
         for row, others in enumerate(samples.others):
             for key, value in record(others).items():
-                if key in wanted or (every_key and len(cell_text(value)) <= _LONGEST_CELL):
+                has_room = every_key and (key in cells or len(cells) < _MOST_KEYS)
+                if key in wanted or (has_room and len(cell_text(value)) <= _LONGEST_CELL):
                     cells[key][row] = cell_text(value)
         columns += [
             Column.of(key, map(own.get, range(len(samples.others))), origin="key") for key, own in cells.items()

@@ -90,7 +90,7 @@ def _with_litter(books: Books, index: FileIndex) -> Books:
 
 
 def _listing(root: Path, index: FileIndex, samples: _Samples, found: Sorted, video: bool) -> Listing:
-    lists = np.flatnonzero((index.kinds == LIST) | (index.kinds == LABEL_TABLE))[:1].tolist()
+    lists = np.flatnonzero(index.kinds == LIST)[:1].tolist()
     return Listing(
         str(root),
         LooseFiles(str(root), video),

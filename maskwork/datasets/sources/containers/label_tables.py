@@ -26,7 +26,11 @@ def read_label_tables(
     row_of = {unicodedata.normalize("NFC", name): row for row, name in enumerate(samples)}
     cells: dict[str, dict[int, list[str]]] = {}
     for table, read in tables:
-        records = _records(table, read(MAX_BYTES + 1))
+        try:
+            records = _records(table, read(MAX_BYTES + 1))
+        except UserError as error:  # the pictures may not need it
+            notes.append(f"{error} Until then, that table is not read.")
+            continue
         if not records or (key := _path_key(records[0])) is None:
             notes.append(f"{table} has no column `file_name`, so it is not read.")
             continue
@@ -36,6 +40,8 @@ def read_label_tables(
             path = posixpath.normpath(posixpath.join(posixpath.dirname(table), name))
             if (row := row_of.get(unicodedata.normalize("NFC", path))) is None:
                 strays.append(name)
+                continue
+            if table.endswith("_classes.csv") and record.pop("Unlabeled", "") == "1":
                 continue
             for heading, value in record.items():
                 cells.setdefault(heading, {}).setdefault(row, []).append(cell_text(value))

@@ -53,6 +53,8 @@ def read_layout(
         befores.append(before)
         afters.append(after)
     above, below = (_first_folders(paths, unwrap, known) for paths in (befores, afters))
+    if unwrap:
+        below = _with_own_wrappers(below, afters, splits, known)
     if unwrap and deciding and len(set(above)) == 1 and above[0] not in known:  # it only holds the splits
         above = [""] * len(places)
     by_above = len({name for name, split in zip(below, splits) if split == TRAIN} - {""}) < 2 and len(set(above)) > 1
@@ -67,6 +69,17 @@ def _first_folders(paths: Sequence[Place], unwrap: bool, known: Collection[str])
     if set(shared) & set(known) or len({path[depth] for path in paths if len(path) > depth}) < 2:
         depth = next((at for at, name in enumerate(shared) if name in known), 0)
     return ["".join(path[depth : depth + 1]) for path in paths]
+
+
+def _with_own_wrappers(names: list[str], paths: list[Place], splits: list[int], known: Collection[str]) -> list[str]:
+    """Each split may hold its class folders in a folder of its own. The training split tells which they are."""
+    own = _first_folders([path if split == TRAIN else () for path, split in zip(paths, splits)], True, known)
+    if len(classes := set(own) - {""}) < 2:
+        return names
+    return [
+        trained or (name if name in classes else next((folder for folder in path if folder in classes), name))
+        for trained, name, path in zip(own, names, paths)
+    ]
 
 
 def _follow(place: Place, folder: _Folder) -> tuple[int, Place, Place]:

@@ -51,7 +51,10 @@ def read_groups(listing: Listing, column: Column | None, pattern: str | None) ->
 
 def leaking_columns(catalog: Catalog, train: np.ndarray, held: np.ndarray) -> list[str]:
     """A warning for each unused column that looks like a group, and has values on both sides."""
-    warnings, rows = [], np.sort(np.concatenate([train, held])) if catalog.spare_columns else train
+    if not catalog.spare_columns:
+        return []
+    warnings, rows = [], np.sort(np.concatenate([train, held]))
+    rows = rows[catalog.targets.labelled()[rows]]
     for column in catalog.spare_columns:
         is_filled = column.per_row([cell.lower() not in _NO_GROUP for cell in column.values], False)
         shared = np.isin(column.codes[held], column.codes[train]) & is_filled[held]
@@ -72,19 +75,20 @@ def _looks_like_groups(column: Column, rows: np.ndarray, catalog: Catalog) -> bo
     numbers = [as_number(column.values[code]) for code in np.flatnonzero(sizes)[:1000]]
     if column.origin in ("paths", "place") or count < 2 or any(n is not None and not n.is_integer() for n in numbers):
         return False
-    if _NAMES_A_GROUP.search(plain_heading(column.heading)):
-        return True
-    if count < _FEWEST_GROUPS:
-        return False
     strata = np.unique(catalog.targets.take(rows).strata(1.0), return_inverse=True)[1]
     both = np.unique(codes.astype(np.int64) * (strata.max() + 1) + strata, return_counts=True)[1]
+    if len(both) == count == strata.max() + 1:  # it only renames the label
+        return False
+    if _NAMES_A_GROUP.search(plain_heading(column.heading)):
+        return True
+    if count < _FEWEST_GROUPS or count == len(rows):
+        return False
     # The chance that two samples have one label: if they have one value, and in general.
     within, overall = _pairs(both) / _pairs(sizes), _pairs(np.bincount(strata)) / _pairs(np.array([len(rows)]))
-    renames_the_label = len(both) == count == strata.max() + 1
     runs = 1 + np.count_nonzero(np.diff(codes))
     is_in_runs = len(rows) - runs > 0.8 * (len(rows) - count)
     are_names = None in numbers and count >= 2 * _FEWEST_GROUPS
-    return not renames_the_label and bool(are_names or is_in_runs or within > (1 + overall) / 2)
+    return bool(are_names or is_in_runs or within > (1 + overall) / 2)
 
 
 def _pairs(sizes: np.ndarray) -> float:

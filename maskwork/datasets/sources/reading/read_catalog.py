@@ -19,13 +19,13 @@ from maskwork.datasets.sources.reading.folder_layout import read_layout
 from maskwork.datasets.sources.reading.groups import read_groups
 from maskwork.datasets.sources.reading.mask_files import find_masks
 from maskwork.datasets.sources.reading.roles import Roles, find_roles, splits_in_columns
-from maskwork.datasets.sources.split_names import TEST, TRAIN, VALIDATION
+from maskwork.datasets.sources.split_names import TEST, TRAIN, VALIDATION, named_split
 from maskwork.datasets.targets.base import Targets
 from maskwork.datasets.targets.cells import HOW_TO_LABEL, LabelCells, NoLabels
 from maskwork.datasets.targets.classes import Classes
-from maskwork.datasets.targets.columns import Column, in_class_order, plain_heading
+from maskwork.datasets.targets.columns import Column, class_name, in_class_order, plain_heading
 from maskwork.errors import UserError
-from maskwork.wording import abbreviate
+from maskwork.wording import abbreviate, pluralise
 
 log = logging.getLogger(__name__)
 
@@ -42,10 +42,10 @@ def read_catalog(data: Any, how: Reading, labelled: bool = True) -> Catalog:
 def catalog_of(listing: Listing, how: Reading) -> Catalog:
     how = how._replace(layout=_with_own_settings(listing, how.layout))
     mask = ""
-    if how.layout.mask_files != "keep" and (is_mask := find_masks(listing)).any():
+    if how.layout.mask_files != "keep" and (is_mask := find_masks(listing, how.known)).any():
         mask, listing = listing.path(int(is_mask.argmax())), listing.without(is_mask, "masks")
     listing, splits = _with_folders(listing, how)
-    roles = find_roles(listing, listing.columns, how.layout)
+    roles = find_roles(listing, how.layout)
     if roles.splits:
         in_columns = splits_in_columns(listing, roles)
         splits = np.maximum(splits, in_columns) if listing.lines is None else in_columns
@@ -74,6 +74,8 @@ def catalog_of(listing: Listing, how: Reading) -> Catalog:
         merged = Column.of(cells.used[0].heading, texts, number=cells.used[0].number)  # for a pack to keep
         listing = replace(listing, columns=[merged if c.number == merged.number else c for c in listing.columns])
     log.info("%s", listing.books.balanced(len(listing)))
+    if mask and how.layout.mask_files == "auto":
+        log.info("Masks are left out. If those files are ordinary images, give --mask_files keep.")
     if spare:
         log.info("Columns that are not used: %s.", abbreviate([listing.columns[at].name for at in spare]))
     return Catalog(
@@ -119,9 +121,11 @@ def _label_cells(listing: Listing, roles: Roles, splits: np.ndarray, how: Readin
     headed = roles.headed
     # A table among pictures often holds captions.
     others = [c for c in roles.others if listing.books.unit != "file" or plain_heading(c.heading) not in _CAPTIONS]
-    if folders and len(folders.class_names) < 2 and others and not how.known:
+    says_little = folders and (len(folders.class_names) < 2 or all(map(named_split, folders.class_names)))
+    if says_little and others and not how.known:
         folders = None
-    if folders and headed and headed.origin == "table" and not headed.class_names:
+    is_numbered = headed and not headed.class_names and all(class_name(cell).isdecimal() for cell in headed.values)
+    if folders and headed and headed.origin == "table" and is_numbered:
         pairs = np.unique(np.stack([folders.codes, headed.codes])[:, headed.codes >= 0], axis=1)
         if pairs.shape[1] == len(set(pairs[0])) == len(set(pairs[1])) > 1:  # they agree, and folders have names
             headed = None
@@ -131,14 +135,18 @@ def _label_cells(listing: Listing, roles: Roles, splits: np.ndarray, how: Readin
 
 
 def _with_repeats(targets: Targets, listing: Listing, cells: LabelCells) -> tuple[Targets, np.ndarray]:
-    """Also gives the rows that have become part of an earlier one. Only a list can name a file twice."""
-    rows = np.arange(len(listing))
-    if listing.lines is None:
+    """Also gives the rows that have become part of an earlier one. A list can name a file twice, as can its pack."""
+    rows, firsts = np.arange(len(listing)), np.arange(len(listing))
+    if not any(column.origin == "table" for column in cells.used):
         return targets, rows < 0
+    able = rows
+    if listing.lines is None:  # a list may spell a path in two ways; elsewhere, equal hashes narrow the search
+        keys = np.sort(listing.names.keys)
+        able = rows[np.isin(listing.names.keys, keys[1:][keys[1:] == keys[:-1]])]
     first: dict[tuple[str, int], int] = {}
-    files = zip(map(os.path.normpath, listing.names), cells.splits.tolist())
-    firsts = np.array([first.setdefault(file, row) for row, file in enumerate(files)])
-    targets, merged = targets.with_repeats(firsts, listing.where) if len(first) < len(rows) else (targets, False)
+    files = zip(map(os.path.normpath, listing.names.take(able)), cells.splits[able].tolist())
+    firsts[able] = [first.setdefault(file, row) for row, file in zip(able.tolist(), files)]
+    targets, merged = targets.with_repeats(firsts, listing.where) if len(first) < len(able) else (targets, False)
     if merged and len(cells.used) > 1:
         row = int((firsts != rows).argmax())
         raise UserError(f"{listing.where(row)}: the file has a row above too, and such rows differ. Keep one for each.")
@@ -146,9 +154,9 @@ def _with_repeats(targets: Targets, listing: Listing, cells: LabelCells) -> tupl
 
 
 def _masks_are_no_classes(mask: str, listing: Listing, targets: Targets) -> str:
-    can_skip = len(targets.names_in_use()) > 1
+    can_skip, masks = len(targets.names_in_use()) > 1, pluralise(listing.books.others["masks"][0], "mask")
     return (
-        f"{listing.books.others['masks'][0]:,} files of {listing.origin}, such as {mask}, are masks, and masks are not "
+        f"{listing.origin} has {masks}, such as {mask}, and masks are not "
         f"classes. {'To leave them out, give --mask_files skip. ' * can_skip}If they are ordinary images, give "
         "--mask_files keep."
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
-from typing import Collection, NamedTuple, Sequence
+from typing import Callable, Collection, NamedTuple, Sequence
 
 import numpy as np
 
@@ -30,7 +30,9 @@ class Roles(NamedTuple):
     others: list[Column]  # that could hold the labels
 
 
-def find_roles(listing: Listing, columns: Sequence[Column], layout: LayoutSettings) -> Roles:
+def find_roles(listing: Listing, layout: LayoutSettings, plain: Callable[[str], str] = plain_heading) -> Roles:
+    """`plain` gives a heading's form for comparison."""
+    columns = listing.columns
     has_cells = listing.lines is not None or any(column.origin != "place" for column in columns)
     has_headings = any(column.heading for column in columns if column.origin != "place")
 
@@ -47,22 +49,24 @@ def find_roles(listing: Listing, columns: Sequence[Column], layout: LayoutSettin
             listed = abbreviate([column.heading or f"number {column.number}" for column in columns]) or "none"
             cure = " --group_pattern finds groups in the paths." if flag == "group_column" else ""
             raise UserError(f"--{flag} is {given!r}, but the other columns of {listing.origin} are: {listed}.{cure}")
-        if not found:
+        if not found and flag in layout.model_fields_set:
             log.info("Not used, since the data has no columns: %s.", flag)
         return found
 
     def headed(usual: Sequence[str], taken: Collection[Column | None]) -> Column | None:
-        able = [c for c in columns if c not in taken and c.origin != "paths" and plain_heading(c.heading) in usual]
-        return min(able, key=lambda c: (c.origin != "member", usual.index(plain_heading(c.heading))), default=None)
+        able = [c for c in columns if c not in taken and c.origin != "paths" and plain(c.heading) in usual]
+        return min(able, key=lambda c: (c.origin != "member", usual.index(plain(c.heading))), default=None)
 
     labels, group = named("label_column"), next(iter(named("group_column")), None)
     label = None if labels else headed(LABEL_HEADINGS, [group])
     given = named("split_column") if listing.splits is None else []
-    split = next(iter(given), None) or headed(SPLIT_HEADINGS, [*labels, label, group])
+    # The cells that lie among pictures may have been written for any purpose, so there a heading is not enough.
+    no_splits = [c for c in columns if listing.books.unit != "row" and not _names_a_split(c)]
+    split = next(iter(given), None) or headed(SPLIT_HEADINGS, [*labels, label, group, *no_splits])
     others = [c for c in columns if c not in (*labels, label, group, split) and c.origin == "table" and any(c.values)]
-    splits = [column for column in others if _meanings(column)]
+    splits = [column for column in others if _meanings(column, plain)]
     headings = (*_NEVER_LABELS, *([""] if has_headings else []))
-    others = [column for column in others if column not in splits and plain_heading(column.heading) not in headings]
+    others = [column for column in others if column not in splits and plain(column.heading) not in headings]
     if not layout.find_splits or listing.splits is not None:
         splits = []
     elif split:
@@ -73,10 +77,14 @@ def find_roles(listing: Listing, columns: Sequence[Column], layout: LayoutSettin
     return Roles(labels, label, group, splits, bool(split), others)
 
 
-def splits_in_columns(listing: Listing, roles: Roles) -> np.ndarray:
+def _names_a_split(column: Column) -> bool:
+    return any(named_split(column.stands_for(cell)) for cell in column.values[:_MOST_SPLIT_NAMES])
+
+
+def splits_in_columns(listing: Listing, roles: Roles, plain: Callable[[str], str] = plain_heading) -> np.ndarray:
     splits = np.full(len(listing), TRAIN, np.uint8)
     for column in roles.splits:
-        meanings = _meanings(column, roles.states_splits)
+        meanings = _meanings(column, plain, roles.states_splits)
         unknown = [at for at, value in enumerate(column.values) if value not in meanings]
         if unknown and column.origin == "table":
             raise UserError(
@@ -90,9 +98,9 @@ def splits_in_columns(listing: Listing, roles: Roles) -> np.ndarray:
     return splits
 
 
-def _meanings(column: Column, stated: bool = False) -> dict[str, int]:
+def _meanings(column: Column, plain: Callable[[str], str], stated: bool = False) -> dict[str, int]:
     """The split of each cell that names one. Unless it is `stated` to, a column that holds no splits gets none."""
-    title, cells = plain_heading(column.heading), column.values[:_MOST_SPLIT_NAMES]
+    title, cells = plain(column.heading), column.values[:_MOST_SPLIT_NAMES]
     asks = named_split(re.sub("^(is|in|for)", "", title))
     is_question = (
         asks and asks.is_plain and (stated or title[:2] in ("is", "in", "fo") or asks.word not in ("train", "valid"))

@@ -98,7 +98,7 @@ def divide_labelled(
     if how.reader == READER:
         division = _made_honest(division, how, is_seeded)
     if is_seeded:
-        by = "in whole groups" if catalog.groups else "evenly by class"
+        by = "in whole groups" if catalog.groups else "evenly by label"
         log.info("The data has no validation split, so %d samples are held out, %s.", len(division.held), by)
     _describe(division)
     return division
@@ -172,10 +172,13 @@ def _with_copies_together(
 
 def check_groups(catalog: Catalog, train: np.ndarray, others: np.ndarray) -> None:
     if catalog.groups and len(shared := np.intersect1d(catalog.groups.codes[train], catalog.groups.codes[others])):
+        # Without splits, folders called `train` and `test` would be the classes. A pack's splits are fixed.
+        afresh = catalog.listing.splits is None and all(column.origin != "place" for column in catalog.label_columns)
+        cure = "give --no_find_splits" if afresh else "put the data together without splits,"
         raise UserError(
-            f"{pluralise(len(shared), 'group')} of {catalog.listing.origin} are in the training split and in the "
+            f"{catalog.listing.origin} has {pluralise(len(shared), 'group')} in the training split and in the "
             f"{_split_of(catalog, others)} split: {abbreviate([catalog.groups.values[group] for group in shared])}. "
-            "Move each to one side, or give --no_find_splits to split the data afresh by its groups."
+            f"Move each to one side, or {cure} to split it afresh by its groups."
         )
 
 
@@ -192,7 +195,9 @@ def labelled_rows(catalog: Catalog, rows: np.ndarray, what: str) -> np.ndarray:
         how = catalog.unlabelled or HOW_TO_LABEL
         raise UserError(f"{what} has no labels: files such as {catalog.path(rows[0])} have none. {how}")
     if len(strays):
-        log.warning("Leaving out %d samples that have no label, such as %s.", len(strays), catalog.path(strays[0]))
+        log.warning(
+            "Leaving out %s with no label, such as %s.", pluralise(len(strays), "sample"), catalog.path(strays[0])
+        )
     return rows[has_label]
 
 

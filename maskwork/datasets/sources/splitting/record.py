@@ -29,6 +29,7 @@ class Roles(NamedTuple):
 
     trained: np.ndarray
     held_out: np.ndarray
+    are_known: bool  # not where no name is known, and there are no bytes to compare, as in a Dataset or a resized pack
 
 
 @dataclass(frozen=True)
@@ -87,25 +88,29 @@ class SampleRecord:
         if self.root or _root(listing):
             by_path = dict(zip(_real_paths(self.root, names), known))
             roles[:] = [by_path.get(path, NOT_USED) for path in _real_paths(_root(listing), listing.names.take(rows))]
-        rest = np.flatnonzero(roles == NOT_USED)
+        # A path that was held out may have been given to a file that was trained on, as when files are renumbered.
+        rest = np.flatnonzero(roles != TRAINED if len(self.digests) else roles == NOT_USED)
         sizes = sizes_of(listing, rows[rest])
-        if len(self.sizes) and sizes.any() and self.variant == listing.store.variant:
+        by_bytes = len(self.sizes) > 0 and bool(sizes.any()) and self.variant == listing.store.variant
+        if by_bytes:
             if len(self.digests):
                 rest = rest[np.isin(sizes, self.sizes) | bool(len(self.earlier))]
                 digests = digests_of(listing, rows[rest])
                 is_held = np.isin(digests, self.digests[self.roles == HELD_OUT]) & (digests != 0)
+                held_names = set(self.names.take(self.roles == HELD_OUT))  # a copy with another label was held out too
+                stays = [at for at in rest[is_held] if roles[at] == HELD_OUT or listing.names[rows[at]] in held_names]
                 roles[rest[is_held]] = HELD_OUT
                 roles[rest[np.isin(digests, self.trained_digests()) & (digests != 0)]] = TRAINED
-                held_names = set(self.names.take(self.roles == HELD_OUT))  # a copy with another label was held out too
-                roles[[at for at in rest[is_held] if listing.names[rows[at]] in held_names]] = HELD_OUT
+                roles[stays] = HELD_OUT
             else:
                 by_size = dict(zip(zip(map(os.path.basename, names), self.sizes[order].tolist()), known))
                 found = zip(map(os.path.basename, listing.names.take(rows[rest])), sizes.tolist())
                 roles[rest] = [by_size.get(file, NOT_USED) for file in found]
         elif self.variant != listing.store.variant or self.whole == _whole(catalog):
             by_name = dict(zip(names, known))
+            rest = np.flatnonzero(roles == NOT_USED)
             roles[rest] = [by_name.get(name, NOT_USED) for name in listing.names.take(rows[rest])]
-        return Roles(roles == TRAINED, roles == HELD_OUT)
+        return Roles(roles == TRAINED, roles == HELD_OUT, by_bytes or bool((roles != NOT_USED).any()))
 
 
 def _root(listing: Listing) -> str:

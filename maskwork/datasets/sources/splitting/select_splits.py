@@ -47,7 +47,9 @@ class Selection(NamedTuple):
         splits["all"] = np.arange(len(catalog))
         if record is None:
             return cls(catalog, splits, None)
-        trained, held_out = record.roles_in(catalog, splits["all"])
+        trained, held_out, are_known = record.roles_in(catalog, splits["all"])
+        if not are_known:
+            return cls(catalog, splits, None, record.trained_groups)
         own = splits["train"][catalog.targets.labelled()[splits["train"]]] if catalog.targets.names else splits["train"]
         if (
             not len(catalog.rows(VALIDATION))
@@ -66,6 +68,8 @@ class Selection(NamedTuple):
             raise UserError(f"{origin} has no {split} split. Give --split {has}.")
         if split == "validation" and self.catalog.splits[rows[0]] == TRAIN:
             log.info("%s has no validation split, so the %d samples that the run held out are used.", origin, len(rows))
+            if new := len(self.catalog.rows(TRAIN)) - len(rows) - len(self.splits["train"]):
+                log.info("Not used, since the run neither trained on nor held out: %s.", pluralise(new, "sample"))
         return rows
 
     def usual_split(self) -> str | None:
@@ -90,11 +94,11 @@ class Selection(NamedTuple):
                     "held out. Put the files back as they were, give other data, or score all with --split all."
                 )
             if chosen is None:
-                log.info(
-                    "%s has no validation split, so all its samples are used, whether or not they were trained on.",
-                    origin,
+                warnings.append(
+                    f"{origin} has no validation split, so all its samples are used, whether or not they were "
+                    "trained on."
                 )
-            return rows, warnings
+            return rows, warnings + self._shared_groups(rows)
         seen = self.trained[rows]
         if split in ("train", "all"):
             return rows, [f"{seen.sum():,} of these {len(rows):,} samples were trained on."] * bool(seen.any())
@@ -111,9 +115,17 @@ class Selection(NamedTuple):
         rows = rows[~seen]
         if catalog.groups is None:
             return rows, warnings + leaking_columns(catalog, np.flatnonzero(self.trained), rows)
-        if self.trained.any() and (shared := set(catalog.groups.take(rows).values) & set(self.trained_groups)):
-            warnings.append(f"The score flatters, since some groups were trained on: {abbreviate(sorted(shared))}.")
-        return rows, warnings
+        return rows, warnings + self._shared_groups(rows)
+
+    def _shared_groups(self, rows: np.ndarray) -> list[str]:
+        if (groups := self.catalog.groups) is None:
+            return []
+        here = [] if self.trained is None else groups.take(np.flatnonzero(self.trained)).values
+        if not (shared := sorted(set(groups.take(rows).values) & {*here, *self.trained_groups})):
+            return []
+        return [
+            f"The model was trained on groups called {abbreviate(shared)}. If these are the same, the score flatters."
+        ]
 
     def scored(self, split: str | None, names: Sequence[str], unnamed: bool = False) -> tuple[Source, list[str]]:
         """Labelled by a model's `names`. Those that are `unnamed` are numbers, and stand for the data's own order."""
@@ -123,6 +135,8 @@ class Selection(NamedTuple):
         if unnamed and not set(found) <= set(names):
             count = len(names)
             names = catalog.targets.names if len(catalog.targets.names) == count else found
+            if all(column.origin == "place" for column in catalog.label_columns):
+                names = sorted(names)  # as torchvision orders folders, with 10 before 2
             if len(names) != count:
                 raise UserError(
                     f"The model's {count} classes have no names, and {catalog.listing.origin} has {len(names)}, "

@@ -115,6 +115,7 @@ def _class_names(schema: Any, heading: str) -> tuple[str, ...]:
     """Hugging Face's, of a column of numbers or of lists of them."""
     with contextlib.suppress(LookupError, TypeError, ValueError, AttributeError):
         feature = json.loads(schema.metadata[b"huggingface"])["info"]["features"][heading]
-        feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+        if schema.field(heading).type.num_fields:
+            feature = feature[0] if isinstance(feature, list) else feature["feature"]
         return tuple(map(str, feature["names"]))
     return ()

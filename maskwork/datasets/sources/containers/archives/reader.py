@@ -24,6 +24,7 @@ from maskwork.datasets.sources.containers.options import Reading
 from maskwork.datasets.sources.containers.trees import Tree, sort_files
 from maskwork.datasets.sources.names import PARQUET, TAR, Names, are_pictures, kind_of, kinds_of_paths
 from maskwork.datasets.sources.split_names import SPLIT_NAMES, TRAIN, named_split
+from maskwork.datasets.targets.cells import HOW_TO_LABEL
 from maskwork.datasets.targets.columns import Column
 from maskwork.errors import UserError
 from maskwork.files import cache_folder, file_identity
@@ -109,6 +110,8 @@ def list_archives(root: Path, names: Sequence[str], parts: Sequence[Contents], f
         stems = Column.of("", map(stem_of, names))
         columns.append(Column.of_names("archive", stems.values, stems.codes[which], origin="place"))
     inner = [[tuple(filter(None, folder.split("/"))) for folder in part.folders.values] for part in parts]
+    if len(parts) > 1:
+        inner = _without_own_folders(names, inner)
     outer = _unpacked_into(names, inner, bool(keys), find_splits)
     starts = np.cumsum([0, *map(len, inner)])
     return Listing(
@@ -121,6 +124,7 @@ def list_archives(root: Path, names: Sequence[str], parts: Sequence[Contents], f
         columns,
         np.concatenate([part.like_masks for part in parts]),
         stamp=fingerprint(str(file_identity(*(root / name for name in names)))),
+        hint=f"{HOW_TO_LABEL} If each archive is a class, give --label_column archive." * (len(parts) > 1),
     )
 
 
@@ -132,6 +136,16 @@ def are_shards(stems: Sequence[str]) -> bool:
     """Whether the names differ only in their numbers. Those of ImageNet's classes do too."""
     numbered = len({re.sub(r"\d", "", stem) for stem in stems}) == 1
     return numbered and not all(re.fullmatch(r"n\d{8}", stem) for stem in stems)
+
+
+def _without_own_folders(names: Sequence[str], inner: list[list[Place]]) -> list[list[Place]]:
+    """Where `part1.zip` holds `part1/cat` and `part2.zip` holds `part2/cat`, the parts are no classes."""
+    stems = list(map(stem_of, names))
+    are_wrapped = all(len(place) > 1 and place[0] == stem for stem, places in zip(stems, inner) for place in places)
+    if are_wrapped and are_shards(stems) and not named_split(stems[0]) and not stems[0].isdecimal():
+        below = [[place[1:] for place in places] for places in inner]
+        return below if len({place[0] for places in below for place in places}) > 1 else inner
+    return inner
 
 
 def _unpacked_into(
@@ -148,7 +162,8 @@ def _unpacked_into(
     folders: list[str | int | None] = []
     for stem, split, places in zip(stems, named, inner):
         is_flat = is_alike or () in places
-        if any(map(named_split, shared_folders(places))):
+        inside = [found.split for found in map(named_split, shared_folders(places)) if found]
+        if inside and not (split and split.split > max(inside)):  # what is held out by either name stays so
             folders.append(None)
         elif split and (split.is_plain or has_cells or not is_flat or all(named) or stem[-1].isdigit()):
             folders.append(split.split)

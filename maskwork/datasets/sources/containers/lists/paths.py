@@ -12,6 +12,7 @@ import numpy as np
 
 from maskwork.datasets.sources.containers.index import index_files
 from maskwork.datasets.sources.names import ARRAY, IMAGE, OTHER, VIDEO, kind_of
+from maskwork.datasets.sources.split_names import named_split
 from maskwork.errors import UserError
 
 
@@ -79,10 +80,16 @@ class Ids(Paths):
 
 
 def usual_folders(listed: Path) -> list[str]:
-    """Those beside a list in which Kaggle keeps its files: for `train.csv`, `train_images` or else `images`."""
+    """Those beside a list in which Kaggle keeps its files: for `train.csv`, `train_images`.
+
+    A list without such a folder may be of any split, so an id that two splits have is not taken from either.
+    """
     folders = sorted(entry.name for entry in os.scandir(listed.parent) if entry.is_dir())
     word = re.split(r"[\W_]+", listed.stem.lower())[0]
     own = [
         name for name in folders if re.fullmatch(rf"{re.escape(word)}([\W_]*(images?|imgs?|videos?))?", name.lower())
     ]
-    return own or [name for name in folders if re.fullmatch("images?|imgs?|videos?|train", name.lower())]
+    splits = {name: found.split for name in folders if (found := named_split(name)) and found.is_plain}
+    if not own and (named := named_split(listed.stem)):
+        own = [name for name, split in splits.items() if split == named.split]
+    return own or [name for name in folders if name in splits or re.fullmatch("images?|imgs?|videos?", name.lower())]

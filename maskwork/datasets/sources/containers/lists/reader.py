@@ -149,12 +149,14 @@ def _path_columns(table: Table, header: Sequence[str], reader: int) -> list[int]
 
 
 def _id_columns(rows: Sequence[Row], header: Sequence[str], ids: Ids) -> list[int]:
-    """A label or a row's number may be the id of some file too, so a heading decides between them."""
+    """A label or a row's number may be the id of some file too. Labels repeat, and a heading decides the rest."""
     columns = range(max(len(row.cells) for row in rows))
-    matches = [sum(ids.rate(_cell(row, at)) > 1 for row in rows) for at in columns]
+    matches = [sum(ids.rate(cell) > 1 for cell in {_cell(row, at) for row in rows}) for at in columns]
     able = [at for at in columns if 2 * matches[at] >= max(matches)]
     headings = [plain_heading(cell) for cell in header] + [""] * len(columns)
-    return [at for at in able if headings[at] in PATH_HEADINGS or re.search("^id|id$|name$", headings[at])] or able
+    headed = [at for at in columns if headings[at] in PATH_HEADINGS or re.search("^id|id$|name$", headings[at])]
+    are_labels = 2 * max(matches) < len(rows)  # and the ids' files are missing
+    return [at for at in able if at in headed] or (headed[:1] if are_labels else []) or able
 
 
 def _check(row: Row, name: str, paths: Paths, width: int) -> None:

@@ -11,9 +11,10 @@ from maskwork.datasets.sources.containers.any_container import list_data
 from maskwork.datasets.sources.containers.listing import Listing, Place
 from maskwork.datasets.sources.containers.options import Reading
 from maskwork.datasets.sources.reading.catalog import Catalog
+from maskwork.datasets.sources.reading.earlier.second_tables import ascii_heading
 from maskwork.datasets.sources.split_names import TRAIN, UNUSED, VALIDATION
 from maskwork.datasets.targets.classes import Classes
-from maskwork.datasets.targets.columns import Column, class_name, plain_heading
+from maskwork.datasets.targets.columns import Column, class_name
 
 _SPLITS = {"train": TRAIN, "training": TRAIN, "validation": VALIDATION, "val": VALIDATION, "valid": VALIDATION}
 _SPLITS.update(test=UNUSED, testing=UNUSED)
@@ -49,7 +50,7 @@ def _split_folders(places: Sequence[Place]) -> dict[str, int]:
 
 
 def _from_columns(listing: Listing) -> Catalog:
-    headed = {plain_heading(column.heading): column for column in reversed(listing.columns)}
+    headed = {ascii_heading(column.heading): column for column in reversed(listing.columns)}
     label, split = (next(filter(None, map(headed.get, usual)), None) for usual in (_LABEL_HEADINGS, _SPLIT_HEADINGS))
     others = []
     for column in listing.columns:
@@ -58,7 +59,7 @@ def _from_columns(listing: Listing) -> Catalog:
             continue
         if split is None and values <= set(_SPLITS):
             split = column
-        elif not any(headed) or plain_heading(column.heading) not in _NEVER_LABELS:
+        elif not any(other.heading for other in listing.columns) or ascii_heading(column.heading) not in _NEVER_LABELS:
             others.append(column)
     label = label or (others[0] if len(others) == 1 else None)
     targets = (

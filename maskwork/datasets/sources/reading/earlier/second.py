@@ -37,7 +37,7 @@ def read_catalog(data: Any, how: Reading, labelled: bool) -> Catalog:
             np.array(found.splits)[listing.place_of],
         )
     else:
-        labels, splits = second_tables.labels_and_splits(listing, layout, is_list=True)
+        labels, splits = second_tables.labels_and_splits(listing, layout)
         classes, found = (
             Classes.sorted_by_name(labels.values, labels.codes),
             read_layout(listing.places, layout.find_splits),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from typing import Iterable
 
 import numpy as np
@@ -13,18 +14,21 @@ from maskwork.datasets.sources.reading.roles import find_roles, splits_in_column
 from maskwork.datasets.targets.columns import ANSWERS, Column, class_name
 
 
+def ascii_heading(cell: str) -> str:
+    return re.sub(r"[^a-z0-9]", "", cell.lower())
+
+
 def joined(names: Iterable[object]) -> str:
     return "|".join(str(name).replace("|", "/") for name in names) + "|"
 
 
-def labels_and_splits(listing: Listing, layout: LayoutSettings, is_list: bool) -> tuple[Column, np.ndarray | None]:
+def labels_and_splits(listing: Listing, layout: LayoutSettings) -> tuple[Column, np.ndarray | None]:
     """The labels' cells are class names, or several that are `joined`."""
-    columns = listing.columns if is_list else [_as_text(column, layout.multi_label) for column in listing.columns]
-    roles = find_roles(listing, columns, layout)
+    roles = find_roles(listing, layout, ascii_heading)
     label = roles.named[0] if len(roles.named) == 1 else roles.headed
     flags = [c for c in roles.others if c.heading and all(value.lower() in ANSWERS for value in c.values)]
     flags = roles.named if len(roles.named) > 1 else flags if layout.multi_label and not label else []
-    splits = splits_in_columns(listing, roles) if roles.splits else None
+    splits = splits_in_columns(listing, roles, ascii_heading) if roles.splits else None
     if len(flags) > 1:
         answers = zip(*(c.per_row([ANSWERS.get(value.lower(), False) for value in c.values], False) for c in flags))
         names = [class_name(column.heading) for column in flags]
@@ -33,13 +37,13 @@ def labels_and_splits(listing: Listing, layout: LayoutSettings, is_list: bool) -
     return Column("", list(map(class_name, label.values)), label.codes), splits
 
 
-def _as_text(column: Column, with_lists: bool) -> Column:
+def as_text(column: Column, kind: str, with_lists: bool) -> Column:
+    """A Parquet file's column of that type. Lists were read only of whole numbers or text, and records not at all."""
+    is_list = with_lists and re.fullmatch(r"(large_)?list<\w+: (u?int\d+|(large_)?string)>", kind)
+
     def text(cell: str) -> str:
-        if cell.startswith(("[", "{")):
-            return joined(map(column.stands_for, map(str, json.loads(cell)))) if with_lists and cell[0] == "[" else ""
+        if re.match(r"\w*(list|struct|map)<", kind):
+            return joined(map(column.stands_for, map(str, json.loads(cell)))) if is_list and cell else ""
         return "" if column.class_names and cell == "-1" else column.stands_for(cell)
 
-    try:
-        return Column(column.heading, list(map(text, column.values)), column.codes, column.number, column.origin)
-    except ValueError:  # text that only begins with a bracket
-        return column
+    return Column(column.heading, list(map(text, column.values)), column.codes, column.number, column.origin)
