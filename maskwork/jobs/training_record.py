@@ -71,7 +71,7 @@ class TrainingRecord(NamedTuple):
         catalog, samples = self._read(data, how, given, labelled)
         if not labelled:
             return Selection.of(catalog)
-        if samples is None and self.config.data_path and self._is_at(data):
+        if samples is None and self.config.data_path and self.is_at(data):
             return Selection.of(catalog)._replace(is_lost=True)
         return Selection.of(catalog, samples)
 
@@ -85,7 +85,7 @@ class TrainingRecord(NamedTuple):
     def _read(
         self, data: Any, how: Reading, given: LayoutSettings, labelled: bool
     ) -> tuple[Catalog, SampleRecord | None]:
-        own, samples, is_own = self._own_reading(how, given), self.samples, self._is_at(data)
+        own, samples, is_own = self._own_reading(how, given), self.samples, self.is_at(data)
         if own.reader < READER and labelled:
             catalog, found = self._as_it_was(data, own)
             if catalog and (found or is_own):
@@ -130,7 +130,7 @@ class TrainingRecord(NamedTuple):
                 return catalog, division._replace(sizes=sizes_of(catalog.listing, np.arange(len(catalog)))).record()
         return catalog, None
 
-    def _is_at(self, data: Any) -> bool:
+    def is_at(self, data: Any) -> bool:
         own = self.config and self.config.data_path
         return (
             bool(own)
@@ -142,7 +142,8 @@ class TrainingRecord(NamedTuple):
 def _unless_given(
     layout: LayoutSettings, values: dict[str, Any], given: LayoutSettings | None = None
 ) -> LayoutSettings:
-    """`layout` with those of `values` that the user has not `given`."""
+    """`layout` with those of `values` that the user has not `given`. They still count as not given."""
     stated = set((given or layout).model_fields_set)
     stated |= {"group_column", "group_pattern"} if layout.group_column or layout.group_pattern else set()
-    return layout.replace(**{name: value for name, value in values.items() if name not in stated})
+    taken = {name: value for name, value in values.items() if name not in stated}
+    return layout.model_construct(layout.model_fields_set - set(taken), **dict(layout.replace(**taken)))

@@ -41,7 +41,10 @@ def test_two_replicas(plain_run, tmp_path):
     commands = [runs.command(kind, tmp_path / kind, gradient_accumulation_count=2) for kind in runs.KINDS]
     commands.append(runs.command("classifier", tmp_path / "photos", data_path=data))
     commands.append(["evaluate", tmp_path / "photos", "--data_path", data, "--batch_size", 4, "--json"])
+    commands.append(["fit", runs.TEACHER, "--data_path", data, "--batch_size", 4, "--output", tmp_path / "fit"])
+    commands.append(["finetune", "--finetune", tmp_path / "fit", "--max_steps", 2, "--output", tmp_path / "tuned"])
     output = launch(2, commands, tmp_path)
+    assert runs.records(tmp_path / "tuned", "evaluations.jsonl")[0]["top1"] == 1
     for kind in runs.KINDS:
         assert_same(tmp_path / kind, plain_run(kind))
     assert "x 2 replicas" in output
@@ -55,6 +58,9 @@ def test_a_pipeline_alone_and_with_replicas(processes, plain_run, tmp_path):
     pipelines = {"mae": [1, 1, 1, 1], "classifier": [1, 1], "multiscale": [2, 0, 0, 2], "vjepa": [1, 1, 2, 0]}
     pipelines.update(distill=[1, 1], stored=[1, 1])
     commands = [runs.command(k, tmp_path / k, pipeline=p, gradient_accumulation_count=2) for k, p in pipelines.items()]
+    commands.append(
+        runs.command("classifier", tmp_path / "levels", pool="levels", pipeline=[1, 1], gradient_accumulation_count=2)
+    )
     resumed = shutil.copytree(plain_run("ijepa"), tmp_path / "resumed")
     (resumed / "checkpoints/step-00000006.safetensors").unlink()
     commands.append(runs.command("ijepa", resumed, resume=True, pipeline="auto", ipus=2, checkpoint_steps=5))
@@ -62,6 +68,8 @@ def test_a_pipeline_alone_and_with_replicas(processes, plain_run, tmp_path):
     for kind in pipelines:
         assert_same(tmp_path / kind, plain_run(kind))
     assert_same(resumed, plain_run("ijepa"))
+    runs.train("classifier", tmp_path / "whole", pool="levels")
+    assert_same(tmp_path / "levels", tmp_path / "whole")
 
     (resumed / "checkpoints/step-00000006.safetensors").unlink()  # and back again, from a pipeline's checkpoint
     runs.train("ijepa", resumed, resume=True)

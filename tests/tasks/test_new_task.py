@@ -88,6 +88,8 @@ def test_it_trains_resumes_and_is_evaluated_compared_predicted_reported_and_expo
     assert maskwork.export(run, "onnx", tmp_path / "onnx")["largest_difference"] < 1e-4
     assert json.loads((tmp_path / "onnx/model.json").read_text())["names"] == ["cos", "sin"]
 
+    assert maskwork.fit(runs.TEACHER, data, target="angle", output=tmp_path / "fit")["score"] < 10
+
     monkeypatch.undo()
     with pytest.raises(maskwork.UserError, match="target cannot be 'angle'"):
         maskwork.evaluate(run, data)

@@ -56,7 +56,6 @@ class Pooled(Method):
         self.width = len(feature_parts(spec)) * spec.encoder.width
         if self.levels:
             self.carried = ("x", "levels")
-            self.encoder.norm.requires_grad_(False)
 
     def segments(self) -> list[Segment]:
         depth = self.encoder.stack.depth
@@ -72,7 +71,7 @@ class Pooled(Method):
 
     def features(self, carried: Tensors) -> Tensor:
         if self.levels:
-            return carried["levels"][:, 1:]
+            return torch.cat([carried["levels"], *self._statistics(self.encoder.norm(carried["x"]))], dim=1)[:, 1:]
         return self.encoder.norm(self.encoder.pool(carried["x"], self.spec.pool))
 
     def _embed(self, batch: Tensors, carried: Tensors) -> Tensors:
@@ -84,17 +83,23 @@ class Pooled(Method):
         rotation = self.encoder.rotation(self.grid(batch), carried["x"])
         drop_path = batch["drop_path"][:, i] if "drop_path" in batch else None
         x = self.encoder.blocks[i](carried["x"], None, rotation, drop_path)
-        if i not in self.levels:
+        if i not in self.levels[:-1]:
             return {**carried, "x": x}
-        return {"x": x, "levels": torch.cat([carried["levels"], *self._statistics(x)], dim=1)}
+        normed = F.layer_norm(x, (self.spec.encoder.width,), eps=self.spec.encoder.norm_eps)
+        return {"x": x, "levels": torch.cat([carried["levels"], *self._statistics(normed)], dim=1)}
 
-    def _statistics(self, x: Tensor) -> list[Tensor]:
-        known = self.spec.encoder
-        tokens = at_least_float32(F.layer_norm(x, (known.width,), eps=known.norm_eps))
+    def _statistics(self, normed: Tensor) -> list[Tensor]:
+        tokens = at_least_float32(normed)
         patches = tokens[:, self.encoder.prefix :]
         mean = patches.mean(1)
         deviation = ((patches - mean[:, None]).square().mean(1) + 1e-6).sqrt()
-        return [*([tokens[:, 0]] if known.class_token else []), mean, deviation, patches.amax(1), patches.amin(1)]
+        return [
+            *([tokens[:, 0]] if self.spec.encoder.class_token else []),
+            mean,
+            deviation,
+            patches.amax(1),
+            patches.amin(1),
+        ]
 
     def _head(self, batch: Tensors, carried: Tensors) -> Tensors:
         return {"output": self.features(carried)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from typing import NamedTuple, Sequence
 
@@ -23,6 +24,8 @@ from maskwork.jobs.use.features import Features
 from maskwork.jobs.use.inference import Inference
 from maskwork.tasks import task_of
 from maskwork.tasks.scorer import Scorer
+
+log = logging.getLogger(__name__)
 
 _FOLDS, _MANY_LABELS, _FOLDS_HELD_OUT = 10, 5000, 2
 
@@ -60,8 +63,8 @@ class Head:
     def __init__(self, described: Described, spec: ModelSpec, settings: FitSettings) -> None:
         self.described, self.spec, self.settings = described, spec, settings
         self.task, self.source, self.rows = task_of(spec), described.sources[0], described.read[0]
-        self._parts = feature_parts(spec)
-        self._ridge = Ridge(described.values, self.rows, self._parts)
+        self.warnings: list[str] = []
+        self._ridge = Ridge(described.values, self.rows, feature_parts(spec))
         self._aim = self.task.aim(self.source.targets, spec)
         with torch.device("meta"):
             self._prediction = self.task.method(spec).prediction
@@ -77,13 +80,26 @@ class Head:
     def folds(self, pairs: Pairs) -> np.ndarray:
         """For each readable sample its fold, or -1 if it is only learned from. Near-duplicates stay together."""
         source, count = self.source, self.settings.folds or _FOLDS
-        groups = pairs.clusters(len(source)) if source.groups is None else source.groups
+        groups = self._clusters(pairs) if source.groups is None else source.groups
         folds = folds_of(source.targets.strata(1 / count)[self.rows], groups[self.rows], count, self.settings.seed)
         if not folds.any():
-            cause = "are near-duplicates of each other" if source.groups is None else "belong to one group"
-            raise UserError(f"All the training samples {cause}, so none could test the head. Add others.")
+            raise UserError("All the training samples belong to one group, so none could test the head. Add others.")
         holds_out_a_part = not self.settings.folds and len(self.rows) > _MANY_LABELS and folds.max() == count - 1
         return np.where(folds < _FOLDS_HELD_OUT, folds, -1) if holds_out_a_part else folds
+
+    def _clusters(self, pairs: Pairs) -> np.ndarray:
+        """One as large as half a class could be the class itself, which no other fold could then teach."""
+        clusters = pairs.clusters(len(self.source))
+        sizes = np.bincount(clusters)[clusters]
+        is_large = sizes > max(1, len(self.rows) / (2 * len(self.spec.outputs)))
+        if kept := np.count_nonzero((sizes > 1) & ~is_large):
+            log.info("%d training samples are near-duplicates of others. Each set of them stays in one fold.", kept)
+        if is_large.any():
+            self.warnings.append(
+                f"{is_large.sum():,} training samples, such as {self.source.name(int(is_large.argmax()))}, are so "
+                "alike that they may be copies, but too many for one fold. If they are, the score is too high."
+            )
+        return np.where(is_large, np.arange(len(clusters)), clusters)
 
     def fit(self, folds: np.ndarray) -> tuple[Linear, Scorer]:
         """The head of all the labels, and the score of such heads on the folds."""

@@ -71,7 +71,11 @@ def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str
     linear, scorer = head.fit(folds)
     result, duplicates = scorer.result(), list(review.duplicates_that_matter(sources, pairs))
     result["folds"] = int(folds.max()) + 1 if folds.min() >= 0 else 1
-    result["warnings"] = [*_warnings(config, data, duplicates, head.rows[folds == 0]), *result["warnings"]]
+    result["warnings"] = [
+        *_warnings(config, data, duplicates, head.rows[folds == 0]),
+        *head.warnings,
+        *result["warnings"],
+    ]
     metric = task.metric(task.fit_metric(targets))
     score = scorer.with_interval(metric)
     summary = {

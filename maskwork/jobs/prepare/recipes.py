@@ -9,23 +9,29 @@ from typing import Any, Dict, Mapping, NamedTuple, Optional, Tuple
 
 from maskwork.config.loading.layers import DEFAULT_RECIPES
 from maskwork.config.resolving.sizes import DECODER_SIZES
-from maskwork.config.schema.tasks import Config, FinetuneConfig
+from maskwork.config.schema.tasks import Config, FinetuneConfig, FitConfig
+from maskwork.config.schema.training import LayoutSettings
 from maskwork.core.backends import choose_device
 from maskwork.core.models.spec import Architecture
 from maskwork.core.weights.model_file import Weights
+from maskwork.datasets.sources.base import Source
 from maskwork.datasets.sources.splitting.division import divide
+from maskwork.datasets.survey import Survey
 from maskwork.errors import Problems, UserError
+from maskwork.jobs.fit.encoder import usual_shape
 from maskwork.jobs.methods import METHODS
 from maskwork.jobs.models import method_of, open_model, settings_of
 from maskwork.jobs.prepare.settings import load_config, methods_for, reading_of
+from maskwork.jobs.training_record import TrainingRecord
 from maskwork.notices import notices_off
 
 log = logging.getLogger(__name__)
 
 _BATCH_SETTINGS = {"global_batch_size", "gradient_accumulation_count"}
 _STEPS_IN_AN_EPOCH = 32  # the fewest, where the batch is chosen for the data
-_USUAL_BATCH = 32
-_CONTINUING = "mae_continue"
+_USUAL_BATCH, _SMALL_BATCH = 32, 16
+_CONTINUING, _FITTED = "mae_continue", "finetune_fitted"
+_FEW_LABELS = 20_000  # up to which released weights get the second of those
 _TINY_ENCODER, _TINY_DECODER_WIDTH = (96, 4, 3), 64
 _TINY_INPUTS = ((8, (64, 64)), (8, (32, 32)), (4, (28, 28)))  # the patch and the input of each tiny recipe
 _TRAINED_FOR = ("input_size", *DECODER_SIZES, "norm_pix_loss")
@@ -69,7 +75,8 @@ def inherit_from_weights(config: Config, start: Weights | None) -> Config:
     """Where a configuration is silent about the method's targets, the starting weights decide."""
     own = _method_settings(config, start) if start else {}
     if start and isinstance(config, FinetuneConfig) and "global_pool" not in config.model_fields_set:
-        own.update({"pool": "levels"} if start.spec.pool == "levels" else {})
+        is_fitted = start.spec.pool == "levels" or TrainingRecord.of(start.origin).is_fitted
+        own.update({"pool": start.spec.pool} if is_fitted else {})
     return config.replace(**{name: value for name, value in own.items() if name not in config.model_fields_set})
 
 
@@ -140,6 +147,12 @@ def _for_finetuning(given: Config, start: Weights | None, overrides: Mapping[str
     if start is None:
         return None, {}
     encoder = start.spec.encoder
+    if (record := TrainingRecord.of(start.origin)).is_fitted or start.spec.pool == "levels":
+        read = _as_it_read(record, given)
+        return _FITTED, {
+            **read,
+            **_batch_for(given.replace(**read), encoder.video, overrides, 1024, usual=_SMALL_BATCH),
+        }
     if _is_small(encoder) and not start.is_foreign:
         batch = _batch_for(given, encoder.video, overrides, most=_USUAL_BATCH)
         return ("finetune_tiny", batch) if batch.get("global_batch_size", _USUAL_BATCH) < _USUAL_BATCH else (None, {})
@@ -150,25 +163,48 @@ def _for_finetuning(given: Config, start: Weights | None, overrides: Mapping[str
         on_ipus = False
     if on_ipus and encoder.depth == 12 and not encoder.video:
         return "vit_base_finetune", {**size, **_accumulation_for(given, "vit_base_finetune", overrides)}
-    return "finetune_base", {**size, **_batch_for(given, encoder.video, overrides, most=1024)}
+    train = _training_split(given, encoder.video)
+    if start.is_foreign and train and len(train) <= _FEW_LABELS:
+        shape = {} if "input_size" in overrides else {"input_size": usual_shape(Survey.of(train), encoder)}
+        return _FITTED, {**shape, **_batch_for(given, encoder.video, overrides, 1024, train, _SMALL_BATCH)}
+    head = {"fit_head": True} if start.is_foreign and train else {}
+    return "finetune_base", {**size, **head, **_batch_for(given, encoder.video, overrides, 1024, train)}
 
 
-def _training_samples(given: Config, video: bool) -> int | None:
+def _as_it_read(record: TrainingRecord, given: Config) -> dict[str, Any]:
+    """A fitted run's target and pool and, for its own data, how it read that."""
+    if not isinstance(fitted := record.config, FitConfig):
+        return {}
+    has_no_data = not (given.data_path or given.generated_data or given.synthetic_data)
+    names = ["target", "multi_label"]
+    if has_no_data or record.is_at(given.data_path):
+        names = [*LayoutSettings.model_fields, *(["data_path", "generated_data"] if has_no_data else [])]
+    return {name: value for name in names if (value := getattr(fitted, name)) != FitConfig.model_fields[name].default}
+
+
+def _training_split(given: Config, video: bool) -> Source | None:
     """None where that cannot be told here. The cause is reported when the data is opened for the run."""
     with contextlib.suppress(UserError), notices_off():
         if given.data_path and not getattr(given, "eval", False):
             labels: dict[str, Any] = {}
             if isinstance(given, FinetuneConfig):
                 labels = {"labelled": True, "validation_share": given.validation_share}
-            return len(divide(given.data_path, reading_of(given, video), **labels).train)
+            return divide(given.data_path, reading_of(given, video), **labels).splits().train
     return None
 
 
-def _batch_for(given: Config, video: bool, overrides: Mapping[str, Any], most: int) -> dict[str, Any]:
+def _batch_for(
+    given: Config,
+    video: bool,
+    overrides: Mapping[str, Any],
+    most: int,
+    train: Source | None = None,
+    usual: int = _USUAL_BATCH,
+) -> dict[str, Any]:
     if _BATCH_SETTINGS & overrides.keys() or getattr(given, "eval", False):
         return {}
-    samples = _training_samples(given, video) or _USUAL_BATCH
-    batch = 2 ** (min(most, samples, max(_USUAL_BATCH, samples // _STEPS_IN_AN_EPOCH)).bit_length() - 1)
+    samples = len(train or _training_split(given, video) or ()) or usual
+    batch = 2 ** (min(most, samples, max(usual, samples // _STEPS_IN_AN_EPOCH)).bit_length() - 1)
     micro = given.micro_batch or 1
     return {"global_batch_size": -(-batch // micro) * micro}
 
@@ -177,6 +213,6 @@ def _accumulation_for(given: Config, recipe: str, overrides: Mapping[str, Any]) 
     """Less than the recipe's, where the data would not fill one of its batches."""
     with notices_off():
         config = load_config(given.task, recipe, overrides, Problems())
-    fits = (_training_samples(given, False) or 0) // ((config.micro_batch or 1) * (config.replica or 1))
+    fits = len(_training_split(given, False) or ()) // ((config.micro_batch or 1) * (config.replica or 1))
     is_less = 0 < fits < (config.gradient_accumulation_count or 0) and not _BATCH_SETTINGS & overrides.keys()
     return {"gradient_accumulation_count": fits} if is_less else {}

@@ -24,6 +24,7 @@ FORMS = {
     "classifier, pairs": CLASSIFIER,
     "classifier, balanced": {**CLASSIFIER, "balance": True},
     "classifier, odd batch, resized": {**CLASSIFIER, "batch_size": 3, "global_pool": False, **RESIZED},
+    "classifier, levels": {**CLASSIFIER, "pool": "levels"},
     "classifier, video": {**CLASSIFIER, "frames": [4], "rotary": True, "mixup": 0, "cutmix": 0, "drop_path": 0},
 }
 

@@ -6,6 +6,7 @@ import torch
 from maskwork.commands.evaluate import evaluate
 from maskwork.core.run.checkpoints import list_checkpoints, newest_checkpoint, read_checkpoint
 from maskwork.errors import RunFailed, UserError
+from maskwork.jobs.models import open_model
 from tests.core.backends.ipu.runs import (
     CLASSIFIER,
     DISTILL,
@@ -22,6 +23,7 @@ from tests.core.backends.ipu.runs import (
     train_in_two_parts,
     weights,
 )
+from tests.jobs.fit.pictures import as_list, coloured, fit
 from tests.runs import make_pictures
 
 HALF = {"precision": "float16"}
@@ -221,3 +223,23 @@ def test_numbers_and_unknown_labels_give_the_cpus_losses_and_pass_the_audit(mach
     assert ipu[metric] == pytest.approx(cpu[metric], rel=1e-4)
     train(None, job, **HALF, compile_only=True)
     assert ("abs" if target == "number" else "softplus") in machine.compiled[-2].trace.operators
+
+
+def test_fit_computes_its_features_on_the_ipu_and_fine_tuning_goes_on_there(machine, tmp_path):
+    data = as_list(tmp_path / "list.csv", coloured(tmp_path, 30, 6))
+    on_ipu = {"device": "ipu", "precision": "float32", "pipeline": [2, 1], "batch_size": 2}
+    fit(data, tmp_path / "ipu", **on_ipu)
+    assert "amax" in machine.compiled[0].trace.operators
+    fit(data, tmp_path / "cpu")
+    torch.testing.assert_close(*(open_model(tmp_path / name).tensors for name in ("ipu", "cpu")), atol=0.02, rtol=0.02)
+    job = {
+        "task": "finetune",
+        "finetune": tmp_path / "cpu",
+        "max_steps": 3,
+        "print_freq": 1,
+        "num_workers": 0,
+        **on_ipu,
+    }
+    train(tmp_path / "a", job, gradient_accumulation_count=3)
+    on_cpu(tmp_path / "b", job, gradient_accumulation_count=3)
+    assert losses(tmp_path / "a") == pytest.approx(losses(tmp_path / "b"), abs=1e-2)
