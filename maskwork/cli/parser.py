@@ -145,7 +145,7 @@ def _export(parser: Parser) -> None:
 
 def _inspect(parser: Parser) -> None:
     parser.add_argument("--batches", type=int, help="how many micro-batches [1]")
-    parser.add_argument("--output", required=True, metavar="F.npz|F.png", help="arrays, or a picture with the masks")
+    parser.add_argument("--output", required=True, metavar="F.npz|F.png", help="arrays, or an image with the masks")
     _recipe(parser, without=["output"])
 
 
@@ -185,10 +185,10 @@ COMMANDS = {
     "compare": Command("whether one model is better than another by more than noise", _compare),
     "embed": Command("write the features of a folder", _embed),
     "predict": Command("predict the labels of files, folders and lists", _predict),
-    "reconstruct": Command("draw what an MAE makes of masked pictures", _reconstruct, False),
+    "reconstruct": Command("draw what an MAE makes of masked images", _reconstruct, False),
     "export": Command("write a folder for timm, transformers or ONNX", _export, False),
     "inspect": Command("see the first batches just as the model gets them", _inspect),
-    "plan": Command("stages, memory, graphs, batch and rate, without an SDK or data", _plan),
+    "plan": Command("stages, memory, graphs, batch and learning rate, without an SDK or data", _plan),
     "doctor": Command("check the SDK, the devices and shared memory", lambda parser: None, False),
     "pack": Command("turn a data set into tar shards", _pack, False),
     "benchmark": Command("measure throughput and find what limits it", _benchmark),

@@ -67,7 +67,7 @@ def _training(result: Result) -> Iterator[str]:
     if result["samples_per_s"]:
         compiling = f" Compiling took {result['compile_seconds']:.0f} s more." if result["compile_seconds"] else ""
         waiting = f"{result['data_wait']:.0%} of the time waiting for data"
-        yield f"Steady speed: {result['samples_per_s']:,.1f} samples/s, {waiting}.{compiling}"
+        yield f"Throughput: {result['samples_per_s']:,.1f} samples/s, {waiting}.{compiling}"
     if "left_out" in result:
         yield result["left_out"]
     if result["skipped_steps"]:
@@ -148,8 +148,8 @@ def _plan(result: Result) -> Iterator[str]:
     steps = f" The run has {pluralise(result['steps'], 'step')}." if result["steps"] else ""
     yield (
         f"Global batch {result['global_batch_size']:,} ({result['batch_size']} x "
-        f"{result['gradient_accumulation_count']} accumulated x {result['replica']} replicas), at a peak rate of "
-        f"{result['lr']:.3g}.{steps}\n"
+        f"{result['gradient_accumulation_count']} accumulated x {result['replica']} replicas), at a peak learning "
+        f"rate of {result['lr']:.3g}.{steps}\n"
     )
     stages = [(n, s["device"], s["segments"][0], s["segments"][-1]) for n, s in enumerate(result["stages"])]
     yield from table(["stage", unit, "from", "to"], stages)

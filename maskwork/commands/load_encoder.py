@@ -72,7 +72,7 @@ class Encoder(nn.Module):
 
 def _transform(known: Architecture, item: Any) -> Tensor:
     """The evaluation crop and normalisation, of a path, a Pillow image or an array; for video, of its frames."""
-    name = os.fspath(item) if isinstance(item, (str, os.PathLike)) else "the picture"
+    name = os.fspath(item) if isinstance(item, (str, os.PathLike)) else "the image"
     if isinstance(item, (str, os.PathLike)):
         opened = open_files([name], video=known.video).open(0)
     elif known.video:

@@ -41,7 +41,7 @@ def reconstruct(
         weights = weights._replace(spec=weights.spec.replace(mask_ratio=mask_ratio))
     source = open_files([str(file) for file in files])
     if len(source) > _MAX_FILES:
-        raise UserError(f"One picture holds at most {_MAX_FILES} reconstructions, not {len(source)}. Name fewer files.")
+        raise UserError(f"One image holds at most {_MAX_FILES} reconstructions, not {len(source)}. Name fewer files.")
     weights = for_inference(weights, source, given)
     save_picture(draw_reconstructions(weights, seen_by(weights.spec.encoder, source), seed), target)
     return {"output": str(target), "note": BORROWED.replace("\n", " ") if weights.spec.norm_pix_loss else None}

@@ -67,7 +67,7 @@ class RandomlyMasked(MethodConfig):
 class Mae(RandomlyMasked):
     """MAE"""
 
-    norm_pix_loss: bool = setting(False, "predict each patch with its own mean and spread taken out")
+    norm_pix_loss: bool = setting(False, "predict each patch with its own mean and variance taken out")
     decode_ratio: values.PositiveShare = setting(1.0, "the share of the hidden patches that is decoded")
 
     stored_as = "mae"
@@ -127,7 +127,7 @@ class Jepa(MethodConfig):
 
     ema: values.SharePair = setting((0.996, 1.0), "the teacher's momentum at the start and at the end")
     init: Literal["normal", "xavier"] = setting(
-        "normal", "the papers' spread of 0.02, or Xavier's; in a narrow model the first lets positions drown the pixels"
+        "normal", "the papers' standard deviation of 0.02, or Xavier's; in a narrow model the first lets positions drown the pixels"
     )
     rescale_blocks: bool = setting(False, "start deeper blocks with smaller outputs, as V-JEPA 2 does")
 

@@ -183,7 +183,7 @@ def test_what_the_script_cannot_read_alike_is_refused_with_its_cause(tmp_path):
         (dicom(grey).replace(b"\x14\0" + syntaxes[0] + b"\0", b"\x16\0" + syntaxes[1]), "JPEG-LS"),
         (npy(np.zeros(5)), "two or three axes"),
         (encode(noise(64, 64))[:-900], "truncated"),
-        (b"no picture", "known format"),
+        (b"no image", "known format"),
     ]
     for content, cause in causes:
         (tmp_path / "odd").write_bytes(content)

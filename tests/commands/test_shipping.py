@@ -37,7 +37,7 @@ def rows_of(path):
 def test_folders_lists_and_files_get_a_row_each_even_if_unreadable(saved, tmp_path, cli):
     _, model = saved(classes=("=1+1", "007", "pâquerette"))
     folder = runs.make_pictures(tmp_path / "in/deep", 3)
-    (folder / "1.jpg").write_bytes(b"no picture")
+    (folder / "1.jpg").write_bytes(b"no image")
     (tmp_path / "list.csv").write_text("path\nin/deep/2.jpg\n")
     places = [tmp_path / "in", tmp_path / "list.csv", folder / "0.jpg"]
     status, _, notices = cli("predict", model, *places, "--output", tmp_path / "out.csv", "--all_classes")

@@ -66,7 +66,7 @@ def test_mistakes_are_named(folder):
         GeneratedData(50, pretrain=True)
     with pytest.raises(UserError, match="input_size"):
         MaskedImageFolder(folder, transforms.PILToTensor())[0]
-    (folder / "blue/0.jpg").write_bytes(b"not a picture")
+    (folder / "blue/0.jpg").write_bytes(b"not an image")
     with pytest.raises(UserError, match=r"0\.jpg"):
         MaskedImageFolder(folder)[0]
 

@@ -208,7 +208,7 @@ def test_bad_files_are_named_once_counted_and_replaced_alike(tmp_path, cli):
     data = runs.make_classes(tmp_path / "data", train=16)
     (data / "train/red/1.jpg").write_bytes((data / "train/red/1.jpg").read_bytes()[:700])
     (data / "train/blue/2.jpg").write_bytes(b"")
-    (data / "validation/red/0.jpg").write_text("not a picture")
+    (data / "validation/red/0.jpg").write_text("not an image")
     for workers in (0, 2):
         words = runs.command(
             "classifier", tmp_path / str(workers), data_path=data, num_workers=workers, max_steps=12, eval_every=6

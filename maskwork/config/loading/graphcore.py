@@ -31,7 +31,7 @@ ALIASES = {"half": ("precision", "float16", "float32"), "cls_token": ("global_po
 OBSOLETE = {
     "checkpoint": "checkpoints are in the run folder, and --resume finds the newest",
     "dist_eval": "validation always uses every replica",
-    "optimizer_step": "the rate is set before every step",
+    "optimizer_step": "the learning rate is set before every step",
     "remap_so": "no custom operator is needed",
     "resplit": "batches are not split by augmentation",
     "sequence_length": "it follows from input_size and the patch size",

@@ -40,7 +40,7 @@ class FinetuneSettings(Settings):
     pool: Optional[Pool] = setting(None, "what the head reads, in place of global_pool; a fitted head keeps its own")
     fit_head: bool = setting(False, "start from a head that is fitted to the frozen encoder's features, as by `fit`")
     drop_path: float = setting(0.1, "the chance that the last block skips a branch", ge=0, lt=1)
-    layer_decay: PositiveShare = setting(0.65, "each layer's rate, as a share of the next one's")
+    layer_decay: PositiveShare = setting(0.65, "each layer's learning rate, as a share of the next one's")
     smoothing: float = setting(0.1, "label smoothing", ge=0, lt=1)
     balance: bool = setting(False, "draw every class equally often, and give those with few samples a margin")
     best_by: str = setting(

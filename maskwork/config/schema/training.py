@@ -65,7 +65,7 @@ class PixelSettings(BandSettings):
     mean: Optional[values.Means] = setting(
         None, "each channel's, from 0 to 1; measured unless the data is 8-bit colour or grey"
     )
-    std: Optional[values.Spreads] = setting(None, "each channel's spread, likewise")
+    std: Optional[values.Spreads] = setting(None, "each channel's standard deviation, likewise")
 
 
 class CacheSettings(Settings):
@@ -95,10 +95,10 @@ class SampleSettings(Settings):
 
     synthetic_data: bool = setting(False, "measure throughput without loading: no data is needed and nothing is saved")
     memory_cache: bool = setting(False, "keep a small data set's decoded images in memory")
-    crop_scale: values.ShareRange = setting((0.2, 1.0), "the random crop's area, as a share of the picture")
+    crop_scale: values.ShareRange = setting((0.2, 1.0), "the random crop's area, as a share of the image")
     crop_ratio: values.AspectRange = setting((3 / 4, 4 / 3), "the random crop's aspect ratio, relative to the input's")
     hflip: Share = setting(0.5, "the chance of a horizontal flip")
-    vflip: Share = setting(0.0, "the chance of a vertical flip, for pictures that have no up")
+    vflip: Share = setting(0.0, "the chance of a vertical flip, for images that have no up")
     rot90: Share = setting(0.0, "the chance of a quarter turn, likewise")
 
 
@@ -144,12 +144,12 @@ class ScheduleSettings(Settings):
     optimizer: Literal["adamw", "muon"] = setting(
         "adamw", "muon takes the blocks' matrices and leaves the rest to AdamW; not on an IPU"
     )
-    blr: Positive = setting(1e-3, "the peak rate for a global batch of 256; it is scaled in proportion")
-    lr: Optional[float] = setting(None, "the peak rate itself, in place of blr", ge=0)
-    start_lr: float = setting(0.0, "the rate that warm-up starts from", ge=0)
-    min_lr: float = setting(0.0, "the rate at the end", ge=0)
+    blr: Positive = setting(1e-3, "the peak learning rate for a global batch of 256; it is scaled in proportion")
+    lr: Optional[float] = setting(None, "the peak learning rate itself, in place of blr", ge=0)
+    start_lr: float = setting(0.0, "the learning rate that warm-up starts from", ge=0)
+    min_lr: float = setting(0.0, "the learning rate at the end", ge=0)
     warmup_epochs: float = setting(5.0, "epochs of linear warm-up", ge=0)
-    lr_decay: Literal["cosine", "linear", "none"] = setting("cosine", "the rate's course after warm-up")
+    lr_decay: Literal["cosine", "linear", "none"] = setting("cosine", "how the learning rate falls after warm-up")
     schedule_stretch: float = setting(1.0, "lay the schedules out over this many times the run's length", ge=1)
     weight_decay: float = setting(0.05, "the weights' decay; 1-D parameters have none", ge=0)
     final_weight_decay: Optional[float] = setting(None, "the decay moves to this along a cosine", ge=0)

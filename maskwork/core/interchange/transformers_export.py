@@ -212,7 +212,7 @@ def _processor(encoder: Architecture) -> dict[str, Any]:
     height, width = encoder.resized_size
     stretches = encoder.eval_view == "whole" or not _is_square(encoder)
     if stretches and encoder.eval_view != "whole":
-        log.warning("transformers stretches a picture of other proportions to %dx%d, where we crop it.", height, width)
+        log.warning("transformers stretches an image of other proportions to %dx%d, where we crop it.", height, width)
     mean, std = normalisation(encoder)
     return {
         "do_convert_rgb": encoder.channels == 3 and encoder.profile.is_photographic,

@@ -48,7 +48,7 @@ def from_array(values: np.ndarray, name: str, bands_at: int | None = None) -> Ra
         values = values[0]
     if values.dtype.kind not in "buif" or values.ndim not in (2, 3):
         raise BadFile(
-            f"Cannot read {name}: a picture is real numbers on two or three axes, and this is {values.dtype} "
+            f"Cannot read {name}: an image is real numbers on two or three axes, and this is {values.dtype} "
             f"{list(values.shape)}."
         )
     note = ""

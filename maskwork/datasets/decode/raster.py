@@ -57,7 +57,7 @@ class Raster:
             if self.encoded and (not self.pillow_misreads if by_pillow is None else by_pillow):
                 return self._noticed(np.asarray(decode_image(self.encoded, self.name)))
         if self.values.shape[2] - self.alpha not in (1, 3):
-            raise BadFile(f"Cannot read {self.name} as a colour picture: it has {self.values.shape[2]} bands.")
+            raise BadFile(f"Cannot read {self.name} as a colour image: it has {self.values.shape[2]} bands.")
         levels = self.in_8_bits().values
         return np.asarray(to_rgb(Image.fromarray(levels[:, :, 0] if levels.shape[2] == 1 else levels)))
 

@@ -74,7 +74,7 @@ def warn_of_pixels(survey: Survey, profile: Profile) -> bool:
             else ""
         )
         log.warning(
-            f"The pictures are nearly {how}: the model sees levels {low:.0f} to {high:.0f} of 255.{why} {cure}, "
+            f"The images are nearly {how}: the model sees levels {low:.0f} to {high:.0f} of 255.{why} {cure}, "
             "or check the files."
         )
         return True

@@ -90,7 +90,7 @@ def mention_contradictions(config: Config, start: Weights, overrides: Mapping[st
         if name in own and name in stated and getattr(config, name) not in (None, own[name])
     ]
     if "_mini_" in config.model and not _is_small(start.spec.encoder) and not overrides.keys() & {"lr", "blr"}:
-        differences.append("a rate that is meant for a far smaller model")
+        differences.append("a learning rate that is meant for a far smaller model")
     if differences:
         log.warning(
             "The recipe contradicts the starting weights: it has %s. Without --config, their own settings are used.",

@@ -39,7 +39,7 @@ def announce(job: Job, backend: Backend, step: int, path: Path | None) -> None:
         f"{kind}: {parameters:,} parameters on {execution.device} in "
         f"{execution.precision}; {pluralise(len(job.splits.train), 'sample')}; {pluralise(job.feed.steps, 'step')} of "
         f"{batch.total} ({batch.size} x {batch.accumulation} accumulated x {batch.replicas} replicas) at a peak "
-        f"rate of {job.schedule.peak_lr:.3g}."
+        f"learning rate of {job.schedule.peak_lr:.3g}."
     )
     if path:
         log.info(f"Resuming {path} at step {step}." if step else f"The run is in {path}.")

@@ -125,7 +125,7 @@ def _keep_samples(job: Job, checkpoint: Checkpoint | None, path: Path) -> tuple[
         )
         if seen:
             warnings.append(
-                f"The score flatters: {origin} was trained on {seen:,} of the validation samples and their labels."
+                f"The score is too high: {origin} was trained on {seen:,} of the validation samples and their labels."
             )
             log.warning("%s", warnings[-1])
     record.write(path / run_folder.SAMPLES)

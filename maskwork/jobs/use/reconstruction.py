@@ -21,7 +21,7 @@ from maskwork.jobs.drawing import BANDS_AS_COLOURS, as_rgb, patch_map, sheet, sh
 from maskwork.jobs.models import build, views_of
 
 BORROWED = (
-    "Each predicted patch borrows the original patch's mean and spread,\nsince the model predicts normalised pixels."
+    "Each predicted patch borrows the original patch's mean and variance,\nsince the model predicts normalised pixels."
 )
 
 

@@ -43,7 +43,7 @@ def test_encodings_and_delimiters(encoding, delimiter, write, tmp_path):
         PLAIN.replace(",1", ",1.0").replace(",", " , ").strip(),
         PLAIN.replace("\n", ",,\n,,,\n"),
         "sep=,\n" + PLAIN,
-        "My pictures,\n,\n" + PLAIN + "# the end\n",
+        "My images,\n,\n" + PLAIN + "# the end\n",
         "Images\n\nFile Name,Species\n" + PLAIN + "File Name,Species\n",
         "img,y\n" + PLAIN,
         '"im/b c.jpg" "big dog"\nim/é.png 1\nim/a.jpg café\n',

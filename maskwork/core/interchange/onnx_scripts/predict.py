@@ -238,7 +238,7 @@ def _read_npy(data: bytes) -> Picture:
     while values.ndim > 3 and len(values) == 1:
         values = values[0]
     if values.dtype.kind not in "buif" or values.ndim not in (2, 3) or not values.size:
-        raise ValueError(f"a picture is real numbers on two or three axes, and this is {values.dtype} {values.shape}")
+        raise ValueError(f"an image is real numbers on two or three axes, and this is {values.dtype} {values.shape}")
     values = values[:, :, None] if values.ndim == 2 else np.moveaxis(values, _band_axis(*values.shape), 2)
     return Picture(values * np.uint8(255) if values.dtype == bool else values)
 

@@ -28,7 +28,7 @@ def read_dicom(data: bytes, name: str) -> Raster:
             file = pydicom.dcmread(io.BytesIO(data))
             frames = frame_count(file)
         if "Rows" not in file:
-            raise ValueError("this DICOM file holds no picture")
+            raise ValueError("this DICOM file holds no image")
         bands, tools = file.SamplesPerPixel, pixel_tools()
         check_frame_size(file, name)
         values = first_frame(file, name)

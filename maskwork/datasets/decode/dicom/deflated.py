@@ -90,4 +90,4 @@ def _read_tags(inflated: bytearray, end: int) -> Any:
         return read_dataset(stream, False, True, stop_when=lambda tag, *_: not 0 < int(tag) < end)
     finally:
         if stream.reads > _MOST_READS:  # whatever pydicom made of the early end
-            raise ValueError("it inflates to far more tags than a picture has")
+            raise ValueError("it inflates to far more tags than an image has")

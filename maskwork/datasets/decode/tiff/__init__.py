@@ -25,7 +25,7 @@ _PILLOWS_COMPRESSIONS = {  # those that every supported Pillow has
     )
 }
 ALPHA_NOTE = (
-    "The last band of a TIFF is marked as alpha, so the picture is laid over white. If it is data, such as infrared, "
+    "The last band of a TIFF is marked as alpha, so the image is laid over white. If it is data, such as infrared, "
     "count it in --in_chans, or name the bands with --bands."
 )
 

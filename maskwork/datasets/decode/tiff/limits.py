@@ -22,7 +22,7 @@ def check_tiles(page: Any) -> None:
     if page.is_tiled:
         values = math.prod(page.chunks) * math.prod(page.chunked)
         if (values - 4 * page.size) * page.dtype.itemsize > _SPARE_TILE_BYTES:
-            raise ValueError(f"its tiles of {page.tilewidth:,} x {page.tilelength:,} are far larger than its picture")
+            raise ValueError(f"its tiles of {page.tilewidth:,} x {page.tilelength:,} are far larger than its image")
 
 
 def check_planes(page: Any) -> None:

@@ -50,7 +50,7 @@ def list_data(data: Any, how: Reading, labelled: bool, archives: ListsArchives =
     """Unless the data is wanted `labelled`, cells that are costly to read may be left out."""
     if not isinstance(data, (str, os.PathLike)):
         if how.video:
-            raise UserError("A Dataset can hold pictures, but videos are wanted. Give a folder or a list of videos.")
+            raise UserError("A Dataset can hold images, but videos are wanted. Give a folder or a list of videos.")
         return list_dataset(data.data if isinstance(data, GivenData) else data, how.layout, labelled)
     shards = shards_in(data)
     path = shards[0] if shards else existing(data)

@@ -45,7 +45,7 @@ def group_fields(names: Sequence[str], is_picture: np.ndarray, wanted: str | Non
     pictures = [[field for field, file in group.items() if is_picture[file]] for group in groups]
     fields = list(dict.fromkeys(field for own in pictures for field in own))
     if wanted and fields and wanted.lstrip(".") not in fields:
-        raise UserError(f"The samples of {origin} have the pictures {abbreviate(fields)}. Name one with --path_column.")
+        raise UserError(f"The samples of {origin} have the images {abbreviate(fields)}. Name one with --path_column.")
     samples, note = [], ""
     is_usual = 2 * sum(len(own) > 1 for own in pictures) >= sum(map(bool, pictures)) > 1
     for group, own in zip(groups, pictures):
@@ -54,7 +54,7 @@ def group_fields(names: Sequence[str], is_picture: np.ndarray, wanted: str | Non
             own = [field for field in own if field == wanted.lstrip(".")]
         elif len(own) > 1 and (others or (is_usual and ("." in "".join(own) or "/" not in names[group[own[0]]]))):
             own = [_main_picture(own, origin)]
-            note = f"Of a sample's pictures, {own[0]} is used, which is a guess; --path_column names another."
+            note = f"Of a sample's images, {own[0]} is used, which is a guess; --path_column names another."
         samples += [(group[field], others) for field in own]
     samples.sort(key=lambda sample: sample[0])
     return Samples([file for file, _ in samples], [others for _, others in samples], note)
@@ -94,7 +94,7 @@ def _main_picture(fields: list[str], origin: str) -> str:
     headed = [field for field in fields if field.partition(".")[0] in PATH_HEADINGS]
     chosen = headed or [f for f in fields if re.fullmatch("(?i)jpe?g", f)] or [f for f in fields if "." not in f]
     if len(chosen) != 1:
-        raise UserError(f"The samples of {origin} have the pictures {abbreviate(fields)}. Name one with --path_column.")
+        raise UserError(f"The samples of {origin} have the images {abbreviate(fields)}. Name one with --path_column.")
     return chosen[0]
 
 

@@ -71,7 +71,7 @@ def files_beside(root: Path, index: FileIndex, archives: np.ndarray) -> Books:
     books = count_the_rest(
         Books("file", int((~archives).sum())), _tree(root, index), ~archives & (index.kinds != IMAGE)
     )
-    return _with_litter(books.with_files("loose pictures", index.names, index.kinds == IMAGE), index)
+    return _with_litter(books.with_files("loose images", index.names, index.kinds == IMAGE), index)
 
 
 def _tree(root: Path, index: FileIndex) -> Tree:

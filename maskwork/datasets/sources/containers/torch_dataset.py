@@ -74,7 +74,7 @@ def list_dataset(data: Any, layout: LayoutSettings, labelled: bool) -> Listing:
         [()],
         np.zeros(sum(counts), np.int32),
         [Column.join([own.get(heading, count) for own, count in zip(found, counts)]) for heading in headings],
-        hint="Give items of the form (picture, label).",
+        hint="Give items of the form (image, label).",
         splits=np.array(splits, np.uint8).repeat(counts),
     )
 
@@ -86,7 +86,7 @@ def _parts(item: Any, layout: LayoutSettings) -> tuple[Any, dict[str, Any]]:
         return picture, dict(zip([layout.label_column or "label"], others))
     key = next((key for key in ([layout.path_column] if layout.path_column else PATH_HEADINGS) if key in item), None)
     if key is None:
-        raise UserError(f"An item has the keys {list(item)}. Name its picture's with path_column.")
+        raise UserError(f"An item has the keys {list(item)}. Name its image's with path_column.")
     return item[key], {str(other): value for other, value in item.items() if other != key}
 
 
@@ -95,7 +95,7 @@ def _columns(items: Any, layout: LayoutSettings) -> list[Column]:
         values = _parts(items[index], layout)[1]
         for key in values.keys() & {layout.label_column, *LABEL_HEADINGS}:
             if _is_picture(values[key]):
-                raise UserError(f"The label of item {index} is a picture or a mask, and not a number or a name.")
+                raise UserError(f"The label of item {index} is an image or a mask, and not a number or a name.")
         return {key: cell_text(value) for key, value in values.items() if not _is_picture(value)}
 
     listed: Any = getattr(items, "targets", getattr(items, "labels", None))

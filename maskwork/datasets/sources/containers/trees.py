@@ -18,10 +18,10 @@ from maskwork.datasets.targets.columns import Column
 HIDDEN = "hidden or left by the system"
 _REASONS = {
     kind.LITTER: HIDDEN,
-    kind.IMAGE: "further pictures of a sample",
+    kind.IMAGE: "further images of a sample",
     kind.VIDEO: "videos",
     kind.UNSUPPORTED_IMAGE: "in a format that is not read",
-    kind.ARRAY: ".npy or DICOM, among more ordinary pictures",
+    kind.ARRAY: ".npy or DICOM, among more ordinary images",
     **dict.fromkeys(kind.ARCHIVES, "archives"),
 }
 

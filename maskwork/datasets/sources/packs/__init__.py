@@ -1,1 +1,1 @@
-"""Packs: tar shards with an index. docs/data.md describes the format."""
+"""Packs: tar shards with an index. docs/formats.md describes the format."""

@@ -1,4 +1,4 @@
-"""Reading packs: tar shards with an index that says where each image lies. docs/data.md describes the format."""
+"""Reading packs: tar shards with an index that says where each image lies. docs/formats.md has the format."""
 
 from __future__ import annotations
 

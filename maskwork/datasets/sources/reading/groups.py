@@ -62,7 +62,7 @@ def leaking_columns(catalog: Catalog, train: np.ndarray, held: np.ndarray) -> li
             warnings.append(
                 f"{column.title[0].upper()}{column.title[1:]} looks like a patient, slide or part, and "
                 f"{shared.sum():,} of the {len(held):,} held-out samples share theirs with training samples. If it is "
-                f"one, the score flatters: give --group_column {column.heading or column.number}."
+                f"one, the score is too high: give --group_column {column.heading or column.number}."
             )
     return warnings
 

@@ -105,7 +105,7 @@ class Selection(NamedTuple):
         if seen.all():
             raise UserError(
                 f"{what} has only samples that the model was trained on, by path or by content. Give other data or, to "
-                "score them all the same, --split all."
+                "score a model with a head on them all the same, --split all."
             )
         if seen.any():
             examples = abbreviate(list(catalog.listing.names.take(rows[seen])))
@@ -124,7 +124,7 @@ class Selection(NamedTuple):
         if not (shared := sorted(set(groups.take(rows).values) & {*here, *self.trained_groups})):
             return []
         return [
-            f"The model was trained on groups called {abbreviate(shared)}. If these are the same, the score flatters."
+            f"The model was trained on groups called {abbreviate(shared)}. If these are the same, the score is too high."
         ]
 
     def scored(self, split: str | None, names: Sequence[str], unnamed: bool = False) -> tuple[Source, list[str]]:
