@@ -22,6 +22,7 @@ SHORT_SCRIPTS = {
     "benchmarks/recipes.py": ["--length", 0.001, "--seeds", 0],
     "benchmarks/roads.py": ["--steps", 1, "--seeds", 0, "--jobs", 1],
     "benchmarks/scale.py": ["--files", 2000, "--folders", 10, "--reads", 10],
+    "benchmarks/few_labels.py": ["--model", "runs/mae", "--ways", "fit", "mae_tiny:1"],
     "benchmarks/endurance.py": ["--steps", 20],
 }
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 SKETCH = 256  # dimensions that features are projected to, which keeps distances to within about 5%
-# A share of the usual distance to the tenth nearest sample. Copies that were saved again, resized or lightly cropped
-# lie within it, and different photographs of one class do not.
+# A share of the usual distance to the tenth nearest sample. Most copies of photographs that were saved again, resized
+# or lightly cropped lay within it on the training splits that it was chosen on, and different photographs did not.
 _NEAR, _NEIGHBOURS = 0.42, 10
 _AT_ONCE, _TREES = 4096, 4
 
