@@ -37,7 +37,7 @@ class Regressor(Supervised):
         if "mix_weight" in batch:  # a blend is known only where both are
             own = batch["mix_weight"][:, None]
             label = own * label + (1 - own) * partner(batch, "label")
-            weight = weight * partner(batch, "label_weight").clamp(max=1.0)
+            weight = weight * partner(batch, "label_weight").clamp(0.0, 1.0)  # PopTorch needs both bounds here
         errors = (predicted - label).abs()
         learned = (weight * smooth_l1(errors / (_KNEE * _row(errors, scale_of(self.spec)[1])))).mean() * _KNEE
         return learned + ((weight * errors).mean() - learned).detach()

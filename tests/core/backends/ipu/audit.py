@@ -93,6 +93,8 @@ class Trace(TorchDispatchMode):
             return func(*args, **kwargs)  # arithmetic on the host, which only makes constants
         self._check_operator(name, tensors, kwargs)
         self._check_operands(name, tensors)
+        if name == "clamp_max" or (name == "clamp" and args[1] is None):
+            self._check_clamped(args[0])
         result = func(*args, **kwargs)
         for made in tree_flatten(result)[0]:
             self._made.setdefault(id(made), (made, len(self.stages), tensors))
@@ -110,6 +112,11 @@ class Trace(TorchDispatchMode):
             raise Refused(f"{name} is not an operator that PopTorch supports")
         if name == "gelu" and kwargs.get("approximate") != "tanh":
             raise Refused("the exact gelu would be compiled as its tanh approximation")
+
+    def _check_clamped(self, tensor):
+        """Without a lower bound, PopTorch takes the only output of what made the tensor (ArithmeticOps.cpp)."""
+        if id(tensor) in self._weights or any(tensor is given for given in self._inputs.values()):
+            raise Refused("an input or a weight cannot be clamped without a lower bound")
 
     def _check_operands(self, name, tensors):
         ipu = self.stages[-1][1] if self.stages else 0

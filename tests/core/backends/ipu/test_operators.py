@@ -113,6 +113,8 @@ class Lambda(nn.Module):
         (lambda x: x[: int(x.sum())], "depend on values"),
         (lambda x: x.cpu(), "depend on values"),
         (F.gelu, "tanh approximation"),
+        (lambda x: x.clamp(max=1.0), "without a lower bound"),
+        (lambda x: x.clamp_max(1.0), "without a lower bound"),
         (lambda x: x + torch.ones(2), "host tensor"),
         (lambda x: x + torch.ones(2, 2).t().to(x.device), "must be contiguous"),
         (lambda x: x[:0] + 1, "empty tensor"),
