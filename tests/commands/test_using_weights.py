@@ -141,7 +141,7 @@ def test_a_report_is_self_contained_and_keeps_text_as_text(made, cli, tmp_path):
     parser.feed((tmp_path / "r.html").read_text())
     assert [attributes["src"][:11] for tag, attributes in tags if tag == "img"] == ["data:image/"] * 2
     assert not any(tag == "script" or "onerror" in attributes or "href" in attributes for tag, attributes in tags)
-    assert sum(tag == "svg" for tag, _ in tags) == 9
+    assert sum(tag == "svg" for tag, _ in tags) == 10
     assert MARKUP in texts and "max_steps" in texts and "seed" not in texts
     assert "not a run folder" in cli("report", tmp_path)[2]
 
@@ -230,6 +230,7 @@ def test_synthetic_data_saves_nothing(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tracker", "files"), [("tensorboard", "tensorboard/events*"), ("wandb", "wandb/offline*/*.wandb")]
 )

@@ -14,8 +14,9 @@ needs_pipelining = pytest.mark.skipif(not capabilities.HAS_PIPELINING, reason="t
 SCRIPT = """
 import json, sys, torch.distributed
 from maskwork.cli import main
-torch.distributed.init_process_group("gloo")
-sys.exit(any(main(words) for words in json.loads(sys.argv[1])))
+
+pytestmark = pytest.mark.slow
+torch.distributed.init_process_group("gloo")sys.exit(any(main(words) for words in json.loads(sys.argv[1])))
 """
 
 

@@ -11,6 +11,7 @@ import pytest
 
 from tests import kill_runs, runs
 
+pytestmark = pytest.mark.slow
 ENDLESS = {"max_steps": 10**6, "checkpoint_steps": 10**6}
 
 

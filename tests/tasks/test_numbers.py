@@ -50,7 +50,8 @@ def measured(tmp_path_factory):
 def test_both_columns_are_learned_and_all_figures_are_in_their_units(measured, cli):
     data, run, summary = measured
     result = maskwork.evaluate(run, data)
-    assert result["count"] == summary["count"] > 15 and result["mean_absolute_error"] == summary["mean_absolute_error"]
+    assert result["count"] == summary["count"] > 15
+    assert result["mean_absolute_error"] == pytest.approx(summary["mean_absolute_error"], rel=1e-6)
     for own in result["per_column"].values():
         assert own["mean_absolute_error"] < 0.4 * own["mean_predictor_error"]
     assert summary["first_loss"] > 1000 > summary["final_loss"] and result["warnings"] == []

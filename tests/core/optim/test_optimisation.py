@@ -99,6 +99,19 @@ def test_one_graph_a_shape_gives_the_same_losses(recomputed, plain_run, tmp_path
     assert not any("numpy" in graph.code or "maskwork.constant" not in graph.code for graph in graphs)
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(not capabilities.HAS_COMPILE, reason="this torch is too old to compile")
+def test_the_real_compiler_gives_the_same_losses(tmp_path):
+    from torch._dynamo.utils import counters
+
+    counters.clear()
+    small = {"depth": 1, "decoder_depth": 1, "batch_size": 4}
+    runs.train("mae", tmp_path / "compiled", compile=True, **small)
+    assert counters["inductor"], "nothing reached the compiler"
+    runs.train("mae", tmp_path / "plain", **small)
+    assert runs.losses(tmp_path / "compiled") == pytest.approx(runs.losses(tmp_path / "plain"), abs=1e-4)
+
+
 @pytest.mark.skipif(not capabilities.HAS_HALF_ON_CPU, reason="this torch has no half precision on the CPU")
 def test_weights_are_cast_once_a_step_and_give_autocasts_gradients():
     job = runs.job("mae", precision="bfloat16", batch_size=2)

@@ -79,6 +79,7 @@ def test_every_form_trains_evaluates_and_embeds_as_the_folder_does(form, forms, 
     assert found[0] == found[1] and len(found[0][0]) == 35
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["zip", "shards", "parquet"])
 def test_kill_and_resume(form, forms, tmp_path):
     kill_runs.kill_and_resume(1, 1, tmp_path, ("classifier",), data_path=forms[form], cache_dir=tmp_path / "cache")

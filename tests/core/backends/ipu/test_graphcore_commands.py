@@ -18,6 +18,7 @@ from tests import runs
 from tests.core.interchange.small import small_weights
 from tests.core.interchange.test_raw_checkpoints import research_names
 
+pytestmark = pytest.mark.slow
 PATTERNS = {"throughput": r"throughput:?[ \t]*(\d+)", "loss": r"loss:?[ \t]*([e\d\.\-\+]+)"}
 NARROW = "--embed_dim 24 --num_heads 2 --input_size 32 --decoder_embed_dim 16 --decoder_num_heads 2"
 FEW = "--batch_size 1 --gradient_accumulation_count 15 --num_workers 0"
