@@ -128,7 +128,7 @@ class Jepa(MethodConfig):
     ema: values.SharePair = setting((0.996, 1.0), "the teacher's momentum at the start and at the end")
     init: Literal["normal", "xavier"] = setting(
         "normal",
-        "the papers' standard deviation of 0.02, or Xavier's; in a narrow model the first lets positions drown the pixels",
+        "the papers' deviation of 0.02, or Xavier's; in a narrow model the first lets positions drown the pixels",
     )
     rescale_blocks: bool = setting(False, "start deeper blocks with smaller outputs, as V-JEPA 2 does")
 

@@ -124,7 +124,7 @@ class Selection(NamedTuple):
         if not (shared := sorted(set(groups.take(rows).values) & {*here, *self.trained_groups})):
             return []
         return [
-            f"The model was trained on groups called {abbreviate(shared)}. If these are the same, the score is too high."
+            f"The model was trained on groups called {abbreviate(shared)}. If they are the same, the score is too high."
         ]
 
     def scored(self, split: str | None, names: Sequence[str], unnamed: bool = False) -> tuple[Source, list[str]]:
