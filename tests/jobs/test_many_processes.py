@@ -11,12 +11,12 @@ from tests import runs
 
 needs_pipelining = pytest.mark.skipif(not capabilities.HAS_PIPELINING, reason="this torch has no pipelining")
 
+pytestmark = pytest.mark.slow
 SCRIPT = """
 import json, sys, torch.distributed
 from maskwork.cli import main
-
-pytestmark = pytest.mark.slow
-torch.distributed.init_process_group("gloo")sys.exit(any(main(words) for words in json.loads(sys.argv[1])))
+torch.distributed.init_process_group("gloo")
+sys.exit(any(main(words) for words in json.loads(sys.argv[1])))
 """
 
 
