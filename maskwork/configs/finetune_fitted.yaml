@@ -1,5 +1,5 @@
-# Fine-tuning a pre-trained encoder on few labels, from a head that was fitted to its frozen features. The rate is low
-# and the crops are light, so that what the encoder knows is kept. docs/results.md has its accuracy and time.
+# Fine-tuning a pre-trained encoder on few labels, from a head that was fitted to its frozen features. The learning rate is
+# low and the crops are light, so that what the encoder knows is kept. docs/results.md has its accuracy and time.
 task: finetune
 fit_head: true
 eval_view: whole
@@ -8,10 +8,10 @@ epochs: 8
 warmup_epochs: 1
 blr: 3.2e-4
 min_lr: 0.0
-layer_decay: 1.0
+layer_decay: 0.8
 drop_path: 0.0
 crop_scale: [0.6, 1.0]
 aa: none
 reprob: 0.0
-smoothing: 0.1
+smoothing: 0.0
 generated_length: 512

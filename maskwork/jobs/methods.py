@@ -206,7 +206,9 @@ class Supervision(MethodConfig, FinetuneSettings, LayoutSettings):
     def build(self, spec: ModelSpec) -> Method:
         from maskwork.tasks import task_of
 
-        return task_of(spec).method(spec, self.smoothing)
+        method = task_of(spec).method(spec, self.smoothing)
+        method.temperature = self.temperature
+        return method
 
     def optimisation(self) -> dict[str, Any]:
         return {"layer_decay": self.layer_decay, "without_decay": ("cls_token", "reg_token", "pos_embed")}

@@ -91,6 +91,7 @@ class LabelsTask(Classification):
     scorer = LabelsScores
     metrics = (EXACT_MATCH, MAP, BALANCED_ACCURACY, MACRO_F1, AUC)
     compared_by = (MAP.key, EXACT_MATCH.key)
+    unused_settings = ("temperature",)
     loss_title = "binary cross-entropy"
 
     def chance_loss(self, train: Targets, smoothing: float, is_balanced: bool) -> float | None:

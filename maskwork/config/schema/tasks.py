@@ -42,6 +42,9 @@ class FinetuneSettings(Settings):
     drop_path: float = setting(0.1, "the chance that the last block skips a branch", ge=0, lt=1)
     layer_decay: PositiveShare = setting(0.65, "each layer's learning rate, as a share of the next one's")
     smoothing: float = setting(0.1, "label smoothing", ge=0, lt=1)
+    temperature: float = setting(
+        1.0, "with one class for each sample, the loss divides the logits by this", ge=0.1, le=100
+    )
     balance: bool = setting(False, "draw every class equally often, and give those with few samples a margin")
     best_by: str = setting(
         "auto", "the metric that chooses best.safetensors; auto is top1, balanced_accuracy, map or mean_absolute_error"

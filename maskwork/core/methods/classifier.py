@@ -18,7 +18,8 @@ class Classifier(Supervised):
             return (label[:, None] == torch.arange(count, device=label.device, dtype=label.dtype)).to(predicted.dtype)
 
         targets = mixed(batch, "label", one_hot) * (1 - self.smoothing) + self.smoothing / max(2, count)
-        logits = predicted - batch["margins"] if "margins" in batch else predicted
+        logits = predicted if self.temperature == 1 else predicted / self.temperature
+        logits = logits - batch["margins"] if "margins" in batch else logits
         return -(targets * logits.log_softmax(-1)).sum(-1).mean()
 
 

@@ -49,7 +49,7 @@ class Supervised(Pooled):
 
     def __init__(self, spec: ModelSpec, smoothing: float = 0.0) -> None:
         super().__init__(spec)
-        self.smoothing = smoothing
+        self.smoothing, self.temperature = smoothing, 1.0
         self.head = (StandardisedLinear if self.levels else nn.Linear)(self.width, len(spec.outputs))
         initialise(self.encoder, "xavier")
         nn.init.normal_(self.head.weight, std=2e-5)

@@ -149,10 +149,8 @@ def _for_finetuning(given: Config, start: Weights | None, overrides: Mapping[str
     encoder = start.spec.encoder
     if (record := TrainingRecord.of(start.origin)).is_fitted or start.spec.pool == "levels":
         read = _as_it_read(record, given)
-        return _FITTED, {
-            **read,
-            **_batch_for(given.replace(**read), encoder.video, overrides, 1024, usual=_SMALL_BATCH),
-        }
+        recipe, more = _from_a_fitted_head(given.replace(**read), encoder, overrides)
+        return recipe, {**more, **read}
     if _is_small(encoder) and not start.is_foreign:
         batch = _batch_for(given, encoder.video, overrides, most=_USUAL_BATCH)
         return ("finetune_tiny", batch) if batch.get("global_batch_size", _USUAL_BATCH) < _USUAL_BATCH else (None, {})
@@ -165,10 +163,23 @@ def _for_finetuning(given: Config, start: Weights | None, overrides: Mapping[str
         return "vit_base_finetune", {**size, **_accumulation_for(given, "vit_base_finetune", overrides)}
     train = _training_split(given, encoder.video)
     if start.is_foreign and train and len(train) <= _FEW_LABELS:
+        recipe, more = _from_a_fitted_head(given, encoder, overrides, train)
         shape = {} if "input_size" in overrides else {"input_size": usual_shape(Survey.of(train), encoder)}
-        return _FITTED, {**shape, **_batch_for(given, encoder.video, overrides, 1024, train, _SMALL_BATCH)}
+        # MAE does not train its class token. Other released encoders do, and their best single feature is that.
+        has_pool = (
+            start.spec.method == "mae" or not encoder.class_token or overrides.keys() & {"global_pool", "cls_token"}
+        )
+        return recipe, {**shape, **more, **({} if has_pool else {"pool": "cls"})}
     head = {"fit_head": True} if start.is_foreign and train else {}
     return "finetune_base", {**size, **head, **_batch_for(given, encoder.video, overrides, 1024, train)}
+
+
+def _from_a_fitted_head(
+    given: Config, encoder: Architecture, overrides: Mapping[str, Any], train: Source | None = None
+) -> Choice:
+    """Classes count the same, as they did for that head. Its sure answers are softened, or little would be learned."""
+    of_classes = {"balance": True, "temperature": 2.5} if given.target_name == "class" else {}
+    return _FITTED, {**of_classes, **_batch_for(given, encoder.video, overrides, 1024, train, _SMALL_BATCH)}
 
 
 def _as_it_read(record: TrainingRecord, given: Config) -> dict[str, Any]:
@@ -179,6 +190,7 @@ def _as_it_read(record: TrainingRecord, given: Config) -> dict[str, Any]:
     names = ["target", "multi_label"]
     if has_no_data or record.is_at(given.data_path):
         names = [*LayoutSettings.model_fields, *(["data_path", "generated_data"] if has_no_data else [])]
+    names += [] if fitted.balance else ["balance"]
     return {name: value for name in names if (value := getattr(fitted, name)) != FitConfig.model_fields[name].default}
 
 
