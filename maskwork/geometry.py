@@ -10,6 +10,7 @@ from maskwork.errors import UserError
 Size = Tuple[int, int]  # height, width
 Grid = Tuple[int, ...]  # (rows, columns), or (slices, rows, columns) for video
 
+IGNORED = 255  # among the class numbers of a mask, for a pixel that has no label
 MAX_TOKENS = 2**17  # in one sample
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)

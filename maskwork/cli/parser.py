@@ -65,6 +65,7 @@ def _fit(parser: Parser) -> None:
         "label_column",
         "group_column",
         "group_pattern",
+        "tile",
         *FitSettings.model_fields,
     ]
     parser.add_settings(FitConfig, everyday=[*everyday, "device"], defaults=TASK_DEFAULTS["fit"], without=["encoder"])
@@ -119,7 +120,9 @@ def _embed(parser: Parser) -> None:
 def _predict(parser: Parser) -> None:
     parser.add_argument("model", metavar="RUN", help=_MODEL)
     parser.add_argument("files", metavar="PATH", nargs="+", help="files, folders or lists")
-    parser.add_argument("--output", metavar="F.csv", help="gets a row for each sample: its path and its prediction")
+    parser.add_argument(
+        "--output", metavar="F.csv|DIR", help="gets a row for each sample; for masks, a folder gets the masks too"
+    )
     parser.add_argument("--all_classes", action="store_true", help="give the probability of every class")
     parser.add_argument("--top", type=int, help="how many classes to print [5]")
     _split(parser, "all")

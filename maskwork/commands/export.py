@@ -49,7 +49,7 @@ def export(
     weights = open_model(model)
     task = task_of(weights.spec) if weights.spec.target else None
     wanted = weights if task else encoder_of(weights)
-    if format != "onnx" and wanted.spec.pool == "levels":
+    if format != "onnx" and wanted.spec.pool == "levels" and not (task and task.is_dense):
         pool = "cls" if wanted.spec.encoder.class_token else "mean"
         raise UserError(
             f"The head of {model} reads four of the encoder's blocks, and {format} has no such head. Give --format "

@@ -28,7 +28,7 @@ def fit(model: str | Path = DEFAULT_ENCODER, data_path: Any = None, **settings: 
     with problems.collect():
         check_one_source(config.data_path, config.generated_data)
     with problems.collect():
-        task_for(config)
+        task_for(config).check_settings(config)
         check_output(config.output)
     with problems.collect():
         device = choose_device(config)

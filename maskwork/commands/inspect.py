@@ -18,7 +18,16 @@ from maskwork.core.models.spec import Architecture
 from maskwork.core.models.vit import grid_of
 from maskwork.errors import UserError
 from maskwork.files import atomic_path, output_file
-from maskwork.jobs.drawing import BANDS_AS_COLOURS, as_rgb, patch_map, save_picture, sheet, showing_only
+from maskwork.jobs.drawing import (
+    BANDS_AS_COLOURS,
+    as_rgb,
+    legend,
+    outlined,
+    patch_map,
+    save_picture,
+    sheet,
+    showing_only,
+)
 from maskwork.jobs.prepare.prepare_job import load_job
 from maskwork.notices import Notices, notices_to
 
@@ -55,6 +64,7 @@ def inspect(
         samples = [_views(batch, row, encoder) for batch in loaded for row in range(min(len(batch["pixels"]), most))]
         rows = [row for views in samples for row in zip(*views.values())]  # a clip takes a row for each frame
         notes = [*look, *([BANDS_AS_COLOURS] if encoder.channels > 3 else [])]
+        notes += [legend(job.spec.outputs)] if "label" in loaded[0] and loaded[0]["label"].ndim == 3 else []
         note = "\n".join(line for text in notes for line in textwrap.wrap(text, _NOTE_WIDTH))
         save_picture(sheet(rows, list(samples[0]), 1 if encoder.video else 8 // len(samples[0]), note), target)
     fields = {name: f"{str(field.dtype)[6:]} {list(field.shape)}" for name, field in loaded[0].items()}
@@ -81,6 +91,8 @@ def _views(batch: Tensors, row: int, encoder: Architecture) -> dict[str, list[np
         views["stretched"] = frames_of((batch["pixels"].float() - float(low)) * (255 / max(float(high - low), 1e-3)))
     if "mix_weight" in batch:
         views["mixed"] = frames_of(mix_pixels(batch, torch.float32).round())
+    if "label" in batch and batch["label"].ndim == 3:
+        views["mask"] = [outlined(frames[0], batch["label"][row].numpy(), tint=0.35)]
     if "mask" in batch:
         views["visible"] = list(map(showing_only, frames, maps_of(np.flatnonzero(batch["mask"][row].numpy() == 0))))
     for m in itertools.takewhile(lambda m: f"context_{m}" in batch, itertools.count()):

@@ -83,6 +83,11 @@ def _transform(known: Architecture, item: Any) -> Tensor:
     else:
         opened = as_picture(item, name)
     opened = through(known.profile, opened, name)
+    if len(views_of(known).grid((opened.height, opened.width))) > 1:
+        raise UserError(
+            f"This encoder works on tiles of {known.tile} px, and {name} is larger. Cut it into such tiles, or use "
+            "`embed`, which takes the mean over them."
+        )
     x = torch.from_numpy(views_of(known).choose(opened).of(opened).astype(np.float32)).movedim(-1, 0) / 255
     return ((x - _channels(known.mean, x, x.ndim - 1)) / _channels(known.std, x, x.ndim - 1)).contiguous()
 

@@ -16,7 +16,7 @@ from maskwork.datasets.sources.packs.writer import write_pack
 from maskwork.datasets.sources.reading.catalog import Catalog
 from maskwork.datasets.sources.reading.read_catalog import read_catalog
 from maskwork.datasets.sources.split_names import TRAIN, VALIDATION
-from maskwork.errors import Problems, RunFailed
+from maskwork.errors import Problems, RunFailed, UserError
 from maskwork.files import cache_folder, scratch_folder
 from maskwork.jobs.prepare.settings import load_settings, reading_of
 
@@ -42,6 +42,8 @@ def pack(
     if num_workers is not None and num_workers < 0:
         problems.add(f"--num_workers is {num_workers}. Give a count, or leave it out to use every core.")
     layout, folder = load_settings(LayoutSettings, settings, problems), Path(output).expanduser().absolute()
+    if layout.has_masks:
+        raise UserError("A pack cannot hold masks. Train on the files, or on a zip file or tar shards that have both.")
     beside = next(parent for parent in folder.parents if parent.is_dir())
     # For what cannot be read in place. The output may be a mounted drive in a folder that is read-only.
     with scratch_folder(beside if os.access(beside, os.W_OK) else cache_folder(cache_dir)) as scratch:

@@ -10,8 +10,6 @@ from typing import Any, Callable, Iterator, Optional, Tuple
 from torch import Tensor
 
 from maskwork.core.models.spec import ModelSpec
-from maskwork.core.weights.model_file import Weights
-from maskwork.datasets.feeds import EvaluationFeed
 from maskwork.datasets.sources.base import Chained, Source
 from maskwork.datasets.sources.containers.any_container import is_one_sample
 from maskwork.datasets.sources.splitting.select_splits import open_files
@@ -20,7 +18,8 @@ from maskwork.files import output_file
 from maskwork.jobs.models import build, open_with_head
 from maskwork.jobs.prepare.pixels import for_inference, seen_by
 from maskwork.jobs.training_record import TrainingRecord
-from maskwork.jobs.use.inference import Inference
+from maskwork.jobs.use.inference import Inference, OutputChunk
+from maskwork.jobs.use.predict_masks import AREAS, mask_paths, predicted_areas
 from maskwork.spreadsheets import write_csv
 from maskwork.tasks import task_of
 from maskwork.tasks.base import Task
@@ -44,7 +43,8 @@ def predict(
     """The prediction for each sample in `files`: a file, a folder, a list, several of them, or a Dataset.
 
     With `output`, they go to that CSV file instead of the result. A classifier gives its `top` likeliest classes, or
-    with `all_classes` every class's probability.
+    with `all_classes` every class's probability. A model of masks gives each class's area and, if `output` is a
+    folder, writes the masks and `areas.csv` there.
     """
     predictions: list[dict[str, Any]] = []
     result = _predict(
@@ -75,20 +75,28 @@ def _predict(
         raise UserError("top must be at least 1.")
     are_paths = isinstance(files, (list, tuple)) and all(map(_is_path, files))
     places = list(files) if are_paths or isinstance(files, Iterator) else [files]
-    target = None if output is None else output_file(output, ".csv", inputs=filter(_is_path, places))
     options, weights = Inference.resolve({"max_bad_share": 1.0, **settings}), open_with_head(model)
+    wants_masks = output is not None and task_of(weights.spec).is_dense and Path(output).suffix.lower() != ".csv"
+    folder = Path(output or "").expanduser() if wants_masks else None
+    target = None if output is None or folder else output_file(output, ".csv", inputs=filter(_is_path, places))
     source = _source(model, weights.spec, places, split, options)
     weights, spec, task = for_inference(weights, source, options.settings), weights.spec, task_of(weights.spec)
     feed = options.feed(weights, seen_by(weights.spec.encoder, source))
-    answers = _answers(options, weights, feed)
-    if target:
+    parts = options.chunks(build(weights), feed, "Predicting")
+    if task.is_dense:
+        answers = predicted_areas(parts, feed, spec, source, mask_paths(source, folder) if folder else None)
+    else:
+        answers = _answers(parts, source)
+    if folder:
+        _write(folder / AREAS, answers, spec, source, all_classes)
+    elif target:
         _write(target, answers, spec, source, all_classes)
     else:
         for path, found in answers:
             if found is not None:
                 take(task, {"path": path, **task.record(spec, found, len(spec.outputs) if all_classes else top)})
     counts = {"count": len(source) - len(feed.bad_files.indices), "bad_files": feed.bad_files.names()}
-    return {"output": str(target), **counts} if target else counts
+    return {"output": str(folder or target), **counts} if folder or target else counts
 
 
 def _is_path(place: Any) -> bool:
@@ -109,10 +117,10 @@ def _source(model: str | Path, spec: ModelSpec, places: list[Any], split: str, o
     return Chained(sources)
 
 
-def _answers(options: Inference, weights: Weights, feed: EvaluationFeed) -> Iterator[Answer]:
-    for part in options.chunks(build(weights), feed, "Predicting"):
+def _answers(parts: Iterator[OutputChunk], source: Source) -> Iterator[Answer]:
+    for part in parts:
         for index, readable, output in zip(part.indices.tolist(), part.readable.tolist(), part.clips.mean(1)):
-            yield feed.source.name(index), output if readable else None
+            yield source.name(index), output if readable else None
 
 
 def _write(target: Path, answers: Iterator[Answer], spec: ModelSpec, source: Source, all_classes: bool) -> None:

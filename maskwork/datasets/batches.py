@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from dataclasses import dataclass
 from typing import Any, Callable, Dict, Mapping, NamedTuple, Sequence, Tuple
@@ -15,8 +16,8 @@ from maskwork.datasets.draws import Draws
 from maskwork.datasets.sources.base import Source
 from maskwork.datasets.transforms.augment import Augment
 from maskwork.datasets.transforms.regularise import drop_path_field, mix_fields
-from maskwork.datasets.transforms.views import CROP_DRAWS, TrainingViews
-from maskwork.geometry import Shape, Step
+from maskwork.datasets.transforms.views import CROP_DRAWS, TrainingViews, View
+from maskwork.geometry import IGNORED, Shape, Step
 from maskwork.pixels import Profile
 
 Batch = Dict[str, torch.Tensor]
@@ -24,6 +25,8 @@ Masker = Callable[[Draws, Draws], Dict[str, np.ndarray]]
 Maskers = Mapping[Tuple[int, ...], Masker]  # by a shape's axes
 
 _REPLACEMENT_TRIES = 32
+_TILE_TRIES, _EMPTY_SHARE = 64, 0.03
+_BLANK = 10  # levels of 255
 
 
 class Ticket(NamedTuple):
@@ -34,6 +37,13 @@ class Ticket(NamedTuple):
     offset: int  # in the step's global batch
     sample: int  # a source's index times the clips per video, plus the clip
     partner: tuple[int, int] | None = None  # the offset and sample to mix with, if it is not in the same micro-batch
+
+
+class Loaded(NamedTuple):
+    pixels: torch.Tensor
+    used: np.ndarray
+    bad: np.ndarray
+    views: list[View | None]  # None where nothing could be read
 
 
 def stack_pixels(samples: Sequence[np.ndarray]) -> torch.Tensor:
@@ -64,8 +74,9 @@ class TrainingBatches:
     def _one_step(self, tickets: list[Ticket]) -> Batch:
         step = tickets[0].step
         draws = self._draws(step, np.array([ticket.offset for ticket in tickets]))
-        pixels, index, bad = self.load(step.shape, [ticket.sample for ticket in tickets], draws)
+        pixels, index, bad, views = self.load(step.shape, [ticket.sample for ticket in tickets], draws)
         fields = self.fields(tickets, index, Draws(self.seed, "step", tickets[0].number), draws)
+        fields = {**fields, **self._in_view(step.shape, index, views)}
         return {
             name: torch.as_tensor(field) for name, field in dict(pixels=pixels, index=index, bad=bad, **fields).items()
         }
@@ -74,37 +85,61 @@ class TrainingBatches:
         """What the method needs beside the pixels."""
         raise NotImplementedError
 
+    def _in_view(self, shape: Shape, index: np.ndarray, views: list[View | None]) -> Mapping[str, Any]:
+        """Further fields, which depend on what is seen of each sample."""
+        return {}
+
     def _augmented(self, samples: list[np.ndarray], draws: Draws) -> list[np.ndarray]:
         return samples
+
+    def _is_empty(self, index: int, view: View, pixels: np.ndarray) -> bool:
+        """Whether a tile has nothing to learn from, as where there is no data, or the bare glass of a slide."""
+        some = pixels[::2, ::2].reshape(-1, pixels.shape[2]).T
+        return all(float(band.max()) - float(band.min()) < _BLANK for band in some)
 
     def _draws(self, step: Step, offsets: np.ndarray) -> Draws:
         return Draws(self.seed, "sample", step.epoch, step.position + offsets)
 
-    def load(self, shape: Shape, samples: list[int], draws: Draws) -> tuple[torch.Tensor, np.ndarray, np.ndarray]:
+    def load(self, shape: Shape, samples: list[int], draws: Draws) -> Loaded:
         crop_draws, clips = draws.child("crop").uniform(CROP_DRAWS).tolist(), self.views.clips.per_video
         loaded, used, bad = [], np.array(samples) // clips, np.full(len(samples), -1)
         for row, sample in enumerate(samples):
-            index, clip = divmod(sample, clips)
+            (index, clip), own = divmod(sample, clips), functools.partial(draws.rows, slice(row, row + 1))
+            seen: tuple[np.ndarray, View | None]
             try:
-                pixels = self._pixels(index, shape, crop_draws[row], clip)
+                seen = self._seen(index, shape, crop_draws[row], own, clip)
             except BadFile:
                 bad[row] = index
-                pixels, used[row] = self._replacement(shape, crop_draws[row], draws.rows(slice(row, row + 1)))
-            loaded.append(pixels)
-        return stack_pixels(self._augmented(loaded, draws)), used, bad
+                seen, used[row] = self._replacement(shape, crop_draws[row], own)
+            loaded.append(seen)
+        pixels = self._augmented([pixels for pixels, _ in loaded], draws)
+        return Loaded(stack_pixels(pixels), used, bad, [view for _, view in loaded])
 
-    def _pixels(self, index: int, shape: Shape, crop_draws: list[float], clip: int = 0) -> np.ndarray:
+    def _seen(
+        self, index: int, shape: Shape, crop_draws: list[float], draws: Callable[[], Draws], clip: int = 0
+    ) -> tuple[np.ndarray, View]:
+        """An empty tile is drawn again, except for a few, since a model meets those too."""
         item = self.source.open(index)
-        return self.views.choose(item, shape, crop_draws, clip).of(item)
+        view = self.views.choose(item, shape, crop_draws, clip)
+        pixels = view.of(item)
+        can_move = self.views.zoom and view.box[2:] != (item.height, item.width)
+        for attempt in range(_TILE_TRIES if can_move and crop_draws[4] >= _EMPTY_SHARE else 0):
+            if not self._is_empty(index, view, pixels):
+                break
+            view = self.views.choose(item, shape, draws().child("tile", attempt).uniform(CROP_DRAWS)[0].tolist())
+            pixels = view.of(item)
+        return pixels, view
 
-    def _replacement(self, shape: Shape, crop_draws: list[float], draws: Draws) -> tuple[np.ndarray, int]:
-        for u in draws.child("replace").uniform(_REPLACEMENT_TRIES)[0]:
+    def _replacement(
+        self, shape: Shape, crop_draws: list[float], draws: Callable[[], Draws]
+    ) -> tuple[tuple[np.ndarray, View | None], int]:
+        for u in draws().child("replace").uniform(_REPLACEMENT_TRIES)[0]:
             index = int(u * len(self.source))
             try:
-                return self._pixels(index, shape, crop_draws), index
+                return self._seen(index, shape, crop_draws, draws), index
             except BadFile:
                 continue
-        return blank_pixels(shape, self.source.profile), -1
+        return (blank_pixels(shape, self.source.profile), None), -1
 
 
 @dataclass
@@ -133,13 +168,27 @@ class LabelledBatches(TrainingBatches):
             fields.update(mix_fields(self.augment.settings, step.shape, step_draws, offsets))
         if partners := [ticket.partner for ticket in tickets if ticket.partner]:
             offsets, samples = np.array(partners).T
-            pixels, index, _ = self.load(step.shape, samples.tolist(), self._draws(step, offsets))
+            pixels, index, *_ = self.load(step.shape, samples.tolist(), self._draws(step, offsets))
             theirs = {"pixels": pixels, **self.source.targets.batch(index)}
             fields.update({f"partner_{name}": values for name, values in theirs.items()})
         return fields
 
     def _augmented(self, samples: list[np.ndarray], draws: Draws) -> list[np.ndarray]:
         return self.augment(samples, draws.child("augment"))
+
+
+class SegmentationBatches(LabelledBatches):
+    """A sample's label is its mask, in the same view as its pixels."""
+
+    def _in_view(self, shape: Shape, index: np.ndarray, views: list[View | None]) -> Mapping[str, Any]:
+        nothing = np.full(shape.axes, IGNORED, np.uint8)
+        return {"label": np.stack([self._mask(at, view) if view else nothing for at, view in zip(index, views)])}
+
+    def _is_empty(self, index: int, view: View, pixels: np.ndarray) -> bool:
+        return super()._is_empty(index, view, pixels) or bool((self._mask(index, view) == IGNORED).all())
+
+    def _mask(self, index: int, view: View) -> np.ndarray:
+        return view.of(self.source.open_mask(int(index)), IGNORED)[:, :, 0]
 
 
 def blank_pixels(shape: Shape, profile: Profile) -> np.ndarray:

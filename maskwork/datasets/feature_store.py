@@ -48,9 +48,14 @@ class FeatureStore(NamedTuple):
         if data[:_CHECKSUM_BYTES] != _checksum(key, data[_CHECKSUM_BYTES:]):
             return None
         if mark_as_used:
-            with contextlib.suppress(OSError):
-                os.utime(path)
+            self.touch(key)
         return data[_CHECKSUM_BYTES:]
+
+    def touch(self, key: str) -> bool:
+        """Mark an entry as used, and say whether it is there."""
+        with contextlib.suppress(OSError):
+            os.utime(self._path(key))
+        return os.path.exists(self._path(key))
 
     def put(self, key: str, data: bytes) -> None:
         """Call `make_room` first."""

@@ -12,9 +12,9 @@ from maskwork.datasets.batches import Batch, LabelledBatches, Ticket, TrainingBa
 from maskwork.datasets.decode.base import BadFile
 from maskwork.datasets.draws import Draws
 from maskwork.datasets.planner import StepPlan
-from maskwork.datasets.sources.base import Source
+from maskwork.datasets.sources.base import Source, sizes_in
 from maskwork.datasets.transforms.views import EvaluationViews
-from maskwork.geometry import Shape, Step
+from maskwork.geometry import Shape, Size, Step
 
 
 class TrainingFeed:
@@ -77,14 +77,25 @@ class SteadyFeed(TrainingFeed):
 
 
 class EvaluationFeed:
-    """Every sample once, in order, with `clips.per_video` clips of a video. Samples go by number; -1 is padding."""
+    """Every sample once, in order, with all its tiles or `clips.per_video` clips. Those go by number; -1 is padding."""
 
     def __init__(self, source: Source, views: EvaluationViews, max_bad_share: float = 0.1, quiet: bool = False) -> None:
-        self.source, self.views, self._shape, self._clips = source, views, views.shape, views.clips
+        self.source, self.views, self._shape = source, views, views.shape
         self.bad_files = BadFiles(source, max_bad_share, None if quiet else "It is left out.")
+        self.counts = np.full(len(source), views.clips.per_video)  # of each sample's views
+        self._sizes = np.array(sizes_in(source) if views.zoom else [])
+        if views.zoom:
+            self.counts[:] = [len(views.grid(size)) for size in self._sizes.tolist()]
+        self.starts = np.concatenate([[0], self.counts.cumsum()])
 
     def __len__(self) -> int:
-        return len(self.source) * self._clips.per_video
+        return int(self.starts[-1])
+
+    def size_of(self, index: int) -> Size:
+        if self.views.zoom:
+            return tuple(self._sizes[index].tolist())
+        item = self.source.open(index)
+        return item.height, item.width
 
     def batches(self, size: int, part: int = 0, parts: int = 1, pad: bool = False) -> list[list[int]]:
         """One part's batches. With `pad`, all batches are full and all parts have equally many."""
@@ -93,13 +104,15 @@ class EvaluationFeed:
 
     def collate(self, numbers: Sequence[int]) -> Batch:
         """`valid` is false for padding and for unreadable files, whose index is in `bad`."""
-        index = np.array(numbers, np.int64) // self._clips.per_video
+        index = self.starts.searchsorted(numbers, "right") - 1
         pixels, bad = [blank_pixels(self._shape, self.source.profile)] * len(numbers), np.full(len(numbers), -1)
         for row in np.flatnonzero(index >= 0).tolist():
             try:
                 item = self.source.open(int(index[row]))
-                pixels[row] = self.views.choose(item, numbers[row] % self._clips.per_video).of(item)
+                pixels[row] = self.views.choose(item, int(numbers[row] - self.starts[index[row]])).of(item)
             except BadFile:
                 bad[row] = index[row]
         fields = {"index": index, "valid": (index >= 0) & (bad < 0), "bad": bad}
+        if self.views.zoom:
+            fields["number"] = np.array(numbers)
         return {"pixels": stack_pixels(pixels), **{name: torch.from_numpy(values) for name, values in fields.items()}}

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Sequence
 import numpy as np
 
 from maskwork.datasets.decode.base import BadFile, Box
+from maskwork.datasets.decode.images import tiled_tiff_at
 from maskwork.datasets.decode.profiles import USUAL_NO_DATA, bands_of, chosen_values, through
 from maskwork.datasets.decode.raster import Raster
 from maskwork.datasets.draws import Draws
@@ -32,15 +33,18 @@ class Survey(NamedTuple):
     sizes: Sequence[Size] = ()  # that they had
 
     @classmethod
-    def of(cls, source: Source) -> Survey:
+    def of(cls, source: Source, in_tiles: bool = False) -> Survey:
         files: list[Raster] = []
         decoded, sizes = 0, []
         order = Draws("survey").permutation(min(len(source), 2**16))[0] * len(source) // min(len(source), 2**16)
         for index in order[:_MOST_FILES].tolist():
             with contextlib.suppress(BadFile):
-                item = source.open(index)
+                regions = tiled_tiff_at(source.name(index)) if in_tiles else None
+                item = regions or source.open(index)
                 is_video = hasattr(item, "frame_count")
-                files.append(_thinned(getattr(item, "first", item), source.name(index)))
+                files.append(
+                    _thinned(regions.sample() if regions else getattr(item, "first", item), source.name(index))
+                )
                 sizes.append((item.height, item.width))
                 decoded += _MOST_DECODED if is_video else item.height * item.width * files[-1].values.shape[2]
             if decoded >= _MOST_DECODED and len(files) >= _FEWEST_FILES:

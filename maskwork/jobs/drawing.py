@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Sequence
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageColor, ImageDraw, ImageFont
 
 from maskwork.files import atomic_path
+from maskwork.geometry import IGNORED
+from maskwork.wording import abbreviate
 
 _GAP = 4
 _LINE = 20
@@ -37,6 +39,27 @@ def patch_map(flags: np.ndarray, patch_size: int) -> np.ndarray:
 
 def showing_only(pixels: np.ndarray, shown: np.ndarray) -> np.ndarray:
     return np.where(shown, pixels, np.uint8(_MASK_GREY))
+
+
+def class_colour(number: int) -> tuple[int, ...]:
+    return ImageColor.getrgb(f"hsv({(180 + 137.5 * (number - 1)) % 360:.0f},90%,100%)")
+
+
+def outlined(pixels: np.ndarray, classes: np.ndarray, tint: float = 0.0) -> np.ndarray:
+    """RGB pixels with a line inside the edge of every class but the first. Pixels that have no label are hatched."""
+    padded, (height, width) = np.pad(classes, 1, "edge"), classes.shape
+    is_edge = np.any([padded[y : y + height, x : x + width] != classes for y in range(3) for x in range(3)], axis=0)
+    colours = np.array([*map(class_colour, range(IGNORED)), (_MASK_GREY,) * 3])[classes]
+    cover = np.where(classes == IGNORED, np.add(*np.indices(classes.shape)) % 4 == 0, np.where(is_edge, 1, tint))
+    cover = (cover * (classes > 0))[:, :, None]
+    return (pixels * (1 - cover) + colours * cover).round().astype(np.uint8)
+
+
+def legend(names: Sequence[str]) -> str:
+    """For a page that has no colours of its own."""
+    hues = ["red", "orange", "yellow", "green", "green", "green", "cyan", "blue", "blue", "violet", "magenta", "pink"]
+    shown = [f"{name} is {hues[round((180 + 137.5 * at) / 30) % 12]}" for at, name in enumerate(names[1:])]
+    return f"The class {abbreviate(shown)}; {names[0]} is not drawn."
 
 
 def sheet(rows: Sequence[Sequence[np.ndarray]], titles: Sequence[str], columns: int = 1, note: str = "") -> Image.Image:

@@ -201,7 +201,8 @@ class Supervision(MethodConfig, FinetuneSettings, LayoutSettings):
 
     def describe(self, encoder: Architecture) -> dict[str, Any]:
         learned = encoder if encoder.rotary else encoder.replace(positions="learned")
-        return {"encoder": learned, "pool": self.pool or ("mean" if self.global_pool else "cls")}
+        pool = "levels" if self.has_masks else self.pool or ("mean" if self.global_pool else "cls")
+        return {"encoder": learned, "pool": pool}
 
     def build(self, spec: ModelSpec) -> Method:
         from maskwork.tasks import task_of

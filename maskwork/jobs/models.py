@@ -106,6 +106,14 @@ def encoder_of(weights: Weights, pool: Any = "mean") -> Weights:
     return weights._replace(spec=spec, tensors={f"encoder.{name}": tensor for name, tensor in kept.items()})
 
 
+def for_single_tiles(weights: Weights) -> Weights:
+    """For samples that are each one tile, at the size of the input."""
+    if not weights.spec.encoder.tile:
+        return weights
+    encoder = weights.spec.encoder.replace(tile=None, eval_view="whole")
+    return weights._replace(spec=weights.spec.replace(encoder=encoder))
+
+
 def open_with_head(model: str | Path, opened: Weights | None = None) -> Weights:
     weights = opened or open_model(model)
     if not weights.spec.target:
@@ -123,4 +131,4 @@ def clips_of(encoder: Architecture, num_clips: int = 1) -> Clips:
 def views_of(encoder: Architecture, num_clips: int = 1) -> EvaluationViews:
     """What the encoder is shown in evaluation."""
     shape = Shape(*encoder.input_size, encoder.frames, 1)
-    return EvaluationViews(shape, clips_of(encoder, num_clips), encoder.eval_view == "whole")
+    return EvaluationViews(shape, clips_of(encoder, num_clips), encoder.eval_view == "whole", encoder.zoom)

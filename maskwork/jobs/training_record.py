@@ -27,8 +27,15 @@ from maskwork.errors import Problems, UserError
 from maskwork.jobs.prepare.settings import load_run_config, reading_of
 from maskwork.notices import notices_off, notices_once
 
-_MEANINGS = ("uncertain", "missing_values", "mask_files")  # which hold for any data
-_COLUMNS = ("path_column", "label_column", "split_column", "group_column", "group_pattern")
+_MEANINGS = (
+    "uncertain",
+    "missing_values",
+    "mask_files",
+    "ignore_value",
+    "mask_threshold",
+    "missing_masks",
+)  # which hold for any data
+_COLUMNS = ("path_column", "label_column", "split_column", "group_column", "group_pattern", "mask_column")
 
 
 class TrainingRecord(NamedTuple):

@@ -6,11 +6,12 @@ from maskwork.config.schema.training import LayoutSettings
 from maskwork.core.models.spec import ModelSpec
 from maskwork.errors import UserError
 from maskwork.tasks.base import Task
+from maskwork.tasks.masks import MaskTask
 from maskwork.tasks.numbers import NumberTask
 from maskwork.tasks.one_label import ClassTask
 from maskwork.tasks.several_labels import LabelsTask
 
-TASKS: dict[str, Task] = {task.name: task for task in (ClassTask(), LabelsTask(), NumberTask())}
+TASKS: dict[str, Task] = {task.name: task for task in (ClassTask(), LabelsTask(), NumberTask(), MaskTask())}
 
 
 def task_named(name: str) -> Task:

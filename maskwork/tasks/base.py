@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from maskwork.config.schema.values import Settings
 from maskwork.core.measure.calibration import Calibration, slope
 from maskwork.core.measure.ridge import Aim
 from maskwork.core.methods.supervised import Supervised
@@ -17,6 +18,7 @@ from maskwork.core.weights.model_file import Weights
 from maskwork.datasets.samplers.order import Balance
 from maskwork.datasets.targets.base import Targets
 from maskwork.errors import UserError
+from maskwork.geometry import Shape
 from maskwork.tasks.display import Metric, Plot, Table, show_number
 from maskwork.tasks.scorer import Scorer
 from maskwork.wording import pluralise
@@ -44,13 +46,21 @@ class Task(ABC):
     defaults: ClassVar[Mapping[str, Any]] = {}  # settings that win over a named recipe's
     unused_settings: ClassVar[Sequence[str]] = ()
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether the model gives a value for each pixel."""
+        return self.method.is_dense
+
     # Training
+
+    def check_settings(self, settings: Settings) -> None:  # noqa: B027 - most tasks take any
+        """Of any command that makes or runs such a model."""
 
     def facts(self, train: Targets) -> dict[str, Any]:
         """What the model stores about its training labels."""
         return {}
 
-    def example_fields(self, spec: ModelSpec) -> dict[str, np.ndarray]:
+    def example_fields(self, spec: ModelSpec, shape: Shape) -> dict[str, np.ndarray]:
         """The label fields of a batch of one, for finding costs."""
         return dict.fromkeys(("label", "label_weight"), np.zeros((1, len(spec.outputs)), np.float32))
 

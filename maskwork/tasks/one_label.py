@@ -18,6 +18,7 @@ from maskwork.datasets.samplers.order import Balance
 from maskwork.datasets.sources.base import Source
 from maskwork.datasets.targets.base import Targets
 from maskwork.datasets.targets.classes import Classes
+from maskwork.geometry import Shape
 from maskwork.tasks.base import Result
 from maskwork.tasks.class_scores import ClassScores, shares
 from maskwork.tasks.classification import AUC, BALANCED_ACCURACY, MACRO_F1, Classification, entropy
@@ -89,7 +90,7 @@ class ClassTask(Classification):
     loss_title = "cross-entropy"
     unused_settings = ("uncertain",)
 
-    def example_fields(self, spec: ModelSpec) -> dict[str, np.ndarray]:
+    def example_fields(self, spec: ModelSpec, shape: Shape) -> dict[str, np.ndarray]:
         return {"label": np.zeros(1, np.int64)}
 
     def chance_loss(self, train: Targets, smoothing: float, is_balanced: bool) -> float | None:

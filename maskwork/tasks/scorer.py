@@ -20,6 +20,8 @@ _FEW_GROUPS = 10
 class Scorer(ABC):
     """Outputs come in any order, and those of an unreadable sample never come."""
 
+    pictured = MISTAKES  # how many of the worst samples a report shows
+
     def __init__(self, source: Source, spec: ModelSpec) -> None:
         self.source, self.spec, self.read = source, spec, np.zeros(len(source), bool)
         self.is_finite = True
@@ -71,6 +73,10 @@ class Scorer(ABC):
             return {metric.key: None}
         interval = score_interval(measure, None if groups is None else groups[indices])
         return {metric.key: measure.value, f"{metric.key}_interval": metric.within_bounds(interval)}
+
+    def outlines(self, index: int) -> Sequence[np.ndarray]:
+        """Small maps of class numbers to draw over a sample that the result lists."""
+        return ()
 
     def mistake(self, index: int, predicted: str, **more: Any) -> dict[str, Any]:
         label = self.source.targets.text(index)

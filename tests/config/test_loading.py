@@ -33,7 +33,7 @@ def resolve(source, **overrides):
 def test_every_recipe_resolves_and_survives_being_stored(name, tmp_path):
     assert (RECIPES / f"{name}.yaml").read_text().startswith("# ")
     needed = {"distill": {"teacher": TEACHER}, "continue": {"init_from": TEACHER}}
-    needed["fitted"] = {"finetune": TEACHER}
+    needed["fitted"] = needed["masks"] = {"finetune": TEACHER}
     config = resolve(name, **next((given for word, given in needed.items() if word in name), {}))
     (tmp_path / "config.yaml").write_text(dump_config(vars(config)))
     assert "auto" not in (config.device, config.precision, config.masking, config.pipeline)

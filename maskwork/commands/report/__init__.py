@@ -77,7 +77,8 @@ def report(
             "Quality": sections.quality(found),
             "Reconstructions": sections.reconstructions(found),
             "Validation": sections.validation(found),
-            "The worst mistakes": sections.mistakes(found),
+            "The worst mistakes": sections.samples(found, "mistakes"),
+            "The best predictions": sections.samples(found, "best"),
             "Near-duplicates": sections.duplicates(found),
             "Settings that differ" if len(found) > 1 else "Settings": sections.settings(found),
         }

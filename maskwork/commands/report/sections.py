@@ -11,6 +11,7 @@ from typing import Any, Iterable, NamedTuple, Sequence
 from maskwork.commands.report.charts import Line, line_chart, xy_chart
 from maskwork.config.schema.tasks import PretrainConfig, RunConfig
 from maskwork.core.run.run_folder import PICTURES, REVIEW
+from maskwork.jobs.drawing import class_colour
 from maskwork.jobs.methods import METHODS
 from maskwork.tasks import task_for, task_named
 from maskwork.tasks.base import Task
@@ -211,20 +212,33 @@ def validation(runs: Sequence[Run]) -> str:
     return "".join(of_run(run, run.task) for run in runs if run.task and run.validation)
 
 
-def mistakes(runs: Sequence[Run]) -> str:
-    def figure(run: Run, mistake: dict[str, Any]) -> str:
-        assert run.task
-        caption = f"<b>{_text(mistake['label'])}</b>, {_text(run.task.caption(mistake))}"
-        picture = run.picture(mistake.get("picture"), mistake["path"])
-        return f'<figure title="{_text(mistake["path"])}">{picture}<figcaption>{caption}</figcaption></figure>'
+def samples(runs: Sequence[Run], key: str) -> str:
+    """The validation's `mistakes`, or its `best` samples."""
 
-    note = f'<p class="note">Where the prediction looks right, correct the label. {REVIEW} lists more.</p>'
-    return "".join(
-        f"<h3>{run.heading()}</h3>{note if run.config.task == 'fit' else ''}"
-        f'<div class="mistakes">{"".join(figure(run, m) for m in run.validation["mistakes"])}</div>'
-        for run in runs
-        if run.validation.get("mistakes")
-    )
+    def figure(run: Run, sample: dict[str, Any]) -> str:
+        assert run.task
+        label = Path(sample["path"]).name if run.task.is_dense else sample["label"]
+        caption = f"<b>{_text(label)}</b>, {_text(run.task.caption(sample))}"
+        picture = run.picture(sample.get("picture"), sample["path"])
+        return f'<figure title="{_text(sample["path"])}">{picture}<figcaption>{caption}</figcaption></figure>'
+
+    def of_run(run: Run, is_dense: bool) -> str:
+        notes = [_outline_key(list(run.validation["per_class"]))] if is_dense else []
+        if run.config.task == "fit" and key == "mistakes":
+            notes.append(f"Where the prediction looks right, correct the label. {REVIEW} lists more.")
+        note = f'<p class="note">{" ".join(notes)}</p>' if notes else ""
+        figures = "".join(figure(run, sample) for sample in run.validation[key])
+        return f'<h3>{run.heading()}</h3>{note}<div class="mistakes{" outlines" * is_dense}">{figures}</div>'
+
+    return "".join(of_run(run, run.task.is_dense) for run in runs if run.task and run.validation.get(key))
+
+
+def _outline_key(names: Sequence[str]) -> str:
+    keys = [
+        f'<span class="key" style="background:rgb{class_colour(at)}"></span>{escape(name)}'
+        for at, name in enumerate(names)
+    ]
+    return f"The true mask is above, and the predicted one below. Outlines: {', '.join(keys[1:])}."
 
 
 def duplicates(runs: Sequence[Run]) -> str:

@@ -97,6 +97,8 @@ def merge(schemas: Schemas, kind: type[_S], layers: Iterable[Values], problems: 
             if values.setdefault("multi_label", values["target"] == "labels") and values["target"] != "labels":
                 problems.add(f"multi_label means --target labels, but target is {values['target']}. Give only one.")
             values["multi_label"] = values["target"] == "labels"
+        if values.get("tile") and "input_size" in kind.model_fields and not values.get("input_size"):
+            values["input_size"] = (values["tile"],) * 2
         _drop_overridden(merged, values)
         merged.update(values)
     return kind.model_construct(**merged)

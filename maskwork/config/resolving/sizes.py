@@ -130,7 +130,10 @@ def check_geometry(sizes: Sizes, sampler: SamplerSettings, problems: Problems) -
     for name, (height, width) in [("input_size", sizes.input_size), *(("resolutions", size) for size in views)]:
         if height % patch or width % patch:
             near = "x".join(str(max(1, round(side / patch)) * patch) for side in (height, width))
-            problems.add(f"{name} {height}x{width} is not a multiple of patch_size {patch}; {near} is.")
+            given = f"{name} {height}x{width}"
+            if name == "input_size" and height == width == getattr(sampler, "tile", None):
+                given, near = f"tile {height}", near.partition("x")[0]
+            problems.add(f"{given} is not a multiple of patch_size {patch}; {near} is.")
         if height * width // patch**2 * slices > MAX_TOKENS:
             problems.add(f"{name} {height}x{width} gives more than {MAX_TOKENS:,} patches. Use a larger patch_size.")
     if sampler.sampler == "multiscale" and sampler.check_scale % patch:

@@ -19,6 +19,7 @@ from maskwork.config.schema.training import (
 log = logging.getLogger(__name__)
 
 _OF_ANY_DATA = {"target", "multi_label"}
+_OF_MASKS = ("mask_column", "mask_root", "ignore_value", "mask_threshold", "missing_masks")
 _LONG_HOLD = 100  # steps
 
 
@@ -49,6 +50,8 @@ def mention_unused(
     only(not config.data_path, "with --data_path", {"generated_length"} & {*overrides})
     only(config.lr_decay != "none", "with --lr_decay none", {"min_lr"} & {*overrides})
     only(bool(config.data_path), "without --data_path", sorted(LayoutSettings.model_fields.keys() - _OF_ANY_DATA))
+    only(config.has_masks, "without --target mask", _OF_MASKS)
+    only(not config.tile, "with --tile", {"crop_scale", "crop_ratio", "memory_cache", "eval_view"} & {*overrides})
     only(config.lr is None, "with lr", {"blr"} & {*overrides})
     only(config.sampler == "multiscale", "without --sampler multiscale", MultiScaleSettings.model_fields)
     only(config.sampler == "views", "without --sampler views", ViewSettings.model_fields)

@@ -94,7 +94,10 @@ class FitSettings(Settings):
         "one side, or height and width; by default the data's usual shape, with as many patches as the model's own",
     )
     folds: Optional[int] = setting(
-        None, "the folds of the cross-validation; by default 10, or one held-out fifth above 5,000 labels", ge=2, le=100
+        None,
+        "the folds of the cross-validation; by default 10, or 3 for masks; with many labels, a held-out fifth",
+        ge=2,
+        le=100,
     )
     pool: Pool = setting(
         "levels", "what the head reads: statistics of four blocks, or the last one's class token or mean patch"

@@ -26,7 +26,7 @@ class LayoutSettings(Settings):
     multi_label: bool = setting(False, "a sample may have several labels: as in cat|wet, or in columns of 0 and 1")
     target: Optional[str] = setting(
         None,
-        "what the labels are: class, labels (several classes) or number. By default class, and numbers are refused",
+        "what the labels are: class, labels (several), number or mask. By default class, and numbers are refused",
     )
     uncertain: Optional[Literal["positive", "negative", "ignore"]] = setting(
         None, "what -1 or NA means in a column of 0 and 1"
@@ -37,6 +37,21 @@ class LayoutSettings(Settings):
     mask_files: Literal["auto", "skip", "keep"] = setting(
         "auto", "masks among the images: auto refuses them where classes are learned; keep takes them for samples"
     )
+    mask_column: Optional[str] = setting(None, "with --target mask: the column of masks, or how their names end")
+    mask_root: Optional[str] = setting(None, "the folder of the masks, if it is not beside that of the images")
+    ignore_value: values.MaskValue = setting(
+        None, "the value or colour of a mask's pixels that have no label, such as 255 or '#e0e0c0'; or nothing"
+    )
+    mask_threshold: Optional[float] = setting(
+        None, "read a mask's values from this one up as one class, and the others as its background"
+    )
+    missing_masks: Optional[Literal["skip", "empty"]] = setting(
+        None, "whether an image without a mask is left out, or shows only the class 0"
+    )
+
+    @property
+    def has_masks(self) -> bool:
+        return self.target == "mask"
 
     @property
     def target_name(self) -> str:
@@ -49,7 +64,12 @@ class BandSettings(Settings):
     eval_view: Optional[Literal["centre", "whole"]] = setting(
         None, "whether evaluation crops the centre or stretches the whole image; the model's own, or whole for numbers"
     )
-
+    tile: Optional[int] = setting(
+        None,
+        "work on tiles of so many pixels a side, at the images' own resolution unless input_size differs; 0 for none",
+        ge=0,
+        le=8192,
+    )
     bands: Optional[values.Bands] = setting(None, "which of the files' bands to take, in this order, counted from 0")
     pixel_range: Optional[values.PixelRanges] = setting(
         None, "LOW HIGH, the values that become 0 and 255, for all channels or for each; auto measures them"

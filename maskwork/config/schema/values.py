@@ -145,6 +145,10 @@ Positives = Annotated[List[Positive], Listed]
 Options = Annotated[Dict[str, Union[bool, int, float, str, List[str], Dict[str, str]]], BeforeValidator(_typed_values)]
 Pattern = Annotated[Optional[str], AfterValidator(_with_a_capture)]
 Words = Annotated[List[str], BeforeValidator(lambda value: value if isinstance(value, (list, tuple)) else [value])]
+MaskValue = Annotated[
+    Optional[str],
+    BeforeValidator(lambda value: ",".join(map(str, value)) if isinstance(value, (list, tuple)) else value),
+]
 DataPath = Annotated[Any, AfterValidator(_path_or_data)]
 PerBand = Field(min_length=1, max_length=MAX_BANDS)
 Bands = Annotated[List[Annotated[int, Field(ge=0, lt=MAX_BANDS)]], PerBand, Listed]

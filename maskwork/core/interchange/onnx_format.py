@@ -81,10 +81,10 @@ def write_onnx(method: Method, folder: Path, facts: dict[str, Any]) -> float:
             **facts,
             "resize_to_cover": encoder.resized_size,
             "channels": encoder.channels,
-            **encoder.model_dump(include={"input_size", "bands", "pixel_range", "pixel_depth", "eval_view"}),
+            **encoder.model_dump(include={"input_size", "bands", "pixel_range", "pixel_depth", "eval_view", "tile"}),
             **(encoder.model_dump(include={"frames", "frame_stride", "fps"}) if encoder.video else {}),
         },
     )
-    for script in ("predict.py", "video.py") if encoder.video else ("predict.py",):
+    for script in ("predict.py", *["video.py"] * encoder.video, *["tiles.py"] * bool(encoder.tile or method.is_dense)):
         shutil.copyfile(_SCRIPTS / script, folder / script)
     return difference

@@ -33,6 +33,7 @@ class Method(nn.Module):
     """The last segment returns `{"output": ...}`: the loss, or a classifier's logits in evaluation mode."""
 
     predicts_pixels = False  # whether its decoder's head has an output for each value of a patch
+    is_dense = False  # whether its output belongs to the places in a view, so that those of tiles are not averaged
     borrowed: tuple[str, ...] = ()  # the modules whose weights come from elsewhere at each start, and are not stored
 
     def __init__(self, spec: ModelSpec) -> None:

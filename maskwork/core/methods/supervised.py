@@ -50,10 +50,14 @@ class Supervised(Pooled):
     def __init__(self, spec: ModelSpec, smoothing: float = 0.0) -> None:
         super().__init__(spec)
         self.smoothing, self.temperature = smoothing, 1.0
-        self.head = (StandardisedLinear if self.levels else nn.Linear)(self.width, len(spec.outputs))
+        self.head = self.new_head()
         initialise(self.encoder, "xavier")
-        nn.init.normal_(self.head.weight, std=2e-5)
-        nn.init.zeros_(self.head.bias)
+        if isinstance(self.head, nn.Linear):
+            nn.init.normal_(self.head.weight, std=2e-5)
+            nn.init.zeros_(self.head.bias)
+
+    def new_head(self) -> nn.Module:
+        return (StandardisedLinear if self.levels else nn.Linear)(self.width, len(self.spec.outputs))
 
     def pixels(self, batch: Tensors) -> Tensor:
         return mix_pixels(batch, self.encoder.dtype) if "mix_weight" in batch else batch["pixels"]

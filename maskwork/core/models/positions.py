@@ -38,7 +38,7 @@ def _cubic(distance: np.ndarray, a: float) -> np.ndarray:
 
 
 @constant
-def _axis_weights(old: int, new: int, how: Resizing) -> np.ndarray:
+def axis_weights(old: int, new: int, how: Resizing) -> np.ndarray:
     """`[new, old]`: torch's interpolation along one axis, with corners not aligned."""
     span = new + _OFFSET if how == "bicubic_offset" else new
     centres = ((np.arange(new) + 0.5) * old / span - 0.5)[:, None]
@@ -59,7 +59,7 @@ def resize_table(table: Tensor, old: Grid, new: Grid, how: Resizing = "bicubic")
     for axis, (before, after) in enumerate(zip(old, new)):
         if before != after or moves_every_axis:
             table = table.reshape(math.prod(new[:axis]), before, -1)
-            table = _axis_weights(table, before, after, how) @ table
+            table = axis_weights(table, before, after, how) @ table
     return table.reshape(1, -1, width)
 
 

@@ -73,6 +73,7 @@ class Architecture(Stack):
     pixel_range: Optional[Tuple[Tuple[FiniteFloat, FiniteFloat], ...]] = None
     pixel_depth: Depth = "8_bit"
     eval_view: Literal["centre", "whole"] = "centre"  # what evaluation sees of an image
+    tile: Optional[PositiveInt] = None  # or else it sees all of it in tiles, each of so many of its rows
     # Video encoders have a tubelet size. Their clips are `frames` long, taken at `fps`, or else at `frame_stride`.
     tubelet_size: Optional[PositiveInt] = None
     frames: int = Field(default=0, ge=0)
@@ -109,6 +110,11 @@ class Architecture(Stack):
     def resized_size(self) -> tuple[int, int]:
         """What evaluation resizes an image to, or to cover before it crops the centre."""
         return self.input_size if self.eval_view == "whole" else evaluation_resize(self.input_size)
+
+    @property
+    def zoom(self) -> float:
+        """How many of an image's pixels lie along one of the input. 0 unless it works on tiles."""
+        return (self.tile or 0) / self.input_size[0]
 
     @property
     def video(self) -> bool:

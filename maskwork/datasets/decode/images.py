@@ -5,14 +5,14 @@ from __future__ import annotations
 import io
 import os
 import stat
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from PIL import Image
 
 from maskwork.datasets.decode.arrays import ArrayPicture, from_array, read_deep_colour, read_npy
-from maskwork.datasets.decode.base import MAX_FILE_BYTES, BadFile, Picture
+from maskwork.datasets.decode.base import MAX_FILE_BYTES, BadFile, Picture, failing_as
 from maskwork.datasets.decode.dicom import read_dicom
 from maskwork.datasets.decode.jpeg.header import JpegHeader, read_jpeg_header
 from maskwork.datasets.decode.jpeg.picture import JpegPicture
@@ -27,12 +27,31 @@ from maskwork.datasets.decode.pillow import (
 )
 from maskwork.datasets.decode.raster import Raster
 
+if TYPE_CHECKING:
+    from maskwork.datasets.decode.tiff.regions import TiffRegions
+
 _LARGE_FILE_BYTES = 2**25  # above this, the header is checked before the rest is read
 _TIFF_MARKS, _NPY_MARK, _DICOM_MARK = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"), b"\x93NUMPY", slice(128, 132)
 
 
 def open_picture(path: str) -> Picture:
     return decode_picture(read_image_file(path), path)
+
+
+def tiled_tiff_at(path: str) -> TiffRegions | None:
+    """None unless that is a file of its own, and can be read by region."""
+    if not os.path.isfile(path):
+        return None
+    with failing_as(path), open(path, "rb", buffering=0) as file:
+        if not is_tiff(file.read(4)):
+            return None
+    from maskwork.datasets.decode.tiff.regions import open_regions
+
+    return open_regions(path)
+
+
+def is_tiff(data: bytes) -> bool:
+    return data.startswith(_TIFF_MARKS)
 
 
 def decode_picture(data: bytes, name: str) -> Picture:
@@ -64,7 +83,7 @@ def as_picture(thing: Any, name: str) -> Picture:
 def _beyond_pillow(data: bytes, name: str) -> Raster | None:
     if data[_DICOM_MARK] == b"DICM":
         return read_dicom(data, name)
-    if data.startswith(_TIFF_MARKS):
+    if is_tiff(data):
         from maskwork.datasets.decode.tiff import read_tiff  # tifffile takes a while to import
 
         return read_tiff(data, name)

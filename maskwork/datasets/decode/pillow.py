@@ -15,7 +15,9 @@ from maskwork.datasets.decode.base import BadFile, failing_as
 from maskwork.datasets.decode.jpeg.header import FLIP_COLUMNS, FLIP_ROWS, ORIENTATION_TAG, TRANSPOSE
 
 MAX_PIXELS = 2**28
-TOO_MANY_PIXELS = f"it has more than the limit of {MAX_PIXELS // 10**6} megapixels; scale it down"
+TOO_MANY_PIXELS = (
+    f"it has more than the limit of {MAX_PIXELS // 10**6} megapixels; scale it down, or give --tile and a tiled TIFF"
+)
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "PPM", "GIF", "AVIF")
 
 

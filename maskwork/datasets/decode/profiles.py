@@ -21,6 +21,7 @@ _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 USUAL_NO_DATA = (-9999, -32767, -32768, -99999)  # left out of a range even where a file does not say so
 USUAL_TOPS = (1.0, 255.0, 1023.0, 4095.0, 16383.0, 65535.0)
 _OVERSHOOT = 0.05  # of a usual range, as resampling leaves it
+_MOST_AT_ONCE = 2**24  # pixels of a file that is read by region
 _HUGE = 1e30  # larger values stand for no data, by the custom of netCDF and GDAL
 
 
@@ -29,13 +30,15 @@ def through(profile: Profile, item: Any, name: str) -> Any:
     is_rgb = profile.channels == 3 and profile.is_photographic
     if hasattr(item, "seen_as"):  # a folder of frames, each of which is a picture
         return item.seen_as(functools.partial(through, profile))
+    if hasattr(item, "region"):
+        return _ByRegion(item, profile)
     if not isinstance(item, Raster):
         check_bands(profile, 3, name)
         return item if is_rgb else _FromRgb(item, profile)
     if not (is_rgb and profile.depth == "high_byte"):
         check_bands(profile, bands_of(item, profile), name)
     if item.is_deep and profile.depth == "8_bit":
-        item = _by_own_range(item, profile)
+        item = _within(item, own_range(item, profile), profile)
     if is_rgb:
         return ArrayPicture(item.as_rgb(by_pillow=profile.depth == "high_byte"))
     return FromRaster(item if item.is_deep and profile.ranges_for(is_deep=True) else item.in_8_bits(), profile)
@@ -46,17 +49,25 @@ def own_range(raster: Raster, profile: Profile) -> Range:
 
     So a picture that was only saved on another scale gets its 8-bit levels back.
     """
+    return _range_holding(_extremes(raster, profile), raster.values.dtype)
+
+
+def _extremes(raster: Raster, profile: Profile) -> list[float]:
     colours = raster.values[:, :, : bands_of(raster, profile)]
     values = chosen_values(colours, Profile(bands=profile.bands), raster.missing)
     values = values[np.isfinite(values) & ~np.isin(values, USUAL_NO_DATA)]
-    low, high = (float(values.min()), float(values.max())) if values.size else (0.0, 0.0)
-    tops = USUAL_TOPS if raster.values.dtype.kind == "f" else USUAL_TOPS[1:]
+    return [float(values.min()), float(values.max())] if values.size else []
+
+
+def _range_holding(values: list[float], dtype: np.dtype) -> Range:
+    low, high = min(values, default=0.0), max(values, default=0.0)
+    tops = USUAL_TOPS if dtype.kind == "f" else USUAL_TOPS[1:]
     top = next((top for top in tops if high <= (1 + _OVERSHOOT) * top), None)
     return (0.0, top) if top and low >= -_OVERSHOOT * top else (low, high if high > low else low + abs(low))
 
 
-def _by_own_range(raster: Raster, profile: Profile) -> Raster:
-    levels = _on_scale(chosen_values(raster.values, Profile(), raster.missing), (own_range(raster, profile),))
+def _within(raster: Raster, own: Range, profile: Profile) -> Raster:
+    levels = _on_scale(chosen_values(raster.values, Profile(), raster.missing), (own,))
     if bands_of(raster, profile) < levels.shape[2]:
         levels[:, :, -1:] = 255 * _cover(raster.values[:, :, -1:])
     return Raster(levels.round_().to(torch.uint8).numpy(), raster.name, raster.alpha)
@@ -144,6 +155,27 @@ class FromRaster:
         assert native.levels
         native.levels(region, _line(ranges[: region.shape[2]]), result, *size)
         return result if result.shape[2] == profile.channels else np.concatenate([result] * profile.channels, 2)
+
+
+class _ByRegion:
+    """A file that is read by region. A region gives what it would as a part of the whole file."""
+
+    def __init__(self, file: Any, profile: Profile) -> None:
+        self._file, self._profile, self.height, self.width = file, profile, file.height, file.width
+        through(profile, file.region(Box(0, 0, 1, 1)), file.name)  # which refuses other bands
+
+    @functools.cached_property
+    def _own_range(self) -> Range:
+        extremes = [value for part in self._file.parts() for value in _extremes(part, self._profile)]
+        return _range_holding(extremes, self._file.page.dtype)
+
+    def crop(self, box: Box, size: Size, exact: bool = False) -> np.ndarray:
+        """A very large box, as for a thumbnail, is thinned out first."""
+        is_huge = box.height * box.width > _MOST_AT_ONCE
+        raster = self._file.region(box, max(1, min(box.height // size[0], box.width // size[1]) // 2) if is_huge else 1)
+        if raster.is_deep and self._profile.depth == "8_bit":
+            raster = _within(raster, self._own_range, self._profile)
+        return through(self._profile, raster, raster.name).crop(Box(0, 0, raster.height, raster.width), size)
 
 
 class _FromRgb:

@@ -56,6 +56,8 @@ class Raster:
         with contextlib.suppress(BadFile):
             if self.encoded and (not self.pillow_misreads if by_pillow is None else by_pillow):
                 return self._noticed(np.asarray(decode_image(self.encoded, self.name)))
+        if self.values.shape[2] == 3 and not (self.is_deep or self.missing or self.alpha):
+            return self.values
         if self.values.shape[2] - self.alpha not in (1, 3):
             raise BadFile(f"Cannot read {self.name} as a colour image: it has {self.values.shape[2]} bands.")
         levels = self.in_8_bits().values

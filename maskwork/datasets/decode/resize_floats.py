@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from maskwork.datasets.decode.resize import resize
 from maskwork.geometry import Size
 
 _BLOCK = 32  # outputs in one product, which reads only the inputs near them
@@ -18,6 +19,14 @@ def resize_floats(pixels: Tensor, size: Size) -> Tensor:
     if pixels.shape[:2] == tuple(size):
         return pixels
     return _along_rows(_along_rows(pixels, size[0]).transpose(0, 1), size[1]).transpose(0, 1)
+
+
+def resize_levels(levels: np.ndarray, size: Size) -> np.ndarray:
+    """`[H, W, C]` from 0 to 255, as a pixel profile gives them. The result is a new array of the same type."""
+    if levels.dtype == np.uint8 and levels.shape[2] == 3:
+        return resize(levels, size)
+    floats = resize_floats(torch.from_numpy(levels.astype(np.float32)), size).clamp(0, 255)
+    return np.ascontiguousarray((floats.round() if levels.dtype == np.uint8 else floats).numpy(), levels.dtype)
 
 
 def _along_rows(pixels: Tensor, length: int) -> Tensor:

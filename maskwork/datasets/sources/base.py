@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 from abc import ABC, abstractmethod
-from typing import NamedTuple, Sequence
+from typing import TYPE_CHECKING, NamedTuple, Sequence, cast
 
 import numpy as np
 
-from maskwork.datasets.decode.base import Picture, Video
+from maskwork.datasets.decode.base import BadFile, Picture, Video
 from maskwork.datasets.targets.base import Targets
 from maskwork.datasets.targets.classes import Classes
+from maskwork.geometry import Size
 from maskwork.pixels import Profile
+
+if TYPE_CHECKING:
+    from maskwork.datasets.targets.masks.targets import Masks
 
 
 class Source(ABC):
@@ -36,6 +41,26 @@ class Source(ABC):
     def identity(self, index: int) -> str | None:
         """Changes whenever the sample's file does. None where that cannot be told."""
         return None
+
+    def encoded(self, index: int) -> bytes:
+        """An image file's bytes. Empty where there are none to be had."""
+        return b""
+
+    def open_mask(self, index: int) -> Picture:
+        """For targets that are masks: a picture of one band, whose values are class numbers."""
+        return cast("Masks", self.targets).open(index)
+
+
+def sizes_in(source: Source) -> list[Size]:
+    """A file that cannot be read counts as one pixel."""
+
+    def size(index: int) -> Size:
+        with contextlib.suppress(BadFile):
+            item = source.open(index)
+            return item.height, item.width
+        return 1, 1
+
+    return list(map(size, range(len(source))))
 
 
 class Splits(NamedTuple):
@@ -75,6 +100,9 @@ class Wrapped(Source):
     def identity(self, index: int) -> str | None:
         return self._source.identity(index)
 
+    def open_mask(self, index: int) -> Picture:
+        return self._source.open_mask(index)
+
 
 class Subset(Wrapped):
     """Those samples of `source`, in that order."""
@@ -97,6 +125,9 @@ class Subset(Wrapped):
 
     def identity(self, index: int) -> str | None:
         return self._source.identity(int(self._indices[index]))
+
+    def open_mask(self, index: int) -> Picture:
+        return self._source.open_mask(int(self._indices[index]))
 
 
 class Chained(Source):
@@ -121,6 +152,10 @@ class Chained(Source):
     def open(self, index: int) -> Picture | Video:
         source, own = self._find(index)
         return source.open(own)
+
+    def encoded(self, index: int) -> bytes:
+        source, own = self._find(index)
+        return source.encoded(own)
 
 
 class Profiled(Wrapped):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Sequence
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from maskwork.config.schema.training import LayoutSettings
 from maskwork.datasets.decode.arrays import ArrayPicture
 from maskwork.datasets.decode.base import Box, Picture, Video
+from maskwork.datasets.decode.mask_images import MaskImage
 from maskwork.datasets.decode.resize import resize
 from maskwork.datasets.draws import Draws
 from maskwork.datasets.sources.base import Source, Splits, Wrapped
@@ -16,7 +18,9 @@ from maskwork.datasets.targets.base import Targets
 from maskwork.datasets.targets.cells import LabelCells
 from maskwork.datasets.targets.classes import Classes
 from maskwork.datasets.targets.columns import Column
-from maskwork.geometry import Size
+from maskwork.datasets.targets.masks.targets import Masks
+from maskwork.errors import UserError
+from maskwork.geometry import IGNORED, Size
 from maskwork.notices import notices_off
 
 DIRECTIONS = ("0_east", "1_southeast", "2_south", "3_southwest", "4_west", "5_northwest", "6_north", "7_northeast")
@@ -47,12 +51,47 @@ class GeneratedImages(_Generated):
 
     def open(self, index: int) -> Picture:
         label, u = int(self.targets.numbers[index]), self._draws(index).uniform(11)[0].astype(np.float32)
+        colours = 195 * Draws("class colours", label).uniform(2, 3)[0] + 60 * u[5:].reshape(2, 3)
+        return ArrayPicture((colours[0] + self._wave(label, u) * (colours[1] - colours[0])).astype(np.uint8))
+
+    def mask(self, index: int) -> np.ndarray:
+        """The crests of the waves have the class's number plus one, and the rest has 0."""
+        label, u = int(self.targets.numbers[index]), self._draws(index).uniform(11)[0].astype(np.float32)
+        return (self._wave(label, u) > 0.5) * np.int32(label + 1)
+
+    @staticmethod
+    def _wave(label: int, u: np.ndarray) -> np.ndarray:
         y, x = np.linspace(0, 1, _SIDE, dtype=np.float32)[:, None], np.linspace(0, 1, _SIDE, dtype=np.float32)
         tilt = (u[0] - 0.5) * 0.6
         distance = (y + tilt * x, x + tilt * y, np.hypot(y - u[1], x - u[2]))[label % 3]
-        wave = 0.5 + 0.5 * np.sin(2 * np.pi * ((1 + 1.5 * u[3]) * distance + u[4]))
-        colours = 195 * Draws("class colours", label).uniform(2, 3)[0] + 60 * u[5:].reshape(2, 3)
-        return ArrayPicture((colours[0] + wave[:, :, None] * (colours[1] - colours[0])).astype(np.uint8))
+        return (0.5 + 0.5 * np.sin(2 * np.pi * ((1 + 1.5 * u[3]) * distance + u[4])))[:, :, None]
+
+
+class _GeneratedMasks:
+    cache: Path | None = None
+
+    def __init__(self, images: GeneratedImages) -> None:
+        self._images, self.has = images, np.ones(len(images), bool)
+
+    def name(self, row: int) -> str:
+        return self._images.name(row)
+
+    def open(self, row: int) -> MaskImage:
+        return MaskImage.of(self._images.mask(row))
+
+    def image_size(self, row: int) -> Size:
+        return _SIDE, _SIDE
+
+    def identity(self, row: int) -> None:
+        return None
+
+    def targets(self) -> Masks:
+        """Each class is taken to have half of its image, which saves looking at them all."""
+        labels, names = self._images.targets.numbers, list(map(str, range(len(self._images.targets.names) + 1)))
+        if len(names) > IGNORED:
+            raise UserError(f"Generated masks can have at most {IGNORED - 1} classes. Lower --nb_classes.")
+        halves = (np.arange(len(names)) == labels[:, None] + 1) | (np.arange(len(names)) == 0)
+        return Masks(names, self, np.arange(len(labels)), halves * np.float32(_SIDE**2 / 2), labels)
 
 
 class _DriftingTexture:
@@ -100,11 +139,17 @@ class _Relabelled(Wrapped):
 
     def __init__(self, source: _Generated, kind: type[Targets]) -> None:
         super().__init__(source)
+        if kind is Masks and isinstance(source, GeneratedImages):
+            self.targets = _GeneratedMasks(source).targets()
+            return
         column = Column("class", list(map(str, range(len(source.targets.names)))), source.targets.numbers)
         splits = np.zeros(len(source), np.uint8)
         cells = LabelCells("Generated data", LayoutSettings(), (), splits, source.name, [column], None, None, [])
         with notices_off():
             self.targets = kind.read(cells)
+
+    def open_mask(self, index: int) -> Picture:
+        return Source.open_mask(self, index)
 
 
 def generated_splits(length: int, video: bool, classes: int | None = None, targets: type[Targets] = Classes) -> Splits:

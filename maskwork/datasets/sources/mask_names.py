@@ -9,6 +9,7 @@ import numpy as np
 
 _WORDS = "masks?|labels?|annotations?|annots?|seg|segs|segmentations?|gt|ground ?truths?|trimaps?|manual|labelids"
 _MASK_WORD = re.compile(rf"(?<![a-z])({_WORDS})(?![a-z])")
+_OF_EITHER = re.compile(rf"(?<![a-z])(manual\d|label ids|gt fine|left img8bit|images?|imgs?|{_WORDS})(?![a-z])")
 _MAYBE = re.compile("mask|label|annot|seg|gt|truth|trimap|manual", re.IGNORECASE)
 _LOSSY = ("jpg", "jpeg", "jpe", "jfif", "webp")
 
@@ -20,6 +21,15 @@ def _words(name: str) -> str:
 def has_mask_word(name: str) -> bool:
     """As `masks`, `SegmentationClass` and `7_mask.png` have."""
     return bool(_MAYBE.search(name) and _MASK_WORD.search(_words(name)))
+
+
+def count_mask_words(name: str) -> int:
+    return len(_MASK_WORD.findall(_words(name)))
+
+
+def plain_words(name: str) -> tuple[str, ...]:
+    """Without those that only say whether it is an image or a mask."""
+    return tuple(_OF_EITHER.sub(" ", _words(name)).split())
 
 
 def last_mask_word(name: str) -> str:

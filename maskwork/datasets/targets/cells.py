@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from dataclasses import dataclass, field
-from typing import Callable, Collection, Sequence
+from typing import TYPE_CHECKING, Callable, Collection, Sequence
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from maskwork.config.schema.training import LayoutSettings
 from maskwork.datasets.targets.columns import ANSWERS, Column, as_number, class_name
 from maskwork.errors import UserError
 from maskwork.wording import abbreviate, pluralise
+
+if TYPE_CHECKING:
+    from maskwork.datasets.targets.masks.scan import MaskFiles
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +41,7 @@ class LabelCells:
     folders: Column | None
     others: list[Column]
     used: list[Column] = field(default_factory=list)
+    masks: MaskFiles | None = None  # where masks are the target
 
     def one_column(self) -> Column:
         column = next(iter(self.named), None) or self.headed or self.folders

@@ -9,6 +9,7 @@ import numpy as np
 
 from maskwork.datasets.decode.base import Box, Picture, Video
 from maskwork.datasets.decode.resize import mirror
+from maskwork.datasets.tiles.grid import TileGrid
 from maskwork.datasets.transforms.clips import Clips
 from maskwork.geometry import Shape, Size, evaluation_resize
 
@@ -29,9 +30,10 @@ class View(NamedTuple):
     vflip: bool = False
     turned: bool = False  # by a quarter, after the flips
     exact: bool = False  # whether decoding at a reduced scale is forbidden
+    padded: Size | None = None  # to which a tile of a smaller picture is filled up in the end, below and to the right
 
-    def of(self, item: Picture | Video) -> np.ndarray:
-        """`[(T,) H, W, C]`."""
+    def of(self, item: Picture | Video, fill: int | None = None) -> np.ndarray:
+        """`[(T,) H, W, C]`. Padding is the value `fill`, or else a mirror image."""
         if self.frames:
             pixels = cast(Video, item).crop(self.frames, self.box, self.size)
         else:
@@ -43,7 +45,12 @@ class View(NamedTuple):
             pixels = mirror(pixels)
         if self.vflip:
             pixels = np.flip(pixels, -3).copy()
-        return np.rot90(pixels, axes=(-3, -2)).copy() if self.turned else pixels
+        if self.turned:
+            pixels = np.rot90(pixels, axes=(-3, -2)).copy()
+        if self.padded and self.padded != pixels.shape[:2]:
+            more = [(0, self.padded[0] - pixels.shape[0]), (0, self.padded[1] - pixels.shape[1]), (0, 0)]
+            pixels = np.pad(pixels, more, "symmetric") if fill is None else np.pad(pixels, more, constant_values=fill)
+        return pixels
 
     def share_of(self, picture: Size) -> float:
         """How much of a picture of that size is in view."""
@@ -64,8 +71,19 @@ def random_box(picture: Size, scale: tuple[float, float], ratio: tuple[float, fl
     return Box((height - h) // 2, (width - w) // 2, h, w)
 
 
+def tile_size(size: Size, zoom: float) -> Size:
+    """In a picture's own pixels, for an input of that size."""
+    return max(1, round(size[0] * zoom)), max(1, round(size[1] * zoom))
+
+
+def _share_of_input(box: Box, size: Size, zoom: float) -> Size:
+    """All of it, unless the picture is smaller than a tile."""
+    tile = tile_size(size, zoom)
+    return max(1, round(size[0] * box.height / tile[0])), max(1, round(size[1] * box.width / tile[1]))
+
+
 class TrainingViews(NamedTuple):
-    """A random resized crop, flips and a quarter turn. The same ones apply to a whole clip."""
+    """A random resized crop or a tile, flips and a quarter turn. The same ones apply to a whole clip."""
 
     scale: tuple[float, float] = (0.2, 1.0)
     ratio: tuple[float, float] = (3 / 4, 4 / 3)
@@ -74,32 +92,47 @@ class TrainingViews(NamedTuple):
     vflip: float = 0.0
     rot90: float = 0.0
     whole: bool = False  # whether evaluation stretches the whole picture, so that `ratio` is relative to the picture's
+    zoom: float = 0.0  # for tiles: how many of the picture's pixels lie along one of the input
 
     def choose(self, item: Picture | Video, shape: Shape, draws: Sequence[float], clip: int = 0) -> View:
         """From CROP_DRAWS uniform numbers."""
         turned = draws[-1] < self.rot90
         size = (shape.width, shape.height) if turned else (shape.height, shape.width)
+        hflip, vflip = draws[0] < self.hflip, draws[-2] < self.vflip
+        if self.zoom:
+            h, w = map(min, tile_size(size, self.zoom), (item.height, item.width))
+            box = Box(int(draws[2] * (item.height - h + 1)), int(draws[3] * (item.width - w + 1)), h, w)
+            size = _share_of_input(box, size, self.zoom)
+            return View(box, size, None, (), hflip, vflip, turned, True, (shape.height, shape.width))
         aspect = item.width / item.height if self.whole else size[1] / size[0]
         ratio = self.ratio[0] * aspect, self.ratio[1] * aspect
         box = random_box((item.height, item.width), self.scale, ratio, draws[2:-2])
         frames = self.clips.frames(cast(Video, item), shape.frames, clip, draws[1]) if shape.frames else ()
-        return View(box, size, None, frames, draws[0] < self.hflip, draws[-2] < self.vflip, turned)
+        return View(box, size, None, frames, hflip, vflip, turned)
 
 
 class EvaluationViews(NamedTuple):
-    """The `whole` picture, stretched to the shape; or else its centre, as torchvision would resize and crop it."""
+    """Tiles; or the `whole` picture, stretched to the shape; or its centre, as torchvision would resize and crop it."""
 
     shape: Shape
     clips: Clips = Clips()
     whole: bool = False
+    zoom: float = 0.0  # as in training
 
-    def choose(self, item: Picture | Video, clip: int = 0) -> View:
+    def grid(self, picture: Size) -> TileGrid:
+        return TileGrid(picture, tile_size(self.shape[:2], self.zoom) if self.zoom else picture)
+
+    def choose(self, item: Picture | Video, number: int = 0) -> View:
+        """That clip of a video, or that tile."""
         frames = self.shape.frames
-        numbers = self.clips.frames(cast(Video, item), frames, clip, 0.5) if frames else ()
-        return self.for_size((item.height, item.width))._replace(frames=numbers)
+        numbers = self.clips.frames(cast(Video, item), frames, number, 0.5) if frames else ()
+        return self.for_size((item.height, item.width), number)._replace(frames=numbers)
 
-    def for_size(self, picture: Size) -> View:
+    def for_size(self, picture: Size, tile: int = 0) -> View:
         wanted = self.shape.height, self.shape.width
+        if self.zoom:
+            box = self.grid(picture).box(tile)
+            return View(box, _share_of_input(box, wanted, self.zoom), exact=True, padded=wanted)
         if self.whole:
             return View(Box(0, 0, *picture), wanted, exact=True)
         cover = evaluation_resize(wanted)

@@ -26,7 +26,10 @@ class FitData(NamedTuple):
 
 def open_fit_data(config: FitConfig, video: bool) -> FitData:
     """`video` says whether the encoder reads nothing else."""
-    video = video or bool(config.frames) or (isinstance(config.data_path, str) and _has_video_files(config))
+    if video and config.has_masks:
+        raise UserError("--target mask takes images, and this encoder reads video. Give an image encoder.")
+    could_be_video = isinstance(config.data_path, str) and not config.has_masks
+    video = video or bool(config.frames) or (could_be_video and _has_video_files(config))
     if not config.data_path:
         train, held = generated_splits(config.generated_length, video, None, task_for(config).targets)
         assert held is not None

@@ -27,35 +27,44 @@ from maskwork.geometry import MAX_TOKENS, Size
 from maskwork.jobs import models
 from maskwork.jobs.methods import METHODS
 from maskwork.jobs.prepare.pixel_warnings import warn_of_view
-from maskwork.jobs.prepare.pixels import for_training
+from maskwork.jobs.prepare.pixels import for_training, tile_of
 from maskwork.jobs.prepare.settings import load_run_config
 from maskwork.notices import notices_off
 
 log = logging.getLogger(__name__)
 
 _ASPECTS = (1, 4 / 3, 16 / 9, 2.5, 4, 8)  # few, so that adding samples does not change the shape and so the features
+_MOST_FOR_MASKS = 32  # patches along a side
 _FRAMES, _VIDEOS_LOOKED_AT = 4, 16
 _ALIKE = 0.15  # of a pixel range, or of a channel's standard deviation
 
 
-def usual_shape(survey: Survey, encoder: Architecture) -> Size:
-    """That of most samples, with about as many patches as the encoder's own input, unless it sees whole images."""
+def usual_shape(survey: Survey, encoder: Architecture, for_masks: bool = False) -> Size:
+    """That of most samples, with about as many patches as the encoder's own input, unless it sees whole images.
+
+    Masks need more detail, and get up to twice as many patches along each side if the samples have the pixels.
+    """
     if encoder.eval_view == "whole" or not survey.sizes:
         return encoder.input_size
     aspect = statistics.median(math.log(width / height) for height, width in survey.sizes)
     stretch = min((a**sign for a in _ASPECTS for sign in (1, -1)), key=lambda a: abs(math.log(a) - aspect)) ** 0.5
     side, patch = math.sqrt(math.prod(encoder.grid[-2:])), encoder.patch_size
+    if for_masks:
+        own = math.sqrt(statistics.median(map(math.prod, survey.sizes))) / patch
+        side *= max(factor for factor in (1, 1.5, 2) if factor == 1 or factor * side <= min(own, _MOST_FOR_MASKS))
     return max(1, round(side / stretch)) * patch, max(1, round(side * stretch)) * patch
 
 
 def architecture_for(
     old: Architecture, train: Source, config: FitConfig, video: bool, store: FeatureStore
 ) -> Architecture:
-    survey, patch = Survey.of(train) if config.data_path else Survey([]), old.patch_size
-    size = config.input_size or usual_shape(survey, old)
+    tile, patch = tile_of(config, old, video), old.patch_size
+    survey = Survey.of(train, bool(tile)) if config.data_path else Survey([])
+    size = config.input_size or (old.input_size if tile else usual_shape(survey, old, config.has_masks))
     if size[0] % patch or size[1] % patch:
-        near = " ".join(str(max(1, round(side / patch)) * patch) for side in size)
-        raise UserError(f"input_size must be a multiple of the model's patch, {patch} px. Try --input_size {near}.")
+        name, sides = ("tile", size[:1]) if size == (config.tile,) * 2 else ("input_size", size)
+        near = " ".join(str(max(1, round(side / patch)) * patch) for side in sides)
+        raise UserError(f"{name} must be a multiple of the model's patch, {patch} px. Try --{name} {near}.")
     pixels = for_training(survey, config.replace(eval_view=config.eval_view or "whole"), old)
     changes = {**pixels.as_fields(), "input_size": size, "table_size": None}
     if not old.rotary:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from typing import NamedTuple, Sequence
+from typing import Mapping, NamedTuple, Sequence
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from maskwork.core.weights.model_file import Weights
 from maskwork.datasets.sources.base import Source
 from maskwork.datasets.sources.splitting.folds import folds_of
 from maskwork.errors import UserError
+from maskwork.jobs.fit.review import Duplicate, duplicates_that_matter
 from maskwork.jobs.use.features import Features
 from maskwork.jobs.use.inference import Inference
 from maskwork.tasks import task_of
@@ -28,6 +29,45 @@ from maskwork.tasks.scorer import Scorer
 log = logging.getLogger(__name__)
 
 _FOLDS, _MANY_LABELS, _FOLDS_HELD_OUT = 10, 5000, 2
+
+
+class Fitted(NamedTuple):
+    tensors: Tensors  # of the head that has learned from all the training samples
+    scorer: Scorer  # of the cross-validation
+    validation: Scorer | None
+    rows: np.ndarray  # the training samples that could be read
+    folds: np.ndarray  # for each of those its fold, or -1 if it is only learned from
+    duplicates: list[Duplicate]
+    warnings: list[str]
+    bad_files: list[str]
+    computed: int  # samples or views that the store did not have
+
+
+def fit_linear(
+    inference: Inference,
+    encoder: Weights,
+    spec: ModelSpec,
+    sources: Mapping[str, Source],
+    settings: FitSettings,
+    folds: np.ndarray | None = None,
+) -> Fitted:
+    """`sources` begin with the training split, and `spec` describes the whole model. `folds` are an earlier fit's."""
+    described = Described.of(inference, encoder, sources)
+    head, duplicates = Head(described, spec, settings), []
+    if folds is None:
+        pairs = head.near_duplicates()
+        folds, duplicates = head.folds(pairs), list(duplicates_that_matter(sources, pairs))
+    linear, scorer = head.fit(folds)
+    held = head.scored(linear, 1) if "validation" in sources else None
+    findings = duplicates, head.warnings, described.bad_files, described.computed
+    return Fitted(head.tensors(linear), scorer, held, head.rows, folds, *findings)
+
+
+def folds_for(source: Source, rows: np.ndarray, groups: np.ndarray, count: int, settings: FitSettings) -> np.ndarray:
+    folds = folds_of(source.targets.strata(1 / count)[rows], groups[rows], count, settings.seed)
+    if not folds.any():
+        raise UserError("There is only one training sample or group, so none could test the head. Add others.")
+    return folds
 
 
 class Described(NamedTuple):
@@ -40,7 +80,7 @@ class Described(NamedTuple):
     computed: int  # samples that the store did not have
 
     @classmethod
-    def of(cls, inference: Inference, encoder: Weights, sources: dict[str, Source]) -> Described:
+    def of(cls, inference: Inference, encoder: Weights, sources: Mapping[str, Source]) -> Described:
         each = [Features(inference, encoder, source, for_head=True) for source in sources.values()]
         lengths = list(map(len, sources.values()))
         _check_memory(sum(lengths), each[0].width)
@@ -81,9 +121,7 @@ class Head:
         """For each readable sample its fold, or -1 if it is only learned from. Near-duplicates stay together."""
         source, count = self.source, self.settings.folds or _FOLDS
         groups = self._clusters(pairs) if source.groups is None else source.groups
-        folds = folds_of(source.targets.strata(1 / count)[self.rows], groups[self.rows], count, self.settings.seed)
-        if not folds.any():
-            raise UserError("All the training samples belong to one group, so none could test the head. Add others.")
+        folds = folds_for(source, self.rows, groups, count, self.settings)
         holds_out_a_part = not self.settings.folds and len(self.rows) > _MANY_LABELS and folds.max() == count - 1
         return np.where(folds < _FOLDS_HELD_OUT, folds, -1) if holds_out_a_part else folds
 

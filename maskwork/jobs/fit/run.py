@@ -21,20 +21,21 @@ from maskwork.datasets.feature_store import FeatureStore
 from maskwork.datasets.sources.reading.groups import leaking_columns
 from maskwork.errors import UserError
 from maskwork.files import locked, write_text
-from maskwork.jobs.drawing import save_picture
 from maskwork.jobs.fit import review
 from maskwork.jobs.fit.data import FitData, open_fit_data
 from maskwork.jobs.fit.encoder import adapted, architecture_for, starting_weights
-from maskwork.jobs.fit.head import Described, Head
+from maskwork.jobs.fit.head import fit_linear
+from maskwork.jobs.fit.mask_head import fit_masks
 from maskwork.jobs.models import encoder_of
 from maskwork.jobs.prepare.pixels import seen_by
+from maskwork.jobs.thumbnails import save_thumbnail, with_pictures
 from maskwork.jobs.train.summary import command_line, run_word
-from maskwork.jobs.train.validation import outcomes, thumbnail
+from maskwork.jobs.train.validation import outcomes
 from maskwork.jobs.training_record import TrainingRecord
 from maskwork.jobs.use.inference import Inference
 from maskwork.tasks import task_for
 from maskwork.tasks.comparison import compare_measures
-from maskwork.tasks.scorer import MISTAKES, Scorer
+from maskwork.tasks.scorer import Scorer
 from maskwork.wording import pluralise
 
 log = logging.getLogger(__name__)
@@ -55,27 +56,23 @@ def check_output(output: str | None) -> None:
 def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str, Any]:
     started, task = time.monotonic(), task_for(config)
     start = starting_weights(config.encoder, model) if config.against_start else None
-    encoder = encoder_of(model, "cls" if config.pool == "cls" else "mean")
+    encoder = encoder_of(model, "cls" if config.pool == "cls" and not task.is_dense else "mean")
     data = open_fit_data(config, encoder.spec.encoder.video)
     store = FeatureStore.in_cache(inference.execution.cache_dir, config.cache_size)
     known = architecture_for(encoder.spec.encoder, data.sources["train"], config, data.video, store)
     known = inference.group.gather(known)[0]
     sources = {name: seen_by(known, source, not config.data_path) for name, source in data.sources.items()}
-    encoder, targets = adapted(encoder, known, config.pool), sources["train"].targets
-    spec = encoder.spec.with_head(targets.names, config.pool, task.name).replace(target_facts=task.facts(targets))
-    log.info("The frozen encoder sees each sample at %d x %d px.", *known.input_size[::-1])
+    pool, fit_head = ("levels", fit_masks) if task.is_dense else (config.pool, fit_linear)
+    encoder, targets = adapted(encoder, known, pool), sources["train"].targets
+    spec = encoder.spec.with_head(targets.names, pool, task.name).replace(target_facts=task.facts(targets))
+    log.info(
+        "The frozen encoder sees each %s at %d x %d px.", "tile" if known.tile else "sample", *known.input_size[::-1]
+    )
 
-    head = Head(Described.of(inference, encoder, sources), spec, config)
-    pairs = head.near_duplicates()
-    folds = head.folds(pairs)
-    linear, scorer = head.fit(folds)
-    result, duplicates = scorer.result(), list(review.duplicates_that_matter(sources, pairs))
-    result["folds"] = int(folds.max()) + 1 if folds.min() >= 0 else 1
-    result["warnings"] = [
-        *_warnings(config, data, duplicates, head.rows[folds == 0]),
-        *head.warnings,
-        *result["warnings"],
-    ]
+    fitted = fit_head(inference, encoder, spec, sources, config)
+    scorer, folds, duplicates = fitted.scorer, fitted.folds, fitted.duplicates
+    result = {**scorer.result(), "folds": int(folds.max()) + 1 if folds.min() >= 0 else 1}
+    result["warnings"][:0] = [*_warnings(config, data, duplicates, fitted.rows[folds == 0]), *fitted.warnings]
     metric = task.metric(task.fit_metric(targets))
     score = scorer.with_interval(metric)
     summary = {
@@ -88,25 +85,25 @@ def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str
         "score": score[metric.key],
         "interval": score.get(f"{metric.key}_interval"),
         "folds": result["folds"],
-        "train_count": len(head.rows),
-        "computed": head.described.computed,
+        "train_count": len(fitted.rows),
+        "computed": fitted.computed,
         "to_review": dict(
             collections.Counter([*[review.WRONG_LABEL] * len(result["mistakes"]), *(one.reason for one in duplicates)])
         ),
         "warnings": result["warnings"],
-        "bad_files": head.described.bad_files,
+        "bad_files": fitted.bad_files,
         "data_fingerprint": sources["train"].fingerprint,
     }
-    if "validation" in sources:
-        summary["validation"] = task.summary(head.scored(linear, 1).result())
+    if fitted.validation:
+        summary["validation"] = task.summary(fitted.validation.result())
     if start:
-        before = Described.of(inference, adapted(encoder_of(start), known, config.pool), {"train": sources["train"]})
-        scorers, groups = [Head(before, spec, config).fit(folds)[1], scorer], sources["train"].groups
+        before, train = adapted(encoder_of(start), known, pool), {"train": sources["train"]}
+        scorers, groups = [fit_head(inference, before, spec, train, config, folds).scorer, scorer], scorer.source.groups
         tested = np.flatnonzero(scorer.read)
         measures = [one.measure(metric.key, tested) for one in scorers]
         groups = None if groups is None else groups[tested]
         summary["against_start"] = compare_measures(task, metric.key, ["its start", config.encoder], measures, groups)
-    weights = Weights(spec, {**encoder.tensors, **head.tensors(linear)})
+    weights = Weights(spec, {**encoder.tensors, **fitted.tensors})
 
     def write() -> dict[str, Any]:
         path = Path(config.output).expanduser() if config.output else run_folder.new_run_path("fit")
@@ -152,14 +149,9 @@ def _warnings(config: FitConfig, data: FitData, duplicates: Sequence[review.Dupl
 
 def _write_findings(path: Path, result: dict[str, Any], scorer: Scorer, duplicates: Sequence[review.Duplicate]) -> None:
     def picture(name: str, sample: review.Sample) -> dict[str, Any]:
-        save_picture(thumbnail(sample.source, sample.at, scorer.spec.encoder.video), path / run_folder.PICTURES / name)
-        return {"picture": f"{run_folder.PICTURES}/{name}"}
+        return {"picture": save_thumbnail(path, name, sample.source, sample.at, scorer.spec.encoder.video)}
 
     review.write_review(path / run_folder.REVIEW, result["mistakes"], duplicates)
-    mistakes = [
-        {**mistake, **picture(f"mistake-{place:02}.jpg", review.Sample("train", scorer.source, mistake["index"]))}
-        for place, mistake in enumerate(result["mistakes"][:MISTAKES])
-    ]
     shown = [
         {
             "reason": reason,
@@ -170,7 +162,7 @@ def _write_findings(path: Path, result: dict[str, Any], scorer: Scorer, duplicat
         for place, (reason, *pair) in enumerate(duplicates[:_PAIRS_SHOWN])
     ]
     run_folder.write_validation(
-        path, {**result, "mistakes": mistakes, "duplicates": shown, "outcomes": outcomes(scorer)}
+        path, {**result, **with_pictures(path, scorer, result), "duplicates": shown, "outcomes": outcomes(scorer)}
     )
 
 

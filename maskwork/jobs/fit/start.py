@@ -13,7 +13,8 @@ from maskwork.core.weights.model_file import Weights
 from maskwork.core.weights.transfer import has_same_head
 from maskwork.datasets.draws import Draws
 from maskwork.datasets.sources.base import Subset
-from maskwork.jobs.fit.head import Described, Head
+from maskwork.jobs.fit.head import fit_linear
+from maskwork.jobs.fit.mask_head import fit_masks
 from maskwork.jobs.prepare.job import Job
 from maskwork.jobs.training_record import TrainingRecord
 from maskwork.jobs.use.features import without_head
@@ -49,6 +50,6 @@ def fit_starting_head(job: Job, method: Method) -> None:
     batch = BatchLayout(execution.batch.size, 1, execution.batch.replicas, execution.batch.steps_per_call)
     execution = execution._replace(batch=batch, precision=execution.precision if execution.on_ipu else "float32")
     inference = Inference(execution, job.config.part(EvaluateConfig), job.group)
-    head = Head(Described.of(inference, encoder, {"train": train}), job.spec, FitSettings(seed=job.config.seed))
-    tensors = job.group.on_writer(lambda: head.tensors(head.fit(head.folds(head.near_duplicates()))[0]))
-    method.load_state_dict(tensors, strict=False)
+    arguments = inference, encoder, job.spec, {"train": train}, FitSettings(seed=job.config.seed)
+    fitted = fit_masks(*arguments, np.full(len(train), -1)) if method.is_dense else fit_linear(*arguments)
+    method.load_state_dict(job.group.on_writer(lambda: fitted.tensors), strict=False)

@@ -30,7 +30,7 @@ def costs_of(
     shape = max(shapes, key=lambda shape: shape.batch * math.prod(shape.axes))
     size = shape.batch // execution.batch.micro_batches
     masker, profile = maskers.get(shape.axes), spec.encoder.profile
-    fields = masker(Draws("step"), Draws("sample", [0])) if masker else task_of(spec).example_fields(spec)
+    fields = masker(Draws("step"), Draws("sample", [0])) if masker else task_of(spec).example_fields(spec, shape)
     if spec.teacher:  # in case they are stored
         count = compares_class_tokens(spec) + kept_tokens(fields["ids_shuffle"].shape[1], spec.mask_ratio)
         fields["teacher_tokens"] = np.zeros((1, count, spec.teacher.encoder.width), np.float16)

@@ -10,6 +10,7 @@ from maskwork.config.schema.tasks import VALIDATION_SHARE, Config, FinetuneConfi
 from maskwork.config.schema.training import SourceSettings
 from maskwork.core.models.spec import Architecture
 from maskwork.datasets.decode import native
+from maskwork.datasets.feature_store import FeatureStore
 from maskwork.datasets.sources.base import Splits
 from maskwork.datasets.sources.containers.options import READER
 from maskwork.datasets.sources.generated import generated_splits
@@ -17,8 +18,10 @@ from maskwork.datasets.sources.memory import MemoryCached
 from maskwork.datasets.sources.splitting.division import Division, divide
 from maskwork.datasets.survey import Survey
 from maskwork.datasets.targets.classes import Classes
+from maskwork.datasets.tiles.source import Tiled
 from maskwork.errors import UserError
-from maskwork.jobs.prepare.pixels import Pixels, for_generated, for_training
+from maskwork.files import cache_folder
+from maskwork.jobs.prepare.pixels import Pixels, for_generated, for_training, tile_of
 from maskwork.jobs.prepare.settings import reading_of
 from maskwork.tasks import task_for
 
@@ -31,7 +34,7 @@ def check_one_source(data_path: Any, generated: bool, flag: str = "generated_dat
 
 
 def absolute_paths(config: SourceSettings) -> dict[str, str]:
-    paths = {name: getattr(config, name) for name in ("data_path", "image_root")}
+    paths = {name: getattr(config, name) for name in ("data_path", "image_root", "mask_root")}
     return {
         name: os.path.abspath(os.path.expanduser(path))
         for name, path in paths.items()
@@ -57,19 +60,23 @@ def open_data(
     decided: dict[str, Any] = {"generated_length": generated_length}
     made_up = config.generated_data or config.synthetic_data or (config.compile_only and not config.data_path)
     check_one_source(config.data_path, made_up, "synthetic_data" if config.synthetic_data else "generated_data")
-    division, survey = None, Survey([])
+    division, survey, tile = None, Survey([]), tile_of(config, start, video)
     if config.data_path:
         decided.update(absolute_paths(config))
         how = reading_of(config, video)._replace(reader=reader or READER)
         division = divide(decided.get("data_path", config.data_path), how, labelled=labelled, validation_share=share)
         splits = division.splits()
-        survey = Survey.of(splits.train)
+        survey = Survey.of(splits.train, bool(tile))
         pixels = for_training(survey, config, start, reader is not None)
         by_type = how.reader < READER and pixels.profile.depth == "8_bit"
-        splits = splits.through(pixels.profile._replace(depth="by_type") if by_type else pixels.profile)
+        if tile:
+            store, held = FeatureStore.in_cache(cache_folder(config.cache_dir), config.cache_size), splits.validation
+            splits = Splits(Tiled(splits.train, pixels.profile, store), held and Tiled(held, pixels.profile))
+        else:
+            splits = splits.through(pixels.profile._replace(depth="by_type") if by_type else pixels.profile)
         if not native.cut_jpeg:
             log.info("The loader's C kernels are not built, so loading is slower. %s", native.CURE)
-        if config.memory_cache and not video:
+        if config.memory_cache and not (video or tile):
             splits = splits._replace(train=MemoryCached(splits.train))
     else:
         pixels = for_training(survey, config, start, reader is not None)

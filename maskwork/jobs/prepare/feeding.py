@@ -13,17 +13,19 @@ from maskwork.config.resolving.sizes import Sizes, check_masking
 from maskwork.config.schema.tasks import AugmentSettings, Config, FinetuneConfig
 from maskwork.config.schema.training import SamplerSettings, ScheduleSettings
 from maskwork.core.models.spec import ModelSpec
-from maskwork.datasets.batches import LabelledBatches, MaskedBatches, Maskers, TrainingBatches
+from maskwork.datasets.batches import LabelledBatches, MaskedBatches, Maskers, SegmentationBatches, TrainingBatches
 from maskwork.datasets.feeds import TrainingFeed
 from maskwork.datasets.planner import StepPlan
 from maskwork.datasets.samplers.shapes import ShapeMenu
-from maskwork.datasets.sources.base import Source, Splits, Subset
+from maskwork.datasets.sources.base import Source, Subset
+from maskwork.datasets.tiles.source import Tiled
 from maskwork.datasets.transforms.augment import Augment
-from maskwork.datasets.transforms.views import TrainingViews
+from maskwork.datasets.transforms.views import TrainingViews, tile_size
 from maskwork.errors import Problems
-from maskwork.geometry import Shape
+from maskwork.geometry import Shape, Size
 from maskwork.jobs.methods import MethodConfig
 from maskwork.jobs.models import clips_of
+from maskwork.jobs.prepare.data import Data
 from maskwork.tasks import task_for
 
 
@@ -43,10 +45,12 @@ def shapes_and_maskers(
     return ShapeMenu(sampler.replace(sampler="fixed"), sizes, batch.total), {}
 
 
-def repeated(splits: Splits, least: int) -> Splits:
-    """With at least so many training samples."""
-    count = len(splits.train)
-    return splits._replace(train=Subset(splits.train, np.arange(least) % count)) if count < least else splits
+def drawn_from(data: Data, input_size: Size, least: int) -> Source:
+    """The training samples, each once for every tile that it has, and repeated until there are so many."""
+    train = data.splits.train
+    if isinstance(train, Tiled) and data.pixels.tile:
+        train = train.in_tiles(tile_size(input_size, data.pixels.tile / input_size[0]))
+    return Subset(train, np.arange(least) % len(train)) if len(train) < least else train
 
 
 def plan_steps(
@@ -76,10 +80,11 @@ def training_feed(
     encoder, clips = spec.encoder, clips_of(spec.encoder, config.num_clips)
     is_whole = encoder.eval_view == "whole"
     views = TrainingViews(
-        config.crop_scale, config.crop_ratio, config.hflip, clips, config.vflip, config.rot90, is_whole
+        config.crop_scale, config.crop_ratio, config.hflip, clips, config.vflip, config.rot90, is_whole, encoder.zoom
     )
     batches: TrainingBatches = MaskedBatches(train, views, config.seed, maskers)
     if isinstance(config, FinetuneConfig):
         augment = Augment(config.part(AugmentSettings), encoder.mean, encoder.std, encoder.profile)
-        batches = LabelledBatches(train, views, config.seed, augment, config.drop_path, encoder.depth, constants)
+        kind = SegmentationBatches if task_for(config).is_dense else LabelledBatches
+        batches = kind(train, views, config.seed, augment, config.drop_path, encoder.depth, constants)
     return TrainingFeed(plan, batches, execution.batch.micro_batches, config.max_bad_share)

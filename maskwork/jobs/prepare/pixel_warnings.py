@@ -93,7 +93,7 @@ def warn_of_pixels(survey: Survey, profile: Profile) -> bool:
 
 def warn_of_view(survey: Survey, encoder: Architecture, is_evaluated: bool = True, can_grow: bool = False) -> None:
     """Say so where the crop of evaluation, or the size of the input, discards most of a typical image."""
-    if not survey.sizes:
+    if not survey.sizes or encoder.tile:
         return
     height, width = size = sorted(survey.sizes, key=math.prod)[len(survey.sizes) // 2]
     views = views_of(encoder)
@@ -108,5 +108,6 @@ def warn_of_view(survey: Survey, encoder: Architecture, is_evaluated: bool = Tru
         log.log(
             logging.WARNING if kept < _TINY_SHARE else logging.INFO,
             f"Images of about {width} x {height} px are reduced to {encoder.input_size[1]} x {encoder.input_size[0]}, "
-            f"which keeps {100 * kept:.2g}% of their pixels. If fine detail matters, raise --input_size.",
+            f"which keeps {100 * kept:.2g}% of their pixels. If fine detail matters, raise --input_size"
+            + ("." if encoder.video else ", or give --tile N to work at their own resolution."),
         )

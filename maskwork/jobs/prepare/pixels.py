@@ -15,10 +15,12 @@ from maskwork.core.weights.model_file import Weights
 from maskwork.datasets.decode.profiles import USUAL_TOPS
 from maskwork.datasets.sources.base import Profiled, Source
 from maskwork.datasets.survey import Survey
+from maskwork.datasets.tiles.source import Tiled
 from maskwork.errors import UserError
 from maskwork.geometry import IMAGENET_MEAN, IMAGENET_STD
 from maskwork.jobs.prepare.pixel_warnings import describe_pixels, warn_of_pixels, warn_of_view
 from maskwork.pixels import Profile, Range
+from maskwork.tasks import task_of
 from maskwork.wording import pluralise
 
 log = logging.getLogger(__name__)
@@ -33,6 +35,7 @@ class Pixels(NamedTuple):
     mean: tuple[float, ...]
     std: tuple[float, ...]
     eval_view: str = "centre"
+    tile: int | None = None
     is_blank: bool = False  # whether the model would see next to nothing of the data
 
     def as_fields(self) -> dict[str, Any]:
@@ -45,6 +48,7 @@ class Pixels(NamedTuple):
             "pixel_range": ranges,
             "pixel_depth": depth,
             "eval_view": self.eval_view,
+            "tile": self.tile,
         }
 
     def as_settings(self) -> dict[str, Any]:
@@ -67,7 +71,9 @@ def for_training(survey: Survey, given: PixelSettings, start: Architecture | Non
     elif survey.files and (survey.is_deep or given.pixel_range):
         profile = _with_ranges(profile, survey.ranges(profile), survey.is_deep)
     pixels = _with_normalisation(profile, survey, given, start)
-    pixels = pixels._replace(eval_view=given.eval_view or (start.eval_view if start else "centre"))
+    pixels = pixels._replace(
+        eval_view=given.eval_view or (start.eval_view if start else "centre"), tile=tile_of(given, start)
+    )
     describe_pixels(survey, profile)
     return pixels._replace(is_blank=warn_of_pixels(survey, profile))
 
@@ -78,8 +84,11 @@ def for_inference(weights: Weights, source: Source | None, given: BandSettings, 
     Nothing is measured on the data, so that no file's answer depends on the others, unless `--pixel_range auto` asks
     for that or something `learns` from this data, as a probe does.
     """
-    survey, encoder = Survey.of(source) if source else Survey([]), weights.spec.encoder
-    old = encoder.profile
+    encoder, old = weights.spec.encoder, weights.spec.encoder.profile
+    if weights.spec.target:
+        task_of(weights.spec).check_settings(given)
+    tile = tile_of(given, encoder, encoder.video)
+    survey = Survey.of(source, bool(tile)) if source else Survey([])
     adapts = old.is_photographic and weights.spec.method == "encoder"
     profile = _with_channels(survey, given.bands, None if adapts else old.channels, old, keeps=not adapts)
     measures = bool(survey.files and given.pixel_range) or (learns and survey.is_deep and not _has_rule(old, profile))
@@ -98,7 +107,7 @@ def for_inference(weights: Weights, source: Source | None, given: BandSettings, 
     pixels = Pixels(profile, encoder.mean, encoder.std)
     if profile.channels != old.channels:
         pixels = _with_normalisation(profile, survey if measures or learns else Survey([]), PixelSettings(), encoder)
-    pixels = pixels._replace(eval_view=given.eval_view or encoder.eval_view)
+    pixels = pixels._replace(eval_view=given.eval_view or encoder.eval_view, tile=tile)
     new, tensors = encoder.replace(**pixels.as_fields()), weights.tensors
     warn_of_view(survey, new)
     if new.channels != encoder.channels:
@@ -114,7 +123,14 @@ def for_generated(profile: Profile) -> Profile:
 
 
 def seen_by(encoder: Architecture, source: Source, generated: bool = False) -> Source:
-    return Profiled(source, for_generated(encoder.profile) if generated else encoder.profile)
+    profile = for_generated(encoder.profile) if generated else encoder.profile
+    return Tiled(source, profile) if encoder.tile else Profiled(source, profile)
+
+
+def tile_of(given: BandSettings, start: Architecture | None, video: bool = False) -> int | None:
+    if given.tile and video:
+        raise UserError("--tile is for images, and not for video. Leave it out.")
+    return start.tile if start and given.tile is None else given.tile or None
 
 
 def _is_deep(survey: Survey) -> bool:

@@ -63,6 +63,7 @@ def prepare_job(
         problems.add("PopTorch has no Muon, so an IPU cannot use it. Give --optimizer adamw.")
     if isinstance(config, FinetuneConfig):
         with problems.collect():
+            task_for(config).check_settings(config)
             task_for(config).check_metric(
                 "best_by", config.best_by, [metric.key for metric in task_for(config).metrics]
             )
@@ -75,8 +76,8 @@ def prepare_job(
         known = resumed.weights if resumed else start or teacher
         reader = resumed.progress.reader_version if resumed else None
         data = open_data(config, bool(sizes.frames), length, known.spec.encoder if known else None, reader)
-        splits = feeding.repeated(data.splits, one_call) if cycle else data.splits
-        plan, constants = feeding.plan_steps(config, menu, execution, splits.train)
+        drawn = feeding.drawn_from(data, sizes.input_size, one_call if cycle else 0)
+        plan, constants = feeding.plan_steps(config, menu, execution, drawn)
     with problems.collect():
         check_policy(getattr(config, "aa", None))
     problems.raise_any()
@@ -84,9 +85,7 @@ def prepare_job(
     warn_of_view(data.survey, spec.encoder, is_evaluated=bool(spec.target), can_grow=True)
     schedule = resolve_schedule(config, execution.batch.total, **method.optimisation())
     config = _with_checks(config, method, plan.steps)
-    feed = feeding.training_feed(
-        config.replace(**data.decided), spec, splits.train, plan, execution, maskers, constants
-    )
+    feed = feeding.training_feed(config.replace(**data.decided), spec, drawn, plan, execution, maskers, constants)
     if teacher:
         method, spec, teacher, feed = with_teacher(
             config, method, spec, teacher, feed, execution, "teacher_crops" in overrides
@@ -104,7 +103,7 @@ def prepare_job(
         start,
         execution,
         schedule,
-        splits,
+        data.splits,
         data.division,
         feed,
         maskers,

@@ -21,6 +21,7 @@ from maskwork.errors import Problems, UserError
 from maskwork.jobs.fit.encoder import usual_shape
 from maskwork.jobs.methods import METHODS
 from maskwork.jobs.models import method_of, open_model, settings_of
+from maskwork.jobs.prepare.pixels import tile_of
 from maskwork.jobs.prepare.settings import load_config, methods_for, reading_of
 from maskwork.jobs.training_record import TrainingRecord
 from maskwork.notices import notices_off
@@ -30,8 +31,8 @@ log = logging.getLogger(__name__)
 _BATCH_SETTINGS = {"global_batch_size", "gradient_accumulation_count"}
 _STEPS_IN_AN_EPOCH = 32  # the fewest, where the batch is chosen for the data
 _USUAL_BATCH, _SMALL_BATCH = 32, 16
-_CONTINUING, _FITTED = "mae_continue", "finetune_fitted"
-_FEW_LABELS = 20_000  # up to which released weights get the second of those
+_CONTINUING, _FITTED, _FITTED_MASKS = "mae_continue", "finetune_fitted", "finetune_masks"
+_FEW_LABELS = 20_000  # up to which released weights get the recipe for a fitted head
 _TINY_ENCODER, _TINY_DECODER_WIDTH = (96, 4, 3), 64
 _TINY_INPUTS = ((8, (64, 64)), (8, (32, 32)), (4, (28, 28)))  # the patch and the input of each tiny recipe
 _TRAINED_FOR = ("input_size", *DECODER_SIZES, "norm_pix_loss")
@@ -57,7 +58,8 @@ def load_recipe(
             start = open_model(origin) if (origin := _weights_of(given)) else None
         choose = _for_finetuning if isinstance(given, FinetuneConfig) else _for_pretraining
         source, chosen = choose(given, start, overrides)
-        chosen = {name: value for name, value in chosen.items() if name not in overrides}
+        decided = {*overrides, *(["input_size"] if given.tile and "tile" in overrides else [])}
+        chosen = {name: value for name, value in chosen.items() if name not in decided}
         if source:
             flags = "".join(f" and --{name} {_as_flag(value)}" for name, value in chosen.items())
             log.info("No --config is given, so for these weights it is %s%s.", source, flags)
@@ -164,12 +166,11 @@ def _for_finetuning(given: Config, start: Weights | None, overrides: Mapping[str
     train = _training_split(given, encoder.video)
     if start.is_foreign and train and len(train) <= _FEW_LABELS:
         recipe, more = _from_a_fitted_head(given, encoder, overrides, train)
-        shape = {} if "input_size" in overrides else {"input_size": usual_shape(Survey.of(train), encoder)}
-        # MAE does not train its class token. Other released encoders do, and their best single feature is that.
-        has_pool = (
-            start.spec.method == "mae" or not encoder.class_token or overrides.keys() & {"global_pool", "cls_token"}
-        )
-        return recipe, {**shape, **more, **({} if has_pool else {"pool": "cls"})}
+        if not ("input_size" in overrides or given.tile):
+            more["input_size"] = usual_shape(Survey.of(train), encoder, given.has_masks)
+        if _has_trained_class_token(start) and not (given.has_masks or overrides.keys() & {"global_pool", "cls_token"}):
+            more["pool"] = "cls"
+        return recipe, more
     head = {"fit_head": True} if start.is_foreign and train else {}
     return "finetune_base", {**size, **head, **_batch_for(given, encoder.video, overrides, 1024, train)}
 
@@ -178,8 +179,16 @@ def _from_a_fitted_head(
     given: Config, encoder: Architecture, overrides: Mapping[str, Any], train: Source | None = None
 ) -> Choice:
     """Classes count the same, as they did for that head. Its sure answers are softened, or little would be learned."""
+    if given.has_masks:
+        return _FITTED_MASKS, {}
     of_classes = {"balance": True, "temperature": 2.5} if given.target_name == "class" else {}
+    given = given.replace(tile=tile_of(given, encoder))
     return _FITTED, {**of_classes, **_batch_for(given, encoder.video, overrides, 1024, train, _SMALL_BATCH)}
+
+
+def _has_trained_class_token(weights: Weights) -> bool:
+    spec = weights.spec
+    return spec.encoder.class_token and (spec.pool == "cls" if spec.target else not method_of(weights).reconstructs)
 
 
 def _as_it_read(record: TrainingRecord, given: Config) -> dict[str, Any]:
@@ -215,7 +224,7 @@ def _batch_for(
 ) -> dict[str, Any]:
     if _BATCH_SETTINGS & overrides.keys() or getattr(given, "eval", False):
         return {}
-    samples = len(train or _training_split(given, video) or ()) or usual
+    samples = usual if given.tile else len(train or _training_split(given, video) or ()) or usual
     batch = 2 ** (min(most, samples, max(usual, samples // _STEPS_IN_AN_EPOCH)).bit_length() - 1)
     micro = given.micro_batch or 1
     return {"global_batch_size": -(-batch // micro) * micro}

@@ -16,6 +16,7 @@ from maskwork.datasets.draws import Draws
 from maskwork.datasets.feeds import EvaluationFeed
 from maskwork.datasets.sources.base import Source, Subset
 from maskwork.datasets.targets.classes import Classes
+from maskwork.datasets.tiles.viewed import Viewed
 from maskwork.datasets.transforms.views import EvaluationViews
 from maskwork.geometry import Shape
 from maskwork.jobs import models
@@ -54,7 +55,7 @@ class FeatureMonitor(Monitor):
             figures["untrained_knn_top1"] = self._untrained_knn
         if job.method.reconstructs and self.folder:
             shown = Subset(held, np.linspace(0, len(held) - 1, min(len(held), _RECONSTRUCTIONS)).astype(int))
-            picture = draw_reconstructions(weights, shown, columns=2, quiet=True)
+            picture = draw_reconstructions(models.for_single_tiles(weights), shown, columns=2, quiet=True)
             figures["reconstruction"] = self.save_picture(f"step-{step:08}.jpg", picture)
         self.record(step, figures, [name for name, value in figures.items() if isinstance(value, float)])
         if figures["collapsed"]:
@@ -66,8 +67,8 @@ class FeatureMonitor(Monitor):
         """The figures, and the samples that were held out for them."""
         size, workers = min(self.job.execution.batch.size, 64), self.job.execution.workers
         host = {"device": self.backend.host_device, "batch_size": size, "num_workers": workers, "max_bad_share": 1}
-        inference, encoder = Inference.resolve(host), models.encoder_of(weights)
-        memory, held = self._samples()
+        inference, encoder = Inference.resolve(host), models.encoder_of(models.for_single_tiles(weights))
+        memory, held = self._samples
         queries = inference.run(encoder, held)
         figures: dict[str, Any] = probes.feature_health(queries.values, self._varies_in_one_way)
         if memory is not None:
@@ -80,18 +81,20 @@ class FeatureMonitor(Monitor):
 
     @functools.cached_property
     def _varies_in_one_way(self) -> bool:
-        held = self._samples()[1]
+        held = self._samples[1]
         feed = EvaluationFeed(held, EvaluationViews(Shape(_GLANCE, _GLANCE, min(self.job.spec.encoder.frames, 1), 1)))
         batch = feed.collate(np.linspace(0, len(held) - 1, min(len(held), _GLANCED_AT)).astype(int).tolist())
         return bool(batch["valid"].any()) and probes.varies_in_one_way(batch["pixels"][batch["valid"]])
 
+    @functools.cached_property
     def _samples(self) -> tuple[Source | None, Source]:
         """Labelled samples to remember, if there are any, and others to judge on."""
-        (train, validation), config = self.job.splits, self.job.config
+        (train, validation), config, encoder = self.job.splits, self.job.config, self.job.spec.encoder
         assert isinstance(config, PretrainConfig)
 
         def first(source: Source, candidates: np.ndarray) -> Source:
-            return Subset(source, np.sort(candidates[: config.eval_samples]))
+            some, views = Subset(source, np.sort(candidates[: config.eval_samples])), models.views_of(encoder)
+            return Viewed.some_tiles(some, views, config.eval_samples) if encoder.tile else some
 
         def shuffled(source: Source) -> np.ndarray:
             return Draws("feature check").permutation(len(source))[0]

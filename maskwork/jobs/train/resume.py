@@ -25,7 +25,7 @@ _EXECUTION = {name for group in (DeviceSettings, TorchSettings, IpuSettings) for
 _QUIET = {*RunSettings.model_fields, "cache_dir", "cache_size", "eval_samples", "max_bad_share"}
 _MENTIONED = {
     *_EXECUTION,
-    *(LayoutSettings.model_fields.keys() - {"multi_label", "target"}),
+    *(LayoutSettings.model_fields.keys() - {"multi_label", "target", "ignore_value", "mask_threshold"}),
     "data_path",
     "memory_cache",
     "epochs",

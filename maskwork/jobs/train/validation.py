@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, Callable, Sequence, TypeVar, cast
 
 import numpy as np
-from PIL import Image
 
 from maskwork.config.schema.tasks import FinetuneConfig
 from maskwork.core.run import run_folder
@@ -17,12 +16,9 @@ from maskwork.core.run.best import Best
 from maskwork.core.run.checkpoints import Checkpoint
 from maskwork.core.weights.model_file import Weights
 from maskwork.datasets.feeds import EvaluationFeed
-from maskwork.datasets.sources.base import Source
-from maskwork.datasets.transforms.views import EvaluationViews
-from maskwork.geometry import Shape
-from maskwork.jobs.drawing import as_rgb
 from maskwork.jobs.models import views_of
 from maskwork.jobs.prepare.job import Job
+from maskwork.jobs.thumbnails import with_pictures
 from maskwork.jobs.train.monitor import Monitor
 from maskwork.jobs.use.inference import chunks_of, scored
 from maskwork.tasks import task_of
@@ -31,7 +27,6 @@ from maskwork.tasks.scorer import Scorer
 log = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
-_THUMBNAIL = 128
 
 
 def validation_feed(job: Job) -> EvaluationFeed:
@@ -86,10 +81,8 @@ class Validation(Monitor):
     def at_end(self, step: int) -> dict[str, Any]:
         scorer, result = self.during(step)
         if self.folder:
-            for place, mistake in enumerate(result["mistakes"]):
-                picture = thumbnail(scorer.source, mistake["index"], self.job.spec.encoder.video)
-                mistake["picture"] = self.save_picture(f"mistake-{place:02}.jpg", picture)
-            run_folder.write_validation(self.folder, {**result, "outcomes": outcomes(scorer)})
+            shown = with_pictures(self.folder, scorer, result)
+            run_folder.write_validation(self.folder, {**result, **shown, "outcomes": outcomes(scorer)})
         bad_files = self.job.feed.bad_files.names() + result["bad_files"]
         return {**task_of(self.job.spec).summary(result), "warnings": result["warnings"], "bad_files": bad_files}
 
@@ -104,14 +97,6 @@ class Validation(Monitor):
 
     def _figures(self, result: dict[str, Any]) -> dict[str, Any]:
         return {key: result.get(key) for key in (*(metric.key for metric in task_of(self.job.spec).metrics), "count")}
-
-
-def thumbnail(source: Source, index: int, video: bool) -> Image.Image:
-    """The whole sample, in its own proportions."""
-    item = source.open(index)
-    height, width = (max(1, side * _THUMBNAIL // max(item.height, item.width)) for side in (item.height, item.width))
-    pixels = EvaluationViews(Shape(height, width, int(video), 1), whole=True).choose(item).of(item)
-    return Image.fromarray(as_rgb(pixels.reshape(height, width, -1)))
 
 
 def outcomes(scorer: Scorer) -> dict[str, Any] | None:

@@ -73,7 +73,9 @@ def run_and_score(
 ) -> tuple[Scorer, list[str]]:
     """Also gives the files that could not be read."""
     execution, _, group = inference
-    if record.is_fitted and not (execution.on_ipu or group.size > 1 or print_freq):
+    is_dense = task_of(weights.spec).is_dense
+    print_freq = None if is_dense else print_freq
+    if record.is_fitted and not (is_dense or execution.on_ipu or group.size > 1 or print_freq):
         return scored_from_features(inference, weights, source, title)
     feed = inference.feed(weights, source)
     with explaining_failures(), contextlib.closing(open_backend(build(weights), execution, group)) as backend:

@@ -49,7 +49,10 @@ class Features:
     def chunks(self, title: str) -> Iterator[tuple[np.ndarray, Tensor]]:
         """Indices and their rows, in any order. With several processes, a sample may come twice."""
         inference, source, size = self._inference, self._source, 4 * self.width
-        store, keys = _store(inference), _keys(inference, self._encoder, source, "head" if self._for_head else "pooled")
+        store, keys = (
+            store_of(inference),
+            keys_of(inference, self._encoder, source, "head" if self._for_head else "pooled"),
+        )
         is_missing = np.ones(len(source), bool)
         for part in in_parts(np.arange(len(source))):
             if found := {at: data for at in part.tolist() if (key := keys[at]) and (data := store.get(key))}:
@@ -59,7 +62,7 @@ class Features:
         missing = np.flatnonzero(np.any(inference.group.gather(is_missing), axis=0))
         if not len(missing):
             return
-        feed, self.computed = _feed(inference, self._encoder, source, missing), len(missing)
+        feed, self.computed = feed_of(inference, self._encoder, source, missing), len(missing)
         keeps = any(keys) and room_for(len(source), size) <= store.limit and inference.group.local_rank == 0
         keeps = keeps and _tries(lambda: store.make_room(room_for(len(missing), size)))
         method = build(self._encoder, Pooled if self._for_head else None)
@@ -110,17 +113,17 @@ def stored_tokens(
 
     Tokens stay on disk. Where the store cannot keep them, they are there only until the block ends.
     """
-    known, store = encoder.spec.encoder, _store(inference)
+    known, store = encoder.spec.encoder, store_of(inference)
     clips = inference.settings.num_clips if known.video else 1
     count = clips * (known.class_token + math.prod(known.grid))
     record = np.dtype([("mean", "f4", known.width), ("tokens", "f2", (count, known.width))])
-    keys = {title: _keys(inference, encoder, source, "tokens") for title, source in sources.items()}
+    keys = {title: keys_of(inference, encoder, source, "tokens") for title, source in sources.items()}
     with contextlib.ExitStack() as stack:
         if room_for(sum(map(len, keys.values())), record.itemsize) > store.limit or not all(map(any, keys.values())):
             store = FeatureStore(stack.enter_context(scratch_folder(store.folder.parent)) / "features", 2**62)
         names = {title: [key or key_of(title, str(at)) for at, key in enumerate(own)] for title, own in keys.items()}
         missing = {title: np.flatnonzero([store.get(key) is None for key in own]) for title, own in names.items()}
-        _make_room(store, room_for(sum(map(len, missing.values())), record.itemsize))
+        make_room(store, room_for(sum(map(len, missing.values())), record.itemsize), "The attentive probe")
         yield [_tokens(inference, encoder, sources[t], t, store, names[t], missing[t], record) for t in sources]
 
 
@@ -141,7 +144,7 @@ def _tokens(
 
     is_read, bad_files = np.ones(len(source), bool), []
     if len(missing):
-        method, feed = build(encoder, _AllTokens), _feed(inference, encoder, source, missing)
+        method, feed = build(encoder, _AllTokens), feed_of(inference, encoder, source, missing)
         for part in inference.chunks(method, feed, title):
             patches, records = part.clips[:, :, method.encoder.prefix :], np.empty(len(part.indices), record)
             with_class = torch.cat([part.clips[:, :, : int(encoder.spec.encoder.class_token)], patches], dim=2)
@@ -166,11 +169,11 @@ class _AllTokens(Method):
         return {"output": self.encoder(batch["pixels"])}
 
 
-def _store(inference: Inference) -> FeatureStore:
+def store_of(inference: Inference) -> FeatureStore:
     return FeatureStore.in_cache(inference.execution.cache_dir, inference.settings.cache_size)
 
 
-def _keys(inference: Inference, weights: Weights, source: Source, kind: str) -> list[str | None]:
+def keys_of(inference: Inference, weights: Weights, source: Source, kind: str) -> list[str | None]:
     """The weights' digest covers their description, and so the view and the pixel profile."""
     execution = inference.execution
     how = f"{execution.device} {execution.precision} {inference.settings.num_clips}"
@@ -178,7 +181,7 @@ def _keys(inference: Inference, weights: Weights, source: Source, kind: str) -> 
     return [(file := source.identity(index)) and key_of(model, file) for index in range(len(source))]
 
 
-def _feed(inference: Inference, weights: Weights, source: Source, missing: np.ndarray) -> EvaluationFeed:
+def feed_of(inference: Inference, weights: Weights, source: Source, missing: np.ndarray) -> EvaluationFeed:
     feed = inference.feed(weights, Subset(source, missing))
     feed.bad_files.total = len(source)
     return feed
@@ -199,12 +202,12 @@ def _tries(action: Callable[[], object]) -> bool:
     return True
 
 
-def _make_room(store: FeatureStore, needed: int) -> None:
+def make_room(store: FeatureStore, needed: int, user: str) -> None:
     store.folder.mkdir(parents=True, exist_ok=True)
     if needed:
         store.make_room(needed)
     if needed > (free := shutil.disk_usage(store.folder).free):
         raise UserError(
-            f"The attentive probe keeps {needed / 2**30:,.1f} GiB of tokens in {store.folder} while it runs, and "
+            f"{user} keeps {needed / 2**30:,.1f} GiB of tokens in {store.folder} while it runs, and "
             f"{free / 2**30:,.1f} GiB are free. Give another --cache_dir."
         )

@@ -51,7 +51,7 @@ class OutputChunk(NamedTuple):
 
     indices: Tensor
     readable: Tensor
-    clips: Tensor  # `[samples, clips, ...]`: the output for each
+    clips: Tensor  # `[samples, clips, ...]`: the output for each, or one for all tiles
 
     def means(self) -> tuple[Tensor, Tensor]:
         """The samples that could be read, and their outputs over all clips."""
@@ -63,20 +63,55 @@ def chunks_of(
 ) -> Iterator[OutputChunk]:
     """Every sample once, in every process; with one process, in order. No more than a few batches' outputs are held.
 
-    The device is waited for only every few hundred batches, unless each is wanted by `report`.
+    A method that is dense gives each tile by itself, in order.
     """
-    clips, group = len(feed) // len(feed.source), backend.group
-    batches = backend.predict(feed)
+    rounds = _rounds(backend, feed, title, report)
+    if not feed.views.zoom:
+        return _with_all_clips(rounds, feed.views.clips.per_video)
+    tiles = map(_in_order, rounds)
+    return tiles if backend.method.is_dense else _over_all_tiles(tiles, feed)
+
+
+def _rounds(
+    backend: Backend, feed: EvaluationFeed, title: str | None, report: Callable[[Tensors], None] | None
+) -> Iterator[Tensors]:
+    """The device is waited for only every few hundred batches, unless each is wanted by `report`."""
+    batches, group = backend.predict(feed), backend.group
     waiting = _with_progress(batches, len(feed), title) if title else batches
-    unfinished: list[Tensors] = []  # clips of videos that have more to come
     while True:
         own = _next_batches(waiting, 1 if report else _BATCHES_ON_THE_DEVICE, _VALUES_AT_ONCE // group.size)
         if report and own:
             report(own)
         if not (found := [part for part in group.gather(own) if part]):
             return
-        rows = _joined([*unfinished, *found])
+        rows = _joined(found)
         feed.bad_files.add(rows["bad"].tolist())
+        yield rows
+
+
+def _in_order(rows: Tensors) -> OutputChunk:
+    order = rows["number"].argsort()[int((rows["number"] < 0).sum()) :]
+    return OutputChunk(rows["index"][order].long(), rows["valid"][order].bool(), rows["output"][order, None].float())
+
+
+def _over_all_tiles(parts: Iterator[OutputChunk], feed: EvaluationFeed) -> Iterator[OutputChunk]:
+    """Their mean."""
+    count, total, is_readable = 0, torch.zeros(()), torch.tensor(True)
+    for part in parts:
+        done = []
+        for index, readable, output in zip(*part):
+            count, total, is_readable = count + 1, total + output.double(), is_readable & readable
+            if count == feed.counts[int(index)]:
+                done.append((index, is_readable, (total / count).float()))
+                count, total, is_readable = 0, torch.zeros(()), torch.tensor(True)
+        if done:
+            yield OutputChunk(*map(torch.stack, zip(*done)))
+
+
+def _with_all_clips(rounds: Iterator[Tensors], clips: int) -> Iterator[OutputChunk]:
+    unfinished: list[Tensors] = []  # clips of videos that have more to come
+    for found in rounds:
+        rows = _joined([*unfinished, found]) if unfinished else found
         index, order = rows["index"].sort(stable=True)
         _, which, counts = index.unique(return_inverse=True, return_counts=True)
         is_whole = counts[which] == clips

@@ -16,7 +16,7 @@ from maskwork.datasets.sources.splitting.division import divide_labelled
 from maskwork.datasets.targets.classes import Classes
 from maskwork.errors import UserError
 from maskwork.jobs.models import encoder_of
-from maskwork.jobs.prepare.pixels import for_generated, for_inference
+from maskwork.jobs.prepare.pixels import for_inference, seen_by
 from maskwork.jobs.training_record import TrainingRecord
 from maskwork.jobs.use.features import pooled_features, stored_tokens
 from maskwork.jobs.use.inference import Inference, Outputs
@@ -60,9 +60,9 @@ def probe_encoder(inference: Inference, weights: Weights, splits: Splits, pool: 
         raise UserError(f"pool cannot be {pool!r}: it is {' or '.join(POOLS)}.")
     encoder = encoder_of(weights, "mean" if pool == "attentive" else pool)
     encoder = for_inference(encoder, None if generated else splits.train, inference.settings, learns=True)
-    profile, device = encoder.spec.encoder.profile, inference.execution.device
-    known, unknown = splits.through(for_generated(profile) if generated else profile)
-    assert unknown is not None
+    assert splits.validation is not None
+    known, unknown = (seen_by(encoder.spec.encoder, one, generated) for one in (splits.train, splits.validation))
+    device = inference.execution.device
     sources, predictions = {"Training features": known, "Validation features": unknown}, {}
     if pool == "attentive":
         with stored_tokens(inference, encoder, sources) as ((train, tokens), (held, queries)):

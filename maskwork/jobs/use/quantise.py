@@ -25,7 +25,7 @@ from maskwork.tasks import task_of
 
 log = logging.getLogger(__name__)
 
-_SAMPLES = 200
+_SAMPLES, _DENSE_SAMPLES = 200, 24
 
 
 def trial_samples(model: str | Path, spec: ModelSpec, data: Any) -> tuple[Source, str]:
@@ -48,7 +48,8 @@ def trial_samples(model: str | Path, spec: ModelSpec, data: Any) -> tuple[Source
 
 
 def quantise_export(file: Path, spec: ModelSpec, samples: Source, kind: str) -> dict[str, Any]:
-    before, after = quantise(file, _pixels(EvaluationFeed(samples, views_of(spec.encoder), 1.0)))
+    most = _DENSE_SAMPLES if spec.target and task_of(spec).is_dense else _SAMPLES
+    before, after = quantise(file, _pixels(EvaluationFeed(samples, views_of(spec.encoder), 1.0), most))
     outputs = torch.from_numpy(before.outputs), torch.from_numpy(after.outputs)
     if spec.target:
         agreement, meaning = task_of(spec).agreement(*outputs), task_of(spec).agreement_meaning
@@ -68,8 +69,8 @@ def quantise_export(file: Path, spec: ModelSpec, samples: Source, kind: str) -> 
     }
 
 
-def _pixels(feed: EvaluationFeed) -> Iterator[np.ndarray]:
-    for number in range(len(feed)):
+def _pixels(feed: EvaluationFeed, most: int) -> Iterator[np.ndarray]:
+    for number in np.linspace(0, len(feed) - 1, min(len(feed), most)).astype(int).tolist():
         batch = feed.collate([number])
         feed.bad_files.add(batch["bad"].tolist())
         if batch["valid"][0]:

@@ -49,7 +49,7 @@ def draw_reconstructions(
     masks = RandomMasker(spec.encoder.grid, spec.mask_ratio)(Draws(), Draws(seed, "reconstruct", range(len(source))))
     rows = []
     for index in range(len(source)):
-        batch = feed.collate([index])
+        batch = feed.collate([int(feed.starts[index] + feed.counts[index] // 2)])  # of tiles, one in the middle
         if not batch["valid"]:
             feed.bad_files.add([index])
             continue

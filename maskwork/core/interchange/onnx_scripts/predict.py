@@ -1,4 +1,5 @@
 """Runs the model.onnx beside this file, on the pixels that maskwork would give it: `python predict.py FILE...`.
+With `--output FOLDER` before the files, a model of masks writes them there.
 
 It needs numpy, Pillow and onnxruntime. TIFF needs tifffile and imagecodecs, 16-bit colour PNG imagecodecs, DICOM
 pydicom, and video av. A file that it cannot read as maskwork does raises a ValueError that says why.
@@ -15,7 +16,7 @@ import re
 import runpy
 import sys
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Callable, Iterator, NamedTuple
 
 import numpy as np
 import onnxruntime
@@ -27,6 +28,7 @@ CHANNELS, BANDS, RANGES, DEPTH = (FACTS[key] for key in ("channels", "bands", "p
 IS_RGB = CHANNELS == 3 and not BANDS and not RANGES
 BY_PILLOW = IS_RGB and DEPTH == "high_byte"  # such a model was trained on Pillow's reading, wherever it has one
 VIDEO = runpy.run_path(str(HERE / "video.py")) if "frames" in FACTS else {}
+TILES = runpy.run_path(str(HERE / "tiles.py")) if FACTS["tile"] or "mask_values" in FACTS else {}
 FORMATS = ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "PPM", "GIF", "AVIF"]
 ORIENTATION, NO_DATA = 274, 42113  # tags of EXIF and TIFF
 PILLOWS_COMPRESSIONS = (1, 2, 3, 4, 5, 6, 7, 8, 32771, 32773, 32809, 32946, 34925)  # of TIFF
@@ -40,21 +42,60 @@ class Picture(NamedTuple):
 
 
 def predict(path: str | Path) -> dict[str, Any]:
-    """The `class` or `labels`, with their `probability` and all `probabilities`; or else `values` or `features`."""
-    return _answer(_session().run(None, {"pixels": preprocess(path)[None]})[0][0])
+    """The `class` or `labels`, with their `probability` and all `probabilities`; a `mask` with its `areas`; or else
+    `values` or `features`.
+    """
+    if not TILES:
+        return _answer(_run(preprocess(path)))
+    with _refusing(path):
+        picture = _in_range(_read(Path(path)))
+    size = picture.values.shape[:2]
+    outputs = ((tile, _run(_of_tile(picture, tile))) for tile in TILES["tiles_of"](size, FACTS))
+    if "mask_values" not in FACTS:
+        return _answer(np.mean([output for _, output in outputs], axis=0))
+    classes, values = TILES["classes_of"](size, outputs, len(FACTS["classes"])), np.array(FACTS["mask_values"])
+    kind = np.int32 if values.min() < 0 or values.max() > 65535 else np.uint16 if values.max() > 255 else np.uint8
+    areas = np.bincount(classes.ravel(), minlength=len(values)).tolist()
+    return {"mask": values.astype(kind)[classes], "areas": dict(zip(FACTS["classes"], areas))}
 
 
 def preprocess(path: str | Path) -> np.ndarray:
-    """The graph's input for one file: float32 [channels, (frames,) height, width], from 0 to 255."""
-    try:
-        if not VIDEO:
-            pixels = _pixels(_read(Path(path)))
-        else:
+    """The graph's input for one file: float32 [channels, (frames,) height, width], from 0 to 255.
+
+    For a model that works on tiles, it is the inputs for all of them, with one more axis in front.
+    """
+    with _refusing(path):
+        if VIDEO:
             frames = VIDEO["middle_clip"](Path(path), FACTS, _read, functools.partial(Picture, plain=True))
-            pixels = np.stack([_pixels(frame) for frame in frames])
+            return _as_input(np.stack([_pixels(_in_range(frame), _view) for frame in frames]))
+        picture = _in_range(_read(Path(path)))
+        if FACTS["tile"]:
+            return np.stack([_of_tile(picture, tile) for tile in TILES["tiles_of"](picture.values.shape[:2], FACTS)])
+        return _as_input(_pixels(picture, _view))
+
+
+@contextlib.contextmanager
+def _refusing(path: str | Path) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # decoders raise many kinds
         raise ValueError(f"Cannot use {path}: {str(error).rstrip('.')}.") from error
+
+
+def _as_input(pixels: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(np.moveaxis(pixels, -1, 0), np.float32)
+
+
+def _of_tile(picture: Picture, tile: Any) -> np.ndarray:
+    """An image that is smaller than a tile is filled up with its mirror image."""
+    part = picture._replace(values=picture.values[tile.rows, tile.columns])
+    pixels = _pixels(part, lambda values: values if values.shape[:2] == tile.size else _resized(values, *tile.size))
+    missing = [(0, wanted - side) for wanted, side in zip(FACTS["input_size"], tile.size)]
+    return _as_input(np.pad(pixels, [*missing, (0, 0)], "symmetric"))
+
+
+def _run(pixels: np.ndarray) -> np.ndarray:
+    return _session().run(None, {"pixels": pixels[None]})[0][0]
 
 
 @functools.lru_cache(maxsize=None)
@@ -108,26 +149,36 @@ def _resized(values: np.ndarray, height: int, width: int) -> np.ndarray:
     return values
 
 
-def _pixels(picture: Picture) -> np.ndarray:
-    """[height, width, channels], through the model's pixel profile."""
-    values, alpha, missing, plain = picture
-    count = values.shape[2] - (alpha and not BANDS and values.shape[2] != CHANNELS)  # or else the alpha is data
+def _band_count(picture: Picture) -> int:
+    bands = picture.values.shape[2]
+    return bands - (picture.alpha and not BANDS and bands != CHANNELS)  # or else the alpha is data
+
+
+def _in_range(picture: Picture) -> Picture:
+    """The part of the model's pixel profile that depends on the whole file."""
+    values, missing, count = picture.values, picture.missing, _band_count(picture)
     if max(BANDS) >= count if BANDS else count != CHANNELS and {count, CHANNELS} != {1, 3}:
         raise ValueError(f"it has {count} band(s), and the model takes {BANDS or CHANNELS}")
     if values.dtype == np.uint8 or not (RANGES and DEPTH in ("deep", "any")):  # no range is for deep values
         is_scaled = values.dtype != np.uint8 and DEPTH == "8_bit"
         values, missing = _by_own_range(values, count, missing) if is_scaled else _by_type(picture), None
+    return picture._replace(values=values, missing=missing)
+
+
+def _pixels(picture: Picture, view: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    """[height, width, channels], through the rest of the profile."""
+    (values, _, missing, plain), count = picture, _band_count(picture)
     ranges = RANGES if values.dtype != np.uint8 or DEPTH != "deep" else None
     if IS_RGB and not plain:
         values, plain = _rgb(Image.fromarray(values[:, :, 0] if values.shape[2] == 1 else values)), True
-    colours = _view(values) if plain else values[:, :, :count]
+    colours = view(values) if plain else values[:, :, :count]
     levels = _floats(colours[:, :, BANDS or slice(None)], missing if ranges else None)
     if levels.shape[2] == 3 and CHANNELS == 1:
         levels = (levels * np.array([0.299, 0.587, 0.114], np.float32)).sum(2, keepdims=True)
     levels = _on_scale(levels, ranges) if ranges else levels
     if not plain:
         cover = _cover(values[:, :, count:]) if count < values.shape[2] else 1
-        levels = _view(levels * cover + 255 * (1 - cover))
+        levels = view(levels * cover + 255 * (1 - cover))
     levels = levels.clip(0, 255).astype(np.float16) if RANGES else levels.clip(0, 255).round()
     return np.broadcast_to(levels, (*levels.shape[:2], CHANNELS))
 
@@ -311,14 +362,24 @@ def _read_dicom(data: bytes) -> Picture:
     return Picture(values[:, :, None])
 
 
+def _save(mask: np.ndarray, path: Path) -> None:
+    if path.exists() or mask.dtype == np.int32:
+        raise ValueError(f"Cannot write {path}: {'it exists already' if path.exists() else 'PNG has no such values'}.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(mask).save(path)
+
+
 def main(paths: list[str]) -> int:
     """Prints a line of JSON for each file. The status is 1 if any was refused."""
+    folder, paths = (Path(paths[1]), paths[2:]) if paths[0] == "--output" and paths[2:] else (None, paths)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     status = 0
     for path in paths:
         try:
             answer = {key: value for key, value in predict(path).items() if key != "probabilities"}
+            if (mask := answer.pop("mask", None)) is not None and folder:
+                _save(mask, folder / f"{Path(path).stem}.png")
             print(json.dumps({"path": path, **answer}, ensure_ascii=False))
         except ValueError as error:
             print(error, file=sys.stderr)

@@ -12,6 +12,8 @@ from tifffile import COMPRESSION, PHOTOMETRIC
 
 from maskwork.datasets.decode.arrays import band_axis
 from maskwork.datasets.decode.base import failing_as
+from maskwork.datasets.decode.jpeg.header import ORIENTATION_TAG
+from maskwork.datasets.decode.pillow import upright
 from maskwork.datasets.decode.raster import Raster, check_size
 from maskwork.datasets.decode.tiff.limits import check_planes, check_segments, check_tiles
 from maskwork.datasets.decode.tiff.tags import bits_of, ends_in_alpha, no_data, with_tags_applied
@@ -37,8 +39,8 @@ def read_tiff(data: bytes, name: str) -> Raster | None:
     with failing_as(name), tifffile.TiffFile(io.BytesIO(data)) as file:
         page: Any = file.pages[0]
         check_tiles(page)
-        series = _stack(file, page)
-        if series is not None and (axis := _pages_as_bands(series, page)) is not None:
+        series = stack_of(file, page)
+        if series is not None and (axis := pages_as_bands(series, page)) is not None:
             raster = with_tags_applied(_from_pages(series, axis, data, name), page, name, is_stack=True)
             first = ", at the first time and depth" if series.ndim > 3 else ""
             note = f"The pages of a TIFF are taken for its bands{first}."
@@ -51,6 +53,16 @@ def read_tiff(data: bytes, name: str) -> Raster | None:
     raster.note = ALPHA_NOTE if raster.alpha else f"{note} {raster.note}".strip()
     raster.encoded = data if page.samplesperpixel <= _PILLOWS_MOST_BANDS else b""
     return raster
+
+
+def read_stored(data: bytes, name: str) -> tuple[np.ndarray, Any]:
+    """The only page and its values, which are upright and otherwise as they are stored."""
+    with failing_as(name), tifffile.TiffFile(io.BytesIO(data)) as file:
+        page: Any = file.pages[0]
+        check_tiles(page)
+        if stack_of(file, page) is not None or page.imagedepth > 1:
+            raise ValueError("it has several pages, and a mask is one")
+        return upright(_from_page(page, data, name), page.tags.valueof(ORIENTATION_TAG, 1)), page
 
 
 def _pillow_can_decode(page: Any) -> bool:
@@ -76,7 +88,7 @@ def _is_for_pillow(page: Any, is_first_of_several: bool) -> bool:
     return is_plain and not is_first_of_several and no_data(page) is None
 
 
-def _stack(file: Any, page: Any) -> Any:
+def stack_of(file: Any, page: Any) -> Any:
     """The series that the page begins, if there is more in it. It may all have one directory entry."""
     if page.photometric > PHOTOMETRIC.PALETTE and bits_of(page) <= 8:
         return None
@@ -96,7 +108,7 @@ def _is_said_to_go_on(page: Any) -> bool:
     return page.is_shaped and '"truncated"' in page.description
 
 
-def _pages_as_bands(series: Any, page: Any) -> int | None:
+def pages_as_bands(series: Any, page: Any) -> int | None:
     """The axis of the channels: ImageJ and OME name it, and tifffile writes a bare array's first axis as pages."""
     if "C" in series.axes and "S" not in series.axes:
         return series.axes.index("C")

@@ -37,16 +37,22 @@ def check_segments(first: Any, pages: Sequence[Any], data: bytes) -> None:
     """The strips or tiles of pages that are laid out as the first is."""
     if sum(sum(page.databytecounts) for page in pages) > len(data) + MAX_FILE_BYTES:
         raise ValueError("its strips or tiles are far larger than the file")
-    is_lerc = first.compression == COMPRESSION.LERC
-    if not (is_lerc or first.compression in TIFF.IMAGE_COMPRESSIONS):  # the others stop when their room is full
-        return
-    values = math.prod(first.chunks)
-    for page in pages:
+    for page in pages if _states_its_size(first) else ():
         for start, length in zip(page.dataoffsets, page.databytecounts):
             if start + length > len(data):
                 raise ValueError("the file is truncated")
-            segment = data[start : start + length]
-            check_codestream(_lerc_blob(segment, values * first.dtype.itemsize) if is_lerc else segment, values)
+            check_segment(first, data[start : start + length])
+
+
+def check_segment(page: Any, segment: bytes) -> None:
+    if _states_its_size(page):
+        values, is_lerc = math.prod(page.chunks), page.compression == COMPRESSION.LERC
+        check_codestream(_lerc_blob(segment, values * page.dtype.itemsize) if is_lerc else segment, values)
+
+
+def _states_its_size(page: Any) -> bool:
+    """Other kinds of compression stop when their room is full."""
+    return page.compression == COMPRESSION.LERC or page.compression in TIFF.IMAGE_COMPRESSIONS
 
 
 def _lerc_blob(segment: bytes, size: int) -> bytes:

@@ -10,6 +10,7 @@ from typing import Callable, Collection, Iterator, NamedTuple, Sequence
 
 import numpy as np
 
+from maskwork.config.schema.training import LayoutSettings
 from maskwork.datasets.sources.mask_names import has_mask_word
 from maskwork.datasets.targets.columns import LABEL_HEADINGS, PATH_HEADINGS, Column, cell_text
 from maskwork.errors import UserError
@@ -28,8 +29,9 @@ class Samples(NamedTuple):
     note: str
 
 
-def group_fields(names: Sequence[str], is_picture: np.ndarray, wanted: str | None, origin: str) -> Samples:
-    """`wanted` is the field of the pictures."""
+def group_fields(names: Sequence[str], is_picture: np.ndarray, layout: LayoutSettings, origin: str) -> Samples:
+    """Where masks are the target, they stay among the pictures, to be paired as in a folder."""
+    wanted = layout.path_column
     keys = _keys(names, is_picture)
     counts = collections.Counter(names)
     repeated = {key for key, name in zip(keys, names) if counts[name] > 1}
@@ -50,9 +52,15 @@ def group_fields(names: Sequence[str], is_picture: np.ndarray, wanted: str | Non
     is_usual = 2 * sum(len(own) > 1 for own in pictures) >= sum(map(bool, pictures)) > 1
     for group, own in zip(groups, pictures):
         others = {field: file for field, file in group.items() if not is_picture[file]}
-        if wanted:
+        if wanted and layout.has_masks:
+            own = own if wanted.lstrip(".") in own else []
+        elif wanted:
             own = [field for field in own if field == wanted.lstrip(".")]
-        elif len(own) > 1 and (others or (is_usual and ("." in "".join(own) or "/" not in names[group[own[0]]]))):
+        elif (
+            len(own) > 1
+            and not layout.has_masks
+            and (others or (is_usual and ("." in "".join(own) or "/" not in names[group[own[0]]])))
+        ):
             own = [_main_picture(own, origin)]
             note = f"Of a sample's images, {own[0]} is used, which is a guess; --path_column names another."
         samples += [(group[field], others) for field in own]

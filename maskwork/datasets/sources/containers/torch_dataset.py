@@ -13,7 +13,8 @@ import numpy as np
 from maskwork.config.schema.training import LayoutSettings
 from maskwork.datasets.decode.base import Picture, failing_as
 from maskwork.datasets.sources.containers.listing import Books, Listing
-from maskwork.datasets.sources.names import Names
+from maskwork.datasets.sources.mask_names import has_mask_word
+from maskwork.datasets.sources.names import ARRAY, IMAGE, Names, kind_of
 from maskwork.datasets.sources.split_names import TRAIN, named_split
 from maskwork.datasets.targets.columns import LABEL_HEADINGS, PATH_HEADINGS, Column, cell_text
 from maskwork.errors import UserError
@@ -34,9 +35,21 @@ class DatasetItems:
     def open(self, row: int, path: str) -> Picture:
         from maskwork.datasets.decode.images import as_picture  # on first use, since it imports torch
 
-        which = int(np.searchsorted(self.starts, row, "right")) - 1
         with failing_as(path):
-            return as_picture(_parts(self.sets[which][int(row - self.starts[which])], self.layout)[0], path)
+            return as_picture(self._item(row)[0], path)
+
+    def mask(self, row: int) -> Any:
+        """An item's second part, or its one further image. None if it has none."""
+        values, given = self._item(row)[1], self.layout.mask_column
+        able = [key for key, value in values.items() if key == given or (not given and _is_mask(value))]
+        able = list(filter(has_mask_word, able)) or able
+        if len(able) > 1 or (given and not able):
+            raise UserError(f"An item has the further keys {list(values)}. Name its mask's with mask_column.")
+        return values[able[0]] if able else None
+
+    def _item(self, row: int) -> tuple[Any, dict[str, Any]]:
+        which = int(np.searchsorted(self.starts, row, "right")) - 1
+        return _parts(self.sets[which][int(row - self.starts[which])], self.layout)
 
     def read(self, row: int, path: str, most: int | None = None) -> bytes:
         raise UserError("Only files can be packed. Train on the Dataset itself.")
@@ -94,10 +107,12 @@ def _columns(items: Any, layout: LayoutSettings) -> list[Column]:
     def cells(index: int) -> dict[str, str]:
         values = _parts(items[index], layout)[1]
         for key in values.keys() & {layout.label_column, *LABEL_HEADINGS}:
-            if _is_picture(values[key]):
-                raise UserError(f"The label of item {index} is an image or a mask, and not a number or a name.")
+            if _is_picture(values[key]) and not layout.has_masks:
+                raise UserError(f"The label of item {index} is an image or a mask. To learn masks, give --target mask.")
         return {key: cell_text(value) for key, value in values.items() if not _is_picture(value)}
 
+    if layout.has_masks and not layout.group_column:
+        return []
     listed: Any = getattr(items, "targets", getattr(items, "labels", None))
     checked = np.linspace(0, len(items) - 1, min(len(items), _CHECKED)).astype(int).tolist()
     if hasattr(listed, "__len__") and len(listed) == len(items) > 0 and len(first := cells(0)) == 1:
@@ -115,6 +130,10 @@ def _columns(items: Any, layout: LayoutSettings) -> list[Column]:
 
 def _is_picture(value: Any) -> bool:
     return isinstance(value, bytes) or hasattr(value, "getpixel") or getattr(value, "ndim", 0) > 1
+
+
+def _is_mask(value: Any) -> bool:
+    return _is_picture(value) or (isinstance(value, (str, os.PathLike)) and kind_of(str(value)) in (IMAGE, ARRAY))
 
 
 def _class_names(items: Any, key: str, layout: LayoutSettings) -> tuple[str, ...]:

@@ -49,7 +49,7 @@ def sort_files(tree: Tree, is_sample: np.ndarray, layout: LayoutSettings, labell
     tables = np.flatnonzero(is_read).tolist()
     if is_shard or (labelled and (tree.kinds == kind.LABEL_FILE).any()):
         files = np.flatnonzero((tree.kinds != kind.LITTER) & ~is_read)
-        samples = group_fields(list(tree.names.take(files)), is_sample[files], layout.path_column, tree.origin)
+        samples = group_fields(list(tree.names.take(files)), is_sample[files], layout, tree.origin)
         given = (*(layout.label_column or "").split(","), layout.split_column, layout.group_column)
         named = [name for name in given if name]
         columns, used = read_fields(samples, lambda file, most: tree.read(files[file], most), named, labelled)

@@ -63,3 +63,7 @@ class _CatalogSource(Source):
     def identity(self, index: int) -> str | None:
         row = self._rows[index]
         return self._files.store.identity(row, self._files.path(row))
+
+    def encoded(self, index: int) -> bytes:
+        row, store = self._rows[index], self._files.store
+        return store.read(row, self._files.path(row)) if store.size(row, self._files.path(row)) else b""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, Callable
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from maskwork.datasets.sources.reading import earlier
 from maskwork.datasets.sources.reading.catalog import Catalog
 from maskwork.datasets.sources.reading.folder_layout import read_layout
 from maskwork.datasets.sources.reading.groups import read_groups
-from maskwork.datasets.sources.reading.mask_files import find_masks
+from maskwork.datasets.sources.reading.masks.recognise import find_masks
 from maskwork.datasets.sources.reading.roles import Roles, find_roles, splits_in_columns
 from maskwork.datasets.sources.split_names import TEST, TRAIN, VALIDATION, named_split
 from maskwork.datasets.targets.base import Targets
@@ -26,6 +26,9 @@ from maskwork.datasets.targets.classes import Classes
 from maskwork.datasets.targets.columns import Column, class_name, in_class_order, plain_heading
 from maskwork.errors import UserError
 from maskwork.wording import abbreviate, pluralise
+
+if TYPE_CHECKING:
+    from maskwork.datasets.targets.masks.scan import MaskFiles
 
 log = logging.getLogger(__name__)
 
@@ -36,13 +39,26 @@ def read_catalog(data: Any, how: Reading, labelled: bool = True) -> Catalog:
     """What is wrong with the labels is only noted in the catalog, since not every command needs them."""
     if how.reader < READER:
         return earlier.read_catalog(data, how, labelled)
-    return catalog_of(list_data(data, how, labelled), how)
+    listing = list_data(data, how, labelled)
+    if not how.layout.has_masks:
+        return catalog_of(listing, how)
+    from maskwork.datasets.sources.reading.masks.files import paired  # which imports torch
+
+    found = paired(listing, data, how, labelled)
+    return catalog_of(found.images, how, found.files if labelled else None)
 
 
-def catalog_of(listing: Listing, how: Reading) -> Catalog:
+def catalog_of(
+    listing: Listing, how: Reading, masks: Callable[[np.ndarray, Reading], MaskFiles] | None = None
+) -> Catalog:
+    """`masks` takes the splits."""
     how = how._replace(layout=_with_own_settings(listing, how.layout))
     mask = ""
-    if how.layout.mask_files != "keep" and (is_mask := find_masks(listing, how.known)).any():
+    if (
+        how.layout.mask_files != "keep"
+        and not how.layout.has_masks
+        and (is_mask := find_masks(listing, how.known)).any()
+    ):
         mask, listing = listing.path(int(is_mask.argmax())), listing.without(is_mask, "masks")
     listing, splits = _with_folders(listing, how)
     roles = find_roles(listing, how.layout)
@@ -57,6 +73,7 @@ def catalog_of(listing: Listing, how: Reading) -> Catalog:
     targets: Targets = Classes.none(len(listing))
     is_repeat, unlabelled, fault = np.zeros(len(listing), bool), "", ""
     try:
+        cells.masks = masks(splits, how) if masks else None
         targets, is_repeat = _with_repeats(how.targets.read(cells), listing, cells)
     except NoLabels as error:
         unlabelled = listing.hint if listing.hint and str(error) == HOW_TO_LABEL else str(error)
@@ -157,6 +174,6 @@ def _masks_are_no_classes(mask: str, listing: Listing, targets: Targets) -> str:
     can_skip, masks = len(targets.names_in_use()) > 1, pluralise(listing.books.others["masks"][0], "mask")
     return (
         f"{listing.origin} has {masks}, such as {mask}, and masks are not "
-        f"classes. {'To leave them out, give --mask_files skip. ' * can_skip}If they are ordinary images, give "
-        "--mask_files keep."
+        f"classes. To learn them, give --target mask. {'To leave them out, give --mask_files skip. ' * can_skip}If "
+        "they are ordinary images, give --mask_files keep."
     )

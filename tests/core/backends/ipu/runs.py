@@ -44,6 +44,7 @@ DISTILL = {
     "teacher_crops": 0,
 }
 CLASSIFIER = {**_COMMON, "task": "finetune", "mixup": 0.8, "cutmix": 1.0, "drop_path": 0.2, "aa": None}
+SEGMENTER = {**CLASSIFIER, "target": "mask", "mixup": 0, "cutmix": 0}
 LOOPED = {"pipeline": [1, 1, 1, 1], "batch_size": 1, "gradient_accumulation_count": 7}
 STRAIGHT = {"pipeline": [1, 1], "gradient_accumulation_count": 3}
 SHAPES = {"sampler": "views", "resolutions": ["16x16", "16x24"], "ratio_weights": [1, 1]}

@@ -9,7 +9,7 @@ from maskwork.core.methods.mae import MAE as MaskedAutoencoder
 from maskwork.core.models.forms import SelectByMatmul
 from maskwork.errors import RunFailed
 from tests.core.backends.ipu import audit
-from tests.core.backends.ipu.runs import CLASSIFIER, DISTILL, IJEPA, LOOPED, MAE, STRAIGHT, VJEPA, train
+from tests.core.backends.ipu.runs import CLASSIFIER, DISTILL, IJEPA, LOOPED, MAE, SEGMENTER, STRAIGHT, VJEPA, train
 
 RESIZED = {"sampler": "views", "resolutions": ["24x40"]}
 FORMS = {
@@ -25,6 +25,7 @@ FORMS = {
     "classifier, balanced": {**CLASSIFIER, "balance": True},
     "classifier, odd batch, resized": {**CLASSIFIER, "batch_size": 3, "global_pool": False, **RESIZED},
     "classifier, levels": {**CLASSIFIER, "pool": "levels"},
+    "segmenter, resized": {**SEGMENTER, **RESIZED},
     "classifier, video": {**CLASSIFIER, "frames": [4], "rotary": True, "mixup": 0, "cutmix": 0, "drop_path": 0},
 }
 

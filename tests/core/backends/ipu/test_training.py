@@ -6,6 +6,7 @@ import torch
 from maskwork.commands.evaluate import evaluate
 from maskwork.core.run.checkpoints import list_checkpoints, newest_checkpoint, read_checkpoint
 from maskwork.errors import RunFailed, UserError
+from maskwork.jobs.fit import mask_head
 from maskwork.jobs.models import open_model
 from tests.core.backends.ipu.runs import (
     CLASSIFIER,
@@ -13,6 +14,7 @@ from tests.core.backends.ipu.runs import (
     IJEPA,
     LOOPED,
     MAE,
+    SEGMENTER,
     SHAPES,
     STRAIGHT,
     VJEPA,
@@ -25,6 +27,7 @@ from tests.core.backends.ipu.runs import (
 )
 from tests.jobs.fit.pictures import as_list, coloured, fit
 from tests.runs import make_pictures
+from tests.tasks.masks import shapes
 
 HALF = {"precision": "float16"}
 JOBS = {
@@ -223,6 +226,22 @@ def test_numbers_and_unknown_labels_give_the_cpus_losses_and_pass_the_audit(mach
     assert ipu[metric] == pytest.approx(cpu[metric], rel=1e-4)
     train(None, job, **HALF, compile_only=True)
     assert ("abs" if target == "number" else "softplus") in machine.compiled[-2].trace.operators
+
+
+@pytest.mark.parametrize("tile", [0, 16])
+def test_masks_give_the_cpus_losses_and_scores(machine, tmp_path, tile):
+    job = {**SEGMENTER, **STRAIGHT, "tile": tile, "max_steps": 2, "gradient_accumulation_count": 3, "batch_size": 1}
+    job.update(data_path=shapes.folders(tmp_path / "data", 8), generated_data=False, replica=2, validation_share=0.25)
+    ipu, cpu = train(tmp_path / "ipu", job), on_cpu(tmp_path / "cpu", job, replica=1, batch_size=2)
+    assert losses(tmp_path / "ipu") == pytest.approx(losses(tmp_path / "cpu"), rel=2e-4)
+    assert ipu["mean_iou"] == pytest.approx(cpu["mean_iou"], abs=5e-3) and ipu["count"] == cpu["count"] > 1
+
+
+def test_fit_computes_the_tokens_for_masks_on_the_ipu(machine, tmp_path, monkeypatch):
+    monkeypatch.setattr(mask_head, "_FEWEST_STEPS", 40)
+    data, on_ipu = shapes.folders(tmp_path / "data"), {"device": "ipu", "pipeline": [2, 1], "batch_size": 2}
+    ipu, cpu = shapes.fit(data, tmp_path / "ipu", folds=2, **on_ipu), shapes.fit(data, tmp_path / "cpu", folds=2)
+    assert len(machine.compiled) == 1 and ipu["score"] == pytest.approx(cpu["score"], abs=0.03)
 
 
 def test_fit_computes_its_features_on_the_ipu_and_fine_tuning_goes_on_there(machine, tmp_path):

@@ -76,7 +76,10 @@ def contents_of(path: Path, how: Reading, labelled: bool, scan: Scan = scan_tree
     """What cannot be read where it lies is copied into `how.scratch`, or refused if there is none."""
     is_table, cache = kind_of(path.name) == PARQUET, cache_folder(how.cache_dir)
     columns = [value for name, value in how.layout if name.endswith("_column")]
-    key = os.path.realpath(path), how.layout.path_column if is_table else (columns, labelled, how.reader)
+    key = (
+        os.path.realpath(path),
+        how.layout.path_column if is_table else (columns, labelled, how.reader, how.layout.has_masks),
+    )
     name = f"members-{hashlib.sha256(os.fsencode(repr(key))).hexdigest()[:32]}"
     if is_table:
         work = functools.partial(scan_parquet, path, how.layout.path_column, cache / f"{name}.bin")

@@ -17,6 +17,7 @@ from maskwork.datasets.sources.containers.lists.paths import Ids, Paths, usual_f
 from maskwork.datasets.sources.containers.lists.table import MAX_BYTES, Row, Table, find_table
 from maskwork.datasets.sources.containers.loose_files import LooseFiles, existing
 from maskwork.datasets.sources.containers.options import Reading
+from maskwork.datasets.sources.mask_names import has_mask_word
 from maskwork.datasets.sources.names import IMAGE, OTHER, VIDEO, Names, kind_of
 from maskwork.datasets.targets.columns import PATH_HEADINGS, Column, column_number, plain_heading
 from maskwork.errors import UserError
@@ -39,6 +40,8 @@ def list_rows(path: Path, how: Reading) -> Listing:
         able = (
             _id_columns(leading, header, paths) if isinstance(paths, Ids) else _path_columns(table, header, how.reader)
         )
+        if how.layout.has_masks:
+            able = [at for at in able if not has_mask_word(f"{header[at : at + 1]} {table.first.cells[at]}")] or able
         if len(able) > 1:
             listed = abbreviate([repr(header[at]) if at < len(header) else str(at + 1) for at in able])
             raise UserError(f"{path} names files in the columns {listed}. Choose one with --path_column.")

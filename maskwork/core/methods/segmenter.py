@@ -1,0 +1,84 @@
+"""A class for each pixel."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from maskwork.core.methods.base import Tensors, at_least_float32
+from maskwork.core.methods.pooled import Pooled, StandardisedLinear
+from maskwork.core.methods.supervised import Supervised
+from maskwork.core.models.positions import axis_weights
+from maskwork.core.models.spec import Architecture
+from maskwork.core.models.vit import grid_of, normalise
+
+_CHANNELS = 16
+
+
+class PatchLevels(Pooled):
+    """Its features are the patch tokens of four depths, `[B, 4 * width, patches]`."""
+
+    is_dense = True
+
+    def _embed(self, batch: Tensors, carried: Tensors) -> Tensors:
+        x = self.encoder.embed(batch["pixels"])
+        return {"x": x, "levels": x[:, self.encoder.prefix :, :1].transpose(1, 2)}
+
+    def _statistics(self, normed: Tensor) -> list[Tensor]:
+        return [normed[:, self.encoder.prefix :].transpose(1, 2)]
+
+
+def enlarged(maps: Tensor, height: int, width: int) -> Tensor:
+    """Bilinearly, by one product for each axis, which every back end can run."""
+    down = axis_weights(maps, int(maps.shape[2]), height, "linear")
+    across = axis_weights(maps, int(maps.shape[3]), width, "linear")
+    return down @ (maps @ across.transpose(0, 1))
+
+
+class MaskHead(nn.Module):
+    """The tokens say what is in each patch, and a few small convolutions of the pixels find its edges."""
+
+    def __init__(self, encoder: Architecture, inputs: int, classes: int) -> None:
+        super().__init__()
+        self.encoder, self.classes = encoder, classes
+        self.tokens = StandardisedLinear(inputs, classes + _CHANNELS)
+        self.pixels = nn.Conv2d(encoder.channels, _CHANNELS, 4, stride=2, padding=1)
+        self.mix = nn.Conv2d(_CHANNELS, _CHANNELS, 3, padding=1)
+        self.out = nn.Conv2d(_CHANNELS, classes, 3, padding=1)
+
+    def forward(self, levels: Tensor, pixels: Tensor) -> Tensor:
+        """Logits `[B, classes, H, W]`."""
+        tokens = self.tokens(levels.transpose(1, 2)).transpose(1, 2)
+        coarse = tokens.reshape(-1, self.classes + _CHANNELS, *grid_of(pixels, self.encoder))
+        normed = normalise(pixels.permute(0, 2, 3, 1), self.encoder, self.pixels.weight.dtype).permute(0, 3, 1, 2)
+        fine = self.pixels(normed)
+        half, size = map(int, fine.shape[2:]), map(int, pixels.shape[2:])
+        coarse = enlarged(coarse, *half)
+        detail = self.out(F.relu(self.mix(F.relu(fine + coarse[:, self.classes :]))))
+        return enlarged(detail + coarse[:, : self.classes], *size)
+
+
+def mask_loss(logits: Tensor, label: Tensor) -> Tensor:
+    """Cross-entropy plus a Dice loss. Both are taken for each sample by itself, so micro-batches add up to their
+    batch. Dice is over the classes that a sample has, and a pixel that has no label counts in neither.
+    """
+    classes = torch.arange(logits.shape[1], device=logits.device, dtype=logits.dtype)
+    truth = (label.to(logits.dtype).flatten(1)[:, None] == classes[:, None]).to(logits.dtype)
+    logs, areas = logits.flatten(2).log_softmax(1), truth.sum(2)
+    entropy = -(truth * logs).sum((1, 2)) / areas.sum(1).clamp(min=1.0)
+    found, is_present = logs.exp() * truth.sum(1, keepdim=True), areas.clamp(0.0, 1.0)
+    dice = 2 * (found * truth).sum(2) / (found.sum(2) + areas).clamp(min=1.0)
+    return (entropy + ((1 - dice) * is_present).sum(1) / is_present.sum(1).clamp(min=1.0)).mean()
+
+
+class Segmenter(PatchLevels, Supervised):
+    def new_head(self) -> nn.Module:
+        return MaskHead(self.spec.encoder, len(self.levels) * self.spec.encoder.width, len(self.spec.outputs))
+
+    def _head(self, batch: Tensors, carried: Tensors) -> Tensors:
+        logits = at_least_float32(self.head(self.features(carried), batch["pixels"]))
+        return {"output": self.loss(logits, batch) if self.training else logits}
+
+    def loss(self, predicted: Tensor, batch: Tensors) -> Tensor:
+        return mask_loss(predicted, batch["label"])

@@ -1,0 +1,1 @@
+"""`--target mask`: a class for each pixel."""

@@ -1,0 +1,140 @@
+"""A look at every mask before training: its size and its values. That takes a while, so it is cached."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import json
+import logging
+import time
+import zlib
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from maskwork.datasets.decode.base import BadFile, Box
+from maskwork.datasets.decode.mask_images import MaskImage
+from maskwork.datasets.feature_store import key_of
+from maskwork.datasets.targets.masks.codes import NOT_A_NUMBER, Coding, colour_codes, name_of
+from maskwork.errors import UserError
+from maskwork.files import write_text
+from maskwork.geometry import IGNORED, Size
+
+log = logging.getLogger(__name__)
+
+MAX_CLASSES = IGNORED
+_VERSION = "1"
+_PIXELS_AT_ONCE = 2**22
+_THIN, _THIN_VALUES, _MOST_THIN = 0.1, 6, 0.4  # see _has_soft_edges
+_SECONDS_BETWEEN_LINES = 10
+
+
+class MaskFiles(Protocol):
+    """Where the mask of each sample is."""
+
+    has: np.ndarray  # for each sample, whether it has one
+    cache: Path | None  # a file for what is found in them
+
+    def name(self, row: int) -> str: ...
+
+    def open(self, row: int) -> MaskImage: ...
+
+    def image_size(self, row: int) -> Size: ...
+
+    def identity(self, row: int) -> str | None:
+        """Changes whenever the mask or its image does. None where that cannot be told."""
+
+
+class Scan(NamedTuple):
+    codes: list[int]
+    counts: list[int]
+    colours: list[int] | None  # of those codes, if they are a palette's indices
+    checksum: int
+
+
+def scan_masks(files: MaskFiles, coding: Coding) -> dict[int, Scan]:
+    """By row. Raises UserError for the first mask that cannot be used."""
+    known: dict[str, list] = {}
+    with contextlib.suppress(OSError, ValueError):
+        known = json.loads(files.cache.read_bytes()) if files.cache else {}
+    scans, kept, rows, said = {}, {}, np.flatnonzero(files.has).tolist(), time.monotonic()
+    for done, row in enumerate(rows):
+        key = (identity := files.identity(row)) and key_of(_VERSION, identity, repr(coding))
+        scans[row] = Scan(*known[key]) if key and key in known else _scan(files, row, coding)
+        if key:
+            kept[key] = scans[row]
+        if time.monotonic() - said > _SECONDS_BETWEEN_LINES:
+            log.info("Checking the masks: %s of %s.", f"{done:,}", f"{len(rows):,}")
+            said = time.monotonic()
+    if files.cache and kept.keys() != known.keys():
+        with contextlib.suppress(OSError):  # it then only costs another scan
+            write_text(files.cache, json.dumps(kept))
+    return scans
+
+
+def _scan(files: MaskFiles, row: int, coding: Coding) -> Scan:
+    mask, name = files.open(row), files.name(row)
+    _check_size(files, row, mask)
+    counts: collections.Counter[int] = collections.Counter()
+    inner: collections.Counter[int] = collections.Counter()
+    checksum, step = 0, max(2, _PIXELS_AT_ONCE // mask.width)
+    for top in range(0, mask.height, step):
+        stored = mask.stored(Box(top, 0, min(step, mask.height - top), mask.width))
+        codes = coding.codes(stored, mask.palette, name)
+        checksum = zlib.crc32(np.ascontiguousarray(codes).data, checksum)
+        counts.update(_counted(codes.ravel()))
+        if len(counts) >= _THIN_VALUES:
+            corner = codes[:-1, :-1]
+            is_inner = (corner == codes[1:, :-1]) & (corner == codes[:-1, 1:]) & (corner == codes[1:, 1:])
+            inner.update(_counted(corner[is_inner]))
+        else:
+            inner = counts.copy()
+        if len(counts) > MAX_CLASSES + 1:
+            break
+    is_blurred = mask.is_lossy and coding.threshold is None and len(counts) > 2
+    if is_blurred or len(counts) > MAX_CLASSES + 1 or _has_soft_edges(counts, inner):
+        raise _too_many(name, counts, mask.is_lossy)
+    found = sorted(counts.keys() - {NOT_A_NUMBER})
+    is_indexed = mask.palette is not None and coding.threshold is None
+    colours = colour_codes(mask.palette).take(found, mode="clip").tolist() if is_indexed else None  # type: ignore[arg-type]
+    return Scan(found, [counts[code] for code in found], colours, checksum)
+
+
+def _check_size(files: MaskFiles, row: int, mask: MaskImage) -> None:
+    try:
+        size = files.image_size(row)
+    except BadFile:  # which is reported when the image is used
+        return
+    if size != (mask.height, mask.width):
+        cure = "Resize it to that, by nearest neighbour, or give the right mask."
+        if size == (mask.width, mask.height):
+            cure = "An EXIF tag may turn only one of them. Turn the mask as the image is shown, or remove the tag."
+        raise UserError(
+            f"The mask {files.name(row)} is {mask.width} x {mask.height} px, and its image is {size[1]} x {size[0]}. "
+            + cure
+        )
+
+
+def _counted(codes: np.ndarray) -> dict[int, int]:
+    """Through the runs of one value, which in a mask are far fewer than the pixels."""
+    starts = np.flatnonzero(np.append(True, codes[1:] != codes[:-1]))[: len(codes)]
+    values, which = np.unique(codes[starts], return_inverse=True)
+    return dict(zip(values.tolist(), np.bincount(which, np.diff(starts, append=len(codes))).astype(int).tolist()))
+
+
+def _has_soft_edges(counts: collections.Counter[int], inner: collections.Counter[int]) -> bool:
+    """Whether most values occur only in thin lines, between large areas of others."""
+    thin = [count for code, count in counts.items() if inner[code] < _THIN * count]
+    return len(thin) >= max(_THIN_VALUES, len(counts) / 2) and sum(thin) < _MOST_THIN * sum(counts.values())
+
+
+def _too_many(name: str, counts: collections.Counter[int], is_lossy: bool) -> UserError:
+    commonest = " and ".join(name_of(code) for code, _ in counts.most_common(2))
+    count = f"more than {MAX_CLASSES}" if len(counts) > MAX_CLASSES else len(counts)
+    cause = "It is a JPEG file, which blurs them" if is_lossy else "It may have soft edges, or have been a JPEG file"
+    return UserError(
+        f"The mask {name} has {count} different values, mostly {commonest}. {cause}. For an object and its "
+        "background, give --mask_threshold 128, or 1 if each object has its own number. Otherwise save the masks as "
+        "PNG with one value for each class, and resize them only by nearest neighbour."
+    )

@@ -1,0 +1,168 @@
+"""The masks of some samples, and which classes they have."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass, replace
+from typing import Any, Mapping, Sequence
+
+import numpy as np
+
+from maskwork.datasets.decode.base import Box, Picture
+from maskwork.datasets.decode.mask_images import MaskImage, nearest
+from maskwork.datasets.targets.base import Targets
+from maskwork.datasets.targets.cells import LabelCells, NoLabels
+from maskwork.datasets.targets.masks.codes import NOT_A_NUMBER, Coding, code_of, name_of
+from maskwork.datasets.targets.masks.scan import MAX_CLASSES, MaskFiles, Scan, scan_masks
+from maskwork.errors import UserError
+from maskwork.geometry import IGNORED, Size
+from maskwork.wording import abbreviate, pluralise
+
+log = logging.getLogger(__name__)
+
+_NOTHING = "nothing"  # as --ignore_value
+_USUALLY_IGNORED = (255, 65535, -1, -100, -9999)
+
+
+class Mask:
+    """A picture of one band, whose values are class numbers, or IGNORED."""
+
+    def __init__(self, image: MaskImage, coding: Coding, names: Sequence[str], name: str) -> None:
+        self._image, self._coding, self._name = image, coding, name
+        self.height, self.width, self.is_by_region = image.height, image.width, image.is_by_region
+        self._numbers = {code_of(name): number for number, name in enumerate(names)}
+
+    def crop(self, box: Box, size: Size, exact: bool = False) -> np.ndarray:
+        stored = self._image.stored(box)
+        stored = stored if box[2:] == size else nearest(stored, size)
+        codes = self._coding.codes(stored, self._image.palette, self._name).ravel()
+        starts = np.flatnonzero(np.append(True, codes[1:] != codes[:-1]))
+        values, which = np.unique(codes[starts], return_inverse=True)
+        numbers = np.array([self._numbers.get(code, IGNORED) for code in values.tolist()], np.uint8)
+        return numbers[which].repeat(np.diff(starts, append=len(codes))).reshape(*size, 1)
+
+    def held(self) -> Picture:
+        return self
+
+
+@dataclass
+class Masks(Targets):
+    names: list[str]
+    files: MaskFiles
+    rows: np.ndarray  # among the files
+    pixels: np.ndarray  # float32 `[samples, names]`: how many each class has
+    checksums: np.ndarray
+    coding: Coding = Coding()  # noqa: RUF009 - it cannot be changed
+    palette: Mapping[str, int] | None = None  # by class, the code of its colour, if the masks are a palette's indices
+
+    @classmethod
+    def read(cls, cells: LabelCells) -> Masks:
+        if (files := cells.masks) is None:
+            raise NoLabels("Its masks were not asked for.")
+        layout, given = cells.layout, cells.layout.ignore_value
+        coding = Coding(() if given in (None, _NOTHING) else (code_of(str(given)),), layout.mask_threshold)
+        scans = scan_masks(files, coding if coding.threshold is not None else Coding())
+        if _goes_by_colour(list(scans.values()), set(map(code_of, cells.known))):
+            coding = coding._replace(by_colour=True)
+            scans = {row: scan._replace(codes=scan.colours or scan.codes, colours=None) for row, scan in scans.items()}
+        colours = {code: colour for scan in scans.values() for code, colour in zip(scan.codes, scan.colours or ())}
+        found = {code for scan in scans.values() for code in scan.codes}
+        if coding.threshold is None:
+            ignored = {code for code in found if code in coding.ignored or colours.get(code) in coding.ignored}
+            if coding.ignored and not ignored:
+                log.info("No mask has the value %s that --ignore_value names.", given)
+            found, coding = found - ignored - {NOT_A_NUMBER}, coding._replace(ignored=tuple(sorted(ignored)))
+        if given is None:
+            _ask_about_ignoring(found, scans, files, cells.known)
+        codes = sorted(found)
+        if len(codes) > MAX_CLASSES:
+            raise UserError(
+                f"The masks of {cells.origin} have {len(codes):,} different values, and the limit is {MAX_CLASSES} "
+                "classes. If each object has its own number, give --mask_threshold 1."
+            )
+        pixels, checksums = np.zeros((len(files.has), len(codes) + 1), np.float32), np.zeros(len(files.has), np.uint32)
+        column = {code: at for at, code in enumerate(codes)}
+        for row, scan in scans.items():
+            np.add.at(pixels[row], [column.get(code, -1) for code in scan.codes], scan.counts)
+            checksums[row] = scan.checksum
+        palette = {name_of(code): colour for code, colour in colours.items() if code in found} or None
+        return cls(list(map(name_of, codes)), files, np.arange(len(pixels)), pixels[:, :-1], checksums, coding, palette)
+
+    def open(self, index: int) -> Mask:
+        row = int(self.rows[index])
+        return Mask(self.files.open(row), self.coding, self.names, self.files.name(row))
+
+    def file_identity(self, index: int) -> str | None:
+        """Changes whenever what `open` gives does."""
+        return (file := self.files.identity(int(self.rows[index]))) and f"{file} {self.coding} {self.names}"
+
+    def labelled(self) -> np.ndarray:
+        return self.pixels.sum(1) > 0
+
+    def take(self, rows: np.ndarray) -> Masks:
+        return replace(self, rows=self.rows[rows], pixels=self.pixels[rows], checksums=self.checksums[rows])
+
+    def batch(self, indices: np.ndarray) -> dict[str, Any]:
+        """Nothing, since a mask depends on the view."""
+        return {}
+
+    def text(self, index: int) -> str:
+        return ", ".join(self.names[at] for at in np.flatnonzero(self.pixels[index]))
+
+    def identity(self) -> np.ndarray:
+        return self.checksums
+
+    def strata(self, share: float) -> np.ndarray:
+        """Each sample's rarest class, among those of enough samples to hold one out."""
+        is_present = self.pixels > 0
+        counts = is_present.sum(0)
+        return np.where(is_present & (counts * share >= 0.5), counts, len(is_present) + 1).argmin(1)
+
+    def describe(self) -> str:
+        shares = self.pixels.sum(0, np.float64) / max(1, self.pixels.sum(dtype=np.float64))
+        listed = [f"{name} ({100 * share:.3g}%)" for name, share in zip(self.names, shares)]
+        ignored = "".join(f" Pixels of {name_of(code)} have no label." for code in self.coding.ignored)
+        return f"Classes, with their shares of the pixels: {abbreviate(listed)}.{ignored}"
+
+    def names_in_use(self) -> list[str]:
+        return [name for name, is_used in zip(self.names, self.pixels.sum(0)) if is_used]
+
+    def with_names(self, names: Sequence[str]) -> Masks:
+        columns = [self.names.index(name) if name in self.names else -1 for name in names]
+        return replace(self, names=list(names), pixels=np.pad(self.pixels, ((0, 0), (0, 1)))[:, columns])
+
+    def check_learnable(self, origin: str) -> None:
+        if len(names := self.names_in_use()) < 2:
+            raise UserError(
+                f"The training masks of {origin} have only the value {names[0]}, so there is nothing to tell apart. "
+                "Check the masks, --ignore_value and --mask_threshold."
+            )
+
+
+def _goes_by_colour(scans: Sequence[Scan], known: set[int]) -> bool:
+    """A palette's indices are the classes if they mean the same in all files. Programs that make files smaller
+    choose a palette for each, and then only the colours do.
+    """
+    pairs = {pair for scan in scans for pair in zip(scan.codes, scan.colours or ())}
+    indices, colours = {index for index, _ in pairs}, {colour for _, colour in pairs}
+    if len(pairs) > len(indices):
+        return True
+    if others := known or {code for scan in scans if scan.colours is None for code in scan.codes}:
+        return len(colours - others) < len(indices - others)
+    return False
+
+
+def _ask_about_ignoring(found: set[int], scans: Mapping[int, Scan], files: MaskFiles, known: Sequence[str]) -> None:
+    """Beside classes that are numbered from 0 or 1, such a value may be one more class, or none."""
+    for code in found.intersection(_USUALLY_IGNORED) - set(map(code_of, known)):
+        others = found - {code}
+        if len(others) > 1 and min(others) >= 0 and max(others) < min(250, 2 * len(others) + 10):
+            rows = [row for row, scan in scans.items() if code in scan.codes]
+            is_alone = code == 255 and others == {0, 1} and not any(1 in scans[row].codes for row in rows)
+            raise UserError(
+                f"The masks have the values {abbreviate(list(map(str, sorted(others))))}, and also {code} (in "
+                f"{pluralise(len(rows), 'mask')}, such as {files.name(rows[0])}). If {code} marks pixels without a "
+                f"label, give --ignore_value={code}. If it is a class, give --ignore_value {_NOTHING}."
+                + " If some masks have 1 and others 255 for the same thing, give --mask_threshold 1."
+                * is_alone
+            )

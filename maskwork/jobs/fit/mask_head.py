@@ -1,0 +1,174 @@
+"""Training a small head for masks on a frozen encoder's tokens, and scoring it on images that it has not seen."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import zlib
+from typing import Iterator, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from maskwork.config.schema.tasks import FitSettings
+from maskwork.core.methods.segmenter import MaskHead, mask_loss
+from maskwork.core.models.spec import ModelSpec
+from maskwork.core.weights.model_file import Weights
+from maskwork.datasets.draws import Draws
+from maskwork.datasets.sources.base import Source, sizes_in
+from maskwork.datasets.tiles.viewed import Viewed
+from maskwork.datasets.transforms.views import View, random_box
+from maskwork.geometry import IGNORED
+from maskwork.jobs.fit.head import Fitted, folds_for
+from maskwork.jobs.fit.stored_views import StoredViews, stored_views
+from maskwork.jobs.models import views_of
+from maskwork.jobs.use.inference import Inference
+from maskwork.tasks import task_of
+from maskwork.tasks.scorer import Scorer
+
+log = logging.getLogger(__name__)
+
+_FOLDS, _MANY_IMAGES = 3, 200
+_ENOUGH_VIEWS, _MOST_CROPS, _CROP_SCALE = 120, 3, (0.4, 0.9)
+_BATCH, _WINDOW = 4, 16  # windows in a step, and their side in patches
+_FEWEST_STEPS, _MOST_STEPS, _STEPS_PER_VIEW = 400, 4000, 2
+_RATE, _DECAY, _WARM_UP = 1e-2, 0.05, 0.05
+_STANDARDISED_ON = 64  # views
+
+
+def fit_masks(
+    inference: Inference,
+    encoder: Weights,
+    spec: ModelSpec,
+    sources: Mapping[str, Source],
+    settings: FitSettings,
+    folds: np.ndarray | None = None,
+) -> Fitted:
+    """As `fit_linear`. Where no sample has a fold, nothing is cross-validated."""
+    with contextlib.ExitStack() as stack:
+        splits = {
+            name: _Split(stack, inference, encoder, spec, source, name)
+            for name, source in sources.items()
+            if name != "test"
+        }
+        train, source, scorer = splits["train"], sources["train"], task_of(spec).scorer(sources["train"], spec)
+        scorer.is_cross_validated = True
+        if folds is None:
+            groups = np.arange(len(source)) if source.groups is None else source.groups
+            holds_out_a_part = not settings.folds and len(train.rows) > _MANY_IMAGES
+            folds = folds_for(source, train.rows, groups, 5 if holds_out_a_part else settings.folds or _FOLDS, settings)
+            folds = np.where(folds == 0, 0, -1) if holds_out_a_part else folds
+        device = "cuda" if inference.execution.device == "cuda" else "cpu"
+        for fold in range(folds.max() + 1):
+            log.info("Training the head without fold %d of %d.", fold + 1, folds.max() + 1)
+            train.score(train.head(train.rows[folds != fold], settings.seed, device), train.rows[folds == fold], scorer)
+        log.info("Training the head on all the masks.")
+        head, validation = train.head(train.rows, settings.seed, device), None
+        if held := splits.get("validation"):
+            held.score(head, held.rows, validation := task_of(spec).scorer(sources["validation"], spec))
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in head.state_dict(prefix="head.").items()}
+    bad_files = [name for split in splits.values() for name in split.bad_files]
+    computed = sum(split.stored.computed for split in splits.values())
+    return Fitted(tensors, scorer, validation, train.rows, folds, [], [], bad_files, computed)
+
+
+class _Split:
+    """Its views are those of evaluation. If they are few, training images also get some crops. None is mirrored,
+    since a class may be the left one of two.
+    """
+
+    def __init__(
+        self,
+        stack: contextlib.ExitStack,
+        inference: Inference,
+        encoder: Weights,
+        spec: ModelSpec,
+        source: Source,
+        name: str,
+    ) -> None:
+        self._spec, self._source, evaluation, sizes = spec, source, views_of(spec.encoder), sizes_in(source)
+        crops = 0 if spec.encoder.tile or name != "train" else min(_MOST_CROPS, _ENOUGH_VIEWS // len(source) - 1)
+        found = []
+        for index, size in enumerate(sizes):
+            found += [(index, evaluation.for_size(size, tile), True) for tile in range(len(evaluation.grid(size)))]
+            for draws in Draws("mask crops", source.name(index)).uniform(max(0, crops), 22)[0].tolist():
+                ratio = size[1] / size[0] * 3 / 4, size[1] / size[0] * 4 / 3
+                view = View(random_box(size, _CROP_SCALE, ratio, draws), spec.encoder.input_size, exact=True)
+                found.append((index, view, False))
+        images, views, is_evaluated = zip(*found)
+        self._images, self._is_evaluated = np.array(images), np.array(is_evaluated)
+        viewed = Viewed(source, self._images, views)
+        self.stored: StoredViews = stack.enter_context(
+            stored_views(inference, encoder, viewed, f"Features of the {name} split")
+        )
+        unreadable = np.unique(self._images[~self.stored.is_read])
+        self.rows, self.bad_files = np.setdiff1d(self._images, unreadable), list(map(source.name, unreadable.tolist()))
+        self._labels: list[bytes] = []
+        self._has = np.zeros((len(views), IGNORED + 1), bool)  # for each view, its classes
+        for label in self._all_labels() if name == "train" else ():
+            self._has[len(self._labels)] = np.bincount(label.ravel(), minlength=IGNORED + 1)
+            self._labels.append(zlib.compress(label.tobytes(), 1))
+
+    def _all_labels(self) -> Iterator[np.ndarray]:
+        for index in range(len(self._source)):
+            mask = self._source.open_mask(index)
+            own = range(*self._images.searchsorted([index, index + 1]))
+            yield from (self.stored.viewed.views[number].of(mask, IGNORED) for number in own)
+
+    def head(self, images: np.ndarray, seed: int, device: str) -> MaskHead:
+        """Trained on those. Views are drawn so that every class is in view about equally often."""
+        numbers, generator = np.flatnonzero(np.isin(self._images, images)), np.random.default_rng(seed)
+        has = self._has[numbers, : len(self._spec.outputs)]
+        odds = (has / np.maximum(has.sum(0), 1)).sum(1) + 1e-12
+        head = self._untrained(generator.permutation(numbers)[:_STANDARDISED_ON], seed).to(device)
+        steps = min(_MOST_STEPS, max(_FEWEST_STEPS, _STEPS_PER_VIEW * len(numbers)))
+        slow = head.tokens.in_features**-0.5 * 4  # a layer of many inputs moves far at each step
+        groups = [{"params": own.parameters(), "share": slow if own is head.tokens else 1} for own in head.children()]
+        optimiser = torch.optim.AdamW(groups, weight_decay=_DECAY)
+        for step, drawn in enumerate(generator.choice(numbers, (steps, _BATCH), p=odds / odds.sum()).tolist()):
+            for group in optimiser.param_groups:
+                course = min((step + 1) / (_WARM_UP * steps), 0.5 + 0.5 * math.cos(math.pi * step / steps))
+                group["lr"] = _RATE * group["share"] * course
+            windows = zip(*(self._window(number, generator) for number in drawn))
+            tokens, pixels, label = (torch.stack(own).to(device) for own in windows)
+            optimiser.zero_grad()
+            mask_loss(_logits(head, tokens, pixels), label).backward()
+            optimiser.step()
+        return head
+
+    def _untrained(self, numbers: np.ndarray, seed: int) -> MaskHead:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            head = MaskHead(self._spec.encoder, self.stored.record["tokens"].shape[-1], len(self._spec.outputs))
+        tokens = torch.cat([self.stored.get(number)[0].flatten(0, 1)[::3] for number in numbers.tolist()]).float()
+        deviations = tokens.std(0, unbiased=False)
+        head.tokens.centre, head.tokens.scale = (
+            tokens.mean(0),
+            1 / deviations.clamp(min=0.1 * deviations.median() + 1e-3),
+        )
+        return head
+
+    def _window(self, number: int, generator: np.random.Generator) -> tuple[Tensor, Tensor, Tensor]:
+        """Some patches of a view, with their pixels and labels. The head's work follows the pixels."""
+        (tokens, pixels), side = self.stored.get(number), self._spec.encoder.patch_size
+        label = torch.frombuffer(bytearray(zlib.decompress(self._labels[number])), dtype=torch.uint8)
+        spans = []
+        for count in tokens.shape[:2]:  # a window may start outside, so that the edges are seen as often as the rest
+            first = int(
+                np.clip(generator.integers(-_WINDOW // 2, count - _WINDOW // 2 + 1), 0, max(0, count - _WINDOW))
+            )
+            spans.append((first, first + _WINDOW))
+        in_pixels = tuple(slice(first * side, end * side) for first, end in spans)
+        return tokens[tuple(slice(*span) for span in spans)], pixels[in_pixels], label.view(pixels.shape[:2])[in_pixels]
+
+    @torch.no_grad()
+    def score(self, head: MaskHead, images: np.ndarray, scorer: Scorer) -> None:
+        for number in np.flatnonzero(np.isin(self._images, images) & self._is_evaluated).tolist():
+            tokens, pixels = (one[None].to(head.out.weight.device) for one in self.stored.get(number))
+            scorer.add(self._images[number : number + 1], _logits(head, tokens, pixels).cpu())
+
+
+def _logits(head: MaskHead, tokens: Tensor, pixels: Tensor) -> Tensor:
+    return head(tokens.flatten(1, 2).float().transpose(1, 2), pixels.permute(0, 3, 1, 2))

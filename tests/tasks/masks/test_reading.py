@@ -1,0 +1,245 @@
+"""Masks as people have them."""
+
+import io
+import shutil
+import tarfile
+
+import numpy as np
+import pytest
+import tifffile
+import torch
+from PIL import Image, ImageFilter
+
+import maskwork
+from maskwork.errors import UserError
+from tests.tasks.masks.shapes import assert_are_scenes, folders, read, save, scene, whole
+
+PALETTE = [(0, 0, 0), (128, 0, 0), (200, 128, 0)]
+LAYOUTS = [
+    ("images/{}.png", "masks/{}.png"),
+    ("images/a{}.png", "labels/a{}_mask.png"),
+    ("images/train/{}.png", "annotations/train/{}.png"),
+    ("train/images/img_{}.png", "train/gt/mask_{}.png"),
+    ("train/{}.png", "train_labels/{}_L.png"),
+    ("JPEGImages/2007_{}.bmp", "SegmentationClass/2007_{}.png"),
+    ("case{}/image.png", "case{}/mask.png"),
+    ("{}.png", "{}_segmentation.png"),
+    ("{}.tif", "{}.png"),
+    ("img/{}.png", "ann/{}.png"),
+    ("images/2{}_training.png", "1st_manual/2{}_manual1.gif"),
+    ("leftImg8bit/train/ulm/ulm_{}_leftImg8bit.png", "gtFine/train/ulm/ulm_{}_gtFine_labelIds.png"),
+    ("with_mask_{}.png", "with_mask_{}_seg.png"),
+]
+
+
+@pytest.mark.parametrize(("image", "mask"), LAYOUTS)
+def test_layouts_as_folders_and_as_zip_files(image, mask, tmp_path):
+    data = folders(tmp_path / "data", 6, image, mask)
+    assert_are_scenes(read(data))
+    assert_are_scenes(read(shutil.make_archive(tmp_path / "all", "zip", data)))
+
+
+def test_the_same_stem_in_two_splits_never_lends_its_mask(tmp_path):
+    folders(tmp_path, 6, "images/train/{}.png", "masks/train/{}.png")
+    (tmp_path / "masks/test").mkdir()
+    (tmp_path / "masks/train/3.png").rename(tmp_path / "masks/test/3.png")
+    with pytest.raises(UserError, match=r"1 image .* without a mask, such as .*train/3.png.*--missing_masks"):
+        read(tmp_path)
+    assert_are_scenes(read(tmp_path, missing_masks="skip"), 5)
+    source = read(tmp_path, missing_masks="empty")
+    assert len(source) == 6 and whole(source.open_mask(3)).shape == (40, 56, 1) and not whole(source.open_mask(3)).any()
+
+
+def test_masks_elsewhere_and_several_kinds_of_them(tmp_path):
+    folders(tmp_path, 6, "data/images/{}.png", "data/masks/{}_class.png")
+    folders(tmp_path, 6, "data/images/{}.png", "data/masks/{}_object.png", lambda classes: classes * 0)
+    with pytest.raises(UserError, match=r"has the masks .* --mask_column"):
+        read(tmp_path / "data")
+    with pytest.raises(UserError, match=r"has no masks.*--mask_root"):
+        read(tmp_path / "data/images")
+    assert_are_scenes(read(tmp_path / "data", mask_column="class"))
+    assert_are_scenes(read(tmp_path / "data/images", mask_column="_class.png", mask_root=str(tmp_path / "data/masks")))
+
+
+@pytest.mark.parametrize("header", ["image,mask\n", "photo,truth\n", ""])
+def test_a_list(header, tmp_path):
+    folders(tmp_path)
+    (tmp_path / "list.csv").write_text(header + "".join(f"images/{n}.png,masks/{n}.png\n" for n in range(6)))
+    assert_are_scenes(read(tmp_path / "list.csv"))
+    (tmp_path / "masks/4.png").unlink()
+    with pytest.raises(UserError, match=rf"line {5 + bool(header)}: the mask .*4.png does not exist"):
+        read(tmp_path / "list.csv")
+
+
+def test_a_list_with_a_folder_of_masks_and_groups(tmp_path):
+    folders(tmp_path)
+    (tmp_path / "list.csv").write_text("path,patient\n" + "".join(f"images/{n}.png,p{n // 2}\n" for n in range(6)))
+    source = read(tmp_path / "list.csv", mask_root=str(tmp_path / "masks"), group_column="patient")
+    assert_are_scenes(source)
+    assert source.groups.tolist() == [0, 0, 1, 1, 2, 2]
+
+
+@pytest.mark.parametrize(("image", "mask"), [("jpg", "png"), ("png", "mask.png"), ("image.png", "seg.png")])
+def test_shards(image, mask, tmp_path):
+    folders(tmp_path / "files", 6, "{}." + image, "{}." + mask)
+    for shard in range(2):
+        with tarfile.open(tmp_path / f"shard-{shard}.tar", "w") as tar:
+            for number in range(3):  # each shard numbers its samples from 0
+                for ending in (image, mask):
+                    tar.add(tmp_path / f"files/{3 * shard + number}.{ending}", f"{number}.{ending}")
+    assert_are_scenes(read(tmp_path / "shard-{0..1}.tar"))
+
+
+def test_parquet(tmp_path):
+    import pyarrow.parquet
+
+    def encoded(values):
+        Image.fromarray(values).save(file := io.BytesIO(), "PNG")
+        return {"bytes": file.getvalue(), "path": None}
+
+    rows = [dict(zip(("image", "annotation"), map(encoded, scene(number)))) for number in range(6)]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "train.parquet")
+    assert_are_scenes(read(tmp_path / "train.parquet"))
+
+
+@pytest.mark.parametrize(
+    "item",
+    [
+        lambda pixels, classes: (pixels, classes),
+        lambda pixels, classes: (Image.fromarray(pixels), torch.from_numpy(classes).long()[None]),
+        lambda pixels, classes: {"image": pixels, "mask": Image.fromarray(classes), "id": 7},
+    ],
+)
+def test_a_dataset(item):
+    assert_are_scenes(read([item(*scene(number)) for number in range(6)]))
+
+
+def test_a_dataset_with_random_transforms_is_refused():
+    class Shifting(list):
+        shifts = iter(range(10**6))
+
+        def __getitem__(self, index):
+            shift = next(self.shifts)
+            return tuple(np.roll(values, shift, 1) for values in scene(index))
+
+    with pytest.raises(UserError, match="another mask each time"):
+        read(Shifting(range(6)))
+
+
+FORMS = {
+    "numbers": (lambda path, c: save(path, c), ["0", "1", "2"]),
+    "grey as RGB": (lambda path, c: save(path, np.dstack([c * 100] * 3)), ["0", "100", "200"]),
+    "16 bits": (lambda path, c: save(path, c.astype(np.uint16) * 1000), ["0", "1000", "2000"]),
+    "palette": (lambda path, c: save(path, c, PALETTE), ["0", "1", "2"]),
+    "colours": (lambda path, c: save(path, np.uint8(PALETTE)[c]), ["0", "#800000", "#c88000"]),
+    "opaque colours": (
+        lambda path, c: save(path, np.uint8([(*colour, 255) for colour in PALETTE])[c]),
+        ["0", "#800000", "#c88000"],
+    ),
+    "a palette for each file": (
+        lambda path, c: save(path, (c + int(path.stem)) % 3, np.roll(PALETTE, int(path.stem), 0)),
+        ["0", "#800000", "#c88000"],
+    ),
+    "palettes and colours": (
+        lambda path, c: save(path, c, PALETTE) if int(path.stem) % 2 else save(path, np.uint8(PALETTE)[c]),
+        ["0", "#800000", "#c88000"],
+    ),
+    "palettes and numbers": (lambda path, c: save(path, c, PALETTE if int(path.stem) % 2 else None), ["0", "1", "2"]),
+    "floats in TIFF": (lambda path, c: tifffile.imwrite(path, c.astype(np.float32)), ["0", "1", "2"]),
+    "tiled TIFF": (lambda path, c: tifffile.imwrite(path, c.astype(np.int16), tile=(16, 16)), ["0", "1", "2"]),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_kinds_of_values(form, tmp_path):
+    write, names = FORMS[form]
+    for number in range(6):
+        write(folders(tmp_path, 1, first=number) / f"masks/{number}.png", scene(number)[1])
+    source = read(tmp_path)
+    assert source.targets.names == names
+    assert_are_scenes(source)
+
+
+@pytest.mark.parametrize(
+    ("stored", "names"),
+    [
+        (lambda c: c > 0, ["0", "255"]),
+        (lambda c: np.uint8(c > 0) * 255, ["0", "255"]),
+        (lambda c: np.uint8([(9, 9, 9, 0), (0, 0, 0, 255)])[np.uint8(c == 0)], ["0", "transparent"]),
+    ],
+)
+def test_an_object_and_its_background(stored, names, tmp_path):
+    source = read(folders(tmp_path, stored=stored))
+    assert source.targets.names == names
+    assert np.array_equal(whole(source.open_mask(2))[:, :, 0], scene(2)[1] > 0)
+
+
+def test_255_among_class_numbers_is_asked_about(tmp_path):
+    folders(tmp_path, stored=lambda classes: np.uint8([0, 1, 255])[classes])
+    with pytest.raises(UserError, match=r"--ignore_value=255.*--ignore_value nothing"):
+        read(tmp_path)
+    assert read(tmp_path, ignore_value="nothing").targets.names == ["0", "1", "255"]
+    source = read(tmp_path, ignore_value=255)
+    assert source.targets.names == ["0", "1"]
+    assert np.array_equal(whole(source.open_mask(0))[:, :, 0] == 255, scene(0)[1] == 2)
+
+
+@pytest.mark.parametrize("given", ["#c88000", "200,128,0", (200, 128, 0)])
+@pytest.mark.parametrize("form", ["palette", "colours"])
+def test_a_colour_can_be_ignored(form, given, tmp_path):
+    for number in range(6):
+        FORMS[form][0](folders(tmp_path, 1, first=number) / f"masks/{number}.png", scene(number)[1])
+    assert read(tmp_path, ignore_value=given).targets.names == FORMS[form][1][:2]
+
+
+@pytest.mark.parametrize("fault", ["jpeg", "blur", "was jpeg"])
+def test_soft_masks_are_refused_and_cured(fault, tmp_path):
+    def stored(classes):
+        image = Image.fromarray(np.uint8(classes > 0) * 255)
+        image.save(file := io.BytesIO(), "JPEG")
+        return np.asarray(
+            {"blur": image.filter(ImageFilter.GaussianBlur(0.6)), "jpeg": image}.get(fault) or Image.open(file)
+        )
+
+    folders(tmp_path, mask="masks/{}." + ("jpg" if fault == "jpeg" else "png"), stored=stored)
+    with pytest.raises(UserError, match=r"different values.*JPEG.*--mask_threshold 128"):
+        read(tmp_path)
+    source = read(tmp_path, mask_threshold=128)
+    assert source.targets.names == ["0", "255"]
+    assert (whole(source.open_mask(1))[:, :, 0] == (scene(1)[1] > 0)).mean() > 0.99
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_image_and_mask_are_each_made_upright(orientation, tmp_path):
+    exif = Image.Exif()
+    exif[274] = orientation
+    for number in range(6):
+        pixels, classes = scene(number)
+        save(tmp_path / f"images/{number}.jpg", pixels, exif=exif, quality=100, subsampling=0)
+        save(tmp_path / f"masks/{number}.png", classes, exif=exif)
+    assert_are_scenes(read(tmp_path))
+
+
+def test_a_mask_of_another_size_is_refused(tmp_path):
+    folders(tmp_path)
+    read(tmp_path)  # which fills the cache
+    save(tmp_path / "masks/2.png", scene(2)[1][::2, ::2])
+    with pytest.raises(UserError, match=r"2.png is 28 x 20 px, and its image is 56 x 40. Resize"):
+        read(tmp_path)
+    save(tmp_path / "masks/2.png", scene(2)[1].T)
+    with pytest.raises(UserError, match="EXIF"):
+        read(tmp_path)
+
+
+def test_other_commands_name_the_target_that_takes_masks(tmp_path):
+    data = folders(tmp_path / "data")
+    with pytest.raises(UserError, match="--target mask"):
+        maskwork.finetune(data_path=data)
+
+
+def test_the_real_leaves(real_data):
+    source = read(real_data / "leaves")
+    assert len(source) == 40 and source.targets.names == ["0", "#00b000", "#ff0000"]
+    stored = np.asarray(Image.open(source.targets.files.name(source.targets.rows[7])))
+    assert source.targets.files.name(source.targets.rows[7]).endswith(source.name(7).split("/")[-1][:-4] + "_mask.png")
+    assert np.array_equal(whole(source.open_mask(7))[:, :, 0] == 2, stored[:, :, 0] == 255)
