@@ -20,9 +20,9 @@ SHORT = ["--max_steps", 2, "--global_batch_size", 8, "--batch_size", 4, "--gener
 SHORT_SCRIPTS = {
     "benchmarks/compare.py": ["--only", "loaders", "--rounds", 1],
     "benchmarks/recipes.py": ["--length", 0.001, "--seeds", 0],
-    "benchmarks/roads.py": ["--steps", 1, "--seeds", 0, "--jobs", 1],
+    "benchmarks/accuracy/roads.py": ["--steps", 1, "--seeds", 0, "--jobs", 1],
     "benchmarks/scale.py": ["--files", 2000, "--folders", 10, "--reads", 10],
-    "benchmarks/few_labels.py": ["--model", "runs/mae", "--ways", "fit", "mae_tiny:1"],
+    "benchmarks/accuracy/few_labels.py": ["--model", "runs/mae", "--ways", "fit", "mae_tiny:1"],
     "benchmarks/endurance.py": ["--steps", 20],
 }
 

@@ -1,6 +1,6 @@
 """Accuracy against time, from nothing and from a teacher, with AdamW and with Muon.
 
-    python benchmarks/roads.py flowers runs/roads --jobs 2
+    python benchmarks/accuracy/roads.py flowers runs/roads --jobs 2
 
 Writes the runs, `table.md` and `roads.png` to the second folder. Run it again to go on after a stop.
 """
