@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 
 from maskwork.cli import main
+from maskwork.jobs.fit import mask_head
 from tests import runs
+from tests.tasks.masks import shapes
 
 pytestmark = pytest.mark.docs
 
@@ -23,6 +25,8 @@ SHORT_SCRIPTS = {
     "benchmarks/accuracy/roads.py": ["--steps", 1, "--seeds", 0, "--jobs", 1],
     "benchmarks/scale.py": ["--files", 2000, "--folders", 10, "--reads", 10],
     "benchmarks/accuracy/few_labels.py": ["--model", "runs/mae", "--ways", "fit", "mae_tiny:1"],
+    "benchmarks/accuracy/segmentation.py": ["--model", "runs/mae", "--ways", "linear"],
+    "benchmarks/tiles.py": ["--sides", 1400, "--reads", 0],
     "benchmarks/endurance.py": ["--steps", 20],
 }
 
@@ -63,6 +67,7 @@ def belongings(tmp_path_factory):
     for n, path in enumerate(sorted(root.glob("flowers/train/*/*"))):
         (root / "slides" / path.parent.name).mkdir(parents=True, exist_ok=True)
         shutil.copy(path, root / "slides" / path.parent.name / f"slide{n // 4}_{n}.jpg")
+    shapes.with_splits(root / "leaves")
     (root / "idx").mkdir()
     for prefix in ("train", "t10k"):
         (root / f"idx/{prefix}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(bytes(8) + bytes(range(10)) * 3))
@@ -102,6 +107,7 @@ def run_line(line):
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_the_examples_run(page, belongings, tmp_path, monkeypatch):
     text, namespace = page.read_text(), {}
+    monkeypatch.setattr(mask_head, "_FEWEST_STEPS", 10)
     monkeypatch.chdir(shutil.copytree(belongings, tmp_path / "work"))
     for made_by_the_page in set(re.findall(r"--output (runs/(?:mae|classifier))\s", text)):
         shutil.rmtree(made_by_the_page)

@@ -1,8 +1,8 @@
 """Lay out the data that docs/results.md uses.
 
-python benchmarks/accuracy/make_lists.py fashion IDX_FOLDER OUTPUT   Fashion-MNIST's four .gz files as pictures, with lists
-python benchmarks/accuracy/make_lists.py tuning TRAIN_FOLDER F.csv   a fifth of a training folder held out, to choose recipes on
-python benchmarks/accuracy/make_lists.py rare FLOWERS F.csv          the flowers, with a twentieth of the training roses
+make_lists.py fashion IDX_FOLDER OUTPUT   Fashion-MNIST's four .gz files as pictures, with lists
+make_lists.py tuning TRAIN_FOLDER F.csv   a fifth of a training folder held out, to choose recipes on
+make_lists.py rare FLOWERS F.csv          the flowers, with a twentieth of the training roses
 """
 
 from __future__ import annotations

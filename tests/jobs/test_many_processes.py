@@ -8,6 +8,7 @@ import torch
 
 from maskwork.core.backends.pytorch import capabilities
 from tests import runs
+from tests.tasks.masks import shapes
 
 needs_pipelining = pytest.mark.skipif(not capabilities.HAS_PIPELINING, reason="this torch has no pipelining")
 
@@ -62,6 +63,11 @@ def test_a_pipeline_alone_and_with_replicas(processes, plain_run, tmp_path):
     commands.append(
         runs.command("classifier", tmp_path / "levels", pool="levels", pipeline=[1, 1], gradient_accumulation_count=2)
     )
+    masks = {"target": "mask", "data_path": shapes.folders(tmp_path / "data", 12), "tile": 32, "validation_share": 0.2}
+    masks.update(aa=None, mixup=0, cutmix=0)
+    commands.append(
+        runs.command("classifier", tmp_path / "masks", pipeline=[1, 1], gradient_accumulation_count=2, **masks)
+    )
     resumed = shutil.copytree(plain_run("ijepa"), tmp_path / "resumed")
     (resumed / "checkpoints/step-00000006.safetensors").unlink()
     commands.append(runs.command("ijepa", resumed, resume=True, pipeline="auto", ipus=2, checkpoint_steps=5))
@@ -71,6 +77,11 @@ def test_a_pipeline_alone_and_with_replicas(processes, plain_run, tmp_path):
     assert_same(resumed, plain_run("ijepa"))
     runs.train("classifier", tmp_path / "whole", pool="levels")
     assert_same(tmp_path / "levels", tmp_path / "whole")
+    alone = runs.train("classifier", tmp_path / "alone", **masks)
+    assert_same(tmp_path / "masks", tmp_path / "alone")
+    assert runs.records(tmp_path / "masks", "evaluations.jsonl")[-1]["mean_iou"] == pytest.approx(
+        alone["mean_iou"], abs=2e-3
+    )
 
     (resumed / "checkpoints/step-00000006.safetensors").unlink()  # and back again, from a pipeline's checkpoint
     runs.train("ijepa", resumed, resume=True)
