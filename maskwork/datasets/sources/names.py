@@ -11,6 +11,8 @@ from typing import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from maskwork.datasets.sources.mask_names import has_mask_word
+
 OTHER, IMAGE, VIDEO, UNSUPPORTED_IMAGE, ARRAY, PARQUET, TAR, ZIP, LABEL_TABLE, LABEL_FILE, LIST, LITTER = range(12)
 ARCHIVES = (PARQUET, TAR, ZIP)
 LIST_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".lst", ".list")
@@ -58,6 +60,16 @@ def are_pictures(kinds: np.ndarray) -> np.ndarray:
     """Arrays and DICOM files often lie beside pictures as masks or originals, so they count only if they are more."""
     images, arrays = kinds == IMAGE, kinds == ARRAY
     return images | arrays if arrays.sum() > images.sum() else images
+
+
+def are_pictures_or_masks(kinds: np.ndarray, names: Iterable[str]) -> np.ndarray:
+    """Both kinds count if the names say that one holds the masks of the other."""
+    images, arrays = kinds == IMAGE, kinds == ARRAY
+    if images.any() and arrays.any():
+        named = np.fromiter(map(has_mask_word, names), bool, len(kinds))
+        if any(named[one].all() and not named[other].any() for one, other in ((images, arrays), (arrays, images))):
+            return images | arrays
+    return are_pictures(kinds)
 
 
 def pictures_among(paths: Sequence[str]) -> list[str]:

@@ -1,6 +1,7 @@
 """Masks as people have them."""
 
 import io
+import os
 import shutil
 import tarfile
 
@@ -11,7 +12,10 @@ import torch
 from PIL import Image, ImageFilter
 
 import maskwork
+from maskwork.config.schema.training import LayoutSettings
+from maskwork.datasets.sources.reading.read_catalog import read_catalog
 from maskwork.errors import UserError
+from maskwork.jobs.prepare.settings import reading_of
 from tests.tasks.masks.shapes import assert_are_scenes, folders, read, save, scene, whole
 
 PALETTE = [(0, 0, 0), (128, 0, 0), (200, 128, 0)]
@@ -29,6 +33,13 @@ LAYOUTS = [
     ("images/2{}_training.png", "1st_manual/2{}_manual1.gif"),
     ("leftImg8bit/train/ulm/ulm_{}_leftImg8bit.png", "gtFine/train/ulm/ulm_{}_gtFine_labelIds.png"),
     ("with_mask_{}.png", "with_mask_{}_seg.png"),
+    ("imagesTr/case_00{}_0000.png", "labelsTr/case_00{}.png"),
+    ("images/row_{}_0000.png", "masks/row_{}_0000.png"),
+    ("ISIC_Training_Input/ISIC_000{}.bmp", "ISIC_Training_GroundTruth/ISIC_000{}_segmentation.png"),
+    ("TCGA_{0}/TCGA_{0}_1.tif", "TCGA_{0}/TCGA_{0}_1_mask.tif"),
+    ("benign/benign ({}).png", "benign/benign ({})_mask.png"),
+    ("train/car_0{}.bmp", "train_masks/car_0{}_mask.gif"),
+    ("images/pug_{}.bmp", "annotations/trimaps/pug_{}.png"),
 ]
 
 
@@ -46,8 +57,74 @@ def test_the_same_stem_in_two_splits_never_lends_its_mask(tmp_path):
     with pytest.raises(UserError, match=r"1 image .* without a mask, such as .*train/3.png.*--missing_masks"):
         read(tmp_path)
     assert_are_scenes(read(tmp_path, missing_masks="skip"), 5)
+    (tmp_path / "masks/test/3.png").unlink()
     source = read(tmp_path, missing_masks="empty")
     assert len(source) == 6 and whole(source.open_mask(3)).shape == (40, 56, 1) and not whole(source.open_mask(3)).any()
+
+
+MIXED = {
+    "map tiles": [("images/1/2/7.png", "masks/1/2/7.png"), ("images/2/1/7.png", "masks/2/1/7.png")],
+    "numbered in each folder": [(f"photos/{site}/0.png", f"gt/{site}/0.png") for site in "ab"],
+    "MVTec": [(f"test/{kind}/000.png", f"ground_truth/{kind}/000_mask.png") for kind in ("bent", "cut")],
+    "two ways of naming": [(f"images/{n}.png", f"masks/{n}{'_mask' * (n > 1)}.png") for n in range(3)],
+    "two data sets": [(f"{top}/images/{top[0]}.png", f"{top}/masks/{top[0]}.png") for top in ("Kvasir-SEG", "Clinic")],
+}
+
+
+@pytest.mark.parametrize("layout", MIXED)
+def test_layouts_whose_folders_matter(layout, tmp_path):
+    for number, names in enumerate(MIXED[layout]):
+        folders(tmp_path, 1, *names, first=number)
+    assert_are_scenes(read(tmp_path, find_splits=False), len(MIXED[layout]))
+
+
+def test_a_second_mask_of_an_image_is_not_dropped(tmp_path):
+    folders(tmp_path, 6, "benign ({}).png", "benign ({})_mask.png")
+    save(tmp_path / "benign (3)_mask_1.png", scene(9)[1])
+    with pytest.raises(UserError, match=r"has the masks .*_mask_1.png. Merge"):
+        read(tmp_path)
+    assert_are_scenes(read(tmp_path, mask_column="mask"))
+    rows = "".join(f"benign (3).png,benign (3)_{end}.png\n" for end in ("mask", "mask_1"))
+    (tmp_path / "list.csv").write_text("image,mask\n" + rows)
+    with pytest.raises(UserError, match=r"line 3: .* has another mask"):
+        read(tmp_path / "list.csv")
+
+
+def test_an_image_whose_mask_is_misnamed_does_not_count_as_empty(tmp_path):
+    (folders(tmp_path) / "masks/3.png").rename(tmp_path / "masks/3 new.png")
+    with pytest.raises(UserError, match=r"images/3.png shows nothing, but the mask .*3 new.png has no image"):
+        read(tmp_path, missing_masks="empty")
+
+
+def test_an_empty_mask_needs_a_class_0(tmp_path):
+    (folders(tmp_path, stored=lambda classes: classes + 1) / "masks/3.png").unlink()
+    with pytest.raises(UserError, match="no mask has that value"):
+        read(tmp_path, missing_masks="empty")
+
+
+@pytest.mark.parametrize("root", ["", "images"])
+def test_no_image_is_its_own_mask_where_mask_root_holds_it(root, tmp_path):
+    folders(tmp_path, 6, "images/{}.png", os.path.join(root, "{}_mask.png"))
+    assert_are_scenes(read(tmp_path / "images", mask_root=str(tmp_path)))
+
+
+def test_a_grey_photograph_is_no_mask(tmp_path):
+    noise = np.random.default_rng(0).integers(200, size=(40, 56), dtype=np.uint8)
+    with pytest.raises(UserError, match="looks like a photograph"):
+        read(folders(tmp_path, stored=lambda classes: noise))
+
+
+def test_where_masks_are_not_needed_only_masks_are_left_out(tmp_path):
+    def count(data, **settings):
+        return len(read_catalog(data, reading_of(LayoutSettings(target="mask", **settings), False), labelled=False))
+
+    for number in range(6):
+        for name in (f"faces/mask/{number}.png", f"faces/bare/{number}.png", f"two/{number}.jpg", f"two/{number}.png"):
+            save(tmp_path / name, scene(number)[0])
+    for kind in ("SegmentationClass", "SegmentationObject"):
+        folders(tmp_path / "voc", 6, "JPEGImages/{}.jpg", kind + "/{}.png")
+    assert [count(tmp_path / name) for name in ("faces", "two", "voc")] == [12, 12, 6]
+    assert count(tmp_path / "voc", mask_files="keep") == 18
 
 
 def test_masks_elsewhere_and_several_kinds_of_them(tmp_path):
@@ -69,6 +146,28 @@ def test_a_list(header, tmp_path):
     (tmp_path / "masks/4.png").unlink()
     with pytest.raises(UserError, match=rf"line {5 + bool(header)}: the mask .*4.png does not exist"):
         read(tmp_path / "list.csv")
+
+
+def test_a_table_among_the_files_decides_before_their_names(tmp_path):
+    for number in range(6):
+        folders(tmp_path, 1, "train/images/{}.png", f"train/masks/{5 - number}.png", first=number)
+    rows = "".join(f"images/{n}.png,masks/{5 - n}.png\n" for n in range(6))
+    (tmp_path / "train/metadata.csv").write_text("file_name,mask_file_name\n" + rows)
+    assert_are_scenes(read(tmp_path))
+    (tmp_path / "train/masks/4.png").unlink()
+    with pytest.raises(UserError, match=r"masks/4.png, which is not there"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize("array", ["images/{}", "masks/{}", "{}", "{}_mask"])
+def test_images_or_masks_as_arrays(array, tmp_path):
+    names = ("images/{}.png", "masks/{}.png") if "/" in array else ("{}.png", "{}_mask.png")
+    data = folders(tmp_path / "data", 6, *names)
+    for number in range(6):
+        np.save(data / array.format(number), scene(number)["mask" in array])
+        (data / f"{array.format(number)}.png").unlink()
+    assert_are_scenes(read(data))
+    assert_are_scenes(read(shutil.make_archive(tmp_path / "all", "zip", data)))
 
 
 def test_a_list_with_a_folder_of_masks_and_groups(tmp_path):
@@ -172,6 +271,44 @@ def test_an_object_and_its_background(stored, names, tmp_path):
     source = read(folders(tmp_path, stored=stored))
     assert source.targets.names == names
     assert np.array_equal(whole(source.open_mask(2))[:, :, 0], scene(2)[1] > 0)
+
+
+@pytest.mark.parametrize("threshold", [1, 128])
+def test_a_threshold_goes_by_a_palettes_colours(threshold, tmp_path):
+    for number in range(6):
+        indices, palette = np.uint8(scene(number)[1] > 0) ^ number % 2, np.roll([[0] * 3, [255] * 3], number, 0)
+        save(folders(tmp_path, 1, first=number) / f"masks/{number}.png", indices, palette)
+    source = read(tmp_path, mask_threshold=threshold)
+    assert all(np.array_equal(whole(source.open_mask(n))[:, :, 0], scene(n)[1] > 0) for n in range(6))
+
+
+@pytest.mark.parametrize("ignored", [2, "#c88000"])
+def test_a_threshold_leaves_out_an_index_or_its_colour(ignored, tmp_path):
+    for number in range(6):
+        save(folders(tmp_path, 1, first=number) / f"masks/{number}.png", scene(number)[1], PALETTE)
+    source = read(tmp_path, mask_threshold=1, ignore_value=ignored)
+    assert np.array_equal(whole(source.open_mask(0))[:, :, 0], np.uint8([0, 1, 255])[scene(0)[1]])
+
+
+@pytest.mark.parametrize("other", [np.uint16([0, 65535]), np.uint8([(0, 0, 0, 0), (255, 255, 255, 255)])])
+def test_one_class_that_was_saved_in_two_ways_is_asked_about(other, tmp_path):
+    folders(tmp_path, 3, stored=lambda classes: np.uint8(classes > 0) * 255)
+    folders(tmp_path, 3, stored=lambda classes: other[np.uint8(classes > 0)], first=3)
+    with pytest.raises(UserError, match=r"may be the same class.*--mask_threshold 1"):
+        read(tmp_path)
+    assert read(tmp_path, mask_threshold=1).targets.names == ["0", "255"]
+
+
+def test_a_band_for_each_class_is_not_taken_for_transparency(tmp_path):
+    with pytest.raises(UserError, match="a band for each class"):
+        read(folders(tmp_path, stored=lambda classes: np.eye(4, dtype=np.uint8)[classes]))
+
+
+def test_an_ignored_value_has_no_label_even_if_a_model_has_that_class(tmp_path):
+    masks = read(folders(tmp_path), ignore_value=2).targets.with_names(["0", "1", "2"])
+    assert np.array_equal(whole(masks.open(0))[:, :, 0], np.uint8([0, 1, 255])[scene(0)[1]])
+    with pytest.raises(UserError, match=r"No pixel .* has a label"):
+        read(folders(tmp_path, stored=np.zeros_like), ignore_value=0)
 
 
 def test_255_among_class_numbers_is_asked_about(tmp_path):

@@ -17,7 +17,17 @@ from maskwork.datasets.sources.containers.listing import Books, Listing, Place
 from maskwork.datasets.sources.containers.loose_files import LooseFiles
 from maskwork.datasets.sources.containers.options import READER, Reading
 from maskwork.datasets.sources.containers.trees import HIDDEN, Sorted, Tree, count_the_rest, sort_files
-from maskwork.datasets.sources.names import IMAGE, LABEL_FILE, LABEL_TABLE, LIST, OTHER, VIDEO, Names, are_pictures
+from maskwork.datasets.sources.names import (
+    IMAGE,
+    LABEL_FILE,
+    LABEL_TABLE,
+    LIST,
+    OTHER,
+    VIDEO,
+    Names,
+    are_pictures,
+    are_pictures_or_masks,
+)
 from maskwork.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -34,6 +44,8 @@ class _Samples(NamedTuple):
 
 def list_folder(root: Path, index: FileIndex, how: Reading, labelled: bool) -> Listing:
     pictures = are_pictures(index.kinds) if how.reader > 1 else index.kinds == IMAGE
+    if how.layout.has_masks:
+        pictures = are_pictures_or_masks(index.kinds, index.names)
     if not (how.video or pictures.any()):
         pictures = _dicom_without_suffixes(root, index)
     samples = _videos_and_scenes(index, pictures) if how.video else _files(index, pictures)

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _CAPTIONS = ("text", "prompt", "description", "objects")
+_HOW_TO_MASK = "Give each a mask under the same name, with some pixels that are not ignored."
 
 
 def read_catalog(data: Any, how: Reading, labelled: bool = True) -> Catalog:
@@ -75,6 +76,7 @@ def catalog_of(
     try:
         cells.masks = masks(splits, how) if masks else None
         targets, is_repeat = _with_repeats(how.targets.read(cells), listing, cells)
+        unlabelled = _HOW_TO_MASK if masks else ""
     except NoLabels as error:
         unlabelled = listing.hint if listing.hint and str(error) == HOW_TO_LABEL else str(error)
     except UserError as error:

@@ -31,10 +31,12 @@ class Coding(NamedTuple):
         stored = stored.astype(bool) * np.uint8(255) if stored.dtype == bool else stored
         if self.threshold is None:
             return _plain_codes(stored, name)
-        levels = _levels(stored, name)
+        shown = stored if palette is None else palette.take(stored[:, :, 0], 0, mode="clip")
+        levels = _levels(shown, name)
         codes = np.where(np.isnan(levels), NOT_A_NUMBER, (levels >= self.threshold) * _OBJECT)
         for code in self.ignored:
-            codes[(levels if code < COLOUR else _plain_codes(stored, name)) == code] = NOT_A_NUMBER
+            numbers = levels if palette is None or not np.diff(palette).any() else stored[:, :, 0]
+            codes[(numbers if code < COLOUR else _plain_codes(shown, name)) == code] = NOT_A_NUMBER
         return codes
 
 
@@ -42,6 +44,8 @@ def _in_bytes(stored: np.ndarray, name: str) -> np.ndarray:
     """Of a mask of several bands."""
     if stored.shape[2] > 4:
         raise BadFile(f"The mask {name} has {stored.shape[2]} bands. Save it as one band of class numbers.")
+    if stored.shape[2] == 4 and stored.max() == 1 and (stored.sum(2) == 1).all():
+        raise BadFile(f"The mask {name} has a band for each class. Save it as one band of class numbers.")
     if stored.dtype != np.uint8 and not np.array_equal(stored, np.nan_to_num(stored).clip(0, 255).round()):
         raise BadFile(f"The mask {name} has colours that are not of 8 bits. Save it as one band of class numbers.")
     return stored.astype(np.uint8, copy=False)

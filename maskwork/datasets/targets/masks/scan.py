@@ -24,9 +24,10 @@ from maskwork.geometry import IGNORED, Size
 log = logging.getLogger(__name__)
 
 MAX_CLASSES = IGNORED
-_VERSION = "1"
+_VERSION = "2"
 _PIXELS_AT_ONCE = 2**22
 _THIN, _THIN_VALUES, _MOST_THIN = 0.1, 6, 0.4  # see _has_soft_edges
+_PHOTOGRAPH_VALUES = 64
 _SECONDS_BETWEEN_LINES = 10
 
 
@@ -34,6 +35,7 @@ class MaskFiles(Protocol):
     """Where the mask of each sample is."""
 
     has: np.ndarray  # for each sample, whether it has one
+    rows: np.ndarray  # negative for one that is no file, but is taken to be all 0
     cache: Path | None  # a file for what is found in them
 
     def name(self, row: int) -> str: ...
@@ -92,6 +94,11 @@ def _scan(files: MaskFiles, row: int, coding: Coding) -> Scan:
             inner = counts.copy()
         if len(counts) > MAX_CLASSES + 1:
             break
+    if coding.threshold is None and _is_photograph(counts, inner):
+        raise UserError(
+            f"The mask {name} looks like a photograph: its values change from pixel to pixel. Name the right masks "
+            "with --mask_root or --mask_column. If it is a map of probabilities, give --mask_threshold."
+        )
     is_blurred = mask.is_lossy and coding.threshold is None and len(counts) > 2
     if is_blurred or len(counts) > MAX_CLASSES + 1 or _has_soft_edges(counts, inner):
         raise _too_many(name, counts, mask.is_lossy)
@@ -123,9 +130,19 @@ def _counted(codes: np.ndarray) -> dict[int, int]:
     return dict(zip(values.tolist(), np.bincount(which, np.diff(starts, append=len(codes))).astype(int).tolist()))
 
 
+def _thin(counts: collections.Counter[int], inner: collections.Counter[int]) -> list[int]:
+    """The pixels of each value that has no areas."""
+    return [count for code, count in counts.items() if inner[code] < _THIN * count]
+
+
+def _is_photograph(counts: collections.Counter[int], inner: collections.Counter[int]) -> bool:
+    thin = _thin(counts, inner)
+    return len(thin) >= _PHOTOGRAPH_VALUES and sum(thin) >= _MOST_THIN * sum(counts.values())
+
+
 def _has_soft_edges(counts: collections.Counter[int], inner: collections.Counter[int]) -> bool:
     """Whether most values occur only in thin lines, between large areas of others."""
-    thin = [count for code, count in counts.items() if inner[code] < _THIN * count]
+    thin = _thin(counts, inner)
     return len(thin) >= max(_THIN_VALUES, len(counts) / 2) and sum(thin) < _MOST_THIN * sum(counts.values())
 
 

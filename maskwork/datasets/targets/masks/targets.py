@@ -12,7 +12,7 @@ from maskwork.datasets.decode.base import Box, Picture
 from maskwork.datasets.decode.mask_images import MaskImage, nearest
 from maskwork.datasets.targets.base import Targets
 from maskwork.datasets.targets.cells import LabelCells, NoLabels
-from maskwork.datasets.targets.masks.codes import NOT_A_NUMBER, Coding, code_of, name_of
+from maskwork.datasets.targets.masks.codes import NOT_A_NUMBER, TRANSPARENT, Coding, code_of, name_of
 from maskwork.datasets.targets.masks.scan import MAX_CLASSES, MaskFiles, Scan, scan_masks
 from maskwork.errors import UserError
 from maskwork.geometry import IGNORED, Size
@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 _NOTHING = "nothing"  # as --ignore_value
 _USUALLY_IGNORED = (255, 65535, -1, -100, -9999)
+_USUALLY_THE_SAME = ((255, 65535), (0, TRANSPARENT))
 
 
 class Mask:
@@ -31,6 +32,8 @@ class Mask:
         self._image, self._coding, self._name = image, coding, name
         self.height, self.width, self.is_by_region = image.height, image.width, image.is_by_region
         self._numbers = {code_of(name): number for number, name in enumerate(names)}
+        if coding.threshold is None:  # an ignored value may be one of a model's classes
+            self._numbers.update(dict.fromkeys(coding.ignored, IGNORED))
 
     def crop(self, box: Box, size: Size, exact: bool = False) -> np.ndarray:
         stored = self._image.stored(box)
@@ -72,9 +75,16 @@ class Masks(Targets):
             if coding.ignored and not ignored:
                 log.info("No mask has the value %s that --ignore_value names.", given)
             found, coding = found - ignored - {NOT_A_NUMBER}, coding._replace(ignored=tuple(sorted(ignored)))
+        if 0 in found and "0" not in cells.known and not any(files.rows[r] >= 0 and 0 in scans[r].codes for r in scans):
+            raise UserError(
+                "--missing_masks empty gives an image the class 0, but no mask has that value. Add masks that have "
+                "the value of the background, or give --missing_masks skip."
+            )
         if given is None:
+            _ask_about_twins(found - set(map(code_of, cells.known)), scans, files)
             _ask_about_ignoring(found, scans, files, cells.known)
-        codes = sorted(found)
+        if not (codes := sorted(found)):
+            raise UserError(f"No pixel in the masks of {cells.origin} has a label. Check them, and --ignore_value.")
         if len(codes) > MAX_CLASSES:
             raise UserError(
                 f"The masks of {cells.origin} have {len(codes):,} different values, and the limit is {MAX_CLASSES} "
@@ -150,6 +160,19 @@ def _goes_by_colour(scans: Sequence[Scan], known: set[int]) -> bool:
     if others := known or {code for scan in scans if scan.colours is None for code in scan.codes}:
         return len(colours - others) < len(indices - others)
     return False
+
+
+def _ask_about_twins(new: set[int], scans: Mapping[int, Scan], files: MaskFiles) -> None:
+    """One class that was saved in two ways never has both its values in one mask."""
+    for twins in filter(new.issuperset, _USUALLY_THE_SAME):
+        rows = [{row for row, scan in scans.items() if code in scan.codes} for code in twins]
+        if rows[0].isdisjoint(rows[1]):
+            first, second = (f"{name_of(code)} (as in {files.name(min(own))})" for code, own in zip(twins, rows))
+            raise UserError(
+                f"Some masks have {first} and others {second}, which may be the same class. Save them all alike, or "
+                "give --mask_threshold 1 for an object and its background. If they are two classes, give "
+                f"--ignore_value {_NOTHING}."
+            )
 
 
 def _ask_about_ignoring(found: set[int], scans: Mapping[int, Scan], files: MaskFiles, known: Sequence[str]) -> None:

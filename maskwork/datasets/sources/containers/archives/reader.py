@@ -22,7 +22,15 @@ from maskwork.datasets.sources.containers.archives.zips import zip_members
 from maskwork.datasets.sources.containers.listing import Books, Listing, Place, like_masks_in, shared_folders
 from maskwork.datasets.sources.containers.options import Reading
 from maskwork.datasets.sources.containers.trees import Tree, sort_files
-from maskwork.datasets.sources.names import PARQUET, TAR, Names, are_pictures, kind_of, kinds_of_paths
+from maskwork.datasets.sources.names import (
+    PARQUET,
+    TAR,
+    Names,
+    are_pictures,
+    are_pictures_or_masks,
+    kind_of,
+    kinds_of_paths,
+)
 from maskwork.datasets.sources.split_names import SPLIT_NAMES, TRAIN, named_split
 from maskwork.datasets.targets.cells import HOW_TO_LABEL
 from maskwork.datasets.targets.columns import Column
@@ -39,7 +47,8 @@ def scan_tree(path: Path, how: Reading, labelled: bool, copy: Path | None) -> Co
     members = tar_members(path, copy) if is_tar else zip_members(path, copy)
     kinds = kinds_of_paths(members.names)
     tree = Tree(str(path), Names.of(members.names), kinds, reader_of(members, path, copy))
-    found = sort_files(tree, are_pictures(kinds), how.layout, labelled, is_shard=is_tar)
+    pictures = are_pictures_or_masks(kinds, members.names) if how.layout.has_masks else are_pictures(kinds)
+    found = sort_files(tree, pictures, how.layout, labelled, is_shard=is_tar)
     names = [members.names[file] for file in np.flatnonzero(found.is_sample).tolist()]
     folders = Column.of("", (name.rpartition("/")[0] for name in names))
     books, like_masks = found.books.plus(members.others), like_masks_in(names, folders.codes)

@@ -17,7 +17,7 @@ _GLANCED_AT = 6  # files of a kind
 _FLAT = 0.85  # of a mask's pixels are like their neighbours
 _FEW_VALUES = 16
 _MOST_ALIKE = 3  # folders with the same file names. More are classes whose files are numbered
-_MASK_FOLDER = re.compile("masks|labels|annotations|segmentations|gt|ground_?truths?", re.IGNORECASE)
+MASK_FOLDER = re.compile("masks|labels|annotations|segmentations|gt|ground_?truths?", re.IGNORECASE)
 _NUMBERED_CLASS = re.compile(r"label[ _-]?\d+", re.IGNORECASE)
 _IMAGE_FOLDER = re.compile("images|imgs", re.IGNORECASE)
 
@@ -30,15 +30,15 @@ def find_masks(listing: Listing, known: Collection[str] = ()) -> np.ndarray:
     has_images = any(_IMAGE_FOLDER.fullmatch(name) for place in listing.places for name in place)
     is_flat = is_mask.copy()
     for (folder, *_), rows in _suspects(listing, listing.like_masks, known).items():
-        if has_images and _MASK_FOLDER.fullmatch(folder):
+        if has_images and MASK_FOLDER.fullmatch(folder):
             is_mask[rows] = True
         elif len(rows) < len(listing):
-            is_flat[rows] = _are_flat(listing, rows)
-    if is_flat.any() and len(rest := np.flatnonzero(~is_flat & ~is_mask)) and not _are_flat(listing, rest):
+            is_flat[rows] = are_flat(listing, rows)
+    if is_flat.any() and len(rest := np.flatnonzero(~is_flat & ~is_mask)) and not are_flat(listing, rest):
         is_mask |= is_flat
     for alike in () if is_mask.any() else _mirrored_folders(listing, known):
-        drawn = [rows for rows in alike if _are_flat(listing, rows, strictly=True)]
-        if drawn and not all(_are_flat(listing, rows) for rows in alike):
+        drawn = [rows for rows in alike if are_flat(listing, rows, strictly=True)]
+        if drawn and not all(are_flat(listing, rows) for rows in alike):
             is_mask[np.concatenate(drawn)] = True
     return is_mask & ~is_mask.all()
 
@@ -81,7 +81,7 @@ def _glanced_at(rows: np.ndarray) -> list[int]:
     return np.unique(rows[np.linspace(0, len(rows) - 1, _GLANCED_AT).astype(int)]).tolist()
 
 
-def _are_flat(listing: Listing, rows: np.ndarray, strictly: bool = False) -> bool:
+def are_flat(listing: Listing, rows: np.ndarray, strictly: bool = False) -> bool:
     """Whether most have few values or, unless `strictly`, large areas of one."""
     votes = []
     for row in _glanced_at(rows):
