@@ -85,7 +85,10 @@ class Pooled(Method):
         x = self.encoder.blocks[i](carried["x"], None, rotation, drop_path)
         if i not in self.levels[:-1]:
             return {**carried, "x": x}
-        normed = F.layer_norm(x, (self.spec.encoder.width,), eps=self.spec.encoder.norm_eps)
+        width = self.spec.encoder.width
+        # torch 2.0 exports a norm to ONNX only if it has a weight and a bias.
+        weight, bias = (x.new_ones(width), x.new_zeros(width)) if torch.jit.is_tracing() else (None, None)
+        normed = F.layer_norm(x, (width,), weight, bias, eps=self.spec.encoder.norm_eps)
         return {"x": x, "levels": torch.cat([carried["levels"], *self._statistics(normed)], dim=1)}
 
     def _statistics(self, normed: Tensor) -> list[Tensor]:
