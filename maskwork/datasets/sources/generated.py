@@ -79,6 +79,9 @@ class _GeneratedMasks:
     def open(self, row: int) -> MaskImage:
         return MaskImage.of(self._images.mask(row))
 
+    def is_assumed(self, row: int) -> bool:
+        return False
+
     def image_size(self, row: int) -> Size:
         return _SIDE, _SIDE
 

@@ -94,7 +94,7 @@ def test_classes_are_in_the_datas_own_order(name, layout, classes, cases):
     [
         ("lists/ages.csv", {}, r"'age' holds numbers.*30 different.*--target number", {"target": "number"}),
         ("lists/ages.csv", {}, "--target class", {"target": "class"}),
-        ("with_masks", {}, r"has 16 masks, .* are not classes\. If", {"mask_files": "keep"}),
+        ("with_masks", {}, r"has 16 masks, .* are not classes\. .*mask\. If", {"mask_files": "keep"}),
         ("masks_beside", {}, "16 masks.*--mask_files skip", {"mask_files": "skip"}),
         ("lists/uncertain.csv", SEVERAL, r"line 9: the column 'scar' has '-1'.*--uncertain", {"uncertain": "ignore"}),
         ("lists/vectors.csv", {}, "line 2 has the labels .*--multi_label", SEVERAL),

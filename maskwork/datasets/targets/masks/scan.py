@@ -35,7 +35,6 @@ class MaskFiles(Protocol):
     """Where the mask of each sample is."""
 
     has: np.ndarray  # for each sample, whether it has one
-    rows: np.ndarray  # negative for one that is no file, but is taken to be all 0
     cache: Path | None  # a file for what is found in them
 
     def name(self, row: int) -> str: ...
@@ -43,6 +42,9 @@ class MaskFiles(Protocol):
     def open(self, row: int) -> MaskImage: ...
 
     def image_size(self, row: int) -> Size: ...
+
+    def is_assumed(self, row: int) -> bool:
+        """Whether it is missing, and is taken to be all 0."""
 
     def identity(self, row: int) -> str | None:
         """Changes whenever the mask or its image does. None where that cannot be told."""

@@ -75,7 +75,11 @@ class Masks(Targets):
             if coding.ignored and not ignored:
                 log.info("No mask has the value %s that --ignore_value names.", given)
             found, coding = found - ignored - {NOT_A_NUMBER}, coding._replace(ignored=tuple(sorted(ignored)))
-        if 0 in found and "0" not in cells.known and not any(files.rows[r] >= 0 and 0 in scans[r].codes for r in scans):
+        if (
+            0 in found
+            and "0" not in cells.known
+            and all(files.is_assumed(row) for row in scans if 0 in scans[row].codes)
+        ):
             raise UserError(
                 "--missing_masks empty gives an image the class 0, but no mask has that value. Add masks that have "
                 "the value of the background, or give --missing_masks skip."

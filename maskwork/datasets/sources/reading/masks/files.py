@@ -65,6 +65,9 @@ class ListedMasks:
             return as_mask(store.mask(own), self.name(row))
         return as_mask(path if os.path.isfile(path) else store.read(own, path), self.name(row))
 
+    def is_assumed(self, row: int) -> bool:
+        return bool(self.rows[row] < 0)
+
     def image_size(self, row: int) -> Size:
         path = self.images.path(row)
         image = tiled_tiff_at(path) or self.images.store.open(row, path)
