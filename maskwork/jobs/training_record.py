@@ -19,7 +19,7 @@ from maskwork.datasets.sources.containers.options import READER, Reading
 from maskwork.datasets.sources.reading.catalog import Catalog
 from maskwork.datasets.sources.reading.read_catalog import read_catalog
 from maskwork.datasets.sources.split_names import VALIDATION, named_split
-from maskwork.datasets.sources.splitting.copies import sizes_of
+from maskwork.datasets.sources.splitting.copies import digests_of, sizes_of
 from maskwork.datasets.sources.splitting.division import divide_labelled
 from maskwork.datasets.sources.splitting.record import SampleRecord
 from maskwork.datasets.sources.splitting.select_splits import Selection
@@ -58,6 +58,21 @@ class TrainingRecord(NamedTuple):
     def is_fitted(self) -> bool:
         """Whether only the head has seen labels."""
         return isinstance(self.config, FitConfig)
+
+    def taught_the_encoder(self, catalog: Catalog, rows: np.ndarray) -> np.ndarray:
+        """For each row, whether its label did. Under a fitted head, only what came before the fit did."""
+        if not (self.samples and len(rows)):
+            return np.zeros(len(rows), bool)
+        if not self.is_fitted:
+            return self.samples.roles_in(catalog, rows).trained
+        earlier = self.samples.earlier[self.samples.earlier != 0]
+        return np.isin(digests_of(catalog.listing, rows), earlier) if len(earlier) else np.zeros(len(rows), bool)
+
+    def for_other_data(self) -> list[list[str]]:
+        """Which of the run's settings for reading may hold elsewhere too, in the order in which to try them."""
+        columns = [name for name in _COLUMNS if not (getattr(self.config, name) or "").isdecimal()]
+        ungrouped = [name for name in columns if not name.startswith("group")]
+        return [[*_MEANINGS, *names] for names in (columns, ungrouped, [])]
 
     def reading(self, given: LayoutSettings, spec: ModelSpec) -> Reading:
         """For data other than the run's own. The labels are those of the model, if it has a head."""

@@ -40,6 +40,8 @@ def projection(width: int) -> Tensor:
 
 
 def near_duplicates(sketches: Tensor) -> Pairs:
+    if len(sketches) < 2:
+        return Pairs(*np.zeros((2, 0), np.int64))
     found, usual, generator = [], [], torch.Generator().manual_seed(0)
     for _ in range(1 if len(sketches) <= _AT_ONCE else _TREES):
         for rows in _leaves(sketches, torch.arange(len(sketches)), generator):

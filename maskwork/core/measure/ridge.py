@@ -25,6 +25,11 @@ class Aim(NamedTuple):
     values: Callable[[np.ndarray], np.ndarray]  # for some samples, `[samples, outputs]`
     known: np.ndarray | None = None  # for all samples, which values there are; None if all are
 
+    def emphasised(self, rows: np.ndarray, weights: np.ndarray) -> Aim:
+        """By the `weights` of the sorted `rows`, which are all that it is then asked for."""
+        factors = (weights**EMPHASIS).astype(np.float32)[:, None]
+        return self._replace(values=lambda part: self.values(part) * factors[rows.searchsorted(part)])
+
 
 class Linear(NamedTuple):
     """On standardised features."""
@@ -78,16 +83,16 @@ class Ridge:
         roots, width = torch.from_numpy(weights).float().sqrt()[:, None], len(self.centre)
         parts = list(zip(in_parts(rows), roots.split(_ROWS)))
 
-        def aims(part: np.ndarray, root: Tensor) -> Tensor:
-            return torch.from_numpy(values(part)) * root ** (2 * EMPHASIS)
+        def aims(part: np.ndarray) -> Tensor:
+            return torch.from_numpy(values(part))
 
-        mean = sum((aims(part, root) * root**2).sum(0) for part, root in parts) / roots.square().sum()
+        mean = sum((aims(part) * root**2).sum(0) for part, root in parts) / roots.square().sum()
 
         def inputs(part: np.ndarray, root: Tensor) -> Tensor:
             return torch.nn.functional.pad(self.standardised(part), (0, 1), value=1.0).mul_(root)
 
         def outputs(part: np.ndarray, root: Tensor) -> Tensor:
-            return (aims(part, root) - mean) * root
+            return (aims(part) - mean) * root
 
         if len(self._rows) <= width:
             at = torch.from_numpy(self._rows.searchsorted(rows))

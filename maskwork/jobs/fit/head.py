@@ -86,7 +86,12 @@ class Described(NamedTuple):
         _check_memory(sum(lengths), each[0].width)
         values = torch.zeros(sum(lengths), each[0].width, dtype=torch.float16)
         parts = values.split(lengths)
-        read = [one.fill(part, f"Features of the {name} split") for one, part, name in zip(each, parts, sources)]
+        read = []
+        for one, part, name in zip(each, parts, sources):
+            try:
+                read.append(one.fill(part, f"Features of the {name} split"))
+            except UserError as error:
+                raise UserError(f"In the {name} split: {error}") from None
         if not all(chunk.float().isfinite().all() for chunk in values.split(1024)):
             raise UserError(f"Some features of {encoder.origin} are not finite. Try --precision float32.")
         bad_files = [name for one in each for name in one.bad_files]
@@ -157,8 +162,11 @@ class Head:
         return self._solve(self.rows).rescaled(*calibration), scorer
 
     def _solve(self, rows: np.ndarray) -> Linear:
-        weights = self.task.sample_weights(self.source.targets, rows) if self.settings.balance else np.ones(len(rows))
-        return self._ridge.solve(rows, weights, self._aim)
+        """The emphasis is that of all the labels. A fold's own would favour the classes that were held out."""
+        return self._ridge.solve(rows, self._weights(rows), self._aim.emphasised(self.rows, self._weights(self.rows)))
+
+    def _weights(self, rows: np.ndarray) -> np.ndarray:
+        return self.task.sample_weights(self.source.targets, rows) if self.settings.balance else np.ones(len(rows))
 
     def scored(self, linear: Linear, which: int) -> Scorer:
         """On another of the described sources."""

@@ -19,6 +19,8 @@ from maskwork.core.run import run_folder
 from maskwork.core.weights.model_file import Weights, write_model_file
 from maskwork.datasets.feature_store import FeatureStore
 from maskwork.datasets.sources.reading.groups import leaking_columns
+from maskwork.datasets.targets.base import Targets
+from maskwork.datasets.targets.classes import Classes
 from maskwork.errors import UserError
 from maskwork.files import locked, write_text
 from maskwork.jobs.fit import review
@@ -36,7 +38,7 @@ from maskwork.jobs.use.inference import Inference
 from maskwork.tasks import task_for
 from maskwork.tasks.comparison import compare_measures
 from maskwork.tasks.scorer import Scorer
-from maskwork.wording import pluralise
+from maskwork.wording import abbreviate, pluralise
 
 log = logging.getLogger(__name__)
 
@@ -73,6 +75,7 @@ def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str
     scorer, folds, duplicates = fitted.scorer, fitted.folds, fitted.duplicates
     result = {**scorer.result(), "folds": int(folds.max()) + 1 if folds.min() >= 0 else 1}
     result["warnings"][:0] = [*_warnings(config, data, duplicates, fitted.rows[folds == 0]), *fitted.warnings]
+    result["warnings"] += _untaught(targets, fitted.rows, folds)
     metric = task.metric(task.fit_metric(targets))
     score = scorer.with_interval(metric)
     summary = {
@@ -113,9 +116,14 @@ def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str
             summary.update(
                 output=str(path), review=str(path / run_folder.REVIEW), next=_next_command(config, data, path)
             )
-            _write_findings(path, result, scorer, duplicates)
-            _write_model(path, config, weights, data)
-            run_folder.write_record(path / run_folder.SUMMARY, {**summary, "seconds": time.monotonic() - started})
+            try:
+                _write_findings(path, result, scorer, duplicates)
+                _write_model(path, config, weights, data)
+                run_folder.write_record(path / run_folder.SUMMARY, {**summary, "seconds": time.monotonic() - started})
+            except BaseException:  # half a run would stand in the way of the same command
+                for name in (run_folder.MODEL, run_folder.CONFIG, run_folder.REVIEW):
+                    (path / name).unlink(missing_ok=True)
+                raise
         return {**summary, "seconds": time.monotonic() - started}
 
     return inference.group.on_writer(write)
@@ -129,14 +137,12 @@ def _warnings(config: FitConfig, data: FitData, duplicates: Sequence[review.Dupl
         if division.catalog.groups is None and not any("--group_column" in warning for warning in warnings):
             warnings += leaking_columns(division.catalog, np.delete(division.train, fold), division.train[fold])
         earlier = TrainingRecord.of(config.encoder)
-        if (
-            earlier.samples
-            and not earlier.is_fitted
-            and (seen := earlier.samples.roles_in(division.catalog, division.train).trained.sum())
-        ):
-            warnings.append(
-                f"The score is too high: {config.encoder} was fine-tuned on {seen:,} of these samples and their labels."
-            )
+        for score, rows in (("score", division.train), ("validation score", division.held)):
+            if seen := earlier.taught_the_encoder(division.catalog, rows).sum():
+                warnings.append(
+                    f"The {score} is too high: {config.encoder} was fine-tuned on {seen:,} of these samples and their "
+                    "labels."
+                )
     for reason, effect in ((review.ACROSS_SPLITS, "a score on that split"), (review.ACROSS_GROUPS, "the score")):
         if count := sum(one.reason == reason and one.first.split == "train" for one in duplicates):
             where = reason.partition(" ")[2]
@@ -145,6 +151,21 @@ def _warnings(config: FitConfig, data: FitData, duplicates: Sequence[review.Dupl
                 f"See {run_folder.REVIEW}."
             )
     return warnings
+
+
+def _untaught(targets: Targets, rows: np.ndarray, folds: np.ndarray) -> list[str]:
+    """A warning of classes that lie in one fold, so that the head which was scored on them had never seen them."""
+    if not isinstance(targets, Classes):
+        return []
+    classes, own = np.unique([targets.numbers[rows], folds], axis=1)
+    alone = classes[(np.bincount(classes)[classes] == 1) & (own >= 0)]
+    if not len(alone):
+        return []
+    return [
+        f"The score is too low for {abbreviate([repr(targets.names[one]) for one in alone])}: a class whose samples "
+        "all lie in one fold is never learned before it is scored. Label more samples, from other groups if there are "
+        "any."
+    ]
 
 
 def _write_findings(path: Path, result: dict[str, Any], scorer: Scorer, duplicates: Sequence[review.Duplicate]) -> None:

@@ -37,19 +37,25 @@ def fit_starting_head(job: Job, method: Method) -> None:
     assert job.start and isinstance(job.config, FinetuneConfig)
     if has_same_head(job.start.spec, job.spec):
         record, division = TrainingRecord.of(job.start.origin), job.division
-        samples = record.samples if record.is_fitted else None
-        if not (samples and division and samples.roles_in(division.catalog, division.held).trained.any()):
+        if not (record.is_fitted and record.samples and division):
             return
-        log.info("That head has seen the validation samples, so it is fitted again without them.")
+        roles = record.samples.roles_in(division.catalog, division.held)
+        if roles.are_known and not roles.trained.any():
+            return
+        log.info("That head may have seen the validation samples, so it is fitted again without them.")
     else:
         log.info("First a head is fitted to the frozen encoder's features, as by `maskwork fit`.")
     train = job.splits.train
     if len(train) > _MOST_SAMPLES:
         train = Subset(train, np.sort(Draws(job.config.seed, "head").permutation(len(train))[0][:_MOST_SAMPLES]))
+    if train.groups is not None and len(np.unique(train.groups)) == 1:  # the folds only calibrate this head
+        train = Subset(train, np.arange(len(train)))
+        train.groups = None
     execution, encoder = job.execution, without_head(Weights(job.spec, method.stored(), job.start.origin))
     batch = BatchLayout(execution.batch.size, 1, execution.batch.replicas, execution.batch.steps_per_call)
     execution = execution._replace(batch=batch, precision=execution.precision if execution.on_ipu else "float32")
     inference = Inference(execution, job.config.part(EvaluateConfig), job.group)
-    arguments = inference, encoder, job.spec, {"train": train}, FitSettings(seed=job.config.seed)
+    settings = FitSettings(**job.config.model_dump(include={"seed", "balance"}, exclude_unset=True))
+    arguments = inference, encoder, job.spec, {"train": train}, settings
     fitted = fit_masks(*arguments, np.full(len(train), -1)) if method.is_dense else fit_linear(*arguments)
     method.load_state_dict(job.group.on_writer(lambda: fitted.tensors), strict=False)

@@ -49,8 +49,9 @@ def prepare_job(
     `start` stands in for the starting weights that `config` names, and `instances` for those that poprun will start.
     """
     machine, group = _find_machine(config, needs_hardware, instances, problems)
+    suits_the_weights = bool(resumed or start)  # which are at hand only if the recipe was chosen for them
     start = _open_start(config, resumed.weights if resumed else start, problems)
-    if start and not resumed:
+    if start and not suits_the_weights:
         mention_contradictions(config, start, overrides)
     config = inherit_from_weights(config, start)
     method, teacher = config.part(METHODS[config.method]), None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import shlex
 from pathlib import Path
 from typing import Any, Dict, Mapping, NamedTuple, Optional, Tuple
 
@@ -29,6 +30,7 @@ from maskwork.notices import notices_off
 log = logging.getLogger(__name__)
 
 _BATCH_SETTINGS = {"global_batch_size", "gradient_accumulation_count"}
+_ALTERNATIVES = ({"group_column", "group_pattern"}, {"target", "multi_label"})
 _STEPS_IN_AN_EPOCH = 32  # the fewest, where the batch is chosen for the data
 _USUAL_BATCH, _SMALL_BATCH = 32, 16
 _CONTINUING, _FITTED, _FITTED_MASKS = "mae_continue", "finetune_fitted", "finetune_masks"
@@ -61,8 +63,8 @@ def load_recipe(
         decided = {*overrides, *(["input_size"] if given.tile and "tile" in overrides else [])}
         chosen = {name: value for name, value in chosen.items() if name not in decided}
         if source:
-            flags = "".join(f" and --{name} {_as_flag(value)}" for name, value in chosen.items())
-            log.info("No --config is given, so for these weights it is %s%s.", source, flags)
+            flags = " ".join(_as_words(name, value) for name, value in chosen.items())
+            log.info("No --config is given, so these weights get the recipe %s%s.", source, flags and f", with {flags}")
     config = load_config(task, source, {**chosen, **overrides}, problems)
     if source == _CONTINUING and not _weights_of(config):
         problems.add(f"{source} goes on from trained weights. Name them, as in --init_from facebook/vit-mae-base.")
@@ -109,6 +111,13 @@ def _as_flag(value: Any) -> str:
     return " ".join(map(str, value)) if isinstance(value, tuple) else str(value).lower()
 
 
+def _as_words(name: str, value: Any) -> str:
+    """As one would type it."""
+    if isinstance(value, bool):
+        return f"--{name}" if value else f"--no_{name}"
+    return shlex.join([f"--{name}", *map(str, value if isinstance(value, (tuple, list)) else [value])])
+
+
 def _is_small(encoder: Architecture) -> bool:
     """Whether the laptop recipes suit it."""
     return encoder.width * encoder.depth <= 192 * 6
@@ -150,7 +159,7 @@ def _for_finetuning(given: Config, start: Weights | None, overrides: Mapping[str
         return None, {}
     encoder = start.spec.encoder
     if (record := TrainingRecord.of(start.origin)).is_fitted or start.spec.pool == "levels":
-        read = _as_it_read(record, given)
+        read = _as_it_read(record, given, overrides, encoder.video)
         recipe, more = _from_a_fitted_head(given.replace(**read), encoder, overrides)
         return recipe, {**more, **read}
     if _is_small(encoder) and not start.is_foreign:
@@ -182,6 +191,8 @@ def _from_a_fitted_head(
     if given.has_masks:
         return _FITTED_MASKS, {}
     of_classes = {"balance": True, "temperature": 2.5} if given.target_name == "class" else {}
+    if "start_shuffling_from_epoch" in overrides:  # which balanced draws would overrule
+        of_classes.pop("balance", None)
     given = given.replace(tile=tile_of(given, encoder))
     return _FITTED, {**of_classes, **_batch_for(given, encoder.video, overrides, 1024, train, _SMALL_BATCH)}
 
@@ -191,16 +202,22 @@ def _has_trained_class_token(weights: Weights) -> bool:
     return spec.encoder.class_token and (spec.pool == "cls" if spec.target else not method_of(weights).reconstructs)
 
 
-def _as_it_read(record: TrainingRecord, given: Config) -> dict[str, Any]:
-    """A fitted run's target and pool and, for its own data, how it read that."""
+def _as_it_read(record: TrainingRecord, given: Config, overrides: Mapping[str, Any], video: bool) -> dict[str, Any]:
+    """A fitted run's target, and how it read its data. Other data is read with those of its columns that it has."""
     if not isinstance(fitted := record.config, FitConfig):
         return {}
-    has_no_data = not (given.data_path or given.generated_data or given.synthetic_data)
-    names = ["target", "multi_label"]
-    if has_no_data or record.is_at(given.data_path):
-        names = [*LayoutSettings.model_fields, *(["data_path", "generated_data"] if has_no_data else [])]
-    names += [] if fitted.balance else ["balance"]
-    return {name: value for name in names if (value := getattr(fitted, name)) != FitConfig.model_fields[name].default}
+    decided = {*overrides, *(name for pair in _ALTERNATIVES if overrides.keys() & pair for name in pair)}
+
+    def own(*names: str) -> dict[str, Any]:
+        values = {name: getattr(fitted, name) for name in (*names, "target", "multi_label", "balance")}
+        return {n: v for n, v in values.items() if n not in decided and v != FitConfig.model_fields[n].default}
+
+    if not (given.data_path or given.generated_data or given.synthetic_data):
+        return own(*LayoutSettings.model_fields, "data_path", "generated_data")
+    if record.is_at(given.data_path):
+        return own(*LayoutSettings.model_fields)
+    tries = (own(*names) for names in record.for_other_data())
+    return next((read for read in tries if read == own() or _training_split(given.replace(**read), video)), own())
 
 
 def _training_split(given: Config, video: bool) -> Source | None:

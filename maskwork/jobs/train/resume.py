@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 from typing import Any, Mapping
 
+from maskwork.config.loading.yaml_file import read_yaml
 from maskwork.config.schema.execution import DeviceSettings, IpuSettings, RunSettings, TorchSettings
 from maskwork.config.schema.tasks import STARTING_WEIGHTS, Config
 from maskwork.config.schema.training import LayoutSettings
@@ -45,6 +46,11 @@ def stored_config(settings: Mapping[str, Any]) -> Path | None:
     )
     place = resume if named else settings.get("output")
     run = run_folder.run_of(Path(place).expanduser()) if place else None
+    if run and read_yaml(run / run_folder.CONFIG).get("task") == "fit":
+        raise UserError(
+            f"{run} was made by `fit`, so there is nothing to resume. To go on from it, give --finetune {run} and "
+            "another --output."
+        )
     return run / run_folder.CONFIG if run else None
 
 

@@ -118,12 +118,8 @@ def _keep_samples(job: Job, checkpoint: Checkpoint | None, path: Path) -> tuple[
         record = replace(record, earlier=earlier.earlier if checkpoint else earlier.trained_digests())
         if is_fitted:
             record = replace(record, earlier=np.union1d(earlier.earlier, np.setdiff1d(record.earlier, record.digests)))
-        seen = (
-            0
-            if checkpoint or is_fitted
-            else np.count_nonzero(earlier.roles_in(job.division.catalog, job.division.held).trained)
-        )
-        if seen:
+        taught = TrainingRecord.of(origin).taught_the_encoder
+        if not checkpoint and (seen := taught(job.division.catalog, job.division.held).sum()):
             warnings.append(
                 f"The score is too high: {origin} was trained on {seen:,} of the validation samples and their labels."
             )

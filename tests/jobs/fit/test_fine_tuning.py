@@ -1,12 +1,14 @@
 """Fine-tuning from a fitted head."""
 
 import logging
+import shutil
 
 import pytest
 import torch
 
 import maskwork
 from maskwork.jobs.models import open_model
+from maskwork.jobs.training_record import TrainingRecord
 from tests import runs
 from tests.jobs.fit.pictures import as_list, coloured, fit
 
@@ -45,9 +47,39 @@ def test_released_weights_get_a_fitted_head_and_can_still_be_exported(data, plai
     caplog.set_level(logging.INFO)
     released = maskwork.export(plain_run("mae"), "timm", tmp_path / "released")["output"]
     maskwork.finetune(finetune=released, data_path=data / "split.csv", output=tmp_path / "run", max_steps=2, **QUICK)
-    assert "finetune_fitted" in caplog.text and "First a head is fitted" in caplog.text
+    assert "the recipe finetune_fitted, with --balance --temperature 2.5 --global_batch_size 16" in caplog.text
+    assert "First a head is fitted" in caplog.text and "contradicts" not in caplog.text
     assert runs.records(tmp_path / "run", "evaluations.jsonl")[0]["top1"] > 0.9
     assert maskwork.export(tmp_path / "run", "timm", tmp_path / "timm")["kind"] == "classifier"
+
+
+def test_released_weights_still_take_one_training_group_and_an_unshuffled_order(data, tmp_path):
+    released = maskwork.export(runs.TEACHER, "timm", tmp_path / "released")["output"]
+    rows = [[f"{n}.png", "abc"[n % 3], *["train" if n < 30 else "validation"] * 2] for n in range(40)]
+    settings = {"data_path": as_list(data / "sites.csv", rows, "path,label,split,site"), "group_column": "site"}
+    settings.update(finetune=released, start_shuffling_from_epoch=1, max_steps=0, **QUICK)
+    assert maskwork.finetune(output=tmp_path / "run", **settings)["top1"] > 0.8
+    assert not TrainingRecord.of(tmp_path / "run").config.balance
+
+
+def test_moved_data_is_read_with_the_same_columns_where_it_has_them(data, tmp_path):
+    rows = [[f"{n}.png", "xy"[n % 2], "abc"[n % 3], f"p{n // 3}"] for n in range(60)]
+    fit(as_list(data / "own.csv", rows, "path,label,kind,g"), tmp_path / "fit", label_column="kind", group_column="g")
+    moved = shutil.copytree(data, tmp_path / "moved")
+    for name, outputs, group in (("own.csv", ("a", "b", "c"), "g"), ("split.csv", ("blue", "green", "red"), None)):
+        maskwork.finetune(
+            finetune=tmp_path / "fit", data_path=moved / name, output=tmp_path / name, max_steps=0, **QUICK
+        )
+        assert open_model(tmp_path / name).spec.outputs == outputs
+        assert TrainingRecord.of(tmp_path / name).config.group_column == group
+
+
+def test_a_head_without_balance_is_fitted_again_without_it(data, tmp_path):
+    rows = [[f"{n}.png", "ab"[n % 7 == 0]] for n in range(70)]
+    fit(as_list(data / "uneven.csv", rows, "path,label"), tmp_path / "fit", balance=False)
+    for name, settings in (("plain", {}), ("balanced", {"balance": True})):
+        maskwork.finetune(finetune=tmp_path / "fit", output=tmp_path / name, max_steps=0, **settings, **QUICK)
+    assert not torch.equal(*(runs.weights(tmp_path / name)["head.bias"] for name in ("plain", "balanced")))
 
 
 def test_it_resumes_exactly_and_keeps_the_target_and_the_columns(data, tmp_path):

@@ -10,6 +10,7 @@ from PIL import Image
 
 import maskwork
 from maskwork.jobs.fit import head
+from maskwork.jobs.fit import run as fit_run
 from maskwork.jobs.fit.encoder import starting_weights
 from maskwork.jobs.models import open_model
 from tests import runs
@@ -237,3 +238,45 @@ def test_a_fine_tuned_encoder_that_saw_the_labels_is_warned_of(fitted, tmp_path)
     runs.train("classifier", tmp_path / "tuned", data_path=data)
     assert "was fine-tuned on 54 of these samples" in fit(data, tmp_path / "a", tmp_path / "tuned")["warnings"][0]
     assert fit(data, tmp_path / "b", fitted[0] / "run")["warnings"] == []
+    assert "was fine-tuned on 54 of these samples" in fit(data, tmp_path / "c", tmp_path / "a")["warnings"][0]
+    swapped = [[*row[:2], "train" if row[2] == "test" else "validation"] for row in fitted[1]]
+    swapped = as_list(fitted[0] / "swapped.csv", swapped)
+    assert "validation score is too high" in fit(swapped, tmp_path / "d", tmp_path / "tuned")["warnings"][0]
+    tuned = maskwork.finetune(
+        finetune=tmp_path / "d", output=tmp_path / "e", max_steps=0, device="cpu", num_workers=0, precision="float32"
+    )
+    assert "was trained on 54 of the validation samples" in tuned["warnings"][0]
+
+
+def test_balance_does_not_give_the_held_out_class_away(fitted, tmp_path):
+    cells = zip("abbbb" + "aaaabb", "p" * 5 + "q" * 6)
+    copies = [[shutil.copy(fitted[0] / "0.png", tmp_path / f"{n}.png"), *row] for n, row in enumerate(cells)]
+    data = as_list(tmp_path / "list.csv", copies, "path,label,g")
+    assert fit(data, tmp_path / "run", group_column="g")["score"] == 0.5
+
+
+def test_a_class_that_lies_in_one_fold_is_warned_of(fitted, tmp_path):
+    root, rows, _ = fitted
+    summary = fit(as_list(root / "single.csv", [*rows[:60], ["70.png", "odd", "train"]]), tmp_path / "run")
+    assert any("too low for 'odd':" in warning for warning in summary["warnings"])
+
+
+def test_unreadable_files_stop_it_with_the_cause(fitted, tmp_path):
+    root, rows, _ = fitted
+    (root / "bad.png").write_text("no picture")
+    with pytest.raises(maskwork.UserError, match="In the test split: None of the files can be read"):
+        fit(as_list(root / "bad.csv", [*rows[:60], ["bad.png", "red", "test"]]), tmp_path / "run")
+    with pytest.raises(maskwork.UserError, match="only one training sample"):
+        fit(as_list(root / "one.csv", [rows[0], ["bad.png", "blue", "train"]]), tmp_path / "run", max_bad_share=1)
+
+
+def test_a_run_that_was_cut_short_can_be_repeated(fitted, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(fit_run, "write_model_file", interrupt)
+        fit(fitted[0] / "list.csv", tmp_path)
+    assert fit(fitted[0] / "list.csv", tmp_path)["status"] == "finished"
+    with pytest.raises(maskwork.UserError, match=r"nothing to resume.*--finetune"):
+        maskwork.finetune(output=tmp_path, resume=True)

@@ -23,7 +23,8 @@ def test_ridge_is_scikit_learns_on_the_known_cells(samples):
         np.arange(6, samples),
         rng.uniform(1, 3, samples - 6),
     )
-    found = ridge.apply(ridge.solve(rows, weights, Aim(values.__getitem__, known)), np.arange(samples + 5))
+    aim = Aim(values.__getitem__, known).emphasised(rows, weights)
+    found = ridge.apply(ridge.solve(rows, weights, aim), np.arange(samples + 5))
 
     plain = features.double().numpy()
     plain = (plain - plain[2:samples].mean(0)) / plain[2:samples].std(0) * np.sqrt(np.repeat([1, 3], 24) / 96)
