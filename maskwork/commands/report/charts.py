@@ -106,6 +106,7 @@ def xy_chart(plot: Plot) -> str:
         for name, points, colour in series
     ]
     keys = " ".join(
-        f'<span class="key" style="background:{colour}"></span>{escape(name)}' for name, _, colour in series
+        f'<small><span class="key" style="background:{colour}"></span>{escape(name)}</small>'
+        for name, _, colour in series
     )
     return axes.figure(plot.title, plot.x_title, parts, below=f'<p class="note">{keys}</p>' if len(series) > 1 else "")
