@@ -52,8 +52,12 @@ class Ridge:
 
     def __init__(self, features: Tensor, rows: np.ndarray, parts: Sequence[float]) -> None:
         self._features, self._rows = features, rows
-        self.centre = torch.stack([features[part].float().sum(0) for part in in_parts(rows)]).sum(0) / len(rows)
-        squares = torch.stack([(features[part] - self.centre).square().sum(0) for part in in_parts(rows)]).sum(0)
+        # Results go into tensors that exist already. Small new ones among the large temporaries would pin the heap.
+        self.centre, squares = torch.zeros(features.shape[1]), torch.zeros(features.shape[1])
+        for part in in_parts(rows):
+            self.centre += features[part].float().sum(0) / len(rows)
+        for part in in_parts(rows):
+            squares += (features[part] - self.centre).square_().sum(0)
         deviations = (squares / len(rows)).sqrt().view(len(parts), -1)
         least = (_LEAST_DEVIATION * deviations.median(1, keepdim=True).values).clamp(min=1e-3)
         shares = torch.tensor(parts)[:, None] / sum(parts) / deviations.shape[1]
@@ -63,7 +67,11 @@ class Ridge:
         return (self._features[rows] - self.centre).mul_(self.scale)
 
     def apply(self, linear: Linear, rows: np.ndarray) -> Tensor:
-        return torch.cat([self.standardised(part) @ linear.weight.T + linear.bias for part in in_parts(rows)])
+        """On the last features, if it has fewer weights."""
+        outputs, width = torch.empty(len(rows), len(linear.bias)), linear.weight.shape[1]
+        for part, own in zip(in_parts(rows), outputs.split(_ROWS)):
+            torch.addmm(linear.bias, self.standardised(part)[:, -width:], linear.weight.T, out=own)
+        return outputs
 
     def solve(self, rows: np.ndarray, weights: np.ndarray, aim: Aim) -> Linear:
         """Each of `rows` counts by its weight. Outputs that are known for the same samples are solved together."""

@@ -119,7 +119,7 @@ class Head:
         rows = np.concatenate([self.described.rows(which) for which in range(len(self.described.sources))])
         columns = (4 + self.spec.encoder.class_token if self.spec.pool == "levels" else 1) * self.spec.encoder.width
         onto = projection(columns)
-        sketches = torch.cat([self._ridge.standardised(part)[:, -columns:] @ onto for part in in_parts(rows)])
+        sketches = self._ridge.apply(Linear(onto.T, torch.zeros(onto.shape[1])), rows)
         return Pairs(*(rows[side] for side in near_duplicates(sketches)))
 
     def folds(self, pairs: Pairs) -> np.ndarray:
