@@ -66,7 +66,10 @@ def fit_linear(
 def folds_for(source: Source, rows: np.ndarray, groups: np.ndarray, count: int, settings: FitSettings) -> np.ndarray:
     folds = folds_of(source.targets.strata(1 / count)[rows], groups[rows], count, settings.seed)
     if not folds.any():
-        raise UserError("There is only one training sample or group, so none could test the head. Add others.")
+        raise UserError(
+            "There is only one training sample or group, so none could test the head. Add others, or cut a single "
+            "large image and its mask into several."
+        )
     return folds
 
 

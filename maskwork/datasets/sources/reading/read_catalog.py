@@ -43,7 +43,7 @@ def read_catalog(data: Any, how: Reading, labelled: bool = True) -> Catalog:
     listing = list_data(data, how, labelled)
     if not how.layout.has_masks:
         return catalog_of(listing, how)
-    from maskwork.datasets.sources.reading.masks.files import paired  # which imports torch
+    from maskwork.datasets.sources.reading.masks.find import paired  # which imports torch
 
     found = paired(listing, data, how, labelled)
     return catalog_of(found.images, how, found.files if labelled else None)

@@ -22,6 +22,7 @@ def hold_out(catalog: Catalog, rows: np.ndarray, share: float) -> np.ndarray:
         if not held.any():
             raise UserError(
                 "There is no validation split, and no class has a second sample to hold out. Add more data."
+                + " Cut a single large image and its mask into several." * (len(rows) == 1)
             )
         return held
     groups, group_of, sizes = np.unique(catalog.groups.codes[rows], return_inverse=True, return_counts=True)
