@@ -103,7 +103,8 @@ def test_nothing_that_changes_a_number_is_on_unless_it_is_asked_for(measured, tm
         feed = job(recipe, input_size=32).feed
         batch = feed.example(feed.shapes[0])
         whole = [
-            Image.open(feed.collate.source.name(index)).resize((32, 32), Image.BICUBIC) for index in batch["index"]
+            np.asarray(Image.open(feed.collate.source.name(index)).resize((32, 32), Image.BICUBIC))
+            for index in batch["index"]
         ]
         assert (
             np.abs(batch["pixels"].permute(0, 2, 3, 1).numpy().astype(int) - whole).max() <= 2
