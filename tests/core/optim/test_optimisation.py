@@ -81,6 +81,7 @@ def test_an_overflow_lowers_the_loss_scale_and_is_no_fault(tmp_path):
     assert state["state/loss_scale"] == 2 ** (24 - 12 + state["state/adamw/encoder.cls_token/step"]) < 2**24
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not capabilities.HAS_COMPILE, reason="this torch is too old to compile")
 @pytest.mark.parametrize("recomputed", [False, True], ids=["with the backward pass", "under autograd"])
 def test_one_graph_a_shape_gives_the_same_losses(recomputed, plain_run, tmp_path, monkeypatch):

@@ -79,7 +79,7 @@ def test_finetuning_gets_graphcores_recipe(machine, wandb, imagenet, tmp_path, c
     save_as_graphcore(tmp_path / "pod64/checkpoint.pth", small_weights("mae", **DEEP))
     line = f"--finetune pod64/checkpoint.pth --data_path {imagenet} {flags} {FEW} --input_size 32 --max_steps 2"
     status, shown, notices = cli("finetune", *line.split())
-    assert status == 0 and "it is vit_base_finetune" in notices and figures(shown)["loss"]
+    assert status == 0 and "the recipe vit_base_finetune" in notices and figures(shown)["loss"]
     (stored,) = tmp_path.glob("runs/vit_base_finetune*/config.yaml")
     assert {"layer_decay: 0.65", "replica: 4", "device: ipu"} <= set(stored.read_text().splitlines())
 
