@@ -74,7 +74,7 @@ def measured(*words: Any) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", metavar="PHOTOS", type=Path)
-    parser.add_argument("--sides", type=int, nargs="+", default=[10_000, 20_000])
+    parser.add_argument("--sides", type=int, nargs="+", default=[5_000, 20_000])
     parser.add_argument("--reads", type=int, default=1000, help="0 leaves out the comparison with tifffile")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
