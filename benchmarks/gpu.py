@@ -23,7 +23,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, RandomSampler
 
-from maskwork.config.resolving.execution import usable_cores
+from maskwork.config.resolving.limits import usable_cores
 from maskwork.core.backends import host_device
 from maskwork.core.backends.base import Steps
 from maskwork.core.backends.pytorch.capabilities import native_precision

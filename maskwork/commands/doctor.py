@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from maskwork.core.backends.ipu import sdk
+from maskwork.core.backends.pytorch.capabilities import missing_kernels
 from maskwork.datasets.decode import native
 from maskwork.errors import UserError
 from maskwork.lazy import is_installed
@@ -73,7 +74,8 @@ def _instances() -> Finding:
 
 def _cuda() -> Finding:
     if torch.cuda.is_available():
-        return Finding(True, f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}")
+        cause = missing_kernels()
+        return Finding(not cause, f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}", cause)
     cause = "check `nvidia-smi` and the driver" if torch.version.cuda else "install a CUDA build of torch"
     return Finding(False, "none", f"If this machine has a GPU, {cause}.")
 

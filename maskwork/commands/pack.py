@@ -9,7 +9,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from maskwork.config.resolving.execution import usable_cores
+from maskwork.config.resolving.limits import usable_cores
 from maskwork.config.schema.training import LayoutSettings
 from maskwork.datasets.sources.packs.reader import PackedFiles, list_pack
 from maskwork.datasets.sources.packs.writer import write_pack

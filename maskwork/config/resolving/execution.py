@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 from pathlib import Path
 from typing import Any, NamedTuple, Sequence
 
@@ -20,10 +19,9 @@ _DEFAULT_IPUS = 4
 _DEFAULT_IPU_BATCH = 4  # of an evaluation
 _MAX_IPUS_PER_PROCESS = 64
 _LARGEST_HALF = 65504
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+# A dynamic scale halves at each overflow but takes thousands of steps to double, so it starts high. At the IPU's fixed
+# 128 and a batch of 4,096, a seventh of an MAE encoder's gradients would be zero.
+_FIRST_DYNAMIC_SCALE = 65536.0
 
 
 class Machine(NamedTuple):
@@ -71,6 +69,7 @@ class Execution(NamedTuple):
             "device": self.device,
             "precision": self.precision,
             "masking": self.masking,
+            "loss_scale": self.loss_scale,
             "num_workers": self.workers,
             "pipeline": list(self.placement.pipeline) or None,
             "ipus": self.placement.devices,
@@ -102,12 +101,14 @@ def resolve_execution(
     else:
         size = config.micro_batch or (_DEFAULT_IPU_BATCH if on_ipu else DEFAULT_BATCH)
         batch, seed, synthetic = BatchLayout(size, 1, replicas, config.device_iterations if on_ipu else 1), 0, False
+    precision = machine.precision if config.precision == "auto" else config.precision
+    finds_scale = precision == "float16" and not on_ipu and "loss_scale" not in config.model_fields_set
     return Execution(
         device=machine.device,
-        precision=machine.precision if config.precision == "auto" else config.precision,
+        precision=precision,
         masking=("matmul" if on_ipu else "gather") if config.masking == "auto" else config.masking,
         device_masks=config.device_masks,
-        loss_scale=config.loss_scale,
+        loss_scale=_FIRST_DYNAMIC_SCALE if finds_scale else config.loss_scale,
         workers=machine.workers(config.num_workers),
         cache_dir=cache_folder(config.cache_dir),
         placement=placement,

@@ -49,7 +49,7 @@ class DeviceSettings(Settings):
     masking: Literal["auto", "matmul", "gather"] = setting("auto", "how tokens are picked; auto is matmul on an IPU")
     device_masks: bool = setting(False, "build matmul masking's one-hot matrices on the device, from the indices")
     loss_scale: Positive = setting(
-        128.0, "the loss scale in float16; off the IPU, the scale that a new run starts from"
+        128.0, "the loss scale in float16. Off the IPU it is dynamic, and starts from 65536 if not given"
     )
     num_workers: Optional[int] = setting(None, "loader processes; chosen from the cores if not given", ge=0, le=1024)
 

@@ -3,26 +3,35 @@
 from __future__ import annotations
 
 import importlib.util
-import os
+import logging
 
 import torch
 
-from maskwork.config.resolving.execution import Execution, Machine, usable_cores
+from maskwork.config.resolving.execution import Execution, Machine
+from maskwork.config.resolving.limits import machine_cores, usable_cores
 from maskwork.config.schema.tasks import ExecutionConfig
 from maskwork.core.backends.base import Backend, Group
 from maskwork.core.backends.pytorch.backend import PyTorchBackend
-from maskwork.core.backends.pytorch.capabilities import native_precision
+from maskwork.core.backends.pytorch.capabilities import missing_kernels, native_precision
 from maskwork.core.backends.pytorch.group import join_processes
 from maskwork.core.methods.base import Method
 from maskwork.core.optim.schedule import Schedule
 from maskwork.errors import UserError
+
+log = logging.getLogger(__name__)
 
 
 def host_device(wanted: str = "auto") -> str:
     """CUDA or the CPU."""
     if wanted == "cuda" and not torch.cuda.is_available():
         raise UserError("torch finds no CUDA device here. Check the driver and torch's build, or use --device cpu.")
-    return "cuda" if wanted != "cpu" and torch.cuda.is_available() else "cpu"
+    if wanted == "cpu" or not torch.cuda.is_available():
+        return "cpu"
+    if cause := missing_kernels():
+        if wanted == "cuda":
+            raise UserError(cause)
+        log.warning("%s The CPU is used instead.", cause)
+    return "cpu" if cause else "cuda"
 
 
 def choose_device(config: ExecutionConfig) -> str:
@@ -49,7 +58,7 @@ def join_group(device: str) -> Group:
 
 def describe_machine(device: str, group: Group) -> Machine:
     # A launcher may have shared the cores out already.
-    cores = min(usable_cores(), (os.cpu_count() or 1) // group.local_size)
+    cores = min(usable_cores(), machine_cores() // group.local_size)
     precision = "float16" if device.startswith("ipu") else native_precision(device)
     # The first process decides, since processes on unlike machines must still agree.
     return Machine(device, group.gather(precision)[0], max(1, cores), group.size, group.replicas)

@@ -8,9 +8,11 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, Callable, Iterable, Iterator, Protocol, Sequence, TypeVar
 
+import torch
 from torch import Tensor
 
 from maskwork.config.resolving.execution import Execution
+from maskwork.config.resolving.limits import machine_cores
 from maskwork.core.backends.allocator import keep_freed_memory
 from maskwork.core.backends.loading import load_batches
 from maskwork.core.methods.base import Method, Tensors
@@ -96,6 +98,8 @@ class Backend(ABC):
     def __init__(self, method: Method, execution: Execution, group: Group, schedule: Schedule | None) -> None:
         """Without a schedule it only predicts."""
         keep_freed_memory()
+        if torch.get_num_threads() > machine_cores():  # torch counts the host's cores, and not a container's quota
+            torch.set_num_threads(machine_cores())
         self.method, self.execution, self.group, self.schedule = method, execution, group, schedule
         self.steps_per_call = execution.batch.steps_per_call
         self.compile_seconds = 0.0

@@ -41,7 +41,8 @@ def time_by_kind(step: Callable[[], object], cuda: bool = False) -> dict[str, fl
         step()
     times: dict[str, float] = collections.defaultdict(float)
     for event in profile.events() or ():
-        if (event.device_type == torch.autograd.DeviceType.CUDA) == cuda:
+        spans_kernels = cuda and getattr(event, "is_user_annotation", False)  # such as the optimiser's whole step
+        if (event.device_type == torch.autograd.DeviceType.CUDA) == cuda and not spans_kernels:
             kind = next((kind for kind, pattern in _KINDS.items() if re.search(pattern, event.name.lower())), "other")
             times[kind] += event.time_range.elapsed_us() if cuda else event.self_cpu_time_total
     total = sum(times.values())

@@ -11,6 +11,15 @@ NO_SHARED_MEMORY = (
     "The loader ran out of shared memory in /dev/shm. Lower --num_workers or --batch_size, or enlarge it "
     "(Docker: --shm-size)."
 )
+_LOST_PEER = (
+    "gloo/",
+    "Connection closed by peer",
+    "Connection reset by peer",
+    "ncclRemoteError",
+    "remote process exited",
+    "collective operation timeout",
+    "NCCL communicator was aborted",
+)
 
 
 class OutOfMemory(RunFailed):
@@ -39,8 +48,11 @@ def explaining_failures() -> Iterator[None]:
             raise RunFailed(f"A loader worker died ({first_line}). {cure} {again}") from None
         if any(sign in text for sign in ("allocate shared memory", "</torch_")):
             raise RunFailed(f"{NO_SHARED_MEMORY} {again}") from None
-        if any(sign in text for sign in ("gloo/", "Connection closed by peer", "Connection reset by peer", "NCCL")):
+        if any(sign in text for sign in _LOST_PEER):
             raise RunFailed(f"Another process of this run died or stopped answering ({first_line}). {again}") from None
         if is_out_of_memory(error):
             raise OutOfMemory(first_line) from None
+        if "NCCL" in text:  # whose own cause comes last
+            cause = " ".join(text.split())
+            raise RunFailed(f"The GPUs could not communicate ({cause}). Set NCCL_DEBUG=INFO to see more.") from None
         raise

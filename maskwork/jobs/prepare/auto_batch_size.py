@@ -8,12 +8,12 @@ import gc
 import itertools
 import logging
 import math
-import os
 from typing import Callable, Iterator
 
 import torch
 
 from maskwork.config.resolving.batch import BatchLayout, divisors
+from maskwork.config.resolving.limits import machine_memory
 from maskwork.config.resolving.pipeline import Placement
 from maskwork.core.backends.base import Backend, Group, Steps
 from maskwork.core.run.failures import is_out_of_memory
@@ -110,5 +110,5 @@ def _by_estimate(job: Job, shape: Shape) -> Iterator[Callable[[int], bool]]:
     costs = costs_of(one, job.method, job.spec, [shape._replace(batch=1)], job.maskers)[1].values()
     fixed = sum(16 * cost.trained + 4 * cost.frozen for cost in costs)  # weights, gradients and two moments
     per_sample = sum(cost.saved_bytes for cost in costs)
-    memory = _CPU_SHARE * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / job.group.local_size
+    memory = _CPU_SHARE * machine_memory() / job.group.local_size
     yield lambda size: size == 1 or fixed + size * per_sample <= memory

@@ -25,6 +25,21 @@ def native_precision(device: str) -> str:
     return "bfloat16" if bfloat16_instructions() and HAS_HALF_ON_CPU else "float32"
 
 
+def missing_kernels() -> str | None:
+    """Why the GPU that torch finds cannot be used. Machine code suits its own generation, and PTX any later one."""
+    major, minor = torch.cuda.get_device_capability()
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))  # none with ROCm
+    if not built or any(
+        (int(a), int(b)) <= (major, minor) and (k == "compute" or int(a) == major) for k, a, b in built
+    ):
+        return None
+    is_old = all(int(a) > major or (int(a) == major and int(b) > minor) for _, a, b in built)
+    return (
+        f"torch {torch.__version__} has no kernels for this GPU, of compute capability {major}.{minor}. Install a build "
+        f"of torch for {'an older CUDA, such as 12.6' if is_old else 'a newer CUDA'}."
+    )
+
+
 def bfloat16_instructions() -> set[str]:
     """The processor's, by Linux's names for them."""
     try:

@@ -37,7 +37,10 @@ class OneGraph(Runner):
         self._loss, self._factor = self._sums[0].new_zeros(()), self._sums[0].new_ones(())
         self._add = compiled(self._add_gradients) if execution.torch.compile else self._add_gradients
         self._graphs: dict[torch.Size, tuple[torch.cuda.CUDAGraph, Tensors]] = {}
-        self._pool = torch.cuda.graph_pool_handle() if execution.replays else None  # shapes take turns in it
+        if (
+            execution.replays
+        ):  # shapes take turns in one pool, whose blocks are reused only on the stream that took them
+            self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
     @torch.no_grad()
     def backward(self, batches: Iterator[Tensors], count: int, scale: Tensor) -> Tensor:
@@ -68,8 +71,15 @@ class OneGraph(Runner):
                 )
             return loss * self._factor, loss
 
-        gradients, loss = torch.func.grad(scaled_loss, has_aux=True)(self._inputs)
-        for total, gradient in zip(self._sums, gradients.values()):
+        if self._execution.torch.compile:
+            by_name, loss = torch.func.grad(scaled_loss, has_aux=True)(self._inputs)
+            gradients = tuple(by_name.values())
+        else:  # uncompiled, torch.func would keep every activation to the end, for a second derivative
+            leaves = {name: weight.detach().requires_grad_() for name, weight in self._inputs.items()}
+            with torch.enable_grad():
+                scaled, loss = scaled_loss(leaves)
+            gradients = torch.autograd.grad(scaled, list(leaves.values()), materialize_grads=True)
+        for total, gradient in zip(self._sums, gradients):
             total.add_(gradient)
         self._loss.add_(loss)
 
@@ -78,7 +88,7 @@ class OneGraph(Runner):
         shape = example["pixels"].shape
         if shape not in self._graphs:
             graph, inputs = torch.cuda.CUDAGraph(), {name: tensor.clone() for name, tensor in example.items()}
-            stream = torch.cuda.Stream()
+            stream = self._stream
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
                 for _ in range(_WARM_UPS):

@@ -68,7 +68,8 @@ class Optimiser:
             self._update(gradients, divisor if self._scales_loss or rates.clip_grad else None, finite)
             if self._teacher_pairs:
                 teacher, student = (list(side) for side in zip(*self._teacher_pairs))
-                torch._foreach_lerp_(teacher, student, 1 - rates.momentum)
+                share = 1 - rates.momentum
+                torch._foreach_lerp_(teacher, student, [finite * share] * len(teacher) if loss.is_cuda else share)  # type: ignore[arg-type]
         for parameter in self._named.values():
             parameter.grad = None
         if self._scales_loss:  # an overflow is only the search for the scale, until the scale has nowhere to go

@@ -44,7 +44,8 @@ class WholeModel(Runner):
 
     def backward(self, batches: Iterator[Tensors], count: int, scale: Tensor) -> Tensor:
         losses, factor = [], scale / count
-        with cast_once(self._method, self._execution, self.owns):
+        # The gradients of casts that are made first arrive last, too late for replicas to exchange them meanwhile.
+        with cast_once(self._method, self._execution, lambda name: self._group.size == 1):
             for number in range(count):
                 postponed = self._group.size > 1 and number < count - 1
                 with self._model.no_sync() if postponed else contextlib.nullcontext():  # type: ignore[operator]

@@ -129,13 +129,14 @@ class Gpu(contextlib.ExitStack):
     _may_wait = True
 
     def __enter__(self):
-        autocast, stream = torch.autocast, mock.Mock()
+        autocast, stream, self.recorded_in = torch.autocast, mock.Mock(), []
         answers = {
             "is_available": _asked_by_maskwork,
             "current_device": lambda: 0,
             "get_device_capability": lambda: (9, 0),
+            "get_arch_list": lambda: ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"],
             "mem_get_info": lambda: (self.largest_tensor,) * 2,
-            "Stream": lambda: stream,
+            "Stream": mock.Mock,
             "current_stream": lambda: stream,
             "stream": contextlib.nullcontext,
             "CUDAGraph": _Graph,
@@ -159,5 +160,6 @@ class Gpu(contextlib.ExitStack):
 
     @contextlib.contextmanager
     def _record(self, graph, pool, stream, capture_error_mode):
+        self.recorded_in.append((pool, stream))
         with self.no_waits(), mock.patch.object(self, "recording", graph):
             yield
