@@ -35,8 +35,8 @@ def missing_kernels() -> str | None:
         return None
     is_old = all(int(a) > major or (int(a) == major and int(b) > minor) for _, a, b in built)
     return (
-        f"torch {torch.__version__} has no kernels for this GPU, of compute capability {major}.{minor}. Install a build "
-        f"of torch for {'an older CUDA, such as 12.6' if is_old else 'a newer CUDA'}."
+        f"torch {torch.__version__} has no kernels for this GPU, of compute capability {major}.{minor}. Install a "
+        f"build of torch for {'an older CUDA, such as 12.6' if is_old else 'a newer CUDA'}."
     )
 
 
