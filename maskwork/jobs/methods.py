@@ -101,6 +101,10 @@ class Distill(RandomlyMasked):
     teacher_crops: int = setting(
         0, "store the teacher's features for this many fixed crops of each sample; 0 runs it at each step", ge=0, le=100
     )
+    fast_teacher: Optional[bool] = setting(
+        None, "compute those at the precision fastest; by default, unless --precision names another"
+    )
+    slice_teacher: bool = setting(False, "start the student as a slice of the teacher, and not from random weights")
 
     stored_as = "distill"
     video = None

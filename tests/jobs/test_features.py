@@ -10,7 +10,7 @@ import pytest
 import maskwork
 from maskwork.datasets.feature_store import FeatureStore, key_of, room_for
 from maskwork.datasets.feeds import EvaluationFeed
-from maskwork.jobs.prepare.teacher_cache import _TeacherPass
+from maskwork.jobs.prepare.teaching.teacher_cache import _TeacherPass
 from tests import runs
 
 

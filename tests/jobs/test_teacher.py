@@ -11,7 +11,7 @@ from maskwork.core.run.checkpoints import newest_checkpoint
 from maskwork.core.weights.model_file import write_model_file
 from maskwork.core.weights.transfer import fit_patches
 from maskwork.errors import UserError
-from maskwork.jobs.prepare import teacher_cache
+from maskwork.jobs.prepare.teaching import teacher_cache
 from tests import runs
 from tests.core.interchange.small import VIDEO, outputs, small_weights
 

@@ -55,10 +55,20 @@ class Execution(NamedTuple):
     ipu: IpuSettings
     seed: int
     synthetic: bool  # whether one resident batch stands in for the data
+    fastest: bool = False  # whether a frozen model may take a faster precision, once that has been checked
 
     @property
     def on_ipu(self) -> bool:
         return self.device.startswith("ipu")
+
+    @property
+    def precision_name(self) -> str:
+        """Under which a frozen model's outputs are stored."""
+        return "fastest" if self.fastest else self.precision
+
+    def for_frozen_model(self, fastest: bool) -> Execution:
+        """Off an IPU, in float32 or else at the fastest precision that comes close to it."""
+        return self if self.on_ipu else self._replace(precision="float32", fastest=fastest)
 
     @property
     def replays(self) -> bool:
@@ -101,7 +111,7 @@ def resolve_execution(
     else:
         size = config.micro_batch or (_DEFAULT_IPU_BATCH if on_ipu else DEFAULT_BATCH)
         batch, seed, synthetic = BatchLayout(size, 1, replicas, config.device_iterations if on_ipu else 1), 0, False
-    precision = machine.precision if config.precision == "auto" else config.precision
+    precision = machine.precision if config.precision in ("auto", "fastest") else config.precision
     finds_scale = precision == "float16" and not on_ipu and "loss_scale" not in config.model_fields_set
     return Execution(
         device=machine.device,
@@ -117,6 +127,7 @@ def resolve_execution(
         ipu=config.part(IpuSettings),
         seed=seed,
         synthetic=synthetic,
+        fastest=config.precision == "fastest" and not on_ipu,
     )
 
 

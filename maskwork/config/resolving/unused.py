@@ -66,6 +66,8 @@ def mention_unused(
         only(False, "in pre-training", ["group_column", "group_pattern"])
         only(config.eval_every > 0, "without --eval_every", ["eval_samples"])
         only(False, f"by {config.method}", of_other_methods)
+        if hasattr(config, "teacher"):
+            only(not config.init_from, "with --init_from", ["slice_teacher"])
     elif isinstance(config, FinetuneConfig):
         only(False, f"with --target {config.target_name}", of_other_methods)
         only(False, "in fine-tuning", ["device_masks", "ema_every", *{"masking"} & {*overrides}])

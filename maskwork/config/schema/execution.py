@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, Optional, Union
 
-from maskwork.config.schema.values import Blocks, Count, Options, Positive, Settings, Shares, setting
+from maskwork.config.schema.values import Blocks, Count, Options, Positive, Precision, Settings, Shares, setting
 
 
 class RunSettings(Settings):
@@ -32,8 +32,10 @@ class DeviceSettings(Settings):
     device: Literal["auto", "cpu", "cuda", "ipu", "ipu_model"] = setting(
         "auto", "auto takes IPU hardware, then CUDA, then the CPU"
     )
-    precision: Literal["auto", "float32", "bfloat16", "float16"] = setting(
-        "auto", "auto takes the fastest that the device has natively; --half means float16"
+    precision: Precision = setting(
+        "auto",
+        "auto trains in the fastest that the device has natively; fastest also lets a frozen model use bfloat16 or "
+        "int8, after a check against float32; --half means float16",
     )
     batch_size: Union[Literal["auto"], Count, None] = setting(
         None, "the micro-batch: samples in one pass through one replica; auto takes the largest that fits"

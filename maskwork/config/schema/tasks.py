@@ -6,7 +6,17 @@ from typing import ClassVar, Literal, Optional, Union
 
 from maskwork.config.schema import training
 from maskwork.config.schema.execution import DeviceSettings, IpuSettings, RunSettings, TorchSettings
-from maskwork.config.schema.values import Count, Few, HeightWidth, PositiveShare, Settings, Share, ShareRange, setting
+from maskwork.config.schema.values import (
+    Count,
+    Few,
+    HeightWidth,
+    PositiveShare,
+    Precision,
+    Settings,
+    Share,
+    ShareRange,
+    setting,
+)
 
 VALIDATION_SHARE = 0.1
 SPLITS = ("train", "validation", "test", "all")
@@ -120,8 +130,10 @@ class InferenceSettings(training.BandSettings, training.LayoutSettings, training
     """Running the model"""
 
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "auto takes CUDA where there is one")
-    precision: Literal["auto", "float32", "bfloat16", "float16"] = setting(
-        "auto", "auto is float32, so that results do not depend on the machine; half precision is faster on a GPU"
+    precision: Precision = setting(
+        "auto",
+        "auto is float32, so that results do not depend on the machine; fastest may take half precision or int8, "
+        "after a check against float32",
     )
     batch_size: Count = setting(32, "samples in one pass")
     num_workers: Optional[int] = setting(None, "loader processes; chosen from the cores if not given", ge=0, le=1024)
@@ -151,5 +163,5 @@ STARTING_WEIGHTS = {"pretrain": "init_from", "finetune": "finetune"}  # the sett
 TASK_DEFAULTS: dict[str, dict[str, object]] = {
     "pretrain": {"betas": (0.9, 0.95)},
     "finetune": {"crop_scale": (0.08, 1.0), "min_lr": 1e-6},
-    "fit": {"generated_length": 200},
+    "fit": {"generated_length": 200, "precision": "fastest"},
 }

@@ -16,10 +16,11 @@ from maskwork.core.backends.pytorch.capabilities import check_capabilities
 from maskwork.core.optim.schedule import resolve_schedule
 from maskwork.core.run.checkpoints import Checkpoint
 from maskwork.core.weights.model_file import Weights
+from maskwork.core.weights.slicing import as_slice_of
 from maskwork.datasets.transforms.augment import check_policy
 from maskwork.errors import Problems
 from maskwork.jobs import models
-from maskwork.jobs.methods import METHODS, MethodConfig
+from maskwork.jobs.methods import METHODS, Distill, MethodConfig
 from maskwork.jobs.prepare import feeding
 from maskwork.jobs.prepare.auto_batch_size import fitting_batch
 from maskwork.jobs.prepare.costs import balanced
@@ -28,7 +29,8 @@ from maskwork.jobs.prepare.job import Job
 from maskwork.jobs.prepare.pixel_warnings import warn_of_view
 from maskwork.jobs.prepare.recipes import inherit_from_weights, load_recipe, mention_contradictions
 from maskwork.jobs.prepare.settings import of_other_methods
-from maskwork.jobs.prepare.teacher import open_teacher, with_teacher
+from maskwork.jobs.prepare.teaching.student import check_can_be_sliced
+from maskwork.jobs.prepare.teaching.teacher import open_teacher, with_teacher
 from maskwork.tasks import task_for
 
 
@@ -59,6 +61,9 @@ def prepare_job(
         with problems.collect():
             teacher = open_teacher(taught[0], resumed and resumed.weights.spec.teacher)
     sizes, sound = _sizes(config, method, start, overrides, problems)
+    is_sliced = isinstance(method, Distill) and method.slice_teacher and not start
+    if teacher and is_sliced:
+        check_can_be_sliced(sizes, teacher.spec.encoder, problems)
     execution = resolve_execution(config, sizes.depths, machine, problems)
     if execution.on_ipu and config.optimizer == "muon":
         problems.add("PopTorch has no Muon, so an IPU cannot use it. Give --optimizer adamw.")
@@ -83,11 +88,18 @@ def prepare_job(
         check_policy(getattr(config, "aa", None))
     problems.raise_any()
     spec = models.spec_of(method, sizes, _head(config, data, start), start, data.pixels.as_fields())
+    if teacher and is_sliced:
+        spec = spec.replace(encoder=as_slice_of(spec.encoder, teacher.spec.encoder))
     warn_of_view(data.survey, spec.encoder, is_evaluated=bool(spec.target), can_grow=True)
     schedule = resolve_schedule(config, execution.batch.total, **method.optimisation())
     config = _with_checks(config, method, plan.steps)
     feed = feeding.training_feed(config.replace(**data.decided), spec, drawn, plan, execution, maskers, constants)
-    if teacher:
+    may_hurry = config.precision in ("auto", "fastest")
+    if teacher and isinstance(method, Distill):
+        if method.fast_teacher is None:  # a resumed run goes on as it began
+            method = method.replace(
+                fast_teacher=resumed.progress.settings.get("fast_teacher") if resumed else may_hurry or None
+            )
         method, spec, teacher, feed = with_teacher(
             config, method, spec, teacher, feed, execution, "teacher_crops" in overrides
         )
@@ -95,7 +107,7 @@ def prepare_job(
         execution = balanced(execution, method, spec, menu.shapes, maskers)
     unused = task_for(config).unused_settings if spec.target else of_other_methods(method)
     mention_unused(config, execution, sizes.frames, overrides, unused)
-    taught_by = method.model_dump(include={"teacher", "teacher_crops"})
+    taught_by = method.model_dump(include={"teacher", "teacher_crops", "fast_teacher"})
     resolved = {**taught_by, **sizes.as_settings(), **execution.as_settings(), **data.decided, "lr": schedule.peak_lr}
     job = Job(
         config.model_copy(update=resolved),
@@ -110,7 +122,9 @@ def prepare_job(
         maskers,
         group,
         data.pixels.is_blank,
-        teacher,
+        None if taught_by.get("teacher_crops") else teacher,
+        teacher if is_sliced else None,
+        may_hurry,
     )
     fits = config.batch_size == "auto" and needs_hardware and not config.gradient_accumulation_count
     return job.with_batch(fitting_batch(job)) if fits else job

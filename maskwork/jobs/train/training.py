@@ -31,6 +31,7 @@ from maskwork.jobs.prepare.auto_batch_size import cure_for_memory
 from maskwork.jobs.prepare.job import Job
 from maskwork.jobs.prepare.prepare_job import prepare_job
 from maskwork.jobs.prepare.recipes import Recipe
+from maskwork.jobs.prepare.teaching.student import slice_student
 from maskwork.jobs.train import resume
 from maskwork.jobs.train.feature_monitor import FeatureMonitor
 from maskwork.jobs.train.monitor import Monitor
@@ -69,9 +70,11 @@ def _start(job: Job, checkpoint: Checkpoint | None, name: str | None, seen: list
         stack.enter_context(explaining_failures())
         if checkpoint:
             resume.check_continues(job, checkpoint)
-            job = job._replace(start=None)
+            job = job._replace(start=None, sliced_from=None)
         path = job.group.on_writer(lambda: _claim_folder(job, name, checkpoint, seen, stack)) if name else None
         method = job.build_method()
+        if job.sliced_from and not job.execution.ipu.compile_only:
+            slice_student(job, method)
         if path and starts_fitted(job):
             fit_starting_head(job, method)
         backend = job.open_backend(method)

@@ -176,7 +176,7 @@ def store_of(inference: Inference) -> FeatureStore:
 def keys_of(inference: Inference, weights: Weights, source: Source, kind: str) -> list[str | None]:
     """The weights' digest covers their description, and so the view and the pixel profile."""
     execution = inference.execution
-    how = f"{execution.device} {execution.precision} {inference.settings.num_clips}"
+    how = f"{execution.device} {execution.precision_name} {inference.settings.num_clips}"
     model = f"{__version__} {_PIXELS} {kind} {digest(weights)} {how}"
     return [(file := source.identity(index)) and key_of(model, file) for index in range(len(source))]
 

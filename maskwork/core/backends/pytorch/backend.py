@@ -14,6 +14,7 @@ from maskwork.config.resolving.execution import Execution
 from maskwork.core.backends.base import Backend, FeedsEvaluation, FeedsTraining, Group, Steps
 from maskwork.core.backends.loading import load_batches
 from maskwork.core.backends.pytorch.casts import autocast, cast_once
+from maskwork.core.backends.pytorch.frozen.model import frozen
 from maskwork.core.backends.pytorch.one_graph import OneGraph
 from maskwork.core.backends.pytorch.optimiser import Optimiser
 from maskwork.core.backends.pytorch.runners import Pipeline, Runner, WholeModel
@@ -89,9 +90,25 @@ class PyTorchBackend(Backend):
             self._runner.share_weights()
         was_training = self.method.training
         self.method.eval()
-        with cast_once(self.method, self.execution, lambda name: True):
-            yield from self._predictions(feed, self.execution.batch.size, self.execution.torch.compile, self._infer)
+        if self.schedule is None and not self.execution.torch.compile:
+            yield from self._frozen_predictions(feed)
+        else:
+            with cast_once(self.method, self.execution, lambda name: True):
+                yield from self._predictions(feed, self.execution.batch.size, self.execution.torch.compile, self._infer)
         self.method.train(was_training)
+
+    def _frozen_predictions(self, feed: FeedsEvaluation) -> Iterator[Tensors]:
+        def run(pixels: Tensor) -> Tensor:
+            with autocast(self.execution):
+                return self.method({"pixels": pixels})
+
+        def sample(numbers: list[int]) -> Tensor:
+            batch = feed.collate(numbers)
+            return self._to_device({"pixels": batch["pixels"][batch["valid"]]})["pixels"]
+
+        model = frozen(run, self.method.encoder, self.execution, len(feed), sample)
+        size = self.execution.batch.size
+        return self._predictions(feed, size, False, lambda batch: model(self._to_device(batch)["pixels"]))
 
     def _infer(self, batch: Tensors) -> Tensor:
         with torch.no_grad(), autocast(self.execution):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 
 import torch
@@ -15,6 +16,7 @@ HAS_HALF_ON_CPU = TORCH_VERSION >= (2, 3)
 HAS_COMPILE = TORCH_VERSION >= (2, 5)
 HAS_STANCES = TORCH_VERSION >= (2, 6)
 HAS_PIPELINING = TORCH_VERSION >= (2, 7)
+HAS_PACKED_PRODUCTS = TORCH_VERSION >= (2, 7) and torch.backends.mkldnn.is_available()
 
 
 def native_precision(device: str) -> str:
@@ -40,13 +42,36 @@ def missing_kernels() -> str | None:
     )
 
 
+def fastest_precision(device: str) -> str:
+    """Of a frozen model. Where there is bfloat16, int8 would gain little more and is far less exact."""
+    native = native_precision(device)
+    return (
+        "int8" if (device, native) == ("cpu", "float32") and HAS_PACKED_PRODUCTS and "avx2" in processor() else native
+    )
+
+
+def prefers_onednn(precision: str) -> bool:
+    """Whether packed weights in oneDNN beat torch's usual product. MKL leaves AVX-512 unused on AMD's processors."""
+    is_faster = {"float32": {"AuthenticAMD", "avx512f"} <= processor(), "bfloat16": bool(bfloat16_instructions())}
+    return HAS_PACKED_PRODUCTS and is_faster.get(precision, False)
+
+
+def has_exact_int8() -> bool:
+    return bool(processor() & {"avx512_vnni", "avx_vnni"})
+
+
 def bfloat16_instructions() -> set[str]:
-    """The processor's, by Linux's names for them."""
+    return {"avx512_bf16", "amx_bf16"} & processor()
+
+
+@functools.lru_cache(maxsize=None)
+def processor() -> frozenset[str]:
+    """Linux's words for its maker and its instructions, among others."""
     try:
         with open("/proc/cpuinfo") as cpuinfo:
-            return set(re.findall(r"\b(?:avx512_bf16|amx_bf16)\b", cpuinfo.read(2**14)))
+            return frozenset(cpuinfo.read(2**14).split())
     except OSError:
-        return set()
+        return frozenset()
 
 
 def check_capabilities(execution: Execution, problems: Problems) -> None:

@@ -69,7 +69,7 @@ class Optimiser:
             if self._teacher_pairs:
                 teacher, student = (list(side) for side in zip(*self._teacher_pairs))
                 share = 1 - rates.momentum
-                torch._foreach_lerp_(teacher, student, [finite * share] * len(teacher) if loss.is_cuda else share)  # type: ignore[arg-type]
+                torch._foreach_lerp_(teacher, student, [finite * share] * len(teacher) if loss.is_cuda else share)
         for parameter in self._named.values():
             parameter.grad = None
         if self._scales_loss:  # an overflow is only the search for the scale, until the scale has nowhere to go

@@ -14,13 +14,12 @@ import numpy as np
 import torch
 
 from maskwork.config.resolving.execution import Execution
-from maskwork.core.backends import host_device
 from maskwork.core.backends.loading import load_batches
 from maskwork.core.backends.pytorch.casts import autocast
+from maskwork.core.backends.pytorch.frozen.model import FrozenModel, frozen
 from maskwork.core.methods.base import Tensors
 from maskwork.core.methods.distillation import compares_class_tokens, targets_of
 from maskwork.core.models.spec import ModelSpec
-from maskwork.core.models.vit import VisionTransformer
 from maskwork.core.weights.model_file import Weights, digest
 from maskwork.datasets.batches import MaskedBatches
 from maskwork.datasets.feature_store import FeatureStore, key_of, room_for
@@ -66,13 +65,12 @@ class _TeacherPass:
         self, feed: StoredFeed, samples: int, teacher: Weights, with_class: bool, execution: Execution
     ) -> None:
         self._feed, self._samples, self._teacher, self._with_class = feed, samples, teacher, with_class
-        self._execution = (
-            execution._replace(device=host_device(), precision="float32") if execution.on_ipu else execution
-        )
+        self._execution = execution
         self._store, self._record_type = feed.collate.store, feed.collate.record_type(feed.shapes[0])
 
     def make_set(self, number: int, stop: Callable[[], object]) -> CropSet | None:
-        kind = key_of(digest(self._teacher), str(self._with_class), self._execution.precision, str(self._record_type))
+        precision = self._execution.precision_name
+        kind = key_of(digest(self._teacher), str(self._with_class), precision, str(self._record_type))
         try:
             self._store.folder.mkdir(parents=True, exist_ok=True)
             with filelock.FileLock(
@@ -88,6 +86,7 @@ class _TeacherPass:
     def _go_through(self, number: int, kind: str, stop: Callable[[], object]) -> CropSet | None:
         """An entry is named after the teacher and the very pixels, so it is never used for a file that has changed."""
         keys: list[str] = []
+        device = self._execution.device
         index, bad, encoder, made, started = [], [], None, 0, time.monotonic()
         with contextlib.closing(self._crops(number)) as batches:
             for batch in batches:
@@ -102,10 +101,10 @@ class _TeacherPass:
                             "Running the teacher on crop %d of each sample, for %s.", number + 1, self._store.folder
                         )
                         self._store.make_room(room_for(self._samples - len(keys), self._record_type.itemsize))
-                        encoder = models.build(self._teacher).encoder.to(self._execution.device)
+                        encoder = self._frozen()
                         missing = [row for row, key in enumerate(own) if self._store.get(key) is None]
                     records = np.empty(len(own), self._record_type)
-                    records["pixels"], records["tokens"] = pixels, self._tokens(encoder, batch["pixels"])
+                    records["pixels"], records["tokens"] = pixels, encoder(batch["pixels"].to(device)).cpu().numpy()
                     for row in missing:
                         self._store.put(own[row], records[row].tobytes())
                     made += len(missing)
@@ -122,8 +121,17 @@ class _TeacherPass:
         load = functools.partial(self._feed.collate.crops, self._feed.shapes[0], number)
         return load_batches(parts, load, self._execution.workers, False)
 
-    @torch.no_grad()
-    def _tokens(self, encoder: VisionTransformer, pixels: torch.Tensor) -> np.ndarray:
-        with autocast(self._execution):
-            tokens = encoder(pixels.to(self._execution.device))
-        return targets_of(tokens, encoder.architecture, self._with_class).cpu().numpy()
+    def _frozen(self) -> FrozenModel:
+        """It is checked on crops of the first set, so that all sets get one precision."""
+        device = self._execution.device
+        encoder = models.build(self._teacher).encoder.to(device)
+
+        def run(pixels: torch.Tensor) -> torch.Tensor:
+            with autocast(self._execution):
+                tokens = encoder(pixels)
+            return targets_of(tokens, encoder.architecture, self._with_class)
+
+        def sample(numbers: list[int]) -> torch.Tensor:
+            return self._feed.collate.crops(self._feed.shapes[0], 0, numbers)["pixels"].to(device)
+
+        return frozen(run, encoder, self._execution, self._samples, sample)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import logging
 import os
+from typing import NamedTuple
 
 from maskwork.config.resolving.execution import Execution
 from maskwork.config.schema.tasks import Config
+from maskwork.core.backends import host_device
 from maskwork.core.models.spec import Architecture, ModelSpec, Teacher
 from maskwork.core.weights.channels import channel_change, fit_channels
 from maskwork.core.weights.model_file import Weights, digest
@@ -15,8 +17,8 @@ from maskwork.datasets.feature_store import FeatureStore
 from maskwork.datasets.feeds import TrainingFeed
 from maskwork.errors import UserError
 from maskwork.jobs import models
-from maskwork.jobs.methods import MethodConfig
-from maskwork.jobs.prepare.teacher_cache import with_stored_crops
+from maskwork.jobs.methods import Distill
+from maskwork.jobs.prepare.teaching.teacher_cache import with_stored_crops
 
 log = logging.getLogger(__name__)
 
@@ -58,27 +60,37 @@ def fit_teacher(teacher: Weights, student: Architecture) -> tuple[Weights, Teach
     return fitted, Teacher(encoder=new, digest=digest(teacher))
 
 
+class Taught(NamedTuple):
+    method: Distill
+    spec: ModelSpec
+    teacher: Weights  # fitted to the student
+    feed: TrainingFeed
+
+
 def with_teacher(
     config: Config,
-    method: MethodConfig,
+    method: Distill,
     spec: ModelSpec,
     teacher: Weights,
     feed: TrainingFeed,
     execution: Execution,
     must_store: bool,
-) -> tuple[MethodConfig, ModelSpec, Weights | None, TrainingFeed]:
+) -> Taught:
     """Stored features take the teacher's place. A recipe's wish for them gives way where they cannot be had."""
-    name, sets = method.taught_by() or ("", 0)
+    name, sets = method.taught_by()
     if os.path.exists(place := os.path.expanduser(name)):  # so that the run resumes from any folder
         method = method.replace(teacher=os.path.abspath(place))
     teacher, description = fit_teacher(teacher, spec.encoder)
     spec = spec.replace(teacher=description)
     if sets:
         store = FeatureStore.in_cache(execution.cache_dir, config.cache_size)
+        own = execution._replace(device=host_device()) if execution.on_ipu else execution._replace(fastest=False)
+        if method.fast_teacher or execution.on_ipu:
+            own = own.for_frozen_model(bool(method.fast_teacher))
         try:
-            return method, spec, None, with_stored_crops(feed, spec, teacher, sets, execution, store)
+            return Taught(method, spec, teacher, with_stored_crops(feed, spec, teacher, sets, own, store))
         except UserError as obstacle:
             if must_store:
                 raise UserError(f"{obstacle} Give --teacher_crops 0.") from None
             log.info("%s The teacher runs at each step instead.", obstacle)
-    return method.replace(teacher_crops=0), spec, teacher, feed
+    return Taught(method.replace(teacher_crops=0), spec, teacher, feed)

@@ -1,0 +1,1 @@
+"""Running a model whose weights no longer change, as fast as the machine's libraries allow."""

@@ -1,0 +1,132 @@
+"""A frozen model: its blocks' layers replaced by packed products, and its batches cut to suit a CPU's cache."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import math
+from typing import Callable, Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from maskwork.config.resolving.execution import Execution
+from maskwork.core.backends.pytorch.capabilities import fastest_precision
+from maskwork.core.backends.pytorch.frozen.products import Int8Product, Product, floating_product
+from maskwork.core.models.blocks import Block, LayerScale
+from maskwork.core.models.vit import VisionTransformer, grid_of
+
+log = logging.getLogger(__name__)
+
+Run = Callable[[Tensor], Tensor]  # from pixels on the device to the model's output
+
+CHECKED_SAMPLES = 8
+FEWEST_FOR_FASTEST = 64  # views; for fewer, packing and checking take longer than they save
+_MOST_ERROR = 0.3  # of the differences between the samples
+_TOKENS_FOR_A_THREAD = 1024
+_TYPICAL_TOKENS = 1024
+
+
+class FrozenModel:
+    """Stands for `run`, which uses `encoder`. The modules are changed only during a call."""
+
+    def __init__(self, run: Run, encoder: VisionTransformer, precision: str, like: Tensor) -> None:
+        """`like` are pixels of the shape that will come."""
+        self.precision, self._run, self._encoder = precision, run, encoder
+        self._forwards: dict[nn.Module, Product] = {}
+        with torch.no_grad():
+            self._pack(like)
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        tokens = math.prod(grid_of(pixels, self._encoder.architecture))
+        size = len(pixels) if pixels.is_cuda else math.ceil(_TOKENS_FOR_A_THREAD * torch.get_num_threads() / tokens)
+        with torch.no_grad(), _replaced(self._forwards):
+            return torch.cat([self._run(part) for part in pixels.tensor_split(max(1, len(pixels) // size))])
+
+    def _pack(self, like: Tensor) -> None:
+        """int8 leaves the first block in float32, since every later one magnifies its errors."""
+        is_int8 = self.precision == "int8"
+        typical: dict[nn.Module, Tensor] = {}
+        outputs = self._encoder.block_outputs(_noise(like, self._encoder)) if is_int8 else None
+        for depth, block in enumerate(self._encoder.blocks):
+            assert isinstance(block, Block)
+            scales = {block.attn.qkv: None, block.attn.proj: block.ls1, block.mlp.fc1: None, block.mlp.fc2: block.ls2}
+            if outputs:
+                with _replaced({layer: functools.partial(_noting, typical, layer) for layer in scales}):
+                    next(outputs)
+            for layer, scale in scales.items():
+                weight, bias = layer.weight.detach(), layer.bias.detach()
+                if isinstance(scale, LayerScale):
+                    weight, bias = weight * scale.gamma[:, None], bias * scale.gamma
+                    self._forwards[scale] = _unchanged
+                if is_int8 and depth:
+                    self._forwards[layer] = Int8Product(weight, bias, typical.pop(layer))
+                else:
+                    self._forwards[layer] = floating_product(weight, bias, "float32" if is_int8 else self.precision)
+
+
+def frozen(
+    run: Run, encoder: VisionTransformer, execution: Execution, count: int, sample: Callable[[list[int]], Tensor]
+) -> FrozenModel:
+    """For `count` views. `sample` gives the pixels of those of some numbers, without any that cannot be read."""
+    fast = fastest_precision(execution.device) if execution.fastest and count >= FEWEST_FOR_FASTEST else "float32"
+    nothing = torch.empty(0)
+    if fast == "float32":
+        return FrozenModel(run, encoder, execution.precision, nothing)
+    pixels = sample([(2 * part + 1) * count // (2 * CHECKED_SAMPLES) for part in range(CHECKED_SAMPLES)])
+    if len(pixels) < 2:
+        return FrozenModel(run, encoder, "float32", nothing)
+    with torch.no_grad():
+        exact = torch.cat([run(part) for part in pixels.split(execution.batch.size)])
+    model = FrozenModel(run, encoder, fast, pixels)
+    error = relative_error(torch.cat([model(part) for part in pixels.split(execution.batch.size)]), exact)
+    is_close = error <= _MOST_ERROR
+    log.info(
+        "On %d samples, %s is off by %.0f%% of the differences between them, so %s is used.",
+        *(len(pixels), fast, 100 * error, "it" if is_close else "float32"),
+    )
+    return model if is_close else FrozenModel(run, encoder, "float32", nothing)
+
+
+def relative_error(found: Tensor, exact: Tensor) -> float:
+    """Each output's error counts against how much that output varies over the samples, as it does for a head."""
+    errors, spreads = (found.float() - exact).square().mean(0), exact.float().var(0)
+    return float((errors / spreads.clamp(min=1e-30)).sqrt().median()) if errors.isfinite().all() else math.inf
+
+
+def _noise(like: Tensor, encoder: VisionTransformer) -> Tensor:
+    """Pixels with detail at every scale. Unlike the user's, they give the same rounding whatever the data."""
+    known, generator = encoder.architecture, torch.Generator().manual_seed(0)
+    shape = (math.ceil(_TYPICAL_TOKENS / math.prod(grid_of(like, known))), *like.shape[1:])
+    sides = [2**octave for octave in range(1, int(math.log2(max(shape[-2:]))) + 1)]
+    noise = torch.zeros(shape)
+    for side in sides:
+        own, shared = (
+            torch.randn(shape[0], bands, *shape[2:-2], side, side, generator=generator) for bands in (shape[1], 1)
+        )
+        coarse = (shared + 0.5 * own).flatten(1, -3) * side**-0.4
+        noise += F.interpolate(coarse, shape[-2:], mode="bilinear").view(shape)
+    mean, std = (torch.tensor(values).view(-1, *[1] * (like.ndim - 2)) for values in (known.mean, known.std))
+    return 255 * (mean + std * noise / noise.std())
+
+
+def _noting(inputs: dict[nn.Module, Tensor], layer: nn.Linear, x: Tensor) -> Tensor:
+    inputs[layer] = x
+    return F.linear(x, layer.weight, layer.bias)
+
+
+def _unchanged(x: Tensor) -> Tensor:
+    return x
+
+
+@contextlib.contextmanager
+def _replaced(forwards: dict[nn.Module, Product]) -> Iterator[None]:
+    for module, forward in forwards.items():
+        vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        for module in forwards:
+            del vars(module)["forward"]
