@@ -2,12 +2,14 @@
 
     python benchmarks/compare.py --photos FOLDER_OF_JPEGS --flowers CLASS_FOLDERS
 
-Run nothing beside it. The loaders and steps take about eight minutes, and the time to accuracy half an hour.
+Run nothing beside it. The loaders and steps take about eight minutes, embedding fifteen, and accuracy half an hour.
 """
 
 from __future__ import annotations
 
 import argparse
+import itertools
+import shutil
 import statistics
 import tarfile
 import tempfile
@@ -18,10 +20,11 @@ import contestants
 from turns import Timing, spread, take_turns
 
 from maskwork.commands.pack import pack
-from maskwork.core.backends import host_device
-from maskwork.core.backends.pytorch.capabilities import native_precision
+from maskwork.core.backends import describe_machine, host_device
+from maskwork.core.backends.base import Group
+from maskwork.core.backends.pytorch.capabilities import fastest_precision, native_precision
 
-PARTS = ("loaders", "workers", "steps", "accuracy")
+PARTS = ("loaders", "workers", "steps", "embed", "accuracy")
 
 
 def row(title: str, ours: Timing, peer: Timing, form: str = ".0f") -> None:
@@ -83,6 +86,26 @@ def steps(options: argparse.Namespace, scratch: Path) -> None:
         row(f"`mae_base` step, {precision}; matrix products alone (GFLOP/s)", achieved, found["products"])
 
 
+def embed(options: argparse.Namespace, scratch: Path) -> None:
+    device, copies = host_device(), scratch / "copies"
+    copies.mkdir()
+    for number, path in zip(range(options.images), itertools.cycle(sorted(options.photos.glob("*.jpg")))):
+        shutil.copy(path, copies / f"{number}.jpg")
+    builders = {
+        "peer": partial(contestants.transformers_embedding, options.model, copies, device),
+        **{name: partial(contestants.our_embedding, options.model, copies, name) for name in ("float32", "fastest")},
+    }
+    has_workers = describe_machine(device, Group()).workers(None)
+    found = take_turns(builders, options.rounds, 1, None if has_workers or device != "cpu" else options.turn)
+    row("`embed`, float32; transformers", found["float32"], found["peer"], ".1f")
+    row(
+        f"`embed`, fastest ({fastest_precision(device)}); transformers in float32",
+        found["fastest"],
+        found["peer"],
+        ".1f",
+    )
+
+
 def accuracy(options: argparse.Namespace, scratch: Path) -> None:
     recipes, folder = ("mae_tiny_fast", "mae_tiny"), options.keep or scratch
     runs = [
@@ -103,11 +126,13 @@ def main() -> None:
     parser.add_argument("--turn", type=lambda text: float(text) or None, default=0.1, help="seconds; 0 for no limit")
     parser.add_argument("--no_kernels", dest="kernels", action="store_false", help="load as without a C compiler")
     parser.add_argument("--batch", type=int, default=8, help="of the steps")
+    parser.add_argument("--model", default="facebook/dinov2-small", help="to embed with")
+    parser.add_argument("--images", type=int, default=400, help="to embed, as copies of the photos")
     parser.add_argument("--compile", action="store_true", help="compile maskwork's steps")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--keep", type=Path, help="a folder to keep the trained runs in")
     options = parser.parse_args()
-    for part, needed in (("loaders", "photos"), ("workers", "photos"), ("accuracy", "flowers")):
+    for part, needed in (("loaders", "photos"), ("workers", "photos"), ("embed", "photos"), ("accuracy", "flowers")):
         if part in options.only and not getattr(options, needed):
             parser.error(f"{part} needs --{needed}")
     print("| Work; peer | maskwork | Peer | Ratio |\n|---|---|---|---|")

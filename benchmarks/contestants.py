@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import sys
 import time
+import timeit
 from pathlib import Path
 from typing import Any, Callable
 
@@ -15,8 +16,10 @@ from torch.utils.data import DataLoader
 from turns import Work
 
 import maskwork
+from maskwork.core.backends.allocator import keep_freed_memory
 from maskwork.core.backends.base import Steps
 from maskwork.core.backends.loading import load_batches
+from maskwork.core.backends.pytorch.frozen.products import square_products
 from maskwork.datasets.decode import native
 from maskwork.geometry import IMAGENET_MEAN, IMAGENET_STD
 from maskwork.jobs.prepare.prepare_job import load_job
@@ -115,9 +118,33 @@ def transformers_step(device: str, precision: str, batch: int) -> Work:
 
 
 def matrix_products(device: str, precision: str) -> Work:
-    """Counts GFLOP."""
-    left, right, out = torch.randn(3, 2048, 2048, device=device, dtype=getattr(torch, precision))
-    return lambda: torch.mm(left, right, out=out)[0, 0].item() * 0 + 2 * 2048**3 / 1e9
+    """Counts GFLOP, in the library that is fastest here."""
+    keep_freed_memory()
+    products = [lambda one=one: one()[0, 0].item() for one in square_products(device, precision, 2048)]
+    best = min(products, key=lambda one: min(timeit.repeat(one, number=1, repeat=5)))
+    return lambda: best() * 0 + 2 * 2048**3 / 1e9
+
+
+def our_embedding(model: str, photos: Path, precision: str) -> Work:
+    """The whole call, from opening the model, with no stored features."""
+    return lambda: maskwork.embed(model, photos, precision=precision, cache_size=0)["count"]
+
+
+def transformers_embedding(model: str, photos: Path, device: str) -> Work:
+    from transformers import AutoImageProcessor, AutoModel
+
+    @torch.inference_mode()
+    def work() -> float:
+        processor, encoder = AutoImageProcessor.from_pretrained(model), AutoModel.from_pretrained(model).to(device)
+        paths, features = sorted(photos.iterdir()), []
+        for first in range(0, len(paths), 32):
+            pixels = processor(
+                [Image.open(path).convert("RGB") for path in paths[first : first + 32]], return_tensors="pt"
+            )
+            features.append(encoder(**pixels.to(device)).last_hidden_state[:, 1:].mean(1).cpu())
+        return len(torch.cat(features))
+
+    return work
 
 
 def gigaflop(recipe: str) -> float:

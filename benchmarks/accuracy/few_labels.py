@@ -67,7 +67,9 @@ def contestants(data: Path, options: argparse.Namespace) -> Iterator[tuple[str, 
     model, size = options.model, {"input_size": options.input_size} if options.input_size else {}
 
     def fit(run: Any, shared: dict[str, Any]) -> dict[str, Any]:
-        return maskwork.fit(run, **shared) if run else maskwork.fit(model, **shared, **size)
+        return (
+            maskwork.fit(run, **shared) if run else maskwork.fit(model, **shared, **size, precision=options.precision)
+        )
 
     def finetune(run: Any, shared: dict[str, Any]) -> dict[str, Any]:
         return maskwork.finetune(finetune=run or model, **shared, **size)
@@ -93,6 +95,7 @@ def main() -> None:
     parser.add_argument("lists", metavar="LIST", nargs="+", type=Path)
     parser.add_argument("--model", default="facebook/dinov2-small")
     parser.add_argument("--input_size", type=int, help="for fit and finetune on that model")
+    parser.add_argument("--precision", default="fastest", help="of fit on that model; the test is always in float32")
     parser.add_argument(
         "--ways",
         nargs="+",

@@ -65,23 +65,23 @@ def settings_of(road: Road, options: argparse.Namespace) -> dict[str, Any]:
     return {**QUIET, **length, **road.changes, "data_path": options.data, "cache_dir": options.output / "cache"}
 
 
-def store_teacher(number: int, options: argparse.Namespace) -> dict[str, Any]:
-    """The teacher's features for one set of crops, which all runs then share."""
-    feed = load_job(None, "distill_tiny", settings_of(ROADS["distill"], options)).feed
+def store_teacher(recipe: str, number: int, options: argparse.Namespace) -> dict[str, Any]:
+    """The teacher's features for one set of crops, which all runs of the recipe then share."""
+    feed = load_job(None, recipe, settings_of(Road(recipe, 1, {}), options)).feed
     started = time.process_time()
     feed.make_set(number, bool)
     return {"seconds": time.process_time() - started}
 
 
 def sets_used(road: Road, options: argparse.Namespace) -> int:
-    if road.recipe != "distill_tiny":
+    if "distill" not in road.recipe:
         return 0
     feed = load_job(None, road.recipe, settings_of(road, options)).feed
     return feed.collate.sets_in(feed.step(feed.steps - 1).epoch)
 
 
 def train(name: str, seed: int, options: argparse.Namespace) -> dict[str, Any]:
-    road, output = ROADS[name], options.output / f"{name}-{seed}"
+    road, output = options.roads[name], options.output / f"{name}-{seed}"
     shutil.rmtree(output, ignore_errors=True)  # half a run has no whole time
     settings = {**settings_of(road, options), "seed": seed, "output": output}
     if road.start:
@@ -91,32 +91,34 @@ def train(name: str, seed: int, options: argparse.Namespace) -> dict[str, Any]:
     seconds = time.process_time() - started
     if "top1" in summary:
         return {"seconds": seconds, "top1": summary["top1"]}
-    probed = maskwork.probe(output, options.data, pool="attentive", device="cpu", num_workers=0)
-    return {"seconds": seconds, "top1": probed["linear_top1"], **{probe: probed[probe] for probe in PROBES}}
+    probed = maskwork.probe(output, options.data, pool=options.pool, device="cpu", num_workers=0)
+    return {"seconds": seconds, "top1": probed["linear_top1"], **{probe: probed.get(probe) for probe in PROBES}}
 
 
 def measured(name: str, number: int, options: argparse.Namespace) -> dict[str, Any]:
-    """Processor time on one thread, with loading."""
+    """Processor time on one thread, with loading: of a road and a seed, or of a recipe's teacher and a set of crops."""
     record = options.output / f"{name}-{number}.json"
     if not record.exists():
         torch.set_num_threads(1)
         with contextlib.redirect_stdout(sys.stderr):
-            found = store_teacher(number, options) if name == "teacher" else train(name, number, options)
+            found = (train if name in options.roads else store_teacher)(name, number, options)
         record.write_text(json.dumps(found))
     return json.loads(record.read_text())
 
 
 def measure_all(options: argparse.Namespace) -> dict[str, list[dict[str, Any]]]:
     """Each road's result for each seed. Its time includes its teacher's, and its pre-training's."""
-    sets = {name: sets_used(road, options) for name, road in ROADS.items()}
-    results: dict[str, list[dict[str, Any]]] = {name: [] for name in ROADS}
+    roads = options.roads
+    sets = {name: [(road.recipe, n) for n in range(sets_used(road, options))] for name, road in roads.items()}
+    results: dict[str, list[dict[str, Any]]] = {name: [] for name in roads}
     with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
-        teacher = pool.starmap(measured, [("teacher", number, options) for number in range(max(sets.values()))], 1)
+        passes = sorted({one for own in sets.values() for one in own}, key=lambda one: one[::-1])
+        teacher = dict(zip(passes, pool.starmap(measured, [(*one, options) for one in passes], 1)))
         for second in (False, True):
-            names = [name for name, road in ROADS.items() if bool(road.start) == second]
+            names = [name for name, road in roads.items() if bool(road.start) == second]
             runs = [(name, seed, options) for name in names for seed in options.seeds]
             for (name, _, _), result in zip(runs, pool.starmap(measured, runs, 1)):
-                before = [results[ROADS[name].start][len(results[name])]] if second else teacher[: sets[name]]
+                before = [results[roads[name].start][len(results[name])]] if second else map(teacher.get, sets[name])
                 results[name].append({**result, "seconds": sum(part["seconds"] for part in [result, *before])})
     return results
 
@@ -165,14 +167,18 @@ def plot(results: dict[str, list[dict[str, Any]]], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def parser_for(description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, help="class folders in train and validation")
     parser.add_argument("output", type=Path)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--steps", type=int, help="cut every run to this, to try the script")
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time, on one thread each")
-    options = parser.parse_args()
+    return parser
+
+
+def main() -> None:
+    options = parser_for(__doc__).parse_args(namespace=argparse.Namespace(roads=ROADS, pool="attentive"))
     options.output.mkdir(parents=True, exist_ok=True)
     results = measure_all(options)
     (options.output / "table.md").write_text(table(results) + "\n")

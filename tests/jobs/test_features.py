@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import maskwork
+from maskwork.core.backends.pytorch.frozen.model import FrozenModel
 from maskwork.datasets.feature_store import FeatureStore, key_of, room_for
 from maskwork.datasets.feeds import EvaluationFeed
-from maskwork.jobs.prepare.teaching.teacher_cache import _TeacherPass
 from tests import runs
 
 
@@ -72,7 +72,7 @@ def test_tokens_are_kept_for_the_next_probe_if_they_fit(plain_run, tmp_path, loa
 
 def test_the_teachers_pass_stops_within_a_batch_and_its_features_are_checked(tmp_path, monkeypatch, caplog):
     caplog.set_level(logging.INFO)
-    data, batches, tokens = runs.make_pictures(tmp_path / "data", 100), [], _TeacherPass._tokens
+    data, batches, tokens = runs.make_pictures(tmp_path / "data", 100), [], FrozenModel.__call__
 
     def counting(self, *given):
         batches.append(1)
@@ -83,7 +83,7 @@ def test_the_teachers_pass_stops_within_a_batch_and_its_features_are_checked(tmp
     def train(name, **changes):
         return runs.train("stored", tmp_path / name, data_path=data, cache_dir=tmp_path, **changes)
 
-    monkeypatch.setattr(_TeacherPass, "_tokens", counting)
+    monkeypatch.setattr(FrozenModel, "__call__", counting)
     with pytest.raises(KeyboardInterrupt):
         train("stopped")
     assert (len(batches), len(entries(tmp_path))) == (2, 64)

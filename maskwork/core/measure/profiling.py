@@ -9,6 +9,8 @@ from typing import Callable
 
 import torch
 
+from maskwork.core.backends.pytorch.frozen.products import square_products
+
 _KINDS = {
     "attention": "scaled_dot_product|flash|fmha|softmax",
     "matrix products": r"::(add|b|badd)?mm$|gemm|cutlass|nvjet|xmma|linear",
@@ -19,20 +21,21 @@ _KINDS = {
 
 
 def matrix_rate(device: str, precision: str, seconds: float = 0.3) -> float:
-    """The operations a second of large square products: the most that a model could reach on this device."""
+    """The operations a second of large square products in the best library: the most that a model could reach."""
     side = 8192 if device == "cuda" else 1024
-    generator = torch.Generator().manual_seed(0)
-    left = torch.randn(side, side, generator=generator).to(device, getattr(torch, precision))
+    return 2 * side**3 / min(_time_of(product, seconds) for product in square_products(device, precision, side))
 
+
+def _time_of(multiply: Callable[[], torch.Tensor], seconds: float) -> float:
     def timed(count: int) -> float:
         started = time.perf_counter()
         for _ in range(count):
-            product = left @ left
+            product = multiply()
         float(product[0, 0])  # waits for the device
         return (time.perf_counter() - started) / count
 
     timed(1)
-    return 2 * side**3 / timed(max(1, round(seconds / timed(1))))
+    return timed(max(1, round(seconds / timed(1))))
 
 
 def time_by_kind(step: Callable[[], object], cuda: bool = False) -> dict[str, float]:

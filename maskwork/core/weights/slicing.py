@@ -19,7 +19,7 @@ from maskwork.core.models.vit import VisionTransformer, grid_of
 from maskwork.core.weights.transfer import fit_positions
 
 _RIDGE = 1.0  # what the teacher's own weights count for, in tokens for each input of a layer
-_STREAM = 1.0
+_STREAM = 3.0  # its deviation; a smaller one changes more at each step, and did worse
 
 
 class _Branch(NamedTuple):
@@ -106,8 +106,8 @@ def refit(layer: nn.Linear, inputs: Tensor, wanted: Tensor, shares: Tensor | Non
 def _main_directions(branches: list[_Branch], x: Tensor, rotation: Tensor | None, width: int) -> tuple[Tensor, float]:
     """The projection `[teacher's width, width]`, and a gain for the projected stream.
 
-    Its channels add up to zero, so that the student's norms take nothing away. The gain gives it a deviation of 1:
-    DINOv2's own is so small that one step of the usual size would wipe it out.
+    Its channels add up to zero, so that the student's norms take nothing away. DINOv2's own stream is so small
+    that, without the gain, one step of the usual size would wipe it out.
     """
     moments, deviations = x.new_zeros(x.shape[-1], x.shape[-1]), []
     for branch in branches:

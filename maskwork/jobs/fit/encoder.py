@@ -6,30 +6,24 @@ import contextlib
 import logging
 import math
 import statistics
-from pathlib import Path
 from typing import cast
 
 import numpy as np
 import torch
 
-from maskwork.config.schema.tasks import STARTING_WEIGHTS, FitConfig
+from maskwork.config.schema.tasks import FitConfig
 from maskwork.core.models.spec import Architecture
-from maskwork.core.run import run_folder
 from maskwork.core.weights.channels import channel_change, fit_channels
 from maskwork.core.weights.model_file import Weights
-from maskwork.core.weights.transfer import fit_positions, start_from
+from maskwork.core.weights.transfer import fit_positions
 from maskwork.datasets.decode.base import BadFile, Video
 from maskwork.datasets.feature_store import FeatureStore, key_of
 from maskwork.datasets.sources.base import Source
 from maskwork.datasets.survey import Survey
-from maskwork.errors import Problems, UserError
+from maskwork.errors import UserError
 from maskwork.geometry import MAX_TOKENS, Size
-from maskwork.jobs import models
-from maskwork.jobs.methods import METHODS
 from maskwork.jobs.prepare.pixel_warnings import warn_of_view
 from maskwork.jobs.prepare.pixels import for_training, tile_of
-from maskwork.jobs.prepare.settings import load_run_config
-from maskwork.notices import notices_off
 
 log = logging.getLogger(__name__)
 
@@ -125,18 +119,3 @@ def adapted(encoder: Weights, new: Architecture, pool: str) -> Weights:
     if gains_time:
         tensors["encoder.patch_embed.proj.weight"] = tensors["encoder.patch_embed.proj.weight"].unsqueeze(2)
     return encoder._replace(spec=encoder.spec.replace(encoder=new, pool=pool), tensors=tensors)
-
-
-def starting_weights(model: str | Path, trained: Weights) -> Weights:
-    """Those that the run of `model` began with: other weights, or else random ones from its seed."""
-    run, problems = run_folder.run_of(Path(model).expanduser()), Problems()
-    config = load_run_config(run, problems) if run else None
-    problems.raise_any()
-    if config is None or isinstance(config, FitConfig):
-        raise UserError(f"{model} is not a run that trained an encoder, so it has no start. Leave out --against_start.")
-    method = models.untrained(config.part(METHODS[config.method]), trained.spec, config.seed)
-    if origin := getattr(config, STARTING_WEIGHTS[config.task]):
-        with notices_off():
-            start = models.open_model(origin)
-            start_from(method, start, models.encoder_of(start))
-    return Weights(trained.spec, method.stored(), f"the start of {model}")

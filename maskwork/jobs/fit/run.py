@@ -24,8 +24,9 @@ from maskwork.datasets.targets.classes import Classes
 from maskwork.errors import UserError
 from maskwork.files import locked, write_text
 from maskwork.jobs.fit import review
+from maskwork.jobs.fit.against_start import starting_weights
 from maskwork.jobs.fit.data import FitData, open_fit_data
-from maskwork.jobs.fit.encoder import adapted, architecture_for, starting_weights
+from maskwork.jobs.fit.encoder import adapted, architecture_for
 from maskwork.jobs.fit.head import fit_linear
 from maskwork.jobs.fit.mask_head import fit_masks
 from maskwork.jobs.models import encoder_of

@@ -11,7 +11,7 @@ from PIL import Image
 import maskwork
 from maskwork.jobs.fit import head
 from maskwork.jobs.fit import run as fit_run
-from maskwork.jobs.fit.encoder import starting_weights
+from maskwork.jobs.fit.against_start import starting_weights
 from maskwork.jobs.models import open_model
 from tests import runs
 from tests.jobs.fit.pictures import as_list, coloured, fit, picture, review

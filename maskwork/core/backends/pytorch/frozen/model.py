@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 Run = Callable[[Tensor], Tensor]  # from pixels on the device to the model's output
 
 CHECKED_SAMPLES = 8
-FEWEST_FOR_FASTEST = 64  # views; for fewer, packing and checking take longer than they save
+FEWEST_FOR_FASTEST = 128  # views; for fewer, packing and checking take longer than they save
 _MOST_ERROR = 0.3  # of the differences between the samples
 _TOKENS_FOR_A_THREAD = 1024
 _TYPICAL_TOKENS = 1024

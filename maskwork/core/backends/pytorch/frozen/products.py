@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from maskwork.core.backends.pytorch.capabilities import has_exact_int8, prefers_onednn
+from maskwork.core.backends.pytorch.capabilities import HAS_PACKED_PRODUCTS, has_exact_int8, prefers_onednn
 
 Product = Callable[[Tensor], Tensor]
 
@@ -18,10 +19,23 @@ _USUAL_ROWS = 1024
 def floating_product(weight: Tensor, bias: Tensor, precision: str) -> Product:
     dtype = getattr(torch, precision)
     weight, bias = weight.to(dtype), bias.to(dtype)
-    if weight.device.type != "cpu" or not prefers_onednn(precision):
-        return lambda x: F.linear(x.to(dtype), weight, bias)
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
+    if weight.device.type == "cpu" and prefers_onednn(precision):
+        return onednn_product(weight, bias)
+    return lambda x: F.linear(x.to(dtype), weight, bias)
+
+
+def onednn_product(weight: Tensor, bias: Tensor) -> Product:
+    dtype, packed = weight.dtype, torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
     return lambda x: torch.ops.mkldnn._linear_pointwise(x.to(dtype), packed, bias, "none", [], "")
+
+
+def square_products(device: str, precision: str, side: int) -> list[Callable[[], Tensor]]:
+    """One product of two such matrices, in each library that can run it."""
+    matrix = torch.randn(side, side, generator=torch.Generator().manual_seed(0)).to(device, getattr(torch, precision))
+    products: list[Product] = [matrix.mm]
+    if device == "cpu" and HAS_PACKED_PRODUCTS and (precision == "float32" or prefers_onednn(precision)):
+        products.append(onednn_product(matrix, matrix[0]))
+    return [functools.partial(product, matrix) for product in products]
 
 
 class Int8Product:
