@@ -74,7 +74,7 @@ def store_teacher(recipe: str, number: int, options: argparse.Namespace) -> dict
 
 
 def sets_used(road: Road, options: argparse.Namespace) -> int:
-    if "distill" not in road.recipe:
+    if "distill" not in road.recipe or not road.epochs:
         return 0
     feed = load_job(None, road.recipe, settings_of(road, options)).feed
     return feed.collate.sets_in(feed.step(feed.steps - 1).epoch)

@@ -47,7 +47,7 @@ def milliseconds(model: Path) -> float:
     """For one picture of a batch, on one thread and in float32, without loading."""
     encoder = models.build(models.encoder_of(models.open_model(model))).encoder
     pixels = torch.randint(256, (16, 3, *encoder.architecture.input_size), dtype=torch.uint8)
-    frozen, threads, seconds = FrozenModel(encoder, encoder, "float32", pixels), torch.get_num_threads(), []
+    frozen, threads, seconds = FrozenModel(encoder, encoder, "float32"), torch.get_num_threads(), []
     torch.set_num_threads(1)
     for _ in range(4):
         started = time.process_time()

@@ -42,7 +42,7 @@ def _add_setting(group: Any, name: str, field: FieldInfo, default: Any, shown: b
     text = f"{field.description} [{_in_words(default)}]".replace(" []", "").replace("%", "%%")
     text = text if shown else argparse.SUPPRESS
     is_choice = typing.get_origin(field.annotation) is typing.Literal
-    if field.annotation is bool or name == "resume":
+    if field.annotation in (bool, typing.Optional[bool]) or name == "resume":
         _add_switch(group, name, text, "CHECKPOINT" if name == "resume" else "yes|no")
     elif _takes_several(field.annotation):
         group.add_argument(f"--{name}", nargs="+", action=Words, metavar="X", help=text)

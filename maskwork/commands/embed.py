@@ -13,6 +13,7 @@ from maskwork.jobs.prepare.pixels import for_inference, seen_by
 from maskwork.jobs.training_record import TrainingRecord
 from maskwork.jobs.use.features import pooled_features
 from maskwork.jobs.use.inference import Inference
+from maskwork.jobs.use.precision import settled
 
 
 def embed(
@@ -30,7 +31,8 @@ def embed(
     encoder = encoder_of(weights, pool)
     source = TrainingRecord.of(model).open_split(data_path, options.settings, weights.spec, split)
     encoder = for_inference(encoder, source, options.settings)
-    found = pooled_features(options, encoder, seen_by(encoder.spec.encoder, source), "Embedding")
+    seen = seen_by(encoder.spec.encoder, source)
+    found = pooled_features(settled(options, encoder, seen), encoder, seen, "Embedding")
     paths, features = np.array([source.name(i) for i in found.indices.tolist()]), found.values.numpy()
     result = {"count": len(features), "width": features.shape[1], "bad_files": found.bad_files}
     if target is None:

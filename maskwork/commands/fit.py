@@ -23,7 +23,10 @@ def fit(model: str | Path = DEFAULT_ENCODER, data_path: Any = None, **settings: 
     The summary has the cross-validated `score` of its `metric`, with a 95% `interval`.
     """
     problems = Problems()
-    given = {**TASK_DEFAULTS["fit"], "encoder": os.fspath(model), **settings, "data_path": data_path}
+    usual = {
+        name: value for name, value in TASK_DEFAULTS["fit"].items() if name != "precision" or "half" not in settings
+    }
+    given = {**usual, "encoder": os.fspath(model), **settings, "data_path": data_path}
     config = load_settings(FitConfig, given, problems)
     with problems.collect():
         check_one_source(config.data_path, config.generated_data)

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import maskwork
+from maskwork.cli import main
 from maskwork.core.backends.pytorch import capabilities
-from maskwork.core.backends.pytorch.frozen import model
+from maskwork.core.backends.pytorch.frozen import check
 from maskwork.core.interchange.opening import open_weights
 from maskwork.core.weights.model_file import write_model_file
 from maskwork.errors import UserError
@@ -47,11 +48,18 @@ def test_its_start_is_the_slice(run, tmp_path):
     torch.testing.assert_close(start.tensors, runs.weights(tmp_path / "start"))
 
 
-def test_it_exports_like_any_encoder(run, tmp_path):
-    pytest.importorskip("timm")
-    maskwork.export(run, "timm", tmp_path / "timm")
+def test_its_start_is_not_made_up_from_other_data(tmp_path):
+    runs.train("distill", run := tmp_path / "run", **SLICE, data_path=runs.make_pictures(tmp_path / "data", 8))
+    runs.make_pictures(tmp_path / "data", 9)
+    with pytest.raises(UserError, match="its data has changed"):
+        starting_weights(run, open_weights(run))
+
+
+@pytest.mark.parametrize("library", ["timm", "transformers"])
+def test_it_exports_like_any_encoder(run, library, tmp_path):
+    maskwork.export(run, library, tmp_path / "out")
     data = runs.make_pictures(tmp_path / "data", 3)
-    torch.testing.assert_close(*(maskwork.embed(one, data)["features"] for one in (run, tmp_path / "timm")))
+    torch.testing.assert_close(*(maskwork.embed(one, data)["features"] for one in (run, tmp_path / "out")))
 
 
 def test_video_and_grey_pictures_and_several_shapes(tmp_path):
@@ -74,6 +82,7 @@ def test_video_and_grey_pictures_and_several_shapes(tmp_path):
         ({"num_heads": 2}, "heads, which are 8 wide. Give --embed_dim 8 --num_heads 1"),
         ({"depth": 4}, "depth is 4, and the teacher's 3"),
         ({"embed_dim": 24, "num_heads": 3}, "embed_dim is 24, and the teacher's 16"),
+        ({"gelu_type": "tanh"}, "its teacher's gelu_type, which is erf"),
         ({"mlp_ratio": 20}, "mlp_ratio is 160"),
     ],
 )
@@ -90,10 +99,12 @@ def test_the_teacher_hurries_unless_a_precision_is_named_and_a_resume_keeps_to_t
         with caplog.at_level("INFO"):
             runs.train("stored", tmp_path / name, cache_dir=tmp_path, **changes)
         assert "Running the teacher" in caplog.text
-        return "int8 is off" in caplog.text
+        return "so it is used" in caplog.text
 
     monkeypatch.setattr(capabilities, "processor", lambda: frozenset(["avx2"]))
-    monkeypatch.setattr(model, "FEWEST_FOR_FASTEST", 16)
+    monkeypatch.setattr(check, "_FEWEST", 16)
     assert hurries("auto", precision="auto") and hurries("auto", precision="float32", resume=True, max_steps=8)
     assert not hurries("named") and not hurries("named", precision="auto", resume=True, max_steps=8)
     assert not hurries("told", precision="auto", fast_teacher=False)
+    assert main([*runs.command("stored", tmp_path / "flag"), "--no_fast_teacher"]) == 0
+    assert "fast_teacher: false" in (tmp_path / "flag/config.yaml").read_text()

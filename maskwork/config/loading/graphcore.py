@@ -50,7 +50,7 @@ def translate(values: dict[str, Any], problems: Problems) -> dict[str, Any]:
             except ValidationError:
                 problems.add(f"{alias} must be true or false.")
                 continue
-            if meant == on and name == "precision" and values.get(name, on) not in (on, "auto", "fastest"):
+            if meant == on and name == "precision" and values.get(name, on) not in (on, "auto"):
                 problems.add(f"half means precision float16, but precision is {values[name]}. Give only one of them.")
             if meant == on or name not in values:
                 values[name] = meant

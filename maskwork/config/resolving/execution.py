@@ -56,19 +56,19 @@ class Execution(NamedTuple):
     seed: int
     synthetic: bool  # whether one resident batch stands in for the data
     fastest: bool = False  # whether a frozen model may take a faster precision, once that has been checked
+    checked: str | None = None  # the precision that came of that
 
     @property
     def on_ipu(self) -> bool:
         return self.device.startswith("ipu")
 
     @property
-    def precision_name(self) -> str:
-        """Under which a frozen model's outputs are stored."""
-        return "fastest" if self.fastest else self.precision
+    def products(self) -> str:
+        """The precision of a frozen model's linear layers."""
+        return self.checked or self.precision
 
-    def for_frozen_model(self, fastest: bool) -> Execution:
-        """Off an IPU, in float32 or else at the fastest precision that comes close to it."""
-        return self if self.on_ipu else self._replace(precision="float32", fastest=fastest)
+    def settled(self, checked: str | None) -> Execution:
+        return self._replace(fastest=False, checked=checked)
 
     @property
     def replays(self) -> bool:
@@ -127,7 +127,7 @@ def resolve_execution(
         ipu=config.part(IpuSettings),
         seed=seed,
         synthetic=synthetic,
-        fastest=config.precision == "fastest" and not on_ipu,
+        fastest=config.precision == "fastest" and not (on_ipu or isinstance(config, TrainConfig)),
     )
 
 

@@ -46,6 +46,7 @@ def mention_unused(
     only(execution.precision == "float16", f"in {execution.precision}", ["loss_scale"])
     only(execution.masking == "matmul", "with gather masking", ["device_masks"])
     if not isinstance(config, TrainConfig):
+        only(not (execution.fastest and execution.torch.compile), "with --compile", ["precision"])
         return
     only(not config.data_path, "with --data_path", {"generated_length"} & {*overrides})
     only(config.lr_decay != "none", "with --lr_decay none", {"min_lr"} & {*overrides})

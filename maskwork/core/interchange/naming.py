@@ -135,6 +135,11 @@ def at_input_size(weights: Weights, size: Sequence[int] | None = None) -> Weight
     )
 
 
+def neutral_layer_scales(encoder: Architecture) -> Tensors:
+    """For a format that must have some."""
+    return {f"encoder.blocks.{i}.ls{n}.gamma": torch.ones(encoder.width) for i in range(encoder.depth) for n in (1, 2)}
+
+
 def registers_with_their_positions(tensors: Tensors, class_token: bool) -> Tensors:
     """From timm's names, where the table has rows for the registers."""
     if "reg_token" not in tensors or "pos_embed" not in tensors:

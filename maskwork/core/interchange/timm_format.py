@@ -16,6 +16,7 @@ from maskwork.core.interchange.naming import (
     at_input_size,
     class_names,
     floor_safe_ratio,
+    neutral_layer_scales,
     normalisation,
     own_notes,
     per_channel,
@@ -104,8 +105,7 @@ def to_timm(weights: Weights) -> Exported:
     }
     tensors = dict(at_input_size(weights).tensors)
     if encoder.gated_mlp and not encoder.layer_scale:
-        ones = torch.ones(encoder.width)
-        tensors.update({f"encoder.blocks.{i}.ls{n}.gamma": ones for i in range(encoder.depth) for n in (1, 2)})
+        tensors.update(neutral_layer_scales(encoder))
     if encoder.registers:  # timm's table has rows for them
         table, first = tensors["encoder.pos_embed"], int(encoder.class_token)
         zeros = torch.zeros_like(tensors["encoder.reg_token"])

@@ -11,6 +11,7 @@ from maskwork.core.interchange.naming import (
     Exported,
     at_input_size,
     floor_safe_ratio,
+    neutral_layer_scales,
     normalisation,
     own_notes,
     to_theirs,
@@ -47,12 +48,13 @@ def to_transformers(weights: Weights) -> Exported:
     spec, encoder = weights.spec, weights.spec.encoder
     if encoder.video or encoder.rotary:
         return _to_vjepa2(weights)
-    if encoder.layer_scale and encoder.class_token and spec.method != "classifier":
-        return _to_dinov2(weights)
+    is_like_dinov2 = encoder.layer_scale or encoder.registers or encoder.gated_mlp
+    if is_like_dinov2 and encoder.class_token and spec.method != "classifier":
+        return _to_dinov2(weights._replace(tensors={**neutral_layer_scales(encoder), **weights.tensors}))
     if encoder.registers or encoder.gated_mlp:
         raise UserError(
             f"{weights.origin} has registers or a gated MLP, which transformers has only in DINOv2's encoder, with its "
-            "class token and layer scale. Use --format timm."
+            "class token and no head. Use --format timm."
         )
     tensors = _without_layer_scale(at_input_size(weights).tensors)
     config = {

@@ -36,6 +36,7 @@ from maskwork.jobs.train.summary import command_line, run_word
 from maskwork.jobs.train.validation import outcomes
 from maskwork.jobs.training_record import TrainingRecord
 from maskwork.jobs.use.inference import Inference
+from maskwork.jobs.use.precision import settled
 from maskwork.tasks import task_for
 from maskwork.tasks.comparison import compare_measures
 from maskwork.tasks.scorer import Scorer
@@ -72,7 +73,8 @@ def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str
         "The frozen encoder sees each %s at %d x %d px.", "tile" if known.tile else "sample", *known.input_size[::-1]
     )
 
-    fitted = fit_head(inference, encoder, spec, sources, config)
+    checked = settled(inference, encoder, sources["train"])
+    fitted = fit_head(checked, encoder, spec, sources, config)
     scorer, folds, duplicates = fitted.scorer, fitted.folds, fitted.duplicates
     result = {**scorer.result(), "folds": int(folds.max()) + 1 if folds.min() >= 0 else 1}
     result["warnings"][:0] = [*_warnings(config, data, duplicates, fitted.rows[folds == 0]), *fitted.warnings]
@@ -83,6 +85,7 @@ def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str
         "task": "fit",
         "status": "finished",
         "device": inference.execution.device,
+        "precision": checked.execution.products,
         "input_size": list(known.input_size),
         **task.summary(result),
         "metric": metric.key,
@@ -102,7 +105,8 @@ def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str
         summary["validation"] = task.summary(fitted.validation.result())
     if start:
         before, train = adapted(encoder_of(start), known, pool), {"train": sources["train"]}
-        scorers, groups = [fit_head(inference, before, spec, train, config, folds).scorer, scorer], scorer.source.groups
+        checked = settled(inference, before, sources["train"])
+        scorers, groups = [fit_head(checked, before, spec, train, config, folds).scorer, scorer], scorer.source.groups
         tested = np.flatnonzero(scorer.read)
         measures = [one.measure(metric.key, tested) for one in scorers]
         groups = None if groups is None else groups[tested]

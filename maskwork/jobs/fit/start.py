@@ -53,7 +53,7 @@ def fit_starting_head(job: Job, method: Method) -> None:
         train.groups = None
     execution, encoder = job.execution, without_head(Weights(job.spec, method.stored(), job.start.origin))
     batch = BatchLayout(execution.batch.size, 1, execution.batch.replicas, execution.batch.steps_per_call)
-    execution = execution._replace(batch=batch).for_frozen_model(job.may_hurry)
+    execution = execution._replace(batch=batch, precision=execution.precision if execution.on_ipu else "float32")
     inference = Inference(execution, job.config.part(EvaluateConfig), job.group)
     settings = FitSettings(**job.config.model_dump(include={"seed", "balance"}, exclude_unset=True))
     arguments = inference, encoder, job.spec, {"train": train}, settings

@@ -39,7 +39,6 @@ class Job(NamedTuple):
     is_blank: bool  # whether the model sees next to nothing of the data
     teacher: Weights | None = None  # where the method runs a frozen one
     sliced_from: Weights | None = None  # the teacher, where a new run starts as a slice of it
-    may_hurry: bool = False  # whether no precision was named, so that frozen encoders may take the fastest
 
     @property
     def data_path(self) -> str | None:

@@ -29,7 +29,7 @@ from maskwork.jobs.prepare.job import Job
 from maskwork.jobs.prepare.pixel_warnings import warn_of_view
 from maskwork.jobs.prepare.recipes import inherit_from_weights, load_recipe, mention_contradictions
 from maskwork.jobs.prepare.settings import of_other_methods
-from maskwork.jobs.prepare.teaching.student import check_can_be_sliced
+from maskwork.jobs.prepare.teaching.student import sizes_of_slice
 from maskwork.jobs.prepare.teaching.teacher import open_teacher, with_teacher
 from maskwork.tasks import task_for
 
@@ -63,7 +63,7 @@ def prepare_job(
     sizes, sound = _sizes(config, method, start, overrides, problems)
     is_sliced = isinstance(method, Distill) and method.slice_teacher and not start
     if teacher and is_sliced:
-        check_can_be_sliced(sizes, teacher.spec.encoder, problems)
+        sizes = sizes_of_slice(sizes, teacher.spec.encoder, overrides, problems)
     execution = resolve_execution(config, sizes.depths, machine, problems)
     if execution.on_ipu and config.optimizer == "muon":
         problems.add("PopTorch has no Muon, so an IPU cannot use it. Give --optimizer adamw.")
@@ -94,12 +94,10 @@ def prepare_job(
     schedule = resolve_schedule(config, execution.batch.total, **method.optimisation())
     config = _with_checks(config, method, plan.steps)
     feed = feeding.training_feed(config.replace(**data.decided), spec, drawn, plan, execution, maskers, constants)
-    may_hurry = config.precision in ("auto", "fastest")
     if teacher and isinstance(method, Distill):
         if method.fast_teacher is None:  # a resumed run goes on as it began
-            method = method.replace(
-                fast_teacher=resumed.progress.settings.get("fast_teacher") if resumed else may_hurry or None
-            )
+            usual = config.precision in ("auto", "fastest") or None
+            method = method.replace(fast_teacher=resumed.progress.settings.get("fast_teacher") if resumed else usual)
         method, spec, teacher, feed = with_teacher(
             config, method, spec, teacher, feed, execution, "teacher_crops" in overrides
         )
@@ -124,7 +122,6 @@ def prepare_job(
         data.pixels.is_blank,
         None if taught_by.get("teacher_crops") else teacher,
         teacher if is_sliced else None,
-        may_hurry,
     )
     fits = config.batch_size == "auto" and needs_hardware and not config.gradient_accumulation_count
     return job.with_batch(fitting_batch(job)) if fits else job

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from maskwork import __version__
+from maskwork.core.backends.pytorch.frozen.check import arithmetic_of
 from maskwork.core.measure.attentive import Tokens
 from maskwork.core.measure.ridge import in_parts
 from maskwork.core.methods.base import Method, Segment, Tensors
@@ -27,6 +28,7 @@ from maskwork.errors import RunFailed, UserError
 from maskwork.files import scratch_folder
 from maskwork.jobs.models import build, encoder_of
 from maskwork.jobs.use.inference import Inference, OutputChunk, Outputs
+from maskwork.jobs.use.precision import settled
 from maskwork.tasks import task_of
 from maskwork.tasks.scorer import Scorer
 
@@ -97,7 +99,8 @@ def scored_from_features(
     inference: Inference, weights: Weights, source: Source, title: str
 ) -> tuple[Scorer, list[str]]:
     """For a head on a frozen encoder, whose features may well be in the store. Also gives the bad files."""
-    features, method = Features(inference, without_head(weights), source, for_head=True), build(weights)
+    encoder = without_head(weights)
+    features, method = Features(settled(inference, encoder, source), encoder, source, for_head=True), build(weights)
     assert isinstance(method, Supervised) and inference.group.size == 1
     scorer = task_of(weights.spec).scorer(source, weights.spec)
     for indices, rows in features.chunks(title):
@@ -176,7 +179,7 @@ def store_of(inference: Inference) -> FeatureStore:
 def keys_of(inference: Inference, weights: Weights, source: Source, kind: str) -> list[str | None]:
     """The weights' digest covers their description, and so the view and the pixel profile."""
     execution = inference.execution
-    how = f"{execution.device} {execution.precision_name} {inference.settings.num_clips}"
+    how = f"{execution.device} {arithmetic_of(execution)} {inference.settings.num_clips}"
     model = f"{__version__} {_PIXELS} {kind} {digest(weights)} {how}"
     return [(file := source.identity(index)) and key_of(model, file) for index in range(len(source))]
 

@@ -20,6 +20,7 @@ from maskwork.jobs.prepare.pixels import for_inference, seen_by
 from maskwork.jobs.training_record import TrainingRecord
 from maskwork.jobs.use.features import pooled_features, stored_tokens
 from maskwork.jobs.use.inference import Inference, Outputs
+from maskwork.jobs.use.precision import settled
 from maskwork.tasks import task_of
 from maskwork.tasks.scorer import Scorer
 
@@ -62,7 +63,7 @@ def probe_encoder(inference: Inference, weights: Weights, splits: Splits, pool: 
     encoder = for_inference(encoder, None if generated else splits.train, inference.settings, learns=True)
     assert splits.validation is not None
     known, unknown = (seen_by(encoder.spec.encoder, one, generated) for one in (splits.train, splits.validation))
-    device = inference.execution.device
+    inference, device = settled(inference, encoder, known), inference.execution.device
     sources, predictions = {"Training features": known, "Validation features": unknown}, {}
     if pool == "attentive":
         with stored_tokens(inference, encoder, sources) as ((train, tokens), (held, queries)):

@@ -1,14 +1,18 @@
 """Frozen models against the plain ones."""
 
+import json
 import logging
+import shutil
 
 import pytest
 import torch
 
 import maskwork
+from maskwork.cli import main
 from maskwork.core.backends.pytorch import capabilities
-from maskwork.core.backends.pytorch.frozen import model, products
-from maskwork.core.backends.pytorch.frozen.model import FrozenModel, relative_error
+from maskwork.core.backends.pytorch.frozen import check, model, products
+from maskwork.core.backends.pytorch.frozen.check import relative_error
+from maskwork.core.backends.pytorch.frozen.model import FrozenModel
 from maskwork.core.models.vit import VisionTransformer
 from maskwork.core.weights.model_file import write_model_file
 from tests import runs
@@ -21,7 +25,7 @@ KINDS = [{}, {"layer_scale": True, "registers": 2, "gated_mlp": True}, {**VIDEO,
 def compared(kind, precision):
     encoder = scramble(VisionTransformer(ENCODER.replace(depth=3, **kind))).requires_grad_(False)
     pixels = pixels_for(encoder.architecture, 7)
-    exact, frozen = encoder(pixels), FrozenModel(encoder, encoder, precision, pixels)
+    exact, frozen = encoder(pixels), FrozenModel(encoder, encoder, precision)
     found = frozen(pixels)
     assert torch.equal(encoder(pixels), exact)
     return found, exact, frozen(pixels[2:3])
@@ -60,8 +64,8 @@ def test_int8_withstands_extreme_inputs():
 @pytest.fixture
 def embedded(tmp_path, monkeypatch, caplog):
     """With int8 as this machine's fastest."""
-    monkeypatch.setattr(model, "fastest_precision", lambda device: "int8")
-    monkeypatch.setattr(model, "FEWEST_FOR_FASTEST", 16)
+    monkeypatch.setattr(capabilities, "processor", lambda: frozenset(["avx2"]))
+    monkeypatch.setattr(check, "_FEWEST", 16)
     caplog.set_level(logging.INFO)
     write_model_file(weights := tmp_path / "model.safetensors", small_weights())
     runs.make_pictures(tmp_path / "data", 16)
@@ -87,6 +91,34 @@ def test_a_precision_that_fails_its_check_is_not_used(embedded, factor, monkeypa
     monkeypatch.setattr(products.Int8Product, "__call__", lambda self, x: factor * product(self, x))
     assert torch.equal(embedded("fastest"), embedded("float32"))
     assert "so float32 is used" in caplog.text
+
+
+@packs
+def test_a_few_added_files_get_the_precision_of_the_others(embedded, tmp_path, caplog):
+    embedded("fastest")
+    for number, path in enumerate(runs.make_pictures(tmp_path / "more", 2, seed=1).iterdir()):
+        path.rename(tmp_path / f"data/new{number}.jpg")
+    warm = embedded("fastest")
+    shutil.rmtree(tmp_path / "features")
+    torch.testing.assert_close(warm, embedded("fastest"))
+    assert ((warm - embedded("float32")).abs().amax(1) > 1e-4).all()
+
+
+@packs
+@pytest.mark.parametrize(("flags", "used"), [([], "int8"), (["--no_half"], "float32")])
+def test_fit_takes_the_fastest_and_checks_only_once(embedded, flags, used, tmp_path, caplog):
+    given = [tmp_path / "model.safetensors", "--data_path", runs.make_classes(tmp_path / "classes"), *flags]
+    for run in (tmp_path / "first", tmp_path / "second"):
+        assert main(list(map(str, ["fit", *given, "--device", "cpu", "--cache_dir", tmp_path, "--output", run]))) == 0
+        assert json.loads((run / "summary.json").read_text())["precision"] == used
+    assert caplog.text.count("is off by") == (used == "int8")
+
+
+@packs
+def test_predictions_are_checked_too(embedded, tmp_path, caplog):
+    write_model_file(path := tmp_path / "classifier.safetensors", small_weights("classifier"))
+    maskwork.predict(path, tmp_path / "data", precision="fastest", device="cpu")
+    assert "On 8 samples, int8 is off by" in caplog.text
 
 
 def test_a_few_samples_stay_in_float32(embedded, tmp_path, caplog):

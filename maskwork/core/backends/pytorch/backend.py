@@ -14,7 +14,8 @@ from maskwork.config.resolving.execution import Execution
 from maskwork.core.backends.base import Backend, FeedsEvaluation, FeedsTraining, Group, Steps
 from maskwork.core.backends.loading import load_batches
 from maskwork.core.backends.pytorch.casts import autocast, cast_once
-from maskwork.core.backends.pytorch.frozen.model import frozen
+from maskwork.core.backends.pytorch.frozen.check import checked_precision, views_to_check
+from maskwork.core.backends.pytorch.frozen.model import FrozenModel
 from maskwork.core.backends.pytorch.one_graph import OneGraph
 from maskwork.core.backends.pytorch.optimiser import Optimiser
 from maskwork.core.backends.pytorch.runners import Pipeline, Runner, WholeModel
@@ -102,12 +103,11 @@ class PyTorchBackend(Backend):
             with autocast(self.execution):
                 return self.method({"pixels": pixels})
 
-        def sample(numbers: list[int]) -> Tensor:
-            batch = feed.collate(numbers)
-            return self._to_device({"pixels": batch["pixels"][batch["valid"]]})["pixels"]
-
-        model = frozen(run, self.method.encoder, self.execution, len(feed), sample)
-        size = self.execution.batch.size
+        precision, size = self.execution.products, self.execution.batch.size
+        if numbers := views_to_check(self.execution, len(feed)):
+            sample = feed.collate(numbers)
+            precision = checked_precision(run, self.method.encoder, self.execution, sample["pixels"][sample["valid"]])
+        model = FrozenModel(run, self.method.encoder, precision)
         return self._predictions(feed, size, False, lambda batch: model(self._to_device(batch)["pixels"]))
 
     def _infer(self, batch: Tensors) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import time
+from typing import Any, Collection
 
 import torch
 
@@ -24,7 +25,8 @@ log = logging.getLogger(__name__)
 _SAMPLE_TOKENS = 8192
 
 
-def check_can_be_sliced(student: Sizes, teacher: Architecture, problems: Problems) -> None:
+def sizes_of_slice(student: Sizes, teacher: Architecture, overrides: Collection[str], problems: Problems) -> Sizes:
+    """The teacher wins over a recipe, but contradicting it directly is a mistake."""
     head, hidden = teacher.width // teacher.heads, round(teacher.width * teacher.mlp_ratio)
     cure = "or start from random weights with --no_slice_teacher"
     sizes = [
@@ -40,6 +42,11 @@ def check_can_be_sliced(student: Sizes, teacher: Architecture, problems: Problem
             f"A slice has its teacher's heads, which are {head} wide. Give --embed_dim {heads * head} --num_heads "
             f"{heads}, {cure}."
         )
+    inherited: dict[str, Any] = {"gelu_type": teacher.gelu, **({"rotary": teacher.rotary} if teacher.video else {})}
+    for name, value in inherited.items():
+        if name in overrides and getattr(student, name) != value:
+            problems.add(f"A slice has its teacher's {name}, which is {value}. Leave it out, {cure}.")
+    return student._replace(**inherited)
 
 
 def slice_student(job: Job, method: Method) -> None:

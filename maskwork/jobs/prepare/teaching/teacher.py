@@ -7,6 +7,7 @@ import os
 from typing import NamedTuple
 
 from maskwork.config.resolving.execution import Execution
+from maskwork.config.schema.execution import TorchSettings
 from maskwork.config.schema.tasks import Config
 from maskwork.core.backends import host_device
 from maskwork.core.models.spec import Architecture, ModelSpec, Teacher
@@ -84,9 +85,9 @@ def with_teacher(
     spec = spec.replace(teacher=description)
     if sets:
         store = FeatureStore.in_cache(execution.cache_dir, config.cache_size)
-        own = execution._replace(device=host_device()) if execution.on_ipu else execution._replace(fastest=False)
+        own = execution._replace(device=host_device()) if execution.on_ipu else execution
         if method.fast_teacher or execution.on_ipu:
-            own = own.for_frozen_model(bool(method.fast_teacher))
+            own = own._replace(precision="float32", fastest=bool(method.fast_teacher), torch=TorchSettings())
         try:
             return Taught(method, spec, teacher, with_stored_crops(feed, spec, teacher, sets, own, store))
         except UserError as obstacle:

@@ -16,10 +16,12 @@ import torch
 from maskwork.config.resolving.execution import Execution
 from maskwork.core.backends.loading import load_batches
 from maskwork.core.backends.pytorch.casts import autocast
-from maskwork.core.backends.pytorch.frozen.model import FrozenModel, frozen
+from maskwork.core.backends.pytorch.frozen.check import arithmetic_of, checked_precision, views_to_check
+from maskwork.core.backends.pytorch.frozen.model import FrozenModel, Run
 from maskwork.core.methods.base import Tensors
 from maskwork.core.methods.distillation import compares_class_tokens, targets_of
 from maskwork.core.models.spec import ModelSpec
+from maskwork.core.models.vit import VisionTransformer
 from maskwork.core.weights.model_file import Weights, digest
 from maskwork.datasets.batches import MaskedBatches
 from maskwork.datasets.feature_store import FeatureStore, key_of, room_for
@@ -69,7 +71,8 @@ class _TeacherPass:
         self._store, self._record_type = feed.collate.store, feed.collate.record_type(feed.shapes[0])
 
     def make_set(self, number: int, stop: Callable[[], object]) -> CropSet | None:
-        precision = self._execution.precision_name
+        self._settle()
+        precision = arithmetic_of(self._execution)
         kind = key_of(digest(self._teacher), str(self._with_class), precision, str(self._record_type))
         try:
             self._store.folder.mkdir(parents=True, exist_ok=True)
@@ -101,7 +104,7 @@ class _TeacherPass:
                             "Running the teacher on crop %d of each sample, for %s.", number + 1, self._store.folder
                         )
                         self._store.make_room(room_for(self._samples - len(keys), self._record_type.itemsize))
-                        encoder = self._frozen()
+                        encoder = FrozenModel(*self._model(), self._execution.products)
                         missing = [row for row, key in enumerate(own) if self._store.get(key) is None]
                     records = np.empty(len(own), self._record_type)
                     records["pixels"], records["tokens"] = pixels, encoder(batch["pixels"].to(device)).cpu().numpy()
@@ -121,17 +124,20 @@ class _TeacherPass:
         load = functools.partial(self._feed.collate.crops, self._feed.shapes[0], number)
         return load_batches(parts, load, self._execution.workers, False)
 
-    def _frozen(self) -> FrozenModel:
-        """It is checked on crops of the first set, so that all sets get one precision."""
-        device = self._execution.device
-        encoder = models.build(self._teacher).encoder.to(device)
+    def _settle(self) -> None:
+        """On crops of the first set, so that all sets get one precision."""
+        checked = None
+        if numbers := views_to_check(self._execution, self._samples):
+            pixels = self._feed.collate.crops(self._feed.shapes[0], 0, numbers)["pixels"]
+            checked = checked_precision(*self._model(), self._execution, pixels)
+        self._execution = self._execution.settled(checked) if self._execution.fastest else self._execution
+
+    def _model(self) -> tuple[Run, VisionTransformer]:
+        encoder = models.build(self._teacher).encoder.to(self._execution.device)
 
         def run(pixels: torch.Tensor) -> torch.Tensor:
             with autocast(self._execution):
                 tokens = encoder(pixels)
             return targets_of(tokens, encoder.architecture, self._with_class)
 
-        def sample(numbers: list[int]) -> torch.Tensor:
-            return self._feed.collate.crops(self._feed.shapes[0], 0, numbers)["pixels"].to(device)
-
-        return frozen(run, encoder, self._execution, self._samples, sample)
+        return run, encoder

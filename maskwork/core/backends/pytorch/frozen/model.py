@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import logging
 import math
 from typing import Callable, Iterator
 
@@ -12,19 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from maskwork.config.resolving.execution import Execution
-from maskwork.core.backends.pytorch.capabilities import fastest_precision
 from maskwork.core.backends.pytorch.frozen.products import Int8Product, Product, floating_product
 from maskwork.core.models.blocks import Block, LayerScale
+from maskwork.core.models.spec import Architecture
 from maskwork.core.models.vit import VisionTransformer, grid_of
-
-log = logging.getLogger(__name__)
 
 Run = Callable[[Tensor], Tensor]  # from pixels on the device to the model's output
 
-CHECKED_SAMPLES = 8
-FEWEST_FOR_FASTEST = 128  # views; for fewer, packing and checking take longer than they save
-_MOST_ERROR = 0.3  # of the differences between the samples
 _TOKENS_FOR_A_THREAD = 1024
 _TYPICAL_TOKENS = 1024
 
@@ -32,12 +25,11 @@ _TYPICAL_TOKENS = 1024
 class FrozenModel:
     """Stands for `run`, which uses `encoder`. The modules are changed only during a call."""
 
-    def __init__(self, run: Run, encoder: VisionTransformer, precision: str, like: Tensor) -> None:
-        """`like` are pixels of the shape that will come."""
+    def __init__(self, run: Run, encoder: VisionTransformer, precision: str) -> None:
         self.precision, self._run, self._encoder = precision, run, encoder
         self._forwards: dict[nn.Module, Product] = {}
         with torch.no_grad():
-            self._pack(like)
+            self._pack()
 
     def __call__(self, pixels: Tensor) -> Tensor:
         tokens = math.prod(grid_of(pixels, self._encoder.architecture))
@@ -45,11 +37,11 @@ class FrozenModel:
         with torch.no_grad(), _replaced(self._forwards):
             return torch.cat([self._run(part) for part in pixels.tensor_split(max(1, len(pixels) // size))])
 
-    def _pack(self, like: Tensor) -> None:
+    def _pack(self) -> None:
         """int8 leaves the first block in float32, since every later one magnifies its errors."""
         is_int8 = self.precision == "int8"
         typical: dict[nn.Module, Tensor] = {}
-        outputs = self._encoder.block_outputs(_noise(like, self._encoder)) if is_int8 else None
+        outputs = self._encoder.block_outputs(_noise(self._encoder.architecture)) if is_int8 else None
         for depth, block in enumerate(self._encoder.blocks):
             assert isinstance(block, Block)
             scales = {block.attn.qkv: None, block.attn.proj: block.ls1, block.mlp.fc1: None, block.mlp.fc2: block.ls2}
@@ -58,7 +50,9 @@ class FrozenModel:
                     next(outputs)
             for layer, scale in scales.items():
                 weight, bias = layer.weight.detach(), layer.bias.detach()
-                if isinstance(scale, LayerScale):
+                if (
+                    isinstance(scale, LayerScale) and self.precision != "float16"
+                ):  # in which a small one would underflow
                     weight, bias = weight * scale.gamma[:, None], bias * scale.gamma
                     self._forwards[scale] = _unchanged
                 if is_int8 and depth:
@@ -67,39 +61,10 @@ class FrozenModel:
                     self._forwards[layer] = floating_product(weight, bias, "float32" if is_int8 else self.precision)
 
 
-def frozen(
-    run: Run, encoder: VisionTransformer, execution: Execution, count: int, sample: Callable[[list[int]], Tensor]
-) -> FrozenModel:
-    """For `count` views. `sample` gives the pixels of those of some numbers, without any that cannot be read."""
-    fast = fastest_precision(execution.device) if execution.fastest and count >= FEWEST_FOR_FASTEST else "float32"
-    nothing = torch.empty(0)
-    if fast == "float32":
-        return FrozenModel(run, encoder, execution.precision, nothing)
-    pixels = sample([(2 * part + 1) * count // (2 * CHECKED_SAMPLES) for part in range(CHECKED_SAMPLES)])
-    if len(pixels) < 2:
-        return FrozenModel(run, encoder, "float32", nothing)
-    with torch.no_grad():
-        exact = torch.cat([run(part) for part in pixels.split(execution.batch.size)])
-    model = FrozenModel(run, encoder, fast, pixels)
-    error = relative_error(torch.cat([model(part) for part in pixels.split(execution.batch.size)]), exact)
-    is_close = error <= _MOST_ERROR
-    log.info(
-        "On %d samples, %s is off by %.0f%% of the differences between them, so %s is used.",
-        *(len(pixels), fast, 100 * error, "it" if is_close else "float32"),
-    )
-    return model if is_close else FrozenModel(run, encoder, "float32", nothing)
-
-
-def relative_error(found: Tensor, exact: Tensor) -> float:
-    """Each output's error counts against how much that output varies over the samples, as it does for a head."""
-    errors, spreads = (found.float() - exact).square().mean(0), exact.float().var(0)
-    return float((errors / spreads.clamp(min=1e-30)).sqrt().median()) if errors.isfinite().all() else math.inf
-
-
-def _noise(like: Tensor, encoder: VisionTransformer) -> Tensor:
+def _noise(known: Architecture) -> Tensor:
     """Pixels with detail at every scale. Unlike the user's, they give the same rounding whatever the data."""
-    known, generator = encoder.architecture, torch.Generator().manual_seed(0)
-    shape = (math.ceil(_TYPICAL_TOKENS / math.prod(grid_of(like, known))), *like.shape[1:])
+    generator, frames = torch.Generator().manual_seed(0), [known.frames] * known.video
+    shape = (math.ceil(_TYPICAL_TOKENS / math.prod(known.grid)), known.channels, *frames, *known.input_size)
     sides = [2**octave for octave in range(1, int(math.log2(max(shape[-2:]))) + 1)]
     noise = torch.zeros(shape)
     for side in sides:
@@ -108,7 +73,7 @@ def _noise(like: Tensor, encoder: VisionTransformer) -> Tensor:
         )
         coarse = (shared + 0.5 * own).flatten(1, -3) * side**-0.4
         noise += F.interpolate(coarse, shape[-2:], mode="bilinear").view(shape)
-    mean, std = (torch.tensor(values).view(-1, *[1] * (like.ndim - 2)) for values in (known.mean, known.std))
+    mean, std = (torch.tensor(values).view(-1, *[1] * (noise.ndim - 2)) for values in (known.mean, known.std))
     return 255 * (mean + std * noise / noise.std())
 
 
