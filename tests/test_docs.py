@@ -23,7 +23,6 @@ SHORT_SCRIPTS = {
     "benchmarks/compare.py": ["--only", "loaders", "--rounds", 1],
     "benchmarks/recipes.py": ["--length", 0.001, "--seeds", 0],
     "benchmarks/accuracy/roads.py": ["--steps", 1, "--seeds", 0, "--jobs", 1],
-    "benchmarks/accuracy/students.py": ["--steps", 1, "--seeds", 0, "--jobs", 1, "--sides", 16],
     "benchmarks/scale.py": ["--files", 2000, "--folders", 10, "--reads", 10],
     "benchmarks/accuracy/few_labels.py": ["--model", "runs/mae", "--ways", "fit"],
     "benchmarks/accuracy/segmentation.py": ["--model", "runs/mae", "--ways", "linear"],

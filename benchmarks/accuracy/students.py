@@ -86,14 +86,16 @@ def plot(points: list[Point], path: Path) -> None:
         running.plot([point.milliseconds for point in own], top1, "o" if is_trained else "o-", color=colour, label=kind)
         if is_trained:
             training.plot([point.minutes for point in own], top1, "o-", color=colour)
-        for point, score in zip(own, top1):
+        for place, (point, score) in enumerate(zip(own, top1)):
             note = {"textcoords": "offset points", "fontsize": 8, "color": colour}
-            running.annotate(point.label, (point.milliseconds, score), (6, -8), **note)
+            offset, side = ((0, 6), "center") if is_trained else ((4, -11), "left")
+            running.annotate(point.label, (point.milliseconds, score), offset, ha=side, **note)
             if not is_trained:
                 training.axhline(score, color=colour, linestyle=":", linewidth=1)
-                training.annotate(point.label, (0, score), (3, 2), xycoords=("axes fraction", "data"), **note)
+                offset = (3, -9 if place % 2 else 2)  # in turn above and below, for lines that are close
+                training.annotate(point.label, (0, score), offset, ("axes fraction", "data"), **note)
     training.set(xlabel="Minutes of training on one core, with the teacher's", ylabel="Linear probe, %")
-    running.set(xlabel="Milliseconds for a picture on one core", xscale="log", xmargin=0.12)
+    running.set(xlabel="Milliseconds for a picture on one core", xscale="log", xmargin=0.15)
     running.xaxis.set_major_formatter("{x:g}")
     running.legend(loc="lower right", frameon=False)
     for axes in (training, running):
