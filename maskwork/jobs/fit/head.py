@@ -84,7 +84,12 @@ class Described(NamedTuple):
 
     @classmethod
     def of(cls, inference: Inference, encoder: Weights, sources: Mapping[str, Source]) -> Described:
-        each = [Features(inference, encoder, source, for_head=True) for source in sources.values()]
+        """The test split is only searched for copies. It is not sped up, so that `evaluate` finds its features."""
+        exact = inference._replace(execution=inference.execution.settled(None))
+        each = [
+            Features(exact if name == "test" else inference, encoder, source, for_head=True)
+            for name, source in sources.items()
+        ]
         lengths = list(map(len, sources.values()))
         _check_memory(sum(lengths), each[0].width)
         values = torch.zeros(sum(lengths), each[0].width, dtype=torch.float16)

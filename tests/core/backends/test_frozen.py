@@ -115,6 +115,18 @@ def test_fit_takes_the_fastest_and_checks_only_once(embedded, flags, used, tmp_p
 
 
 @packs
+def test_evaluate_reuses_the_test_features_of_a_fast_fit(embedded, tmp_path, monkeypatch):
+    data, settings = runs.make_classes(tmp_path / "classes"), {"device": "cpu", "cache_dir": tmp_path}
+    (data / "validation").rename(data / "test")
+    assert (
+        maskwork.fit(tmp_path / "model.safetensors", data, output=tmp_path / "run", **settings)["precision"] == "int8"
+    )
+    uncached = maskwork.evaluate(tmp_path / "run", data, split="test", device="cpu", cache_size=0)
+    monkeypatch.delattr(FrozenModel, "__call__")
+    assert maskwork.evaluate(tmp_path / "run", data, split="test", **settings)["top1"] == uncached["top1"]
+
+
+@packs
 def test_predictions_are_checked_too(embedded, tmp_path, caplog):
     write_model_file(path := tmp_path / "classifier.safetensors", small_weights("classifier"))
     maskwork.predict(path, tmp_path / "data", precision="fastest", device="cpu")
