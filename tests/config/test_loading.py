@@ -32,7 +32,8 @@ def resolve(source, **overrides):
 @pytest.mark.parametrize("name", recipe_names())
 def test_every_recipe_resolves_and_survives_being_stored(name, tmp_path):
     assert (RECIPES / f"{name}.yaml").read_text().startswith("# ")
-    needed = {"distill": {"teacher": TEACHER}, "continue": {"init_from": TEACHER}}
+    a_slice = {"teacher": TEACHER, "embed_dim": 8, "num_heads": 1, "depth": 2, "mlp_ratio": 2}
+    needed = {"slim": a_slice, "sliced": a_slice, "distill": {"teacher": TEACHER}, "continue": {"init_from": TEACHER}}
     needed["fitted"] = needed["masks"] = {"finetune": TEACHER}
     config = resolve(name, **next((given for word, given in needed.items() if word in name), {}))
     (tmp_path / "config.yaml").write_text(dump_config(vars(config)))
