@@ -39,7 +39,7 @@ def test_it_resumes_exactly_and_is_not_sliced_again(run, tmp_path, caplog):
         runs.train("stored", copy, **SLICE, checkpoint_steps=3, resume=True)
         runs.train("stored", tmp_path / "on", **SLICE, init_from=run)
     runs.assert_identical(copy, run)
-    assert "is sliced" not in caplog.text and "Not used with --init_from: slice_teacher" in caplog.text
+    assert "Slicing the student" not in caplog.text and "Not used with --init_from: slice_teacher" in caplog.text
 
 
 def test_its_start_is_the_slice(run, tmp_path):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import math
-import time
 from typing import Any, Collection
 
 import torch
@@ -57,7 +56,8 @@ def slice_student(job: Job, method: Method) -> None:
 @torch.no_grad()
 def _sliced(job: Job, method: Method) -> Tensors:
     assert job.sliced_from
-    started, teacher, pixels = time.monotonic(), models.build(job.sliced_from).encoder, _sample(job)
+    teacher, pixels = models.build(job.sliced_from).encoder, _sample(job)
+    log.info("Slicing the student from its teacher, on %d samples.", len(pixels))
     slice_encoder(method.encoder, teacher, pixels)
     own, wanted, with_class = method.encoder(pixels), teacher(pixels), compares_class_tokens(job.spec)
     projection = method.get_submodule("projection")
@@ -65,9 +65,6 @@ def _sliced(job: Job, method: Method) -> Tensors:
     projection.weight.zero_()
     own = torch.cat([own[:, : int(with_class)], own[:, method.encoder.prefix :]], dim=1)
     refit(projection, own, targets_of(wanted, teacher.architecture, with_class))
-    log.info(
-        "The student is sliced from its teacher, on %d samples, in %.0f s.", len(pixels), time.monotonic() - started
-    )
     return method.stored()
 
 
