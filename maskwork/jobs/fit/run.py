@@ -17,7 +17,6 @@ from maskwork.config.loading.layers import dump_config
 from maskwork.config.schema.tasks import FitConfig
 from maskwork.core.run import run_folder
 from maskwork.core.weights.model_file import Weights, write_model_file
-from maskwork.datasets.feature_store import FeatureStore
 from maskwork.datasets.sources.reading.groups import leaking_columns
 from maskwork.datasets.targets.base import Targets
 from maskwork.datasets.targets.classes import Classes
@@ -62,7 +61,7 @@ def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str
     start = starting_weights(config.encoder, model) if config.against_start else None
     encoder = encoder_of(model, "cls" if config.pool == "cls" and not task.is_dense else "mean")
     data = open_fit_data(config, encoder.spec.encoder.video)
-    store = FeatureStore.in_cache(inference.execution.cache_dir, config.cache_size)
+    store = inference.store()
     known = architecture_for(encoder.spec.encoder, data.sources["train"], config, data.video, store)
     known = inference.group.gather(known)[0]
     sources = {name: seen_by(known, source, not config.data_path) for name, source in data.sources.items()}

@@ -19,7 +19,7 @@ from maskwork.datasets.tiles.viewed import Viewed
 from maskwork.errors import RunFailed, UserError
 from maskwork.files import scratch_folder
 from maskwork.jobs.models import build, for_single_tiles
-from maskwork.jobs.use.features import feed_of, keys_of, make_room, store_of
+from maskwork.jobs.use.features import feed_of, keys_of, make_room
 from maskwork.jobs.use.inference import Inference
 
 
@@ -42,7 +42,7 @@ class StoredViews(NamedTuple):
 @contextlib.contextmanager
 def stored_views(inference: Inference, encoder: Weights, viewed: Viewed, title: str) -> Iterator[StoredViews]:
     """Where the store cannot keep them, they are there only until the block ends."""
-    encoder, store = for_single_tiles(encoder), store_of(inference)
+    encoder, store = for_single_tiles(encoder), inference.store()
     known, size = encoder.spec.encoder, encoder.spec.encoder.input_size
     tokens = (*known.grid, len(level_blocks(known.depth)) * known.width)
     record = np.dtype([("tokens", "f2", tokens), ("pixels", known.profile.dtype, (*size, known.channels))], align=True)

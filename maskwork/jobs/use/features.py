@@ -51,10 +51,8 @@ class Features:
     def chunks(self, title: str) -> Iterator[tuple[np.ndarray, Tensor]]:
         """Indices and their rows, in any order. With several processes, a sample may come twice."""
         inference, source, size = self._inference, self._source, 4 * self.width
-        store, keys = (
-            store_of(inference),
-            keys_of(inference, self._encoder, source, "head" if self._for_head else "pooled"),
-        )
+        store = inference.store()
+        keys = keys_of(inference, self._encoder, source, "head" if self._for_head else "pooled")
         is_missing = np.ones(len(source), bool)
         for part in in_parts(np.arange(len(source))):
             if found := {at: data for at in part.tolist() if (key := keys[at]) and (data := store.get(key))}:
@@ -116,7 +114,7 @@ def stored_tokens(
 
     Tokens stay on disk. Where the store cannot keep them, they are there only until the block ends.
     """
-    known, store = encoder.spec.encoder, store_of(inference)
+    known, store = encoder.spec.encoder, inference.store()
     clips = inference.settings.num_clips if known.video else 1
     count = clips * (known.class_token + math.prod(known.grid))
     record = np.dtype([("mean", "f4", known.width), ("tokens", "f2", (count, known.width))])
@@ -170,10 +168,6 @@ class _AllTokens(Method):
 
     def _tokens(self, batch: Tensors, carried: Tensors) -> Tensors:
         return {"output": self.encoder(batch["pixels"])}
-
-
-def store_of(inference: Inference) -> FeatureStore:
-    return FeatureStore.in_cache(inference.execution.cache_dir, inference.settings.cache_size)
 
 
 def keys_of(inference: Inference, weights: Weights, source: Source, kind: str) -> list[str | None]:

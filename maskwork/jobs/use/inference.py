@@ -23,6 +23,7 @@ from maskwork.core.methods.base import Method, Tensors
 from maskwork.core.models.spec import ModelSpec
 from maskwork.core.run.failures import explaining_failures
 from maskwork.core.weights.model_file import Weights
+from maskwork.datasets.feature_store import FeatureStore
 from maskwork.datasets.feeds import EvaluationFeed
 from maskwork.datasets.sources.base import Source
 from maskwork.errors import Problems
@@ -202,6 +203,9 @@ class Inference(NamedTuple):
         """`source` is seen through the weights' profile. With a `title`, progress and bad files are shown."""
         feed = self.feed(weights, source, quiet=not title)
         return collected(self.chunks(build(weights), feed, title), feed)
+
+    def store(self) -> FeatureStore:
+        return FeatureStore.in_cache(self.execution.cache_dir, self.settings.cache_size)
 
     def feed(self, weights: Weights, source: Source, quiet: bool = False) -> EvaluationFeed:
         views = views_of(weights.spec.encoder, self.settings.num_clips)

@@ -9,7 +9,7 @@ from maskwork.core.backends.pytorch.capabilities import fastest_precision
 from maskwork.core.backends.pytorch.frozen.check import arithmetic_of, checked_precision, views_to_check
 from maskwork.core.methods.pooled import Pooled
 from maskwork.core.weights.model_file import Weights, digest
-from maskwork.datasets.feature_store import FeatureStore, key_of
+from maskwork.datasets.feature_store import key_of
 from maskwork.datasets.sources.base import Source
 from maskwork.jobs.models import build
 from maskwork.jobs.use.inference import Inference
@@ -25,7 +25,7 @@ def settled(inference: Inference, encoder: Weights, source: Source) -> Inference
         feed = inference.feed(encoder, source, quiet=True)
         if not (numbers := views_to_check(execution, len(feed))):
             return None
-        sample, store = feed.collate(numbers), FeatureStore.in_cache(execution.cache_dir, inference.settings.cache_size)
+        sample, store = feed.collate(numbers), inference.store()
         pixels, tried = sample["pixels"][sample["valid"]], execution.settled(fastest_precision(execution.device))
         key = key_of(__version__, digest(encoder), execution.device, arithmetic_of(tried), pixels.numpy().tobytes())
         if stored := store.get(key):

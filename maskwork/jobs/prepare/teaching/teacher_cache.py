@@ -126,11 +126,13 @@ class _TeacherPass:
 
     def _settle(self) -> None:
         """On crops of the first set, so that all sets get one precision."""
+        if not self._execution.fastest:
+            return
         checked = None
         if numbers := views_to_check(self._execution, self._samples):
             pixels = self._feed.collate.crops(self._feed.shapes[0], 0, numbers)["pixels"]
             checked = checked_precision(*self._model(), self._execution, pixels)
-        self._execution = self._execution.settled(checked) if self._execution.fastest else self._execution
+        self._execution = self._execution.settled(checked)
 
     def _model(self) -> tuple[Run, VisionTransformer]:
         encoder = models.build(self._teacher).encoder.to(self._execution.device)

@@ -40,6 +40,7 @@ class FrozenModel:
     def _pack(self) -> None:
         """int8 leaves the first block in float32, since every later one magnifies its errors."""
         is_int8 = self.precision == "int8"
+        folds_scales = self.precision != "float16"  # in which a small one would underflow
         typical: dict[nn.Module, Tensor] = {}
         outputs = self._encoder.block_outputs(_noise(self._encoder.architecture)) if is_int8 else None
         for depth, block in enumerate(self._encoder.blocks):
@@ -50,9 +51,7 @@ class FrozenModel:
                     next(outputs)
             for layer, scale in scales.items():
                 weight, bias = layer.weight.detach(), layer.bias.detach()
-                if (
-                    isinstance(scale, LayerScale) and self.precision != "float16"
-                ):  # in which a small one would underflow
+                if isinstance(scale, LayerScale) and folds_scales:
                     weight, bias = weight * scale.gamma[:, None], bias * scale.gamma
                     self._forwards[scale] = _unchanged
                 if is_int8 and depth:

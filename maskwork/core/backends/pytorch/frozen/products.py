@@ -30,7 +30,7 @@ def onednn_product(weight: Tensor, bias: Tensor) -> Product:
 
 
 def square_products(device: str, precision: str, side: int) -> list[Callable[[], Tensor]]:
-    """One product of two such matrices, in each library that can run it."""
+    """The square of a matrix with that side, in each library that can run it."""
     matrix = torch.randn(side, side, generator=torch.Generator().manual_seed(0)).to(device, getattr(torch, precision))
     products: list[Product] = [matrix.mm]
     if device == "cpu" and HAS_PACKED_PRODUCTS and (precision == "float32" or prefers_onednn(precision)):
