@@ -31,6 +31,11 @@ class Profile(NamedTuple):
         """Whether it gives 8-bit colour or grey, as it is in the file."""
         return self.channels in (1, 3) and not (self.bands or self.ranges)
 
+    @property
+    def has_hue(self) -> bool:
+        """Whether its channels are known to be red, green and blue."""
+        return self.is_photographic and self.channels == 3
+
     def ranges_for(self, is_deep: bool) -> tuple[Range, ...] | None:
         return self.ranges if self.depth == "any" or is_deep == (self.depth == "deep") else None
 

@@ -48,6 +48,7 @@ KINDS = {
     "views": {"config": "vjepa_tiny_views", **DECODER},
     "distill": {**STUDENT, "teacher_crops": 0, "optimizer": "adamw"},
     "stored": {**STUDENT, "optimizer": "muon", "lr": 1e-3},
+    "contrast": {"config": "mae_tiny", "method": "contrast", "input_size": 32, "set_size": 2, "lr": 1e-3},
     "classifier": {"config": "finetune_tiny", "input_size": 32, "clip_grad": 0.5, **FULL_AUGMENTATION},
 }
 

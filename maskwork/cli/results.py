@@ -78,10 +78,17 @@ def _training(result: Result) -> Iterator[str]:
 
 
 def _fit(result: Result) -> Iterator[str]:
+    if result["status"] == "interrupted":
+        yield f"Interrupted after {pluralise(result['steps'], 'step')} of adapting. The same command goes on."
+        return
     how = f"Cross-validation in {result['folds']} folds" if result["folds"] > 1 else "On a held-out part"
     yield f"{how}: {_task(result).headline(result)}"
     if "validation" in result:
         yield f"Validation split: {_task(result).headline(result['validation'])}"
+    if "adapted" in result:
+        from maskwork.tasks.comparison import gain_in_words
+
+        yield from gain_in_words(_task(result), result["adapted"])
     if "against_start" in result:
         yield from _comparison(result["against_start"])
     yield f"The final head is fitted on all {pluralise(result['train_count'], 'training sample')}."

@@ -49,6 +49,8 @@ def export(
     weights = open_model(model)
     task = task_of(weights.spec) if weights.spec.target else None
     wanted = weights if task else encoder_of(weights)
+    if format != "onnx" and wanted.spec.adapted:
+        raise UserError(f"The head of {model} reads two encoders, and {format} has no such model. Give --format onnx.")
     if format != "onnx" and wanted.spec.pool == "levels" and not (task and task.is_dense):
         pool = "cls" if wanted.spec.encoder.class_token else "mean"
         raise UserError(
@@ -56,7 +58,7 @@ def export(
             f"onnx, or make the model again with --pool {pool}, whose head {format} can hold."
         )
     samples = trial_samples(model, wanted.spec, data_path) if quantize else None
-    if weights.spec.decoder or weights.spec.teacher:
+    if weights.spec.decoder or weights.spec.teacher or method_of(weights).adapts:
         kept = method_of(weights).downstream
         log.info("Exporting the %s of %s; what served only pre-training is left out.", kept, weights.origin)
     try:

@@ -20,9 +20,11 @@ from maskwork.tasks import task_for
 def fit(model: str | Path = DEFAULT_ENCODER, data_path: Any = None, **settings: Any) -> dict[str, Any]:
     """Fit a head to the frozen features of `model`, and store both as a run. `settings` are the command's flags.
 
-    The summary has the cross-validated `score` of its `metric`, with a 95% `interval`.
+    The summary has the cross-validated `score` of its `metric`, with a 95% `interval`. With `unlabelled`
+    images, `adapted` has their `gain` and its `gain_interval`.
     """
     problems = Problems()
+    settings = {"unlabelled" if name == "unlabeled" else name: value for name, value in settings.items()}
     usual = {
         name: value for name, value in TASK_DEFAULTS["fit"].items() if name != "precision" or "half" not in settings
     }
@@ -35,6 +37,8 @@ def fit(model: str | Path = DEFAULT_ENCODER, data_path: Any = None, **settings: 
         check_output(config.output)
     with problems.collect():
         device = choose_device(config)
+    if config.max_steps and not config.unlabelled:
+        problems.add("max_steps is the length of adapting. Give --unlabelled DIR too, or leave it out.")
     problems.raise_any()
     config, weights = config.replace(**absolute_paths(config)), open_model(config.encoder)
     with Inference.on_any_device(config, device, weights.spec.encoder.depth) as inference:

@@ -13,11 +13,13 @@ import numpy as np
 import torch
 
 from maskwork.core.methods.base import Tensors
+from maskwork.core.methods.contrast import recoloured
 from maskwork.core.methods.supervised import mix_pixels
-from maskwork.core.models.spec import Architecture
+from maskwork.core.models.spec import Architecture, ModelSpec
 from maskwork.core.models.vit import grid_of
 from maskwork.errors import UserError
 from maskwork.files import atomic_path, output_file
+from maskwork.geometry import kept_tokens
 from maskwork.jobs.drawing import (
     BANDS_AS_COLOURS,
     as_rgb,
@@ -61,7 +63,9 @@ def inspect(
     else:
         encoder = job.spec.encoder
         most = _MAX_CLIPS if encoder.video else _MAX_IMAGES
-        samples = [_views(batch, row, encoder) for batch in loaded for row in range(min(len(batch["pixels"]), most))]
+        shown = [_each_view(batch, job.spec) for batch in loaded] if job.method.view_count() > 1 else loaded
+        most *= job.method.view_count()
+        samples = [_views(batch, row, encoder) for batch in shown for row in range(min(len(batch["pixels"]), most))]
         rows = [row for views in samples for row in zip(*views.values())]  # a clip takes a row for each frame
         notes = [*look, *([BANDS_AS_COLOURS] if encoder.channels > 3 else [])]
         notes += [legend(job.spec.outputs)] if "label" in loaded[0] and loaded[0]["label"].ndim == 3 else []
@@ -69,6 +73,16 @@ def inspect(
         save_picture(sheet(rows, list(samples[0]), 1 if encoder.video else 8 // len(samples[0]), note), target)
     fields = {name: f"{str(field.dtype)[6:]} {list(field.shape)}" for name, field in loaded[0].items()}
     return {"output": str(target), "batches": len(loaded), "fields": fields, "look": look}
+
+
+def _each_view(batch: Tensors, spec: ModelSpec) -> Tensors:
+    """A batch of samples with several views, as one of those views in their changed colours."""
+    views = {name: field.flatten(0, 1) for name, field in batch.items() if field.ndim > 1}
+    pixels = views["pixels"].movedim(1, -1).float()
+    mix = views["colour_mix"] if spec.encoder.profile.has_hue else None
+    changed = recoloured(pixels.flatten(2), views["colour_gains"], mix)
+    is_hidden = views["ids_shuffle"].argsort(1) >= kept_tokens(views["ids_shuffle"].shape[1], spec.mask_ratio)
+    return {"pixels": changed.view(pixels.shape).movedim(-1, 1), "mask": is_hidden}
 
 
 def _views(batch: Tensors, row: int, encoder: Architecture) -> dict[str, list[np.ndarray]]:

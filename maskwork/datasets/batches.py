@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from maskwork.datasets.decode.base import BadFile
+from maskwork.datasets.decode.base import BadFile, Picture, Video
 from maskwork.datasets.draws import Draws
 from maskwork.datasets.sources.base import Source
 from maskwork.datasets.transforms.augment import Augment
@@ -74,20 +74,17 @@ class TrainingBatches:
     def _one_step(self, tickets: list[Ticket]) -> Batch:
         step = tickets[0].step
         draws = self._draws(step, np.array([ticket.offset for ticket in tickets]))
-        pixels, index, bad, views = self.load(step.shape, [ticket.sample for ticket in tickets], draws)
-        fields = self.fields(tickets, index, Draws(self.seed, "step", tickets[0].number), draws)
-        fields = {**fields, **self._in_view(step.shape, index, views)}
-        return {
-            name: torch.as_tensor(field) for name, field in dict(pixels=pixels, index=index, bad=bad, **fields).items()
-        }
+        loaded = self.load(step.shape, [ticket.sample for ticket in tickets], draws)
+        fields = self.fields(tickets, loaded, Draws(self.seed, "step", tickets[0].number), draws)
+        fields = {"pixels": loaded.pixels, "index": loaded.used, "bad": loaded.bad, **fields}
+        return {name: torch.as_tensor(field) for name, field in fields.items()}
 
-    def fields(self, tickets: list[Ticket], index: np.ndarray, step_draws: Draws, draws: Draws) -> Mapping[str, Any]:
+    def fields(self, tickets: list[Ticket], loaded: Loaded, step_draws: Draws, draws: Draws) -> Mapping[str, Any]:
         """What the method needs beside the pixels."""
         raise NotImplementedError
 
-    def _in_view(self, shape: Shape, index: np.ndarray, views: list[View | None]) -> Mapping[str, Any]:
-        """Further fields, which depend on what is seen of each sample."""
-        return {}
+    def _blank(self, shape: Shape) -> np.ndarray:
+        return blank_pixels(shape, self.source.profile)
 
     def _augmented(self, samples: list[np.ndarray], draws: Draws) -> list[np.ndarray]:
         return samples
@@ -118,15 +115,26 @@ class TrainingBatches:
     def _seen(
         self, index: int, shape: Shape, crop_draws: list[float], draws: Callable[[], Draws], clip: int = 0
     ) -> tuple[np.ndarray, View]:
+        return self._one_view(index, self.source.open(index), self.views, shape, crop_draws, draws, clip)
+
+    def _one_view(
+        self,
+        index: int,
+        item: Picture | Video,
+        views: TrainingViews,
+        shape: Shape,
+        crop_draws: list[float],
+        draws: Callable[[], Draws],
+        clip: int = 0,
+    ) -> tuple[np.ndarray, View]:
         """An empty tile is drawn again, except for a few, since a model meets those too."""
-        item = self.source.open(index)
-        view = self.views.choose(item, shape, crop_draws, clip)
+        view = views.choose(item, shape, crop_draws, clip)
         pixels = view.of(item)
-        can_move = self.views.zoom and view.box[2:] != (item.height, item.width)
+        can_move = views.zoom and view.box[2:] != (item.height, item.width)
         for attempt in range(_TILE_TRIES if can_move and crop_draws[4] >= _EMPTY_SHARE else 0):
             if not self._is_empty(index, view, pixels):
                 break
-            view = self.views.choose(item, shape, draws().child("tile", attempt).uniform(CROP_DRAWS)[0].tolist())
+            view = views.choose(item, shape, draws().child("tile", attempt).uniform(CROP_DRAWS)[0].tolist())
             pixels = view.of(item)
         return pixels, view
 
@@ -139,14 +147,17 @@ class TrainingBatches:
                 return self._seen(index, shape, crop_draws, draws), index
             except BadFile:
                 continue
-        return (blank_pixels(shape, self.source.profile), None), -1
+        return (self._blank(shape), None), -1
 
 
 @dataclass
 class MaskedBatches(TrainingBatches):
     maskers: Maskers
 
-    def fields(self, tickets: list[Ticket], index: np.ndarray, step_draws: Draws, draws: Draws) -> Mapping[str, Any]:
+    def fields(self, tickets: list[Ticket], loaded: Loaded, step_draws: Draws, draws: Draws) -> Mapping[str, Any]:
+        return self.masks(tickets, step_draws, draws)
+
+    def masks(self, tickets: list[Ticket], step_draws: Draws, draws: Draws) -> Mapping[str, Any]:
         return self.maskers[tickets[0].step.shape.axes](step_draws, draws.child("mask"))
 
 
@@ -157,8 +168,8 @@ class LabelledBatches(TrainingBatches):
     depth: int
     constants: Mapping[str, np.ndarray]  # fields that are the same for every sample
 
-    def fields(self, tickets: list[Ticket], index: np.ndarray, step_draws: Draws, draws: Draws) -> Mapping[str, Any]:
-        step = tickets[0].step
+    def fields(self, tickets: list[Ticket], loaded: Loaded, step_draws: Draws, draws: Draws) -> Mapping[str, Any]:
+        step, index = tickets[0].step, loaded.used
         fields: dict[str, Any] = self.source.targets.batch(index)
         if self.drop_path:
             fields["drop_path"] = drop_path_field(self.drop_path, self.depth, draws)
@@ -180,9 +191,10 @@ class LabelledBatches(TrainingBatches):
 class SegmentationBatches(LabelledBatches):
     """A sample's label is its mask, in the same view as its pixels."""
 
-    def _in_view(self, shape: Shape, index: np.ndarray, views: list[View | None]) -> Mapping[str, Any]:
-        nothing = np.full(shape.axes, IGNORED, np.uint8)
-        return {"label": np.stack([self._mask(at, view) if view else nothing for at, view in zip(index, views)])}
+    def fields(self, tickets: list[Ticket], loaded: Loaded, step_draws: Draws, draws: Draws) -> Mapping[str, Any]:
+        nothing = np.full(tickets[0].step.shape.axes, IGNORED, np.uint8)
+        masks = [self._mask(at, view) if view else nothing for at, view in zip(loaded.used, loaded.views)]
+        return {**super().fields(tickets, loaded, step_draws, draws), "label": np.stack(masks)}
 
     def _is_empty(self, index: int, view: View, pixels: np.ndarray) -> bool:
         return super()._is_empty(index, view, pixels) or bool((self._mask(index, view) == IGNORED).all())

@@ -14,6 +14,7 @@ import zlib
 from pathlib import Path
 from typing import NamedTuple
 
+ADAPTED = "adapted"  # beside the store: the runs of `fit --unlabelled`, whose weights count towards its limit
 _BLOCK = 4096  # the least that a file takes on disk
 _CHECKSUM_BYTES = 4
 
@@ -68,7 +69,11 @@ class FeatureStore(NamedTuple):
     def make_room(self, wanted: int) -> None:
         """Remove the entries that were used longest ago, until so many more bytes would fit within the limit."""
         entries = []
-        for path in (*self.folder.glob("*/*"), *self.folder.parent.glob("teachers/*")):  # format 2 kept those
+        beside = (f"{ADAPTED}/*/**/*.safetensors", "teachers/*")  # format 2 kept the second
+        for path in (
+            *self.folder.glob("*/*"),
+            *(one for pattern in beside for one in self.folder.parent.glob(pattern)),
+        ):
             with contextlib.suppress(OSError):
                 status = path.stat()
                 entries.append((status.st_mtime_ns, room_for(1, status.st_size - _CHECKSUM_BYTES), path))

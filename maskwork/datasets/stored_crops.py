@@ -65,7 +65,7 @@ class StoredBatches(MaskedBatches):
                 name: np.array([getattr(own, name)[sample] for own, sample in crops]) for name in ("index", "bad")
             }
             fields["pixels"] = records["pixels"].copy()
-            fields.update(self.fields(tickets, fields["index"], Draws(self.seed, "step", tickets[0].number), draws))
+            fields.update(self.masks(tickets, Draws(self.seed, "step", tickets[0].number), draws))
             batch = {name: torch.from_numpy(values) for name, values in fields.items()}
             batch["pixels"] = batch["pixels"].movedim(-1, 1)
         else:

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from maskwork.datasets.batches import Masker
     from maskwork.geometry import Grid
 
+_TOKENS_AND_POSITIONS = ("cls_token", "reg_token", "pos_embed")
+
 
 class MethodConfig(Settings):
     """By itself it stands for weights from elsewhere, which are an encoder and nothing more."""
@@ -30,6 +32,7 @@ class MethodConfig(Settings):
     video: ClassVar[Optional[bool]] = False  # None if it takes pictures or clips
     may_collapse: ClassVar[bool] = False  # if so, its features are checked without being asked
     reconstructs: ClassVar[bool] = False  # whether its model predicts pixels, as MAE's does
+    adapts: ClassVar[bool] = False  # whether `fit` reads its encoder beside the one that it started from
     usual_decoder: ClassVar[Tuple[Optional[int], ...]] = ()  # width, depth and heads; None for as many as the encoder
 
     def taught_by(self) -> tuple[str, int] | None:
@@ -53,13 +56,21 @@ class MethodConfig(Settings):
     def masker(self, grid: Grid, execution: Execution) -> Masker:
         raise NotImplementedError
 
+    def view_count(self) -> int:
+        """Of each sample. With several, the fields of a batch have them as their second axis."""
+        return 1
+
+    def samples_together(self, global_batch: int) -> int:
+        """How many its loss compares, and so no micro-batch may part."""
+        return 1
+
     def optimisation(self) -> dict[str, Any]:
         """What it adds to the Schedule."""
         return {}
 
 
 class RandomlyMasked(MethodConfig):
-    """MAE and distillation"""
+    """MAE, distillation and contrast"""
 
     mask_ratio: float = setting(0.75, "the share of the patches that is hidden", gt=0, lt=1)
 
@@ -124,6 +135,51 @@ class Distill(RandomlyMasked):
         from maskwork.datasets.masks.mae import RandomMasker
 
         return RandomMasker(grid, self.mask_ratio)
+
+
+class Contrast(RandomlyMasked):
+    """Contrast"""
+
+    views_per_sample: int = setting(2, "the crops of an image that must find each other", ge=2, le=64)
+    set_size: int = setting(32, "they are sought among so many samples; a micro-batch holds whole sets", ge=2, le=8192)
+    contrast_temperature: float = setting(0.2, "the loss divides the views' cosines by this", ge=0.01, le=10)
+    colour_change: float = setting(
+        0.4, "how far a view's brightness and contrast, and less so its hue, vary", ge=0, lt=1
+    )
+    detail_preference: float = setting(
+        3.0, "a patch's odds of being kept are this power of its contrast; 0 for equal odds", ge=0, le=20
+    )
+    block_lr_decay: values.PositiveShare = setting(1.0, "each block's learning rate, as a share of the next one's")
+    projector_lr_scale: values.Positive = setting(1.0, "the projector's learning rate, as a multiple of the encoder's")
+
+    stored_as = "contrast"
+    adapts = True
+
+    def describe(self, encoder: Architecture) -> dict[str, Any]:
+        return {"mask_ratio": self.mask_ratio, "encoder": encoder.replace(positions="learned")}
+
+    def build(self, spec: ModelSpec) -> Method:
+        from maskwork.core.methods import contrast
+
+        return contrast.Contrast(spec, self.set_size, self.contrast_temperature)
+
+    def masker(self, grid: Grid, execution: Execution) -> Masker:
+        from maskwork.datasets.masks.detail import DetailMasker
+        from maskwork.datasets.several_views import ViewMasker
+        from maskwork.datasets.transforms.colours import ColourChanges
+
+        masks = DetailMasker(grid, self.detail_preference)
+        return ViewMasker(self.views_per_sample, masks, ColourChanges(self.colour_change))
+
+    def view_count(self) -> int:
+        return self.views_per_sample
+
+    def samples_together(self, global_batch: int) -> int:
+        return min(self.set_size, global_batch)
+
+    def optimisation(self) -> dict[str, Any]:
+        rates = {"layer_decay": self.block_lr_decay, "head_lr_scale": self.projector_lr_scale}
+        return {**rates, "without_decay": _TOKENS_AND_POSITIONS}
 
 
 class Jepa(MethodConfig):
@@ -216,7 +272,7 @@ class Supervision(MethodConfig, FinetuneSettings, LayoutSettings):
         return method
 
     def optimisation(self) -> dict[str, Any]:
-        return {"layer_decay": self.layer_decay, "without_decay": ("cls_token", "reg_token", "pos_embed")}
+        return {"layer_decay": self.layer_decay, "without_decay": _TOKENS_AND_POSITIONS}
 
 
 METHODS: dict[str, type[MethodConfig]] = {
@@ -224,5 +280,6 @@ METHODS: dict[str, type[MethodConfig]] = {
     "ijepa": Ijepa,
     "vjepa": Vjepa,
     "distill": Distill,
+    "contrast": Contrast,
     "classifier": Supervision,
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Any, Callable, Mapping
 
@@ -61,7 +62,15 @@ def spec_of(
     if start and (own := start.spec.decoder) and sizes.decoder == own.sizes and start.spec.method == method.stored_as:
         decoder = own  # with its own kind of MLP
     usual = {"method": method.stored_as, "encoder": encoder, "decoder": decoder, **head}
+    if start and method.adapts:
+        usual["adapted_from"] = _first_start(start)
     return ModelSpec.model_validate({**usual, **method.describe(encoder)})
+
+
+def _first_start(start: Weights) -> str | None:
+    if method_of(start).adapts:
+        return start.spec.adapted_from
+    return os.path.abspath(start.origin) if os.path.exists(start.origin) else start.origin
 
 
 def untrained(method: MethodConfig, spec: ModelSpec, seed: int = 0) -> Method:
@@ -95,8 +104,17 @@ def build(weights: Weights, kind: Callable[[ModelSpec], Method] | None = None) -
     return method.eval()
 
 
+def to_train_from(weights: Weights) -> Weights:
+    """Of a model with two encoders, training goes on with the adapted one, under a new head."""
+    if not weights.spec.adapted:
+        return weights
+    spec = ModelSpec(method=MethodConfig.stored_as, encoder=weights.spec.adapted.encoder, pool=weights.spec.pool)
+    return weights._replace(spec=spec, tensors=with_prefix(weights.tensors, "adapted."))
+
+
 def encoder_of(weights: Weights, pool: Any = "mean") -> Weights:
     """The one encoder that goes downstream."""
+    weights = to_train_from(weights)
     if pool not in ("mean", "cls"):
         raise UserError(f"pool cannot be {pool!r}: it is mean or cls.")
     if pool == "cls" and not weights.spec.encoder.class_token:

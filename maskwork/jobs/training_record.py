@@ -18,7 +18,7 @@ from maskwork.datasets.sources.base import Source
 from maskwork.datasets.sources.containers.options import READER, Reading
 from maskwork.datasets.sources.reading.catalog import Catalog
 from maskwork.datasets.sources.reading.read_catalog import read_catalog
-from maskwork.datasets.sources.split_names import VALIDATION, named_split
+from maskwork.datasets.sources.split_names import TEST, VALIDATION, named_split
 from maskwork.datasets.sources.splitting.copies import digests_of, sizes_of
 from maskwork.datasets.sources.splitting.division import divide_labelled
 from maskwork.datasets.sources.splitting.record import SampleRecord
@@ -159,6 +159,14 @@ class TrainingRecord(NamedTuple):
             and isinstance(data, (str, os.PathLike))
             and Path(str(own)).resolve() == Path(data).expanduser().resolve()
         )
+
+
+def pre_trained_on(model: str | Path, catalog: Catalog) -> int:
+    """How many of the validation and test samples the run of `model` saw without labels, by their paths."""
+    run, rows = run_folder.run_of(Path(model).expanduser()), np.flatnonzero(np.isin(catalog.splits, (VALIDATION, TEST)))
+    if not (run and len(rows) and (run / run_folder.SAMPLES).exists()) or TrainingRecord.of(model).config:
+        return 0
+    return int(SampleRecord.read(run / run_folder.SAMPLES).roles_in(catalog, rows).trained.sum())
 
 
 def _unless_given(

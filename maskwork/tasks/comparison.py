@@ -44,3 +44,17 @@ def comparison_table(task: Task, result: Mapping[str, Any]) -> Table:
         own = [model.get("judged_by", task.noun), metric.show(model["score"]), metric.show_span(model["interval"])]
         rows.append([model["name"], *own, "".join(changes[:1]), " to ".join(changes[1:])])
     return Table("Comparison", ["model", "judged by", metric.title, "95% interval", "difference", "95% interval"], rows)
+
+
+def gain_in_words(task: Task, adapted: Mapping[str, Any]) -> list[str]:
+    """What a fit's summary says of its adapted encoder."""
+    metric, (frozen, both) = task.metric(adapted["comparison"]["metric"]), adapted["comparison"]["models"]
+    size = " x ".join(map(str, adapted["input_size"][::-1]))
+    use = {
+        0: "The adapted encoder earns nothing here, so the model has only the frozen one.",
+        1: f"The frozen encoder adds nothing here, so the model has only the adapted one, at {size} px.",
+    }.get(
+        adapted["share"],
+        f"The head reads both encoders. The adapted one, at {size} px, has a share of {adapted['share']:.0%}.",
+    )
+    return [f"The frozen encoder alone has {metric.show(frozen['score'])}. {both['verdict']}", use]

@@ -45,7 +45,10 @@ def test_two_replicas(plain_run, tmp_path):
     commands.append(["evaluate", tmp_path / "photos", "--data_path", data, "--batch_size", 4, "--json"])
     commands.append(["fit", runs.TEACHER, "--data_path", data, "--batch_size", 4, "--output", tmp_path / "fit"])
     commands.append(["finetune", "--finetune", tmp_path / "fit", "--max_steps", 2, "--output", tmp_path / "tuned"])
+    pool = ["--unlabelled", runs.make_pictures(tmp_path / "pool", 70, seed=5), "--max_steps", 2]
+    commands.append(["fit", runs.TEACHER, "--data_path", data, *pool, "--output", tmp_path / "adapted"])
     output = launch(2, commands, tmp_path)
+    assert json.loads((tmp_path / "adapted/summary.json").read_text())["adapted"]["unlabelled"]["used"] == 70
     assert runs.records(tmp_path / "tuned", "evaluations.jsonl")[0]["top1"] == 1
     for kind in runs.KINDS:
         assert_same(tmp_path / kind, plain_run(kind))
@@ -58,7 +61,7 @@ def test_two_replicas(plain_run, tmp_path):
 @pytest.mark.parametrize("processes", [2, 4])
 def test_a_pipeline_alone_and_with_replicas(processes, plain_run, tmp_path):
     pipelines = {"mae": [1, 1, 1, 1], "classifier": [1, 1], "multiscale": [2, 0, 0, 2], "vjepa": [1, 1, 2, 0]}
-    pipelines.update(distill=[1, 1], stored=[1, 1])
+    pipelines.update(distill=[1, 1], stored=[1, 1], contrast=[1, 1])
     commands = [runs.command(k, tmp_path / k, pipeline=p, gradient_accumulation_count=2) for k, p in pipelines.items()]
     commands.append(
         runs.command("classifier", tmp_path / "levels", pool="levels", pipeline=[1, 1], gradient_accumulation_count=2)

@@ -22,6 +22,7 @@ from maskwork.datasets.decode import images, resize
 from maskwork.datasets.decode.profiles import FromRaster
 from maskwork.datasets.decode.video.files import VideoFile
 from maskwork.datasets.feeds import SteadyFeed
+from maskwork.datasets.several_views import ViewBatches
 from maskwork.datasets.sources.containers.archives.members import read_span
 from maskwork.datasets.transforms.augment import Augment
 from maskwork.errors import Problems, UserError
@@ -118,7 +119,7 @@ def _loader_shares(profile: cProfile.Profile) -> dict[str, float]:
         "flipping and stacking": spent(resize.mirror, stack_pixels),
     }
     seconds["decoding"] = spent(TrainingBatches.load) - sum(seconds.values())
-    seconds["masks"] = spent(MaskedBatches.fields)
+    seconds["masks"] = spent(MaskedBatches.fields, ViewBatches.fields)
     total = spent(TrainingBatches.__call__)
     seconds["other"] = total - sum(seconds.values())
     return {stage: value / total for stage, value in sorted(seconds.items(), key=lambda item: -item[1]) if value > 0}
@@ -167,4 +168,6 @@ def _estimate_step(job: Job, seconds: float) -> dict[str, Any] | None:
     if job.execution.on_ipu or job.execution.torch.compile:
         return None
     most = 64 if job.execution.device == "cuda" or job.spec.encoder.width <= 192 else 2
-    return _measure_step(job, seconds, BatchLayout(min(job.execution.batch.size, most)), profile=False)
+    together = job.method.samples_together(job.execution.batch.total)
+    size = min(job.execution.batch.size, max(1, most // together) * together)
+    return _measure_step(job, seconds, BatchLayout(size), profile=False)

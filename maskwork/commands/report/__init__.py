@@ -73,6 +73,7 @@ def report(
         parts = {
             "Runs": sections.overview(found),
             "Comparison": "".join(map(sections.comparison, [asked] if asked else _stored_comparisons(found))),
+            "Unlabelled images": sections.gains(found),
             "Training": sections.training(found),
             "Quality": sections.quality(found),
             "Reconstructions": sections.reconstructions(found),

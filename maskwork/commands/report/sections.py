@@ -15,7 +15,7 @@ from maskwork.jobs.drawing import class_colour
 from maskwork.jobs.methods import METHODS
 from maskwork.tasks import task_for, task_named
 from maskwork.tasks.base import Task
-from maskwork.tasks.comparison import comparison_table
+from maskwork.tasks.comparison import comparison_table, gain_in_words
 from maskwork.tasks.display import Metric, Table
 
 _KNN = Metric("knn_top1", "kNN")
@@ -154,6 +154,14 @@ def _loss_title(run: Run) -> str:
     own = dict(run.config.part(METHODS[run.config.method]))
     normalised = ", normalised pixels" if own.get("norm_pix_loss") else ""
     return f"Loss: {run.config.method}{normalised}" + (f" of {own['teacher']}" if "teacher" in own else "")
+
+
+def gains(runs: Sequence[Run]) -> str:
+    return "".join(
+        f"<h3>{run.heading()}</h3><p>{escape(' '.join(gain_in_words(run.task, run.summary['adapted'])))}</p>"
+        for run in runs
+        if run.task and "adapted" in run.summary
+    )
 
 
 def training(runs: Sequence[Run]) -> str:

@@ -22,7 +22,7 @@ from maskwork.errors import Problems, UserError, check_version
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 RECIPES = Path(__file__).parents[2] / "configs"
 DEFAULT_RECIPES = {"pretrain": "mae_tiny", "finetune": "finetune_tiny"}
 SIZE_OVERRIDES = ("patch_size", "embed_dim", "depth", "num_heads", "mlp_ratio")

@@ -100,6 +100,18 @@ def check_shapes(layout: BatchLayout, settings: SamplerSettings, batches: Sequen
         raise UserError(f"One call of an IPU has one shape and device_iterations steps. Use --shape_steps {works}.")
 
 
+def check_sets(layout: BatchLayout, batches: Sequence[int], together: int, least: int) -> None:
+    """So many samples must stay `together`. `least` is the accumulation that the pipeline needs."""
+    if any(batch // layout.micro_batches % together for batch in batches):
+        count = max(least, layout.total // (together * layout.replicas))
+        unit = together * count * layout.replicas
+        cure = f"--batch_size {together} --gradient_accumulation_count {count}"
+        raise UserError(
+            f"The loss compares samples in sets of {together}, so each micro-batch must hold whole sets. Use {cure}"
+            f"{f' --batch_multiple {unit}' * (len(set(batches)) > 1)}, or another --set_size."
+        )
+
+
 def divisors(number: int) -> list[int]:
     small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
     return sorted({*small, *(number // n for n in small)})

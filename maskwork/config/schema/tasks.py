@@ -8,6 +8,7 @@ from maskwork.config.schema import training
 from maskwork.config.schema.execution import DeviceSettings, IpuSettings, RunSettings, TorchSettings
 from maskwork.config.schema.values import (
     Count,
+    DataPath,
     Few,
     HeightWidth,
     PositiveShare,
@@ -27,7 +28,7 @@ Pool = Literal["levels", "cls", "mean"]
 class PretrainSettings(Settings):
     """Pre-training"""
 
-    method: str = setting("mae", "what is predicted: pixels, or a teacher's features")
+    method: str = setting("mae", "what is predicted: pixels, a teacher's features, or which views show one image")
     init_from: Optional[str] = setting(None, "a MODEL whose weights pre-training continues from")
     decoder_embed_dim: Optional[int] = setting(
         None, "the decoder's width (512), or the predictor's (384)", gt=0, le=2**14
@@ -99,6 +100,8 @@ class FitSettings(Settings):
     """Fitting a head"""
 
     output: Optional[str] = setting(None, "the run folder; a new one under runs/ if not given")
+    unlabelled: DataPath = setting(None, "images without labels; a copy of the encoder is adapted to them first")
+    max_steps: Optional[Count] = setting(None, "the steps of that; by default some minutes' worth")
     input_size: Optional[HeightWidth] = setting(
         None,
         "one side, or height and width; by default the data's usual shape, with as many patches as the model's own",
@@ -117,7 +120,7 @@ class FitSettings(Settings):
     frames: Optional[Few] = setting(
         None, "read videos, and give an image encoder so many frames of each; 4 if not given"
     )
-    seed: int = setting(0, "decides the folds", ge=0, lt=2**32)
+    seed: int = setting(0, "decides the folds, and the course of adapting", ge=0, lt=2**32)
 
 
 class FitConfig(FitSettings, training.PixelSettings, EvaluateConfig):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Iterator, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ SKETCH = 256  # dimensions that features are projected to, which keeps distances
 # A share of the usual distance to the tenth nearest sample. Most copies of photographs that were saved again, resized
 # or lightly cropped lay within it on the training splits that it was chosen on, and different photographs did not.
 _NEAR, _NEIGHBOURS = 0.42, 10
+_COPY, _SAME = 0.25, 0.25  # a share of such a distance between thumbnails; and levels, within which they are equal
 _AT_ONCE, _TREES = 4096, 4
 
 
@@ -54,6 +56,29 @@ def near_duplicates(sketches: Tensor) -> Pairs:
     is_near = distance <= max(_NEAR * float(torch.cat(usual).median()), rounding)
     pairs, first = np.unique(np.sort([one[is_near], other[is_near]], axis=0), axis=1, return_index=True)
     return Pairs(*pairs[:, np.argsort(distance[is_near][first], kind="stable")])
+
+
+def copies_of(originals: Tensor, others: Tensor) -> np.ndarray:
+    """For each of `others`, whether it is one of `originals`, perhaps mirrored, turned, resized or saved again.
+
+    Both are square thumbnails `[N, C, side, side]` of levels from 0 to 255, and NaN where there is none. Images of one
+    kind may all look alike, so a copy must be far closer to its original than that original's neighbours are.
+    """
+    is_copy, is_read = np.zeros(len(others), bool), others.flatten(1).isfinite().all(1)
+    candidates = others[is_read].flatten(1)
+    originals = originals[originals.flatten(1).isfinite().all(1)]
+    if not (len(candidates) and len(originals)):
+        return is_copy
+    centre, level = candidates.mean(0), candidates.shape[1] ** 0.5
+    candidates, found = candidates - centre, torch.zeros(len(candidates), dtype=torch.bool)
+    for part in originals.split(256):
+        poses = [one.rot90(turns, (2, 3)).flatten(1) - centre for one in (part, part.flip(3)) for turns in range(4)]
+        distances = functools.reduce(torch.minimum, (torch.cdist(pose, candidates) for pose in poses)) / level
+        usual = distances.kthvalue(min(_NEIGHBOURS, len(candidates) // 2 + 1), dim=1, keepdim=True).values
+        limit = torch.minimum(_COPY * usual, _COPY * part.flatten(2).std(2).mean(1, keepdim=True))
+        found |= (distances <= limit.clamp(min=_SAME)).any(0)
+    is_copy[is_read.numpy()] = found.numpy()
+    return is_copy
 
 
 def _leaves(sketches: Tensor, rows: Tensor, generator: torch.Generator) -> Iterator[Tensor]:

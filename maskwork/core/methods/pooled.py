@@ -106,3 +106,16 @@ class Pooled(Method):
 
     def _head(self, batch: Tensors, carried: Tensors) -> Tensors:
         return {"output": self.features(carried)}
+
+
+class PatchLevels(Pooled):
+    """Its features are the patch tokens of four depths, `[B, 4 * width, patches]`."""
+
+    is_dense = True
+
+    def _embed(self, batch: Tensors, carried: Tensors) -> Tensors:
+        x = self.encoder.embed(self.pixels(batch))
+        return {"x": x, "levels": x[:, self.encoder.prefix :, :1].transpose(1, 2)}
+
+    def _statistics(self, normed: Tensor) -> list[Tensor]:
+        return [normed[:, self.encoder.prefix :].transpose(1, 2)]

@@ -7,33 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from maskwork.core.methods.base import Tensors, at_least_float32
-from maskwork.core.methods.pooled import Pooled, StandardisedLinear
+from maskwork.core.methods.pooled import PatchLevels, StandardisedLinear
 from maskwork.core.methods.supervised import Supervised
-from maskwork.core.models.positions import axis_weights
+from maskwork.core.models.positions import resize_maps
 from maskwork.core.models.spec import Architecture
 from maskwork.core.models.vit import grid_of, normalise
 
 _CHANNELS = 16
-
-
-class PatchLevels(Pooled):
-    """Its features are the patch tokens of four depths, `[B, 4 * width, patches]`."""
-
-    is_dense = True
-
-    def _embed(self, batch: Tensors, carried: Tensors) -> Tensors:
-        x = self.encoder.embed(batch["pixels"])
-        return {"x": x, "levels": x[:, self.encoder.prefix :, :1].transpose(1, 2)}
-
-    def _statistics(self, normed: Tensor) -> list[Tensor]:
-        return [normed[:, self.encoder.prefix :].transpose(1, 2)]
-
-
-def enlarged(maps: Tensor, height: int, width: int) -> Tensor:
-    """Bilinearly, by one product for each axis, which every back end can run."""
-    down = axis_weights(maps, int(maps.shape[2]), height, "linear")
-    across = axis_weights(maps, int(maps.shape[3]), width, "linear")
-    return down @ (maps @ across.transpose(0, 1))
 
 
 class MaskHead(nn.Module):
@@ -53,10 +33,9 @@ class MaskHead(nn.Module):
         coarse = tokens.reshape(-1, self.classes + _CHANNELS, *grid_of(pixels, self.encoder))
         normed = normalise(pixels.permute(0, 2, 3, 1), self.encoder, self.pixels.weight.dtype).permute(0, 3, 1, 2)
         fine = self.pixels(normed)
-        half, size = map(int, fine.shape[2:]), map(int, pixels.shape[2:])
-        coarse = enlarged(coarse, *half)
+        coarse = resize_maps(coarse, int(fine.shape[2]), int(fine.shape[3]), "linear")
         detail = self.out(F.relu(self.mix(F.relu(fine + coarse[:, self.classes :]))))
-        return enlarged(detail + coarse[:, : self.classes], *size)
+        return resize_maps(detail + coarse[:, : self.classes], int(pixels.shape[2]), int(pixels.shape[3]), "linear")
 
 
 def mask_loss(logits: Tensor, label: Tensor) -> Tensor:
@@ -74,10 +53,11 @@ def mask_loss(logits: Tensor, label: Tensor) -> Tensor:
 
 class Segmenter(PatchLevels, Supervised):
     def new_head(self) -> nn.Module:
-        return MaskHead(self.spec.encoder, len(self.levels) * self.spec.encoder.width, len(self.spec.outputs))
+        inputs = self.encoders * len(self.levels) * self.spec.encoder.width
+        return MaskHead(self.spec.encoder, inputs, len(self.spec.outputs))
 
     def _head(self, batch: Tensors, carried: Tensors) -> Tensors:
-        logits = at_least_float32(self.head(self.features(carried), batch["pixels"]))
+        logits = at_least_float32(self.head(self.head_inputs(batch, carried), batch["pixels"]))
         return {"output": self.loss(logits, batch) if self.training else logits}
 
     def loss(self, predicted: Tensor, batch: Tensors) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Callable
 import torch
 from torch import Tensor, nn
 
+from maskwork.core.methods.adapted import features_of
 from maskwork.core.methods.base import Tensors, at_least_float32
 from maskwork.core.methods.pooled import Pooled, StandardisedLinear
 from maskwork.core.models.initialise import initialise
@@ -50,6 +51,8 @@ class Supervised(Pooled):
     def __init__(self, spec: ModelSpec, smoothing: float = 0.0) -> None:
         super().__init__(spec)
         self.smoothing, self.temperature = smoothing, 1.0
+        self.adapted = features_of(spec, self.is_dense) if spec.adapted else None
+        self.encoders = 2 if spec.adapted else 1
         self.head = self.new_head()
         initialise(self.encoder, "xavier")
         if isinstance(self.head, nn.Linear):
@@ -57,13 +60,18 @@ class Supervised(Pooled):
             nn.init.zeros_(self.head.bias)
 
     def new_head(self) -> nn.Module:
-        return (StandardisedLinear if self.levels else nn.Linear)(self.width, len(self.spec.outputs))
+        return (StandardisedLinear if self.levels else nn.Linear)(self.encoders * self.width, len(self.spec.outputs))
 
     def pixels(self, batch: Tensors) -> Tensor:
         return mix_pixels(batch, self.encoder.dtype) if "mix_weight" in batch else batch["pixels"]
 
+    def head_inputs(self, batch: Tensors, carried: Tensors) -> Tensor:
+        """The features of any adapted encoder come first. All of that encoder runs here, in the last segment."""
+        own = self.features(carried)
+        return own if self.adapted is None else torch.cat([self.adapted(batch).to(own.dtype), own], dim=1)
+
     def _head(self, batch: Tensors, carried: Tensors) -> Tensors:
-        predicted = self.prediction(at_least_float32(self.head(self.features(carried))))
+        predicted = self.prediction(at_least_float32(self.head(self.head_inputs(batch, carried))))
         return {"output": self.loss(predicted, batch) if self.training else predicted}
 
     def prediction(self, outputs: Tensor) -> Tensor:

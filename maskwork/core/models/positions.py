@@ -52,6 +52,12 @@ def axis_weights(old: int, new: int, how: Resizing) -> np.ndarray:
     return weights
 
 
+def resize_maps(maps: Tensor, height: int, width: int, how: Resizing) -> Tensor:
+    """`[B, C, H, W]`, by one product for each axis, which every back end can run."""
+    down, across = (axis_weights(maps, int(old), new, how) for old, new in zip(maps.shape[2:], (height, width)))
+    return down @ (maps @ across.transpose(0, 1))
+
+
 def resize_table(table: Tensor, old: Grid, new: Grid, how: Resizing = "bicubic") -> Tensor:
     """Resize patch positions `[1, tokens, D]` by one product per axis, which every back end can run."""
     width = table.shape[-1]

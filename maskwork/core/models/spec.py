@@ -145,6 +145,13 @@ class Teacher(_Spec):
     digest: str  # of the weights and their description
 
 
+class Adapted(_Spec):
+    """A second encoder, which a head reads beside the first. The first's input is resized for it on the device."""
+
+    encoder: Architecture
+    windows: Tuple[PositiveInt, PositiveInt] = (1, 1)  # for masks: the rows and columns that the input is cut into
+
+
 class ModelSpec(_Spec):
     """An encoder and what stands on it. The method "encoder" means nothing does: such weights come from elsewhere."""
 
@@ -152,7 +159,9 @@ class ModelSpec(_Spec):
     encoder: Architecture
     decoder: Optional[Stack] = None  # MAE's decoder, or JEPA's predictor
     teacher: Optional[Teacher] = None
-    # MAE and distillation
+    adapted: Optional[Adapted] = None
+    adapted_from: Optional[str] = None  # of a method that adapts an encoder: the MODEL that it began with
+    # MAE, distillation and contrast
     mask_ratio: float = Field(default=0.75, gt=0, lt=1)
     norm_pix_loss: bool = False
     # JEPA

@@ -128,9 +128,9 @@ class VisionTransformer(Transformer):
     def dtype(self) -> torch.dtype:
         return self.norm.weight.dtype
 
-    def embed(self, pixels: Tensor, pick: Pick = _every_token) -> Tensor:
+    def embed(self, pixels: Tensor, pick: Pick = _every_token, recolour: Pick = _every_token) -> Tensor:
         """Pixels from 0 to 255 to the first block's input: any class token and registers, then the picked patches."""
-        patches = normalise(pick(to_patches(pixels, self.architecture)), self.architecture, self.dtype)
+        patches = normalise(recolour(pick(to_patches(pixels, self.architecture))), self.architecture, self.dtype)
         x = self.add_positions(self.patch_embed(patches), grid_of(pixels, self.architecture), pick)
         first = [self.cls_token + self.pos_embed[:, :1]] if self.architecture.class_token else []
         first += [self.reg_token] if self.architecture.registers else []

@@ -23,6 +23,7 @@ def parameter_groups(
     for name, parameter in method.named_parameters():
         if parameter.requires_grad and wanted(name):
             scale = schedule.layer_decay ** (depth + 1 - _layer(name, depth))
+            scale *= 1 if name.startswith("encoder.") else schedule.head_lr_scale
             decays = parameter.ndim > 1 and not name.endswith(schedule.without_decay)
             groups.setdefault((scale, decays), []).append(parameter)
     return [{"params": members, "lr_scale": scale, "decays": decays} for (scale, decays), members in groups.items()]

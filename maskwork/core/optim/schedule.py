@@ -33,6 +33,7 @@ class Schedule(NamedTuple):
     optimizer: str = "adamw"
     ema: tuple[float, float] = (1.0, 1.0)
     layer_decay: float = 1.0
+    head_lr_scale: float = 1.0  # for all that is not the encoder
     without_decay: tuple[str, ...] = ()  # the endings of parameters' names
 
     def at(self, progress: float) -> Rates:

@@ -20,7 +20,7 @@ from maskwork.errors import UserError, check_version
 from maskwork.files import atomic_path
 from maskwork.wording import abbreviate
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 METADATA_KEY = "maskwork"
 STATE_PREFIX = "state/"  # a checkpoint is a model file that also holds training state under these names
 

@@ -61,6 +61,8 @@ def start_from(method: Method, weights: Weights, downstream: Weights) -> None:
         changes.append("the register tokens are dropped")
     if old.teacher and new.teacher and old.teacher.digest == new.teacher.digest:
         load("projection", with_prefix(weights.tensors, "projection."))
+    if old.method == new.method and hasattr(method, "projector"):
+        load("projector", with_prefix(weights.tensors, "projector."))
     if new.decoder and (old.method, old.decoder, old.mask_configs) == (new.method, new.decoder, new.mask_configs):
         decoder = with_prefix(weights.tensors, "decoder.")
         load("decoder", fit_pixel_head(decoder, old.encoder, new.encoder) if method.predicts_pixels else decoder)

@@ -27,7 +27,7 @@ _HUGE = 1e30  # larger values stand for no data, by the custom of netCDF and GDA
 
 def through(profile: Profile, item: Any, name: str) -> Any:
     """A Picture or Video whose crops have the profile's channels and type."""
-    is_rgb = profile.channels == 3 and profile.is_photographic
+    is_rgb = profile.has_hue
     if hasattr(item, "seen_as"):  # a folder of frames, each of which is a picture
         return item.seen_as(functools.partial(through, profile))
     if hasattr(item, "region"):

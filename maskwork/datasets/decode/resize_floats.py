@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from maskwork.datasets.decode.base import Box
 from maskwork.datasets.decode.resize import resize
 from maskwork.geometry import Size
 
@@ -48,3 +49,16 @@ def _blocks(old: int, new: int) -> list[tuple[int, int, Tensor]]:
         weights = np.where(d < 1, (1.5 * d - 2.5) * d * d + 1, -0.5 * (((d - 5) * d + 8) * d - 4))
         blocks.append((start, first, torch.from_numpy(weights / weights.sum(1, keepdims=True))))
     return blocks
+
+
+class Levels:
+    """A picture that has been through a pixel profile already."""
+
+    def __init__(self, levels: np.ndarray) -> None:
+        self._levels, self.height, self.width = levels, levels.shape[0], levels.shape[1]
+
+    def crop(self, box: Box, size: Size, exact: bool = False) -> np.ndarray:
+        return resize_levels(box.of(self._levels), size)
+
+    def held(self) -> Levels:
+        return self

@@ -1,4 +1,4 @@
-"""Adapting a frozen encoder to the data: its shape, its bands and values, and video."""
+"""Making a frozen encoder suit the data: its shape, its bands and values, and video."""
 
 from __future__ import annotations
 
@@ -50,10 +50,9 @@ def usual_shape(survey: Survey, encoder: Architecture, for_masks: bool = False) 
 
 
 def architecture_for(
-    old: Architecture, train: Source, config: FitConfig, video: bool, store: FeatureStore
+    old: Architecture, train: Source, survey: Survey, config: FitConfig, video: bool, store: FeatureStore
 ) -> Architecture:
     tile, patch = tile_of(config, old, video), old.patch_size
-    survey = Survey.of(train, bool(tile)) if config.data_path else Survey([])
     size = config.input_size or (old.input_size if tile else usual_shape(survey, old, config.has_masks))
     if size[0] % patch or size[1] % patch:
         name, sides = ("tile", size[:1]) if size == (config.tile,) * 2 else ("input_size", size)
@@ -110,7 +109,7 @@ def _as_last_time(new: Architecture, store: FeatureStore, key: str) -> Architect
     return new
 
 
-def adapted(encoder: Weights, new: Architecture, pool: str) -> Weights:
+def for_input(encoder: Weights, new: Architecture, pool: str) -> Weights:
     old, tensors = encoder.spec.encoder, fit_channels(encoder.tensors, encoder.spec.encoder, new)
     gains_time = new.video and not old.video
     if (table := tensors.get("encoder.pos_embed")) is not None:

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
-from typing import Mapping, NamedTuple, Sequence
+from typing import Callable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from maskwork.config.schema.tasks import FitSettings
+from maskwork.core.measure.calibration import Calibration
 from maskwork.core.measure.near_duplicates import Pairs, near_duplicates, projection
 from maskwork.core.measure.ridge import Linear, Ridge, in_parts
+from maskwork.core.measure.shares import best_share
 from maskwork.core.methods.base import Tensors
 from maskwork.core.methods.pooled import feature_parts
 from maskwork.core.models.spec import ModelSpec
 from maskwork.core.weights.model_file import Weights
+from maskwork.datasets.draws import Draws
 from maskwork.datasets.sources.base import Source
 from maskwork.datasets.sources.splitting.folds import folds_of
 from maskwork.errors import UserError
@@ -24,11 +28,13 @@ from maskwork.jobs.fit.review import Duplicate, duplicates_that_matter
 from maskwork.jobs.use.features import Features
 from maskwork.jobs.use.inference import Inference
 from maskwork.tasks import task_of
+from maskwork.tasks.base import aimed_at
 from maskwork.tasks.scorer import Scorer
 
 log = logging.getLogger(__name__)
 
 _FOLDS, _MANY_LABELS, _FOLDS_HELD_OUT = 10, 5000, 2
+_ENOUGH_TO_CHOOSE = 1000  # samples, for the encoders' shares
 
 
 class Fitted(NamedTuple):
@@ -41,26 +47,33 @@ class Fitted(NamedTuple):
     warnings: list[str]
     bad_files: list[str]
     computed: int  # samples or views that the store did not have
+    share: float = 0.0  # of an adapted encoder. At 0 the head does not read it
+    frozen_alone: Scorer | None = None  # on the same folds, where there is an adapted encoder
 
 
 def fit_linear(
     inference: Inference,
-    encoder: Weights,
+    encoders: Sequence[Weights],
     spec: ModelSpec,
     sources: Mapping[str, Source],
     settings: FitSettings,
     folds: np.ndarray | None = None,
 ) -> Fitted:
-    """`sources` begin with the training split, and `spec` describes the whole model. `folds` are an earlier fit's."""
-    described = Described.of(inference, encoder, sources)
+    """`sources` begin with the training split, and `spec` describes the whole model. `folds` are an earlier fit's.
+
+    `encoders` are those of `without_head`.
+    """
+    described = Described.of(inference, encoders, sources)
     head, duplicates = Head(described, spec, settings), []
     if folds is None:
         pairs = head.near_duplicates()
         folds, duplicates = head.folds(pairs), list(duplicates_that_matter(sources, pairs))
-    linear, scorer = head.fit(folds)
-    held = head.scored(linear, 1) if "validation" in sources else None
+    alone = head.cross_validate(folds, lambda rows: 0.0)[1] if spec.adapted else None
+    (calibration, scorer), share = head.cross_validate(folds, head.share_for), head.share_for(head.rows)
+    linear = head.solve(head.rows, share).rescaled(*calibration)
+    held = head.scored(linear, share, 1) if "validation" in sources else None
     findings = duplicates, head.warnings, described.bad_files, described.computed
-    return Fitted(head.tensors(linear), scorer, held, head.rows, folds, *findings)
+    return Fitted(head.tensors(linear, share), scorer, held, head.rows, folds, *findings, share, alone)
 
 
 def folds_for(source: Source, rows: np.ndarray, groups: np.ndarray, count: int, settings: FitSettings) -> np.ndarray:
@@ -74,7 +87,9 @@ def folds_for(source: Source, rows: np.ndarray, groups: np.ndarray, count: int, 
 
 
 class Described(NamedTuple):
-    """The features of several sources, one after another. The first is the one that is learned from."""
+    """The features of several sources, one after another, and of each encoder side by side. The first source is the
+    one that is learned from.
+    """
 
     sources: Sequence[Source]
     values: Tensor
@@ -83,21 +98,22 @@ class Described(NamedTuple):
     computed: int  # samples that the store did not have
 
     @classmethod
-    def of(cls, inference: Inference, encoder: Weights, sources: Mapping[str, Source]) -> Described:
-        """The test split is only searched for copies. It is not sped up, so that `evaluate` finds its features."""
-        exact = inference._replace(execution=inference.execution.settled(None))
-        each = [
-            Features(exact if name == "test" else inference, encoder, source, for_head=True)
-            for name, source in sources.items()
-        ]
-        lengths = list(map(len, sources.values()))
-        _check_memory(sum(lengths), each[0].width)
-        values = torch.zeros(sum(lengths), each[0].width, dtype=torch.float16)
-        parts = values.split(lengths)
-        read = []
-        for one, part, name in zip(each, parts, sources):
+    def of(cls, inference: Inference, encoders: Sequence[Weights], sources: Mapping[str, Source]) -> Described:
+        """The test split is only searched for copies, by the frozen encoder. It is not sped up, so that `evaluate`
+        finds its features, and nor is an adapted encoder, which is quick.
+        """
+        lengths, encoder = list(map(len, sources.values())), encoders[-1]
+        width = len(feature_parts(encoder.spec)) * encoder.spec.encoder.width
+        _check_memory(sum(lengths), len(encoders) * width)
+        values = torch.zeros(sum(lengths), len(encoders) * width, dtype=torch.float16)
+        read, each = [], []
+        for (name, source), part in zip(sources.items(), values.split(lengths)):
+            title, is_test = f"Features of the {name} split", name == "test"
+            each.append(Features(inference.exact() if is_test else inference, encoder, source, for_head=True))
             try:
-                read.append(one.fill(part, f"Features of the {name} split"))
+                read.append(each[-1].fill(part[:, -width:], title))
+                if len(encoders) > 1 and not is_test:
+                    Features(inference.exact(), encoders[0], source, for_head=True).fill(part[:, :width], title)
             except UserError as error:
                 raise UserError(f"In the {name} split: {error}") from None
         if not all(chunk.float().isfinite().all() for chunk in values.split(1024)):
@@ -117,24 +133,34 @@ class Head:
         self.described, self.spec, self.settings = described, spec, settings
         self.task, self.source, self.rows = task_of(spec), described.sources[0], described.read[0]
         self.warnings: list[str] = []
-        self._ridge = Ridge(described.values, self.rows, feature_parts(spec))
+        self._ridge = functools.lru_cache(maxsize=1)(self._new_ridge)
+        self._groups = np.arange(len(self.source)) if self.source.groups is None else self.source.groups
         self._aim = self.task.aim(self.source.targets, spec)
         with torch.device("meta"):
             self._prediction = self.task.method(spec).prediction
+
+    def _new_ridge(self, share: float) -> Ridge:
+        shares = [share, 1 - share] if self.spec.adapted else [1]
+        parts = [own * part for own in shares for part in feature_parts(self.spec)]
+        return Ridge(self.described.values, self.rows, parts)
+
+    @functools.cached_property
+    def _even(self) -> Ridge:
+        return self._new_ridge(0.5)
 
     def near_duplicates(self) -> Pairs:
         """Rows of the described values. The last block decides, since early ones see every change of sharpness."""
         rows = np.concatenate([self.described.rows(which) for which in range(len(self.described.sources))])
         columns = (4 + self.spec.encoder.class_token if self.spec.pool == "levels" else 1) * self.spec.encoder.width
         onto = projection(columns)
-        sketches = self._ridge.apply(Linear(onto.T, torch.zeros(onto.shape[1])), rows)
+        sketches = self._ridge(0.0).apply(Linear(onto.T, torch.zeros(onto.shape[1])), rows)
         return Pairs(*(rows[side] for side in near_duplicates(sketches)))
 
     def folds(self, pairs: Pairs) -> np.ndarray:
         """For each readable sample its fold, or -1 if it is only learned from. Near-duplicates stay together."""
         source, count = self.source, self.settings.folds or _FOLDS
-        groups = self._clusters(pairs) if source.groups is None else source.groups
-        folds = folds_for(source, self.rows, groups, count, self.settings)
+        self._groups = self._clusters(pairs) if source.groups is None else source.groups
+        folds = folds_for(source, self.rows, self._groups, count, self.settings)
         holds_out_a_part = not self.settings.folds and len(self.rows) > _MANY_LABELS and folds.max() == count - 1
         return np.where(folds < _FOLDS_HELD_OUT, folds, -1) if holds_out_a_part else folds
 
@@ -152,13 +178,24 @@ class Head:
             )
         return np.where(is_large, np.arange(len(clusters)), clusters)
 
-    def fit(self, folds: np.ndarray) -> tuple[Linear, Scorer]:
-        """The head of all the labels, and the score of such heads on the folds."""
+    def share_for(self, rows: np.ndarray) -> float:
+        """That of an adapted encoder, from the labels of those samples and of no others."""
+        if not self.spec.adapted:
+            return 0.0
+        seed = self.settings.seed
+        rows = np.sort(rows[Draws(seed, "shares").permutation(len(rows))[0][:_ENOUGH_TO_CHOOSE]])
+        folds = folds_of(self.source.targets.strata(1 / _FOLDS)[rows], self._groups[rows], _FOLDS, seed)
+        adapted, frozen = (self._even.standardised(rows) * 2**0.5).chunk(2, dim=1)
+        return best_share(frozen, adapted, *aimed_at(self._aim, rows), torch.from_numpy(self._weights(rows)), folds)
+
+    def cross_validate(self, folds: np.ndarray, share_for: Callable[[np.ndarray], float]) -> tuple[Calibration, Scorer]:
+        """The calibration for a head of all the labels, and the score of such heads on the folds."""
         is_tested = folds >= 0
         rows, own = self.rows[is_tested], folds[is_tested]
         outputs = torch.zeros(len(rows), len(self.spec.outputs))
         for held in [folds == fold for fold in range(folds.max() + 1)] if is_tested.all() else [is_tested]:
-            found = self._ridge.apply(self._solve(self.rows[~held]), self.rows[held])
+            share = share_for(self.rows[~held])
+            found = self._ridge(share).apply(self.solve(self.rows[~held], share), self.rows[held])
             outputs[torch.from_numpy(held[is_tested])] = found
         scorer = self.task.scorer(self.source, self.spec)
         scorer.is_cross_validated, scorer.listed = True, min(1000, max(30, len(rows) // 10))
@@ -166,25 +203,31 @@ class Head:
             scale, shift = self.task.calibration(outputs[~half], self._aim, self.source.targets, rows[~half])
             for part in in_parts(np.flatnonzero(half)):
                 scorer.add(rows[part], self._prediction(outputs[part] * scale + shift))
-        calibration = self.task.calibration(outputs, self._aim, self.source.targets, rows)
-        return self._solve(self.rows).rescaled(*calibration), scorer
+        return self.task.calibration(outputs, self._aim, self.source.targets, rows), scorer
 
-    def _solve(self, rows: np.ndarray) -> Linear:
+    def solve(self, rows: np.ndarray, share: float) -> Linear:
         """The emphasis is that of all the labels. A fold's own would favour the classes that were held out."""
-        return self._ridge.solve(rows, self._weights(rows), self._aim.emphasised(self.rows, self._weights(self.rows)))
+        aim = self._aim.emphasised(self.rows, self._weights(self.rows))
+        return self._ridge(share).solve(rows, self._weights(rows), aim)
 
     def _weights(self, rows: np.ndarray) -> np.ndarray:
         return self.task.sample_weights(self.source.targets, rows) if self.settings.balance else np.ones(len(rows))
 
-    def scored(self, linear: Linear, which: int) -> Scorer:
+    def scored(self, linear: Linear, share: float, which: int) -> Scorer:
         """On another of the described sources."""
         scorer = self.task.scorer(self.described.sources[which], self.spec)
         for indices, rows in zip(in_parts(self.described.read[which]), in_parts(self.described.rows(which))):
-            scorer.add(indices, self._prediction(self._ridge.apply(linear, rows)))
+            scorer.add(indices, self._prediction(self._ridge(share).apply(linear, rows)))
         return scorer
 
-    def tensors(self, linear: Linear) -> Tensors:
-        centre, scale = self._ridge.centre, self._ridge.scale
+    def tensors(self, linear: Linear, share: float) -> Tensors:
+        ridge = self._ridge(share)
+        first = len(ridge.centre) // 2 if self.spec.adapted and not share else 0
+        centre, scale, linear = (
+            ridge.centre[first:],
+            ridge.scale[first:],
+            linear._replace(weight=linear.weight[:, first:]),
+        )
         if self.spec.pool == "levels":
             return {"head.weight": linear.weight, "head.bias": linear.bias, "head.centre": centre, "head.scale": scale}
         return {"head.weight": linear.weight * scale, "head.bias": linear.bias - linear.weight @ (centre * scale)}

@@ -6,7 +6,7 @@ import contextlib
 import logging
 import math
 import zlib
-from typing import Iterator, Mapping
+from typing import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from maskwork.core.models.spec import ModelSpec
 from maskwork.core.weights.model_file import Weights
 from maskwork.datasets.draws import Draws
 from maskwork.datasets.sources.base import Source, sizes_in
+from maskwork.datasets.sources.splitting.folds import folds_of
 from maskwork.datasets.tiles.viewed import Viewed
 from maskwork.datasets.transforms.views import View, random_box
 from maskwork.geometry import IGNORED
@@ -26,6 +27,7 @@ from maskwork.jobs.fit.stored_views import StoredViews, stored_views
 from maskwork.jobs.models import views_of
 from maskwork.jobs.use.inference import Inference
 from maskwork.tasks import task_of
+from maskwork.tasks.mask_scores import MEAN_IOU
 from maskwork.tasks.scorer import Scorer
 
 log = logging.getLogger(__name__)
@@ -40,38 +42,67 @@ _STANDARDISED_ON = 64  # views
 
 def fit_masks(
     inference: Inference,
-    encoder: Weights,
+    encoders: Sequence[Weights],
     spec: ModelSpec,
     sources: Mapping[str, Source],
     settings: FitSettings,
     folds: np.ndarray | None = None,
 ) -> Fitted:
-    """As `fit_linear`. Where no sample has a fold, nothing is cross-validated."""
+    """As `fit_linear`. Where no sample has a fold, nothing is cross-validated.
+
+    The head weighs two encoders by itself, so the adapted one's share is a half or nothing.
+    """
     with contextlib.ExitStack() as stack:
         splits = {
-            name: _Split(stack, inference, encoder, spec, source, name)
+            name: _Split(stack, inference, encoders, spec, source, name)
             for name, source in sources.items()
             if name != "test"
         }
-        train, source, scorer = splits["train"], sources["train"], task_of(spec).scorer(sources["train"], spec)
+        train, source = splits["train"], sources["train"]
+        scorer, *each = (task_of(spec).scorer(source, spec) for _ in range(1 + len(encoders)))  # the frozen alone, both
         scorer.is_cross_validated = True
+        groups = np.arange(len(source)) if source.groups is None else source.groups
         if folds is None:
-            groups = np.arange(len(source)) if source.groups is None else source.groups
             holds_out_a_part = not settings.folds and len(train.rows) > _MANY_IMAGES
             folds = folds_for(source, train.rows, groups, 5 if holds_out_a_part else settings.folds or _FOLDS, settings)
             folds = np.where(folds == 0, 0, -1) if holds_out_a_part else folds
         device = "cuda" if inference.execution.device == "cuda" else "cpu"
+
+        def try_each(learned: np.ndarray, tested: np.ndarray, scorers: Sequence[Scorer]) -> list[MaskHead]:
+            heads = [train.head(learned, count + 1, settings.seed, device) for count in range(len(encoders))]
+            for head, own in zip(heads, scorers):
+                train.score(head, tested, own)
+            return heads
+
+        def has_earned(rows: np.ndarray) -> bool:
+            """Whether the adapted encoder helps on a part of those images, after learning from the others."""
+            inner = folds_of(source.targets.strata(1 / _FOLDS)[rows], groups[rows], _FOLDS, settings.seed) == 0
+            if len(encoders) == 1 or inner.all():
+                return False
+            scorers = [task_of(spec).scorer(source, spec) for _ in encoders]
+            try_each(rows[~inner], rows[inner], scorers)
+            return _gain(scorers) > 0
+
         for fold in range(folds.max() + 1):
             log.info("Training the head without fold %d of %d.", fold + 1, folds.max() + 1)
-            train.score(train.head(train.rows[folds != fold], settings.seed, device), train.rows[folds == fold], scorer)
+            learned, tested = train.rows[folds != fold], train.rows[folds == fold]
+            heads = try_each(learned, tested, each if spec.adapted else [])
+            train.score(heads[has_earned(learned)], tested, scorer)
         log.info("Training the head on all the masks.")
-        head, validation = train.head(train.rows, settings.seed, device), None
+        reads_both = bool(spec.adapted) and _gain(each) > 0
+        head, validation = train.head(train.rows, 1 + reads_both, settings.seed, device), None
         if held := splits.get("validation"):
             held.score(head, held.rows, validation := task_of(spec).scorer(sources["validation"], spec))
     tensors = {name: tensor.cpu().contiguous() for name, tensor in head.state_dict(prefix="head.").items()}
     bad_files = [name for split in splits.values() for name in split.bad_files]
-    computed = sum(split.stored.computed for split in splits.values())
-    return Fitted(tensors, scorer, validation, train.rows, folds, [], [], bad_files, computed)
+    computed = sum(split.stored[-1].computed for split in splits.values())
+    shares = reads_both / 2, each[0] if spec.adapted else None
+    return Fitted(tensors, scorer, validation, train.rows, folds, [], [], bad_files, computed, *shares)
+
+
+def _gain(scorers: Sequence[Scorer]) -> float:
+    alone, both = (one.measure(MEAN_IOU.key, np.flatnonzero(one.read)).value for one in scorers)
+    return both - alone
 
 
 class _Split:
@@ -83,7 +114,7 @@ class _Split:
         self,
         stack: contextlib.ExitStack,
         inference: Inference,
-        encoder: Weights,
+        encoders: Sequence[Weights],
         spec: ModelSpec,
         source: Source,
         name: str,
@@ -100,10 +131,15 @@ class _Split:
         images, views, is_evaluated = zip(*found)
         self._images, self._is_evaluated = np.array(images), np.array(is_evaluated)
         viewed = Viewed(source, self._images, views)
-        self.stored: StoredViews = stack.enter_context(
-            stored_views(inference, encoder, viewed, f"Features of the {name} split")
-        )
-        unreadable = np.unique(self._images[~self.stored.is_read])
+        self.stored: list[StoredViews] = [
+            stack.enter_context(
+                stored_views(
+                    inference.exact() if one.spec.adapted else inference, one, viewed, f"Features of the {name} split"
+                )
+            )
+            for one in encoders
+        ]
+        unreadable = np.unique(self._images[~self.stored[-1].is_read])
         self.rows, self.bad_files = np.setdiff1d(self._images, unreadable), list(map(source.name, unreadable.tolist()))
         self._labels: list[bytes] = []
         self._has = np.zeros((len(views), IGNORED + 1), bool)  # for each view, its classes
@@ -115,14 +151,19 @@ class _Split:
         for index in range(len(self._source)):
             mask = self._source.open_mask(index)
             own = range(*self._images.searchsorted([index, index + 1]))
-            yield from (self.stored.viewed.views[number].of(mask, IGNORED) for number in own)
+            yield from (self.stored[-1].viewed.views[number].of(mask, IGNORED) for number in own)
 
-    def head(self, images: np.ndarray, seed: int, device: str) -> MaskHead:
+    def _get(self, number: int, encoders: int) -> tuple[Tensor, Tensor]:
+        """The tokens of the last so many encoders, and the pixels."""
+        tokens, pixels = zip(*(stored.get(number) for stored in self.stored[-encoders:]))
+        return torch.cat(tokens, dim=-1) if encoders > 1 else tokens[0], pixels[-1]
+
+    def head(self, images: np.ndarray, encoders: int, seed: int, device: str) -> MaskHead:
         """Trained on those. Views are drawn so that every class is in view about equally often."""
         numbers, generator = np.flatnonzero(np.isin(self._images, images)), np.random.default_rng(seed)
         has = self._has[numbers, : len(self._spec.outputs)]
         odds = (has / np.maximum(has.sum(0), 1)).sum(1) + 1e-12
-        head = self._untrained(generator.permutation(numbers)[:_STANDARDISED_ON], seed).to(device)
+        head = self._untrained(generator.permutation(numbers)[:_STANDARDISED_ON], encoders, seed).to(device)
         steps = min(_MOST_STEPS, max(_FEWEST_STEPS, _STEPS_PER_VIEW * len(numbers)))
         slow = head.tokens.in_features**-0.5 * 4  # a layer of many inputs moves far at each step
         groups = [{"params": own.parameters(), "share": slow if own is head.tokens else 1} for own in head.children()]
@@ -131,18 +172,18 @@ class _Split:
             for group in optimiser.param_groups:
                 course = min((step + 1) / (_WARM_UP * steps), 0.5 + 0.5 * math.cos(math.pi * step / steps))
                 group["lr"] = _RATE * group["share"] * course
-            windows = zip(*(self._window(number, generator) for number in drawn))
+            windows = zip(*(self._window(number, encoders, generator) for number in drawn))
             tokens, pixels, label = (torch.stack(own).to(device) for own in windows)
             optimiser.zero_grad()
             mask_loss(_logits(head, tokens, pixels), label).backward()
             optimiser.step()
         return head
 
-    def _untrained(self, numbers: np.ndarray, seed: int) -> MaskHead:
+    def _untrained(self, numbers: np.ndarray, encoders: int, seed: int) -> MaskHead:
+        tokens = torch.cat([self._get(number, encoders)[0].flatten(0, 1)[::3] for number in numbers.tolist()]).float()
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            head = MaskHead(self._spec.encoder, self.stored.record["tokens"].shape[-1], len(self._spec.outputs))
-        tokens = torch.cat([self.stored.get(number)[0].flatten(0, 1)[::3] for number in numbers.tolist()]).float()
+            head = MaskHead(self._spec.encoder, tokens.shape[1], len(self._spec.outputs))
         deviations = tokens.std(0, unbiased=False)
         head.tokens.centre, head.tokens.scale = (
             tokens.mean(0),
@@ -150,9 +191,9 @@ class _Split:
         )
         return head
 
-    def _window(self, number: int, generator: np.random.Generator) -> tuple[Tensor, Tensor, Tensor]:
+    def _window(self, number: int, encoders: int, generator: np.random.Generator) -> tuple[Tensor, Tensor, Tensor]:
         """Some patches of a view, with their pixels and labels. The head's work follows the pixels."""
-        (tokens, pixels), side = self.stored.get(number), self._spec.encoder.patch_size
+        (tokens, pixels), side = self._get(number, encoders), self._spec.encoder.patch_size
         label = torch.frombuffer(bytearray(zlib.decompress(self._labels[number])), dtype=torch.uint8)
         spans = []
         for count in tokens.shape[:2]:  # a window may start outside, so that the edges are seen as often as the rest
@@ -165,8 +206,9 @@ class _Split:
 
     @torch.no_grad()
     def score(self, head: MaskHead, images: np.ndarray, scorer: Scorer) -> None:
+        encoders = head.tokens.in_features // self.stored[-1].record["tokens"].shape[-1]
         for number in np.flatnonzero(np.isin(self._images, images) & self._is_evaluated).tolist():
-            tokens, pixels = (one[None].to(head.out.weight.device) for one in self.stored.get(number))
+            tokens, pixels = (one[None].to(head.out.weight.device) for one in self._get(number, encoders))
             scorer.add(self._images[number : number + 1], _logits(head, tokens, pixels).cpu())
 
 

@@ -9,7 +9,7 @@ import os
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Any, Mapping, Sequence
 
 import numpy as np
 
@@ -17,23 +17,27 @@ from maskwork.config.loading.layers import dump_config
 from maskwork.config.schema.tasks import FitConfig
 from maskwork.core.run import run_folder
 from maskwork.core.weights.model_file import Weights, write_model_file
+from maskwork.datasets.sources.base import Source
 from maskwork.datasets.sources.reading.groups import leaking_columns
+from maskwork.datasets.survey import Survey
 from maskwork.datasets.targets.base import Targets
 from maskwork.datasets.targets.classes import Classes
 from maskwork.errors import UserError
 from maskwork.files import locked, write_text
 from maskwork.jobs.fit import review
+from maskwork.jobs.fit.adapting import adapt, beside, encoders_in
 from maskwork.jobs.fit.against_start import starting_weights
 from maskwork.jobs.fit.data import FitData, open_fit_data
-from maskwork.jobs.fit.encoder import adapted, architecture_for
-from maskwork.jobs.fit.head import fit_linear
+from maskwork.jobs.fit.encoder import architecture_for, for_input
+from maskwork.jobs.fit.head import Fitted, fit_linear
 from maskwork.jobs.fit.mask_head import fit_masks
-from maskwork.jobs.models import encoder_of
-from maskwork.jobs.prepare.pixels import seen_by
+from maskwork.jobs.models import encoder_of, to_train_from
+from maskwork.jobs.prepare.pixels import seen_by, tile_of
 from maskwork.jobs.thumbnails import save_thumbnail, with_pictures
 from maskwork.jobs.train.summary import command_line, run_word
 from maskwork.jobs.train.validation import outcomes
-from maskwork.jobs.training_record import TrainingRecord
+from maskwork.jobs.training_record import TrainingRecord, pre_trained_on
+from maskwork.jobs.use.features import without_head
 from maskwork.jobs.use.inference import Inference
 from maskwork.jobs.use.precision import settled
 from maskwork.tasks import task_for
@@ -59,21 +63,31 @@ def check_output(output: str | None) -> None:
 def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str, Any]:
     started, task = time.monotonic(), task_for(config)
     start = starting_weights(config.encoder, model) if config.against_start else None
-    encoder = encoder_of(model, "cls" if config.pool == "cls" and not task.is_dense else "mean")
-    data = open_fit_data(config, encoder.spec.encoder.video)
-    store = inference.store()
-    known = architecture_for(encoder.spec.encoder, data.sources["train"], config, data.video, store)
-    known = inference.group.gather(known)[0]
+    frozen, adapted = encoders_in(model, "cls" if config.pool == "cls" and not task.is_dense else "mean")
+    old = frozen.spec.encoder
+    data = open_fit_data(config, old.video)
+    survey = (
+        Survey.of(data.sources["train"], bool(tile_of(config, old, data.video))) if config.data_path else Survey([])
+    )
+    known = architecture_for(old, data.sources["train"], survey, config, data.video, inference.store())
+    known, unlabelled = inference.group.gather(known)[0], None
+    if config.unlabelled:
+        adapted, unlabelled = adapt(config, adapted or frozen, known, data, survey, inference)
     sources = {name: seen_by(known, source, not config.data_path) for name, source in data.sources.items()}
     pool, fit_head = ("levels", fit_masks) if task.is_dense else (config.pool, fit_linear)
-    encoder, targets = adapted(encoder, known, pool), sources["train"].targets
-    spec = encoder.spec.with_head(targets.names, pool, task.name).replace(target_facts=task.facts(targets))
+    frozen, targets = for_input(frozen, known, pool), sources["train"].targets
+    spec = frozen.spec.with_head(targets.names, pool, task.name).replace(target_facts=task.facts(targets))
+    weights = Weights(spec, frozen.tensors, frozen.origin)
+    if adapted:
+        weights = beside(weights, adapted, survey, task.is_dense)
     log.info(
         "The frozen encoder sees each %s at %d x %d px.", "tile" if known.tile else "sample", *known.input_size[::-1]
     )
 
-    checked = settled(inference, encoder, sources["train"])
-    fitted = fit_head(checked, encoder, spec, sources, config)
+    checked = settled(inference, frozen, sources["train"])
+    fitted = fit_head(checked, without_head(weights), weights.spec, sources, config)
+    if second := weights.spec.adapted:
+        weights, fitted = _without_unused_encoder(weights, fitted, inference, sources, config)
     scorer, folds, duplicates = fitted.scorer, fitted.folds, fitted.duplicates
     result = {**scorer.result(), "folds": int(folds.max()) + 1 if folds.min() >= 0 else 1}
     result["warnings"][:0] = [*_warnings(config, data, duplicates, fitted.rows[folds == 0]), *fitted.warnings]
@@ -85,7 +99,7 @@ def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str
         "status": "finished",
         "device": inference.execution.device,
         "precision": checked.execution.products,
-        "input_size": list(known.input_size),
+        "input_size": list(weights.spec.encoder.input_size),
         **task.summary(result),
         "metric": metric.key,
         "score": score[metric.key],
@@ -102,15 +116,27 @@ def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str
     }
     if fitted.validation:
         summary["validation"] = task.summary(fitted.validation.result())
+
+    def against(first: Scorer, *names: str) -> dict[str, Any]:
+        tested, groups = np.flatnonzero(scorer.read), scorer.source.groups
+        measures = [one.measure(metric.key, tested) for one in (first, scorer)]
+        return compare_measures(task, metric.key, names, measures, None if groups is None else groups[tested])
+
+    if second and fitted.frozen_alone:
+        comparison = against(fitted.frozen_alone, "the frozen encoder", "With the unlabelled images, the model")
+        summary["adapted"] = {
+            "share": fitted.share,
+            "input_size": list(second.encoder.input_size),
+            "gain": comparison["models"][1]["difference"],
+            "gain_interval": comparison["models"][1]["difference_interval"],
+            "comparison": comparison,
+            "unlabelled": unlabelled,
+        }
     if start:
-        before, train = adapted(encoder_of(start), known, pool), {"train": sources["train"]}
-        checked = settled(inference, before, sources["train"])
-        scorers, groups = [fit_head(checked, before, spec, train, config, folds).scorer, scorer], scorer.source.groups
-        tested = np.flatnonzero(scorer.read)
-        measures = [one.measure(metric.key, tested) for one in scorers]
-        groups = None if groups is None else groups[tested]
-        summary["against_start"] = compare_measures(task, metric.key, ["its start", config.encoder], measures, groups)
-    weights = Weights(spec, {**encoder.tensors, **fitted.tensors})
+        before, train = for_input(encoder_of(start), known, pool), {"train": sources["train"]}
+        first = fit_head(settled(inference, before, sources["train"]), [before], spec, train, config, folds).scorer
+        summary["against_start"] = against(first, "its start", config.encoder)
+    weights = weights._replace(tensors={**weights.tensors, **fitted.tensors})
 
     def write() -> dict[str, Any]:
         path = Path(config.output).expanduser() if config.output else run_folder.new_run_path("fit")
@@ -133,6 +159,21 @@ def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str
     return inference.group.on_writer(write)
 
 
+def _without_unused_encoder(
+    weights: Weights, fitted: Fitted, inference: Inference, sources: Mapping[str, Source], config: FitConfig
+) -> tuple[Weights, Fitted]:
+    """Left alone, the adapted encoder gets its pixels straight from the files, so its head is fitted again."""
+    if 0 < fitted.share < 1:
+        return weights, fitted
+    encoder = to_train_from(weights) if fitted.share else without_head(weights)[-1]
+    spec = weights.spec.replace(encoder=encoder.spec.encoder, adapted=None)
+    if fitted.share:
+        learned = {name: source for name, source in sources.items() if name != "test"}
+        again = fit_linear(inference.exact(), [encoder], spec, learned, config, fitted.folds)
+        fitted = fitted._replace(tensors=again.tensors, validation=again.validation)
+    return encoder._replace(spec=spec), fitted
+
+
 def _warnings(config: FitConfig, data: FitData, duplicates: Sequence[review.Duplicate], fold: np.ndarray) -> list[str]:
     """Why a score may be too high. `fold` has the training samples of one fold."""
     warnings: list[str] = []
@@ -147,6 +188,11 @@ def _warnings(config: FitConfig, data: FitData, duplicates: Sequence[review.Dupl
                     f"The {score} is too high: {config.encoder} was fine-tuned on {seen:,} of these samples and their "
                     "labels."
                 )
+        if seen := pre_trained_on(config.encoder, division.catalog):
+            warnings.append(
+                f"{config.encoder} was pre-trained on {seen:,} of the validation and test images, so scores on those "
+                "may be too high. `fit --unlabelled` leaves them out."
+            )
     for reason, effect in ((review.ACROSS_SPLITS, "a score on that split"), (review.ACROSS_GROUPS, "the score")):
         if count := sum(one.reason == reason and one.first.split == "train" for one in duplicates):
             where = reason.partition(" ")[2]
@@ -200,8 +246,9 @@ def _write_model(path: Path, config: FitConfig, weights: Weights, data: FitData)
                 record, earlier=earlier.samples.earlier if earlier.is_fitted else earlier.samples.trained_digests()
             )
         record.write(path / run_folder.SAMPLES)
-    settings = config.model_dump(exclude={"data_path"}, warnings=False)
-    settings["data_path"] = config.data_path if isinstance(config.data_path, str) else None
+    places = {"data_path": config.data_path, "unlabelled": config.unlabelled}  # of which a Dataset cannot be stored
+    settings = config.model_dump(exclude=set(places), warnings=False)
+    settings.update({name: place if isinstance(place, str) else None for name, place in places.items()})
     write_text(path / run_folder.CONFIG, dump_config(json.loads(json.dumps(settings))))
     write_model_file(path / run_folder.MODEL, weights)
 

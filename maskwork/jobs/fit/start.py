@@ -51,11 +51,11 @@ def fit_starting_head(job: Job, method: Method) -> None:
     if train.groups is not None and len(np.unique(train.groups)) == 1:  # the folds only calibrate this head
         train = Subset(train, np.arange(len(train)))
         train.groups = None
-    execution, encoder = job.execution, without_head(Weights(job.spec, method.stored(), job.start.origin))
+    execution, encoders = job.execution, without_head(Weights(job.spec, method.stored(), job.start.origin))
     batch = BatchLayout(execution.batch.size, 1, execution.batch.replicas, execution.batch.steps_per_call)
     execution = execution._replace(batch=batch, precision=execution.precision if execution.on_ipu else "float32")
     inference = Inference(execution, job.config.part(EvaluateConfig), job.group)
     settings = FitSettings(**job.config.model_dump(include={"seed", "balance"}, exclude_unset=True))
-    arguments = inference, encoder, job.spec, {"train": train}, settings
+    arguments = inference, encoders, job.spec, {"train": train}, settings
     fitted = fit_masks(*arguments, np.full(len(train), -1)) if method.is_dense else fit_linear(*arguments)
     method.load_state_dict(job.group.on_writer(lambda: fitted.tensors), strict=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from typing import Iterator, NamedTuple
 
@@ -10,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from maskwork.core.methods.adapted import features_of
 from maskwork.core.methods.pooled import level_blocks
-from maskwork.core.methods.segmenter import PatchLevels
 from maskwork.core.weights.model_file import Weights
 from maskwork.datasets.decode.base import Box
 from maskwork.datasets.feature_store import FeatureStore, key_of, room_for
@@ -57,7 +58,7 @@ def stored_views(inference: Inference, encoder: Weights, viewed: Viewed, title: 
         if len(missing):
             feed = feed_of(inference, encoder, viewed, missing)
             is_read[missing] = False
-            for part in inference.chunks(build(encoder, PatchLevels), feed, title):
+            for part in inference.chunks(build(encoder, functools.partial(features_of, is_dense=True)), feed, title):
                 indices, outputs = part.means()
                 for number, levels in zip(missing[indices.numpy()].tolist(), outputs):
                     if not math.isfinite(levels.half().float().sum()):

@@ -54,11 +54,11 @@ def cure_for_memory(job: Job) -> str:
 
 
 def _layouts(job: Job) -> list[BatchLayout]:
-    """Those that split the batch of every shape evenly, smallest first."""
+    """Those that split the batch of every shape evenly, and part no samples that the loss compares. Smallest first."""
     batch, totals = job.execution.batch, [shape.batch for shape in job.feed.plan.menu.shapes]
-    share = batch.total // batch.replicas
+    share, together = batch.total // batch.replicas, job.method.samples_together(batch.total)
     layouts = [batch._replace(size=size, accumulation=share // size) for size in divisors(share)]
-    return [layout for layout in layouts if not any(total % layout.micro_batches for total in totals)]
+    return [layout for layout in layouts if not any(total % (layout.micro_batches * together) for total in totals)]
 
 
 def _largest_that_fits(job: Job, layouts: list[BatchLayout]) -> BatchLayout | None:

@@ -34,10 +34,11 @@ def costs_of(
     if spec.teacher:  # in case they are stored
         count = compares_class_tokens(spec) + kept_tokens(fields["ids_shuffle"].shape[1], spec.mask_ratio)
         fields["teacher_tokens"] = np.zeros((1, count, spec.teacher.encoder.width), np.float16)
+    views = [entry.view_count()] * (entry.view_count() > 1)
     with torch.device("meta"):
         method, pixels = (
             untrained(entry, spec),
-            torch.empty(size, profile.channels, *shape.axes, dtype=getattr(torch, profile.dtype)),
+            torch.empty(size, *views, profile.channels, *shape.axes, dtype=getattr(torch, profile.dtype)),
         )
     batch = {name: torch.from_numpy(one).to("meta").expand(size, *one.shape[1:]) for name, one in fields.items()}
     method = device_copy(method.to("meta"), execution)

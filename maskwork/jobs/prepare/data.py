@@ -34,7 +34,7 @@ def check_one_source(data_path: Any, generated: bool, flag: str = "generated_dat
 
 
 def absolute_paths(config: SourceSettings) -> dict[str, str]:
-    paths = {name: getattr(config, name) for name in ("data_path", "image_root", "mask_root")}
+    paths = {name: getattr(config, name, None) for name in ("data_path", "image_root", "mask_root", "unlabelled")}
     return {
         name: os.path.abspath(os.path.expanduser(path))
         for name, path in paths.items()
@@ -51,20 +51,29 @@ class Data(NamedTuple):
 
 
 def open_data(
-    config: Config, video: bool, generated_length: int, start: Architecture | None, reader: int | None
+    config: Config,
+    video: bool,
+    generated_length: int,
+    start: Architecture | None,
+    reader: int | None,
+    division: Division | None = None,
 ) -> Data:
-    """`start` is the starting or resumed encoder. A run that is resumed gives the `reader` that it began with."""
+    """`start` is the starting or resumed encoder. A run that is resumed gives the `reader` that it began with.
+
+    `division` is that of the data, if it has been made already.
+    """
     labelled, count, share = False, None, VALIDATION_SHARE
     if isinstance(config, FinetuneConfig):
         labelled, count, share = True, config.nb_classes, config.validation_share
     decided: dict[str, Any] = {"generated_length": generated_length}
     made_up = config.generated_data or config.synthetic_data or (config.compile_only and not config.data_path)
     check_one_source(config.data_path, made_up, "synthetic_data" if config.synthetic_data else "generated_data")
-    division, survey, tile = None, Survey([]), tile_of(config, start, video)
+    survey, tile = Survey([]), tile_of(config, start, video)
     if config.data_path:
         decided.update(absolute_paths(config))
         how = reading_of(config, video)._replace(reader=reader or READER)
-        division = divide(decided.get("data_path", config.data_path), how, labelled=labelled, validation_share=share)
+        place = decided.get("data_path", config.data_path)
+        division = division or divide(place, how, labelled=labelled, validation_share=share)
         splits = division.splits()
         survey = Survey.of(splits.train, bool(tile))
         pixels = for_training(survey, config, start, reader is not None)

@@ -7,7 +7,7 @@ from typing import Mapping, Sequence
 
 import numpy as np
 
-from maskwork.config.resolving.batch import check_shapes, flags_for_batch
+from maskwork.config.resolving.batch import check_sets, check_shapes, flags_for_batch
 from maskwork.config.resolving.execution import Execution
 from maskwork.config.resolving.sizes import Sizes, check_masking
 from maskwork.config.schema.tasks import AugmentSettings, Config, FinetuneConfig
@@ -17,6 +17,7 @@ from maskwork.datasets.batches import LabelledBatches, MaskedBatches, Maskers, S
 from maskwork.datasets.feeds import TrainingFeed
 from maskwork.datasets.planner import StepPlan
 from maskwork.datasets.samplers.shapes import ShapeMenu
+from maskwork.datasets.several_views import ViewBatches
 from maskwork.datasets.sources.base import Source, Subset
 from maskwork.datasets.tiles.source import Tiled
 from maskwork.datasets.transforms.augment import Augment
@@ -40,7 +41,9 @@ def shapes_and_maskers(
             masked: Sequence[Shape] = menu.shapes if config.task == "pretrain" else ()
             check_masking(execution.masking, [sizes.grid(shape) for shape in masked])
             maskers = {shape.axes: method.masker(sizes.grid(shape), execution) for shape in masked}
-            check_shapes(batch, sampler, [shape.batch for shape in menu.shapes])
+            totals = [shape.batch for shape in menu.shapes]
+            check_shapes(batch, sampler, totals)
+            check_sets(batch, totals, method.samples_together(batch.total), execution.placement.least_accumulation)
             return menu, maskers
     return ShapeMenu(sampler.replace(sampler="fixed"), sizes, batch.total), {}
 
@@ -70,6 +73,7 @@ def plan_steps(
 
 def training_feed(
     config: Config,
+    method: MethodConfig,
     spec: ModelSpec,
     train: Source,
     plan: StepPlan,
@@ -83,6 +87,8 @@ def training_feed(
         config.crop_scale, config.crop_ratio, config.hflip, clips, config.vflip, config.rot90, is_whole, encoder.zoom
     )
     batches: TrainingBatches = MaskedBatches(train, views, config.seed, maskers)
+    if method.view_count() > 1:
+        batches = ViewBatches(train, views, config.seed, maskers, method.view_count())
     if isinstance(config, FinetuneConfig):
         augment = Augment(config.part(AugmentSettings), encoder.mean, encoder.std, encoder.profile)
         kind = SegmentationBatches if task_for(config).is_dense else LabelledBatches

@@ -54,9 +54,13 @@ class Pixels(NamedTuple):
     def as_settings(self) -> dict[str, Any]:
         """Those of ordinary colour pictures stay unset, so that a run's config also suits other data."""
         channels, bands, ranges, _ = self.profile
-        if self.profile.is_photographic and channels == 3:
+        if self.profile.has_hue:
             return {}
         return {"in_chans": channels, "bands": bands, "pixel_range": ranges, "mean": self.mean, "std": self.std}
+
+
+def pixels_of(encoder: Architecture) -> Pixels:
+    return Pixels(encoder.profile, encoder.mean, encoder.std, encoder.eval_view, encoder.tile)
 
 
 def for_training(survey: Survey, given: PixelSettings, start: Architecture | None, resumes: bool = False) -> Pixels:

@@ -17,6 +17,7 @@ from maskwork.core.optim.schedule import resolve_schedule
 from maskwork.core.run.checkpoints import Checkpoint
 from maskwork.core.weights.model_file import Weights
 from maskwork.core.weights.slicing import as_slice_of
+from maskwork.datasets.sources.splitting.division import Division
 from maskwork.datasets.transforms.augment import check_policy
 from maskwork.errors import Problems
 from maskwork.jobs import models
@@ -44,11 +45,13 @@ def prepare_job(
     start: Weights | None = None,
     instances: int = 1,
     resumed: Checkpoint | None = None,
+    division: Division | None = None,
 ) -> Job:
     """Raises one error for all of `problems` and those found here. `overrides` is what the user gave directly.
 
     Without `needs_hardware` the device is taken on trust. With `cycle`, a small data set is repeated, not refused.
     `start` stands in for the starting weights that `config` names, and `instances` for those that poprun will start.
+    `division` stands in for all of its data.
     """
     machine, group = _find_machine(config, needs_hardware, instances, problems)
     suits_the_weights = bool(resumed or start)  # which are at hand only if the recipe was chosen for them
@@ -81,7 +84,7 @@ def prepare_job(
         length = config.generated_length if "generated_length" in overrides else max(config.generated_length, one_call)
         known = resumed.weights if resumed else start or teacher
         reader = resumed.progress.reader_version if resumed else None
-        data = open_data(config, bool(sizes.frames), length, known.spec.encoder if known else None, reader)
+        data = open_data(config, bool(sizes.frames), length, known.spec.encoder if known else None, reader, division)
         drawn = feeding.drawn_from(data, sizes.input_size, one_call if cycle else 0)
         plan, constants = feeding.plan_steps(config, menu, execution, drawn)
     with problems.collect():
@@ -93,7 +96,8 @@ def prepare_job(
     warn_of_view(data.survey, spec.encoder, is_evaluated=bool(spec.target), can_grow=True)
     schedule = resolve_schedule(config, execution.batch.total, **method.optimisation())
     config = _with_checks(config, method, plan.steps)
-    feed = feeding.training_feed(config.replace(**data.decided), spec, drawn, plan, execution, maskers, constants)
+    decided = config.replace(**data.decided)
+    feed = feeding.training_feed(decided, method, spec, drawn, plan, execution, maskers, constants)
     if teacher and isinstance(method, Distill):
         if method.fast_teacher is None:  # a resumed run goes on as it began
             usual = config.precision in ("auto", "fastest") or None
@@ -148,7 +152,7 @@ def _find_machine(config: Config, needs_hardware: bool, instances: int, problems
 def _open_start(config: Config, start: Weights | None, problems: Problems) -> Weights | None:
     if origin := getattr(config, STARTING_WEIGHTS[config.task]):
         with problems.collect():
-            return start or models.open_model(origin)
+            return models.to_train_from(start or models.open_model(origin))
     return None
 
 

@@ -10,7 +10,7 @@ from typing import Any, Dict, Mapping, NamedTuple, Optional, Tuple
 
 from maskwork.config.loading.layers import DEFAULT_RECIPES
 from maskwork.config.resolving.sizes import DECODER_SIZES
-from maskwork.config.schema.tasks import Config, FinetuneConfig, FitConfig
+from maskwork.config.schema.tasks import DEFAULT_ENCODER, Config, FinetuneConfig, FitConfig
 from maskwork.config.schema.training import LayoutSettings
 from maskwork.core.backends import choose_device
 from maskwork.core.models.spec import Architecture
@@ -21,7 +21,8 @@ from maskwork.datasets.survey import Survey
 from maskwork.errors import Problems, UserError
 from maskwork.jobs.fit.encoder import usual_shape
 from maskwork.jobs.methods import METHODS
-from maskwork.jobs.models import method_of, open_model, settings_of
+from maskwork.jobs.models import method_of, open_model, settings_of, to_train_from
+from maskwork.jobs.prepare import adaptation
 from maskwork.jobs.prepare.pixels import tile_of
 from maskwork.jobs.prepare.settings import load_config, methods_for, reading_of
 from maskwork.jobs.training_record import TrainingRecord
@@ -34,6 +35,7 @@ _ALTERNATIVES = ({"group_column", "group_pattern"}, {"target", "multi_label"})
 _STEPS_IN_AN_EPOCH = 32  # the fewest, where the batch is chosen for the data
 _USUAL_BATCH, _SMALL_BATCH = 32, 16
 _CONTINUING, _FITTED, _FITTED_MASKS = "mae_continue", "finetune_fitted", "finetune_masks"
+_EXAMPLE_STARTS = {_CONTINUING: "facebook/vit-mae-base", adaptation.RECIPE: DEFAULT_ENCODER}
 _FEW_LABELS = 20_000  # up to which released weights get the recipe for a fitted head
 _TINY_ENCODER, _TINY_DECODER_WIDTH = (96, 4, 3), 64
 _TINY_INPUTS = ((8, (64, 64)), (8, (32, 32)), (4, (28, 28)))  # the patch and the input of each tiny recipe
@@ -53,21 +55,25 @@ def load_recipe(
 ) -> Recipe:
     start: Weights | None = None
     chosen: dict[str, Any] = {}
-    if source is None:
+    if source in (None, adaptation.RECIPE):
         with notices_off():  # the user's own settings are looked at twice, and mistakes in them are reported later
-            given = load_config(task, None, overrides, Problems())
+            given = load_config(task, source, overrides, Problems())
         with contextlib.suppress(UserError):
             start = open_model(origin) if (origin := _weights_of(given)) else None
         choose = _for_finetuning if isinstance(given, FinetuneConfig) else _for_pretraining
-        source, chosen = choose(given, start, overrides)
+        is_named = source is not None
+        source, chosen = (_to_adapt if is_named else choose)(given, start and to_train_from(start), overrides)
         decided = {*overrides, *(["input_size"] if given.tile and "tile" in overrides else [])}
         chosen = {name: value for name, value in chosen.items() if name not in decided}
-        if source:
-            flags = " ".join(_as_words(name, value) for name, value in chosen.items())
+        flags = " ".join(_as_words(name, value) for name, value in chosen.items())
+        if is_named and flags:
+            log.info("For these weights, this data and this hardware, %s gets %s", source, flags)
+        elif source and not is_named:
             log.info("No --config is given, so these weights get the recipe %s%s.", source, flags and f", with {flags}")
     config = load_config(task, source, {**chosen, **overrides}, problems)
-    if source == _CONTINUING and not _weights_of(config):
-        problems.add(f"{source} goes on from trained weights. Name them, as in --init_from facebook/vit-mae-base.")
+    if source in _EXAMPLE_STARTS and not _weights_of(config):
+        example = _EXAMPLE_STARTS[str(source)]
+        problems.add(f"{source} goes on from trained weights. Name them, as in --init_from {example}.")
     return Recipe(config, Path(str(source or DEFAULT_RECIPES[config.task]).rpartition(":")[2]).stem, start)
 
 
@@ -143,14 +149,44 @@ def _for_pretraining(given: Config, start: Weights | None, overrides: Mapping[st
     is_taught = METHODS[given.method]().taught_by() or ("teacher" in overrides and "method" not in overrides)
     if is_taught and (start is None or (_is_small(start.spec.encoder) and not start.is_foreign)):
         return "distill_tiny", {"input_size": start.spec.encoder.input_size} if start else {}
-    if start is None or _is_of_a_tiny_recipe(start):
+    if start is None:
         return None, {}
-    chosen = _batch_for(given, start.spec.encoder.video, overrides, most=4096)
-    suited = [name for name, entry in methods_for("pretrain").items() if entry.video == start.spec.encoder.video]
-    method = next((name for name in suited if METHODS[name].stored_as == start.spec.method), suited[0])
+    video = start.spec.encoder.video
+    suited = [name for name, entry in methods_for("pretrain").items() if entry.video == video]
+    # A new decoder would wreck a good encoder, so one that has none is adapted instead.
+    others = (name for name in suited if video or METHODS[name].adapts)
+    method = next((name for name in suited if METHODS[name].stored_as == start.spec.method), next(others))
+    if not is_taught and METHODS[given.method if "method" in overrides else method].adapts:
+        return _to_adapt(given, start, overrides)
+    if _is_of_a_tiny_recipe(start):
+        return None, {}
+    chosen = _batch_for(given, video, overrides, most=4096)
     if is_taught:
         return _CONTINUING, {"method": "distill", "mask_ratio": 0.5, **chosen}
     return _CONTINUING, chosen if method == given.method else {"method": method, **chosen}
+
+
+def _to_adapt(given: Config, start: Weights | None, overrides: Mapping[str, Any]) -> Choice:
+    if start is None or start.spec.encoder.video:
+        return adaptation.RECIPE, {}
+    bearing = {name: value for name, value in overrides.items() if name in ("set_size", "device_iterations")}
+    recipe = load_config("pretrain", adaptation.RECIPE, bearing, Problems())
+    encoder, device, train = start.spec.encoder, _device_of(given), _training_split(given, video=False)
+    if train and not tile_of(given, encoder):
+        encoder = encoder.replace(input_size=usual_shape(Survey.of(train), encoder))
+    length = adaptation.length_for(recipe, device, len(train) if train and not given.tile else None, given.replica or 1)
+    if _BATCH_SETTINGS & overrides.keys():
+        length = {"max_steps": length["max_steps"]}
+    if "epochs" in overrides:
+        del length["max_steps"]
+    return adaptation.RECIPE, {"input_size": adaptation.input_size_for(encoder, device), **length}
+
+
+def _device_of(given: Config) -> str:
+    """A fault is reported when the job is prepared."""
+    with contextlib.suppress(UserError):
+        return choose_device(given) if given.device == "auto" else given.device
+    return "cpu"
 
 
 def _for_finetuning(given: Config, start: Weights | None, overrides: Mapping[str, Any]) -> Choice:
@@ -166,11 +202,7 @@ def _for_finetuning(given: Config, start: Weights | None, overrides: Mapping[str
         batch = _batch_for(given, encoder.video, overrides, most=_USUAL_BATCH)
         return ("finetune_tiny", batch) if batch.get("global_batch_size", _USUAL_BATCH) < _USUAL_BATCH else (None, {})
     size = {} if encoder.input_size == (224, 224) else {"input_size": encoder.input_size}
-    try:
-        on_ipus = given.device == "ipu" or choose_device(given) == "ipu"
-    except UserError:
-        on_ipus = False
-    if on_ipus and encoder.depth == 12 and not encoder.video:
+    if _device_of(given) == "ipu" and encoder.depth == 12 and not encoder.video:
         return "vit_base_finetune", {**size, **_accumulation_for(given, "vit_base_finetune", overrides)}
     train = _training_split(given, encoder.video)
     if start.is_foreign and train and len(train) <= _FEW_LABELS:

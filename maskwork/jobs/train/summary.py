@@ -106,7 +106,7 @@ def _next_command(job: Job, path: Path, status: str) -> str:
         words = ["evaluate", run, *data]
     else:
         data = data if _has_labels_to_learn(job) else ["--data_path", "LABELLED_FOLDER"]
-        words = ["finetune", "--finetune", run, *data]  # which chooses a recipe and a batch that suit them
+        words = ["fit", run, *data] if job.method.adapts else ["finetune", "--finetune", run, *data]
         for name, value in job.config.part(LayoutSettings):
             if value != LayoutSettings.model_fields[name].default and data_path in data:
                 words += [f"--{name}", *map(str, np.ravel(value))]

@@ -23,6 +23,7 @@ from maskwork.core.run.trackers import Trackers, check_trackers
 from maskwork.core.run.trainer import Trainer
 from maskwork.core.weights.model_file import Weights, write_model_file
 from maskwork.datasets.sources.containers.options import READER
+from maskwork.datasets.sources.splitting.division import Division
 from maskwork.datasets.sources.splitting.record import HELD_OUT
 from maskwork.errors import Interrupted, Problems, UserError
 from maskwork.files import locked, write_text
@@ -43,7 +44,10 @@ from maskwork.notices import Notices, notices_to
 log = logging.getLogger(__name__)
 
 
-def train(recipe: Recipe, problems: Problems, overrides: Mapping[str, Any]) -> dict[str, Any]:
+def train(
+    recipe: Recipe, problems: Problems, overrides: Mapping[str, Any], division: Division | None = None
+) -> dict[str, Any]:
+    """With a `division`, it trains on just those samples of the data."""
     config, checkpoint = recipe.config, None
     saves = not (config.synthetic_data or config.compile_only)
     seen = resume.checkpoints_in_output(config)
@@ -55,7 +59,7 @@ def train(recipe: Recipe, problems: Problems, overrides: Mapping[str, Any]) -> d
         log.info("output and resume are not used: nothing is saved with synthetic_data or compile_only.")
     check_trackers(config, problems)
     run_folder.check_log_name(config.log, problems)
-    job = prepare_job(config, overrides, problems, start=recipe.start, resumed=checkpoint)
+    job = prepare_job(config, overrides, problems, start=recipe.start, resumed=checkpoint, division=division)
     try:
         return _start(job, checkpoint, recipe.name if saves else None, seen)
     except OutOfMemory as error:

@@ -17,10 +17,11 @@ from maskwork import __version__
 from maskwork.core.backends.pytorch.frozen.check import arithmetic_of
 from maskwork.core.measure.attentive import Tokens
 from maskwork.core.measure.ridge import in_parts
+from maskwork.core.methods.adapted import features_of
 from maskwork.core.methods.base import Method, Segment, Tensors
-from maskwork.core.methods.pooled import Pooled, feature_parts
+from maskwork.core.methods.pooled import feature_parts
 from maskwork.core.methods.supervised import Supervised
-from maskwork.core.weights.model_file import Weights, digest
+from maskwork.core.weights.model_file import Weights, digest, with_prefix
 from maskwork.datasets.feature_store import FeatureStore, key_of, room_for
 from maskwork.datasets.feeds import EvaluationFeed
 from maskwork.datasets.sources.base import Source, Subset
@@ -65,7 +66,7 @@ class Features:
         feed, self.computed = feed_of(inference, self._encoder, source, missing), len(missing)
         keeps = any(keys) and room_for(len(source), size) <= store.limit and inference.group.local_rank == 0
         keeps = keeps and _tries(lambda: store.make_room(room_for(len(missing), size)))
-        method = build(self._encoder, Pooled if self._for_head else None)
+        method = build(self._encoder, functools.partial(features_of, is_dense=False) if self._for_head else None)
         for indices, values in map(OutputChunk.means, inference.chunks(method, feed, title)):
             rows = missing[indices.numpy()]
             keeps = keeps and _tries(functools.partial(_keep, store, [keys[row] for row in rows], values.numpy()))
@@ -87,22 +88,32 @@ def pooled_features(inference: Inference, encoder: Weights, source: Source, titl
     return Outputs(values if len(indices) == len(source) else values[indices], indices, features.bad_files)
 
 
-def without_head(weights: Weights) -> Weights:
-    """The encoder that stands under a head, with the head's pool."""
-    encoder = encoder_of(weights)
-    return encoder._replace(spec=encoder.spec.replace(pool=weights.spec.pool))
+def without_head(weights: Weights) -> list[Weights]:
+    """The encoders that stand under a head, in the order of its inputs and with its pool.
+
+    An adapted one is described together with the frozen one, whose input it takes.
+    """
+    frozen = encoder_of(weights._replace(spec=weights.spec.replace(adapted=None)))
+    frozen = frozen._replace(spec=frozen.spec.replace(pool=weights.spec.pool))
+    if not weights.spec.adapted:
+        return [frozen]
+    spec = frozen.spec.replace(adapted=weights.spec.adapted)
+    return [weights._replace(spec=spec, tensors=with_prefix(weights.tensors, "adapted.")), frozen]
 
 
 def scored_from_features(
     inference: Inference, weights: Weights, source: Source, title: str
 ) -> tuple[Scorer, list[str]]:
     """For a head on a frozen encoder, whose features may well be in the store. Also gives the bad files."""
-    encoder = without_head(weights)
+    *adapted, encoder = without_head(weights)
     features, method = Features(settled(inference, encoder, source), encoder, source, for_head=True), build(weights)
     assert isinstance(method, Supervised) and inference.group.size == 1
     scorer = task_of(weights.spec).scorer(source, weights.spec)
+    first = torch.zeros(len(source), features.width * len(adapted))
+    for one in adapted:
+        Features(inference.exact(), one, source, for_head=True).fill(first, title)
     for indices, rows in features.chunks(title):
-        scorer.add(indices, method.prediction(method.head(rows)).detach())
+        scorer.add(indices, method.prediction(method.head(torch.cat([first[indices], rows], dim=1))).detach())
     return scorer, features.bad_files
 
 

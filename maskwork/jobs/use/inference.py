@@ -78,7 +78,7 @@ def _rounds(
 ) -> Iterator[Tensors]:
     """The device is waited for only every few hundred batches, unless each is wanted by `report`."""
     batches, group = backend.predict(feed), backend.group
-    waiting = _with_progress(batches, len(feed), title) if title else batches
+    waiting = with_progress(batches, len(feed), title) if title else batches
     while True:
         own = _next_batches(waiting, 1 if report else _BATCHES_ON_THE_DEVICE, _VALUES_AT_ONCE // group.size)
         if report and own:
@@ -136,7 +136,7 @@ def _joined(batches: Sequence[Tensors]) -> Tensors:
     return {name: torch.cat([batch[name] for batch in batches]).cpu() for name in batches[0]}
 
 
-def _with_progress(batches: Iterable[Tensors], total: int, title: str) -> Iterator[Tensors]:
+def with_progress(batches: Iterable[Tensors], total: int, title: str) -> Iterator[Tensors]:
     """A bar on a terminal, and otherwise a line now and then."""
     console, done, said = Console(stderr=True), 0, time.monotonic()
     hidden = not sys.stderr.isatty()
@@ -203,6 +203,10 @@ class Inference(NamedTuple):
         """`source` is seen through the weights' profile. With a `title`, progress and bad files are shown."""
         feed = self.feed(weights, source, quiet=not title)
         return collected(self.chunks(build(weights), feed, title), feed)
+
+    def exact(self) -> Inference:
+        """Without the faster products that the precision `fastest` allows."""
+        return self._replace(execution=self.execution.settled(None))
 
     def store(self) -> FeatureStore:
         return FeatureStore.in_cache(self.execution.cache_dir, self.settings.cache_size)

@@ -43,6 +43,7 @@ DISTILL = {
     "optimizer": "adamw",
     "teacher_crops": 0,
 }
+CONTRAST = {**_COMMON, "task": "pretrain", "method": "contrast", "set_size": 2, "projector_lr_scale": 3}
 CLASSIFIER = {**_COMMON, "task": "finetune", "mixup": 0.8, "cutmix": 1.0, "drop_path": 0.2, "aa": None}
 SEGMENTER = {**CLASSIFIER, "target": "mask", "mixup": 0, "cutmix": 0}
 LOOPED = {"pipeline": [1, 1, 1, 1], "batch_size": 1, "gradient_accumulation_count": 7}

@@ -9,7 +9,18 @@ from maskwork.core.methods.mae import MAE as MaskedAutoencoder
 from maskwork.core.models.forms import SelectByMatmul
 from maskwork.errors import RunFailed
 from tests.core.backends.ipu import audit
-from tests.core.backends.ipu.runs import CLASSIFIER, DISTILL, IJEPA, LOOPED, MAE, SEGMENTER, STRAIGHT, VJEPA, train
+from tests.core.backends.ipu.runs import (
+    CLASSIFIER,
+    CONTRAST,
+    DISTILL,
+    IJEPA,
+    LOOPED,
+    MAE,
+    SEGMENTER,
+    STRAIGHT,
+    VJEPA,
+    train,
+)
 
 RESIZED = {"sampler": "views", "resolutions": ["24x40"]}
 FORMS = {
@@ -21,6 +32,8 @@ FORMS = {
     "vjepa, rotary": {**VJEPA, "rotary": True},
     "distillation, resized": {**DISTILL, **RESIZED},
     "distillation, stored": {**DISTILL, "teacher_crops": 2},
+    "contrast, resized": {**CONTRAST, **RESIZED},
+    "contrast, grey, three views, two sets": {**CONTRAST, "in_chans": 1, "views_per_sample": 3, "batch_size": 4},
     "classifier, pairs": CLASSIFIER,
     "classifier, balanced": {**CLASSIFIER, "balance": True},
     "classifier, odd batch, resized": {**CLASSIFIER, "batch_size": 3, "global_pool": False, **RESIZED},

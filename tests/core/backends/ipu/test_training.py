@@ -6,10 +6,11 @@ import torch
 from maskwork.commands.evaluate import evaluate
 from maskwork.core.run.checkpoints import list_checkpoints, newest_checkpoint, read_checkpoint
 from maskwork.errors import RunFailed, UserError
-from maskwork.jobs.fit import mask_head
+from maskwork.jobs.fit import head, mask_head
 from maskwork.jobs.models import open_model
 from tests.core.backends.ipu.runs import (
     CLASSIFIER,
+    CONTRAST,
     DISTILL,
     IJEPA,
     LOOPED,
@@ -44,6 +45,7 @@ JOBS = {
     "vjepa": {**VJEPA, "max_steps": 3},
     "distillation on a pipeline": {**DISTILL, **STRAIGHT},
     "stored features, of which more come": {**DISTILL, "teacher_crops": 2, "generated_length": 2, "max_steps": 8},
+    "contrast on a pipeline": {**CONTRAST, **STRAIGHT},
     "classifier": {**CLASSIFIER, **STRAIGHT, "eval_every": 2},
 }
 
@@ -242,6 +244,25 @@ def test_fit_computes_the_tokens_for_masks_on_the_ipu(machine, tmp_path, monkeyp
     data, on_ipu = shapes.folders(tmp_path / "data"), {"device": "ipu", "pipeline": [2, 1], "batch_size": 2}
     ipu, cpu = shapes.fit(data, tmp_path / "ipu", folds=2, **on_ipu), shapes.fit(data, tmp_path / "cpu", folds=2)
     assert len(machine.compiled) == 1 and ipu["score"] == pytest.approx(cpu["score"], abs=0.03)
+
+
+@pytest.mark.parametrize("target", ["class", "mask"])
+def test_fit_adapts_on_the_ipu_and_its_two_encoders_run_there(machine, tmp_path, monkeypatch, target):
+    monkeypatch.setattr(mask_head, "_FEWEST_STEPS", 10)
+    monkeypatch.setattr(mask_head, "_gain", lambda scorers: 1)
+    monkeypatch.setattr(head, "best_share", lambda *given: 0.5)
+    data = (
+        shapes.with_splits(tmp_path / "d")
+        if target == "mask"
+        else as_list(tmp_path / "a.csv", coloured(tmp_path, 12, 6))
+    )
+    on_ipu, pool = {"device": "ipu", "pipeline": [2, 1], "batch_size": 2}, make_pictures(tmp_path / "u", 96)
+    fit(data, tmp_path / "run", target=target, unlabelled=pool, max_steps=1, folds=2, input_size=66, **on_ipu)
+    assert "log_softmax" in " ".join(machine.compiled[0].trace.operators)
+    ipu, cpu = (evaluate(tmp_path / "run", data, **how) for how in (on_ipu, {"device": "cpu"}))
+    assert any("adapted." in name for name in machine.compiled[-1].trace.ipu_of)
+    key = "mean_iou" if target == "mask" else "top1"
+    assert ipu[key] == pytest.approx(cpu[key], abs=0.02)
 
 
 def test_fit_computes_its_features_on_the_ipu_and_fine_tuning_goes_on_there(machine, tmp_path):

@@ -1,0 +1,17 @@
+# Adapts the encoder in --init_from to your own images, in minutes on a laptop. Unless you give them, the input has about
+# 36 patches, and a GPU or IPUs get a larger input, batch and length. docs/results.md has its accuracy and time.
+task: pretrain
+method: contrast
+mask_ratio: 0.5
+set_size: 32
+block_lr_decay: 0.9
+projector_lr_scale: 10
+eval_view: whole
+crop_scale: [0.25, 1.0]
+global_batch_size: 32
+max_steps: 200
+epochs: 10
+warmup_epochs: 1
+lr: 1.0e-4
+print_freq: 5
+generated_length: 256

@@ -1,0 +1,144 @@
+"""An adapted encoder beside the frozen one: trained here on unlabelled images, or taken from a run that adapted it."""
+
+from __future__ import annotations
+
+import json
+import logging
+import math
+import os
+import shutil
+import statistics
+from typing import Any, NamedTuple
+
+from maskwork import __version__
+from maskwork.config.schema.execution import IpuSettings, TorchSettings
+from maskwork.config.schema.tasks import FitConfig
+from maskwork.core.models.spec import Adapted, Architecture
+from maskwork.core.run import checkpoints, run_folder
+from maskwork.core.weights.model_file import Weights, digest
+from maskwork.datasets.feature_store import ADAPTED, key_of
+from maskwork.datasets.survey import Survey
+from maskwork.errors import Interrupted, Problems, UserError
+from maskwork.jobs.fit.data import FitData
+from maskwork.jobs.fit.encoder import for_input
+from maskwork.jobs.fit.unlabelled import choose_unlabelled
+from maskwork.jobs.models import encoder_of, method_of, open_model
+from maskwork.jobs.prepare import adaptation
+from maskwork.jobs.prepare.pixels import pixels_of
+from maskwork.jobs.prepare.recipes import Recipe
+from maskwork.jobs.prepare.settings import load_config
+from maskwork.jobs.train.training import train
+from maskwork.jobs.use.inference import Inference
+
+log = logging.getLogger(__name__)
+
+_OF_THE_MACHINE = {"num_workers", "replica", "pipeline", "ipus", "cache_dir", "cache_size", "max_bad_share"}
+_OF_THE_MACHINE |= {*IpuSettings.model_fields, *TorchSettings.model_fields, "loss_scale"}
+
+
+class Encoders(NamedTuple):
+    frozen: Weights
+    adapted: Weights | None = None
+
+
+def encoders_in(model: Weights, pool: str) -> Encoders:
+    """The frozen one takes over the adapted one's view of the pixels, since both get the same."""
+    own, origin = encoder_of(model, pool), model.spec.adapted_from
+    if model.spec.adapted:
+        return Encoders(encoder_of(model._replace(spec=model.spec.replace(adapted=None)), pool), own)
+    if not (origin and method_of(model).adapts):
+        return Encoders(own)
+    try:
+        start = encoder_of(open_model(origin), pool)
+        if start.spec.encoder.sizes != own.spec.encoder.sizes:
+            raise UserError("It holds another model now.")
+    except UserError as error:
+        log.warning("%s is used alone, which may score lower, without %s beside it. %s", model.origin, origin, error)
+        return Encoders(own)
+    seen = pixels_of(own.spec.encoder)._replace(eval_view=start.spec.encoder.eval_view)
+    return Encoders(for_input(start, start.spec.encoder.replace(**seen.as_fields()), pool), own)
+
+
+def beside(model: Weights, adapted: Weights, survey: Survey, is_dense: bool) -> Weights:
+    """`model` with a second encoder. For masks, one that was adapted to tiles sees windows of their size."""
+    frozen, own, rows, columns = model.spec.encoder, adapted.spec.encoder, 1, 1
+    if frozen.video:
+        raise UserError(
+            f"{adapted.origin} was adapted to images, and this data is video. Give the encoder that it began with."
+        )
+    pixels = pixels_of(frozen)
+    if is_dense and own.tile:
+        spans = zip(_span(frozen, survey), own.input_size, frozen.input_size)
+        rows, columns = (max(1, round(min(span / own.zoom, 1.5 * most) / side)) for span, side, most in spans)
+        pixels = pixels._replace(tile=own.tile)
+    second = for_input(adapted, own.replace(**pixels.as_fields()), model.spec.pool)
+    spec = model.spec.replace(adapted=Adapted(encoder=second.spec.encoder, windows=(rows, columns)))
+    return model._replace(
+        spec=spec, tensors={**model.tensors, **{f"adapted.{n}": t for n, t in second.tensors.items()}}
+    )
+
+
+def _span(known: Architecture, survey: Survey) -> list[float]:
+    """The rows and columns of an image that the input usually covers."""
+    if known.tile or not survey.sizes:
+        return [side * (known.zoom or 1) for side in known.input_size]
+    return [statistics.median(sides) for sides in zip(*survey.sizes)]
+
+
+def adapt(
+    config: FitConfig, start: Weights, known: Architecture, data: FitData, survey: Survey, inference: Inference
+) -> tuple[Weights, dict[str, Any]]:
+    """Also gives what the summary says of it. The run is kept in the cache under a name for all that it depends on, so
+    the same command continues it, and a fit with other labels finds it finished.
+    """
+    if known.video:
+        raise UserError("--unlabelled adapts an encoder to images, and not to video. Leave it out.")
+    execution, group = inference.execution, inference.group
+    settings = _settings(config, known, survey, inference)
+    usual = load_config("pretrain", adaptation.RECIPE, settings, Problems())
+    parts = execution.batch.replicas * execution.placement.least_accumulation
+    length = adaptation.length_for(usual, execution.device, None, parts)
+    steps = config.max_steps or length["max_steps"]
+    images = choose_unlabelled(config, data, known, steps * length["global_batch_size"])
+    count = len(images.division.train)
+    tiles = math.prod(_span(known.replace(tile=None), survey)) / settings["tile"] ** 2 if settings["tile"] else 1
+    settings.update(adaptation.length_for(usual, execution.device, count, parts, max(1, tiles)))
+    settings.update({"max_steps": config.max_steps} if config.max_steps else {})
+    problems = Problems()
+    loaded = load_config("pretrain", adaptation.RECIPE, settings, problems)
+    result = loaded.model_dump(exclude={*_OF_THE_MACHINE, "data_path", "init_from"}, warnings=False)
+    start = for_input(start, start.spec.encoder.replace(**pixels_of(known).as_fields()), "mean")
+    name = key_of(__version__, digest(start), images.identity, json.dumps(result, sort_keys=True))
+    run = group.gather(execution.cache_dir / ADAPTED / name)[0]
+    if group.on_writer((run / run_folder.MODEL).exists):
+        log.info("The encoder has been adapted to these images before, and is taken from %s.", run)
+    else:
+        log.info("Adapting the encoder to %s images. After Ctrl-C, the same command goes on.", f"{count:,}")
+        recipe = Recipe(loaded.replace(output=str(run), resume=True), name, start)
+        try:
+            train(recipe, problems, {}, images.division)
+        except Interrupted as stop:
+            raise Interrupted(stop.signal, {**stop.summary, "task": "fit", "output": None, "next": None}) from None
+        group.on_writer(lambda: shutil.rmtree(run / checkpoints.FOLDER))
+    os.utime(run / run_folder.MODEL)  # what was used longest ago leaves the cache first
+    facts = {"found": images.found, "used": count, "left_out": images.left_out, "steps": settings["max_steps"]}
+    return encoder_of(open_model(run)), facts
+
+
+def _settings(config: FitConfig, known: Architecture, survey: Survey, inference: Inference) -> dict[str, Any]:
+    """Masks need the detail that the frozen encoder sees, so for them it adapts to windows of that encoder's input."""
+    device = inference.execution.device
+    size, tile = adaptation.input_size_for(known, device, square=config.has_masks), known.tile
+    if config.has_masks:
+        tile = max(1, round(size[0] * _span(known, survey)[0] / known.input_size[0]))
+    return {
+        **config.model_dump(include=_OF_THE_MACHINE, exclude_unset=True),
+        "data_path": config.unlabelled,
+        "init_from": config.encoder,
+        "device": device,
+        "precision": "auto" if config.precision == "fastest" else config.precision,
+        "seed": config.seed,
+        "in_chans": known.channels,
+        "input_size": size,
+        "tile": tile or 0,
+    }
