@@ -147,14 +147,14 @@ def transformers_embedding(model: str, photos: Path, device: str) -> Work:
     return work
 
 
-def gigaflop(recipe: str) -> float:
+def gigaflop(recipe: str, **settings: Any) -> float:
     """The products in one image's forward and backward pass, as maskwork computes it."""
     from torch.utils.flop_counter import FlopCounterMode
 
-    job = load_job(None, recipe, {"synthetic_data": True, "global_batch_size": 2, "device": "cpu"})
+    job = load_job(None, recipe, {"synthetic_data": True, "global_batch_size": 2, "device": "cpu", **settings})
     batch = {name: field.to("meta") for name, field in job.feed.example(job.feed.shapes[0]).items()}
     with torch.device("meta"):
-        method = job.build_method().to("meta")
+        method = job._replace(start=None).build_method().to("meta")
     with FlopCounterMode(display=False) as counter:
         method(batch).backward()
     return counter.get_total_flops() / 2e9

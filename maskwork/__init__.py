@@ -6,6 +6,9 @@ the command line starts quickly.
 
 from maskwork.errors import RunFailed, UserError
 from maskwork.lazy import lazy_names
+from maskwork.threads import spin_briefly
+
+spin_briefly()
 
 __version__ = "0.1.0"
 __all__ = [

@@ -78,6 +78,10 @@ def belongings(tmp_path_factory):
 def shortened(words):
     if words[0] == "benchmark":
         return [*words, *SHORT, "--seconds", 0.1, "--model", "vit_mini_patch16", "--decoder_depth", 1]
+    if words[0] == "fit" and "--unlabelled" in words:
+        return [*words, "--max_steps", 2]
+    if "contrast" in words:
+        return [*words, *SHORT, "--set_size", 4]
     if "distill_slim" in words:  # a slice of the stand-in teacher
         return [*words, *SHORT, "--embed_dim", 12, "--num_heads", 1, "--depth", 1]
     return [*words, *SHORT] if words[0] in ("pretrain", "finetune") else words

@@ -1,4 +1,4 @@
-"""Few labels: `maskwork fit` beside the usual way, and beside encoders that are pre-trained on the same images.
+"""Few labels: `maskwork fit` beside the usual way, and beside the ways that also learn from unlabelled images.
 
 Each LIST is a CSV file with the columns path, label and split, whose splits are train and test. Every model starts with
 an empty feature cache. Its seconds cover loading it, learning from the training split and predicting the test split.
@@ -51,12 +51,14 @@ def usual_way(model: str, data: Path) -> Score:
     return Score(score, time.perf_counter() - started, encoder.num_parameters())
 
 
-def ours(data: Path, *steps: Callable[[Any, dict[str, Any]], dict[str, Any]]) -> Score:
+def ours(data: Path, seed: int, *steps: Callable[[Any, dict[str, Any]], dict[str, Any]]) -> Score:
     """Each step gets the run of the one before, and the settings that all share."""
     with tempfile.TemporaryDirectory() as scratch:
         started, run, cache = time.perf_counter(), None, f"{scratch}/cache"
         for number, step in enumerate(steps):
-            run = step(run, {"data_path": data, "output": f"{scratch}/{number}", "cache_dir": cache})["output"]
+            run = step(run, {"data_path": data, "output": f"{scratch}/{number}", "cache_dir": cache, "seed": seed})[
+                "output"
+            ]
         assert run
         score = maskwork.evaluate(run, data, split="test", cache_dir=cache)["balanced_accuracy"]
         seconds, tensors = time.perf_counter() - started, encoder_of(open_model(run)).tensors
@@ -65,6 +67,8 @@ def ours(data: Path, *steps: Callable[[Any, dict[str, Any]], dict[str, Any]]) ->
 
 def contestants(data: Path, options: argparse.Namespace) -> Iterator[tuple[str, Callable[[], Score]]]:
     model, size = options.model, {"input_size": options.input_size} if options.input_size else {}
+    beside = data.with_name(f"{data.stem}-unlabelled.txt"), data.with_name("unlabelled")
+    unlabelled = next((place for place in beside if place.exists()), data)
 
     def fit(run: Any, shared: dict[str, Any]) -> dict[str, Any]:
         return (
@@ -74,20 +78,24 @@ def contestants(data: Path, options: argparse.Namespace) -> Iterator[tuple[str, 
     def finetune(run: Any, shared: dict[str, Any]) -> dict[str, Any]:
         return maskwork.finetune(finetune=run or model, **shared, **size)
 
+    def adapt(run: Any, shared: dict[str, Any]) -> dict[str, Any]:
+        return fit(run, {**shared, "unlabelled": unlabelled})
+
     def pretrain(recipe: str, steps: int) -> Callable[[Any, dict[str, Any]], dict[str, Any]]:
-        unlabelled = data.with_name(f"{data.stem}-unlabelled.txt")
-        more = {"data_path": unlabelled} if unlabelled.exists() else {}
-        return lambda run, shared: maskwork.pretrain(recipe, **{**shared, **more}, max_steps=steps, eval_every=0)
+        return lambda run, shared: maskwork.pretrain(
+            recipe, **{**shared, "data_path": unlabelled}, max_steps=steps, eval_every=0
+        )
 
     every = {
         "usual": lambda: usual_way(model, data),
-        "fit": lambda: ours(data, fit),
-        "finetune": lambda: ours(data, finetune),
-        "fit+finetune": lambda: ours(data, fit, finetune),
+        "fit": lambda: ours(data, options.seed, fit),
+        "unlabelled": lambda: ours(data, options.seed, adapt),
+        "finetune": lambda: ours(data, options.seed, finetune),
+        "fit+finetune": lambda: ours(data, options.seed, fit, finetune),
     }
     for name in options.ways:
         recipe, _, steps = name.partition(":")
-        yield name, every.get(name) or (lambda r=recipe, s=steps: ours(data, pretrain(r, int(s)), fit))
+        yield name, every.get(name) or (lambda r=recipe, s=steps: ours(data, options.seed, pretrain(r, int(s)), fit))
 
 
 def main() -> None:
@@ -100,9 +108,11 @@ def main() -> None:
         "--ways",
         nargs="+",
         default=["usual", "fit"],
-        help="usual, fit, finetune, fit+finetune, or RECIPE:STEPS to pre-train and then fit. Pre-training takes the "
-        "training split, or the paths in LIST-unlabelled.txt if that is beside LIST.csv",
+        help="usual, fit, unlabelled, finetune, fit+finetune, or RECIPE:STEPS to pre-train and then fit. The "
+        "unlabelled images are in LIST-unlabelled.txt or the folder `unlabelled` beside LIST.csv, or else are the "
+        "training split",
     )
+    parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     scores: dict[str, list[Score]] = {}
     for data in options.lists:

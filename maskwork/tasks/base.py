@@ -12,6 +12,7 @@ from torch import Tensor
 from maskwork.config.schema.values import Settings
 from maskwork.core.measure.calibration import Calibration, slope
 from maskwork.core.measure.ridge import Aim
+from maskwork.core.measure.shares import squared_errors
 from maskwork.core.methods.supervised import Supervised
 from maskwork.core.models.spec import ModelSpec
 from maskwork.core.weights.model_file import Weights
@@ -87,6 +88,10 @@ class Task(ABC):
     def calibration(self, outputs: Tensor, aim: Aim, targets: Targets, rows: np.ndarray) -> Calibration:
         """From the `outputs` for those rows of heads that had not seen them."""
         return slope(outputs, *aimed_at(aim, rows))
+
+    def fit_errors(self, outputs: Tensor, aims: Tensor, counts: Tensor) -> Tensor:
+        """For each sample, before calibration. They decide the shares of two encoders."""
+        return squared_errors(outputs, aims, counts)
 
     def fit_metric(self, targets: Targets) -> str:
         return self.usual_metric(targets)

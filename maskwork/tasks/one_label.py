@@ -12,6 +12,7 @@ from torch import Tensor
 from maskwork.core.measure.calibration import Calibration, temperature
 from maskwork.core.measure.intervals import Measure
 from maskwork.core.measure.ridge import Aim
+from maskwork.core.measure.shares import cross_entropies
 from maskwork.core.methods.classifier import Classifier
 from maskwork.core.models.spec import ModelSpec
 from maskwork.datasets.samplers.order import Balance
@@ -120,6 +121,9 @@ class ClassTask(Classification):
 
     def calibration(self, outputs: Tensor, aim: Aim, targets: Targets, rows: np.ndarray) -> Calibration:
         return temperature(outputs, torch.from_numpy(targets.batch(rows)["label"]))
+
+    def fit_errors(self, outputs: Tensor, aims: Tensor, counts: Tensor) -> Tensor:
+        return cross_entropies(outputs, aims, counts)
 
     def fit_metric(self, targets: Targets) -> str:
         return BALANCED_ACCURACY.key

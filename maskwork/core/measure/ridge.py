@@ -47,10 +47,10 @@ def in_parts(rows: np.ndarray) -> Iterator[np.ndarray]:
 
 class Ridge:
     """`features` are standardised on the sorted `rows`, which are those that can be learned from. Each of
-    their equally wide parts then gets its share of a unit length. No label has a say in that.
+    their equally wide parts then gets its share of a `squared_length`. No label has a say in that.
     """
 
-    def __init__(self, features: Tensor, rows: np.ndarray, parts: Sequence[float]) -> None:
+    def __init__(self, features: Tensor, rows: np.ndarray, parts: Sequence[float], squared_length: int = 1) -> None:
         self._features, self._rows = features, rows
         # Results go into tensors that exist already. Small new ones among the large temporaries would pin the heap.
         self.centre, squares = torch.zeros(features.shape[1]), torch.zeros(features.shape[1])
@@ -60,7 +60,7 @@ class Ridge:
             squares += (features[part] - self.centre).square_().sum(0)
         deviations = (squares / len(rows)).sqrt().view(len(parts), -1)
         least = (_LEAST_DEVIATION * deviations.median(1, keepdim=True).values).clamp(min=1e-3)
-        shares = torch.tensor(parts)[:, None] / sum(parts) / deviations.shape[1]
+        shares = squared_length * torch.tensor(parts)[:, None] / sum(parts) / deviations.shape[1]
         self.scale = (shares.sqrt() / deviations.maximum(least)).flatten()
 
     def standardised(self, rows: np.ndarray) -> Tensor:

@@ -15,7 +15,7 @@ from maskwork.config.schema.tasks import FitSettings
 from maskwork.core.measure.calibration import Calibration
 from maskwork.core.measure.near_duplicates import Pairs, near_duplicates, projection
 from maskwork.core.measure.ridge import Linear, Ridge, in_parts
-from maskwork.core.measure.shares import best_share
+from maskwork.core.measure.shares import best_share, squared_length
 from maskwork.core.methods.base import Tensors
 from maskwork.core.methods.pooled import feature_parts
 from maskwork.core.models.spec import ModelSpec
@@ -142,7 +142,7 @@ class Head:
     def _new_ridge(self, share: float) -> Ridge:
         shares = [share, 1 - share] if self.spec.adapted else [1]
         parts = [own * part for own in shares for part in feature_parts(self.spec)]
-        return Ridge(self.described.values, self.rows, parts)
+        return Ridge(self.described.values, self.rows, parts, squared_length(share))
 
     @functools.cached_property
     def _even(self) -> Ridge:
@@ -185,8 +185,10 @@ class Head:
         seed = self.settings.seed
         rows = np.sort(rows[Draws(seed, "shares").permutation(len(rows))[0][:_ENOUGH_TO_CHOOSE]])
         folds = folds_of(self.source.targets.strata(1 / _FOLDS)[rows], self._groups[rows], _FOLDS, seed)
-        adapted, frozen = (self._even.standardised(rows) * 2**0.5).chunk(2, dim=1)
-        return best_share(frozen, adapted, *aimed_at(self._aim, rows), torch.from_numpy(self._weights(rows)), folds)
+        adapted, frozen = self._even.standardised(rows).chunk(2, dim=1)
+        aims, known = aimed_at(self._aim, rows)
+        counts = known * torch.from_numpy(self._weights(rows))[:, None]
+        return best_share(frozen, adapted, aims, counts, folds, self.task.fit_errors)
 
     def cross_validate(self, folds: np.ndarray, share_for: Callable[[np.ndarray], float]) -> tuple[Calibration, Scorer]:
         """The calibration for a head of all the labels, and the score of such heads on the folds."""

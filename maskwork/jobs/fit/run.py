@@ -132,7 +132,9 @@ def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str
             "comparison": comparison,
             "unlabelled": unlabelled,
         }
-    if start:
+    if start and fitted.frozen_alone and model.spec.adapted_from:
+        summary["against_start"] = against(fitted.frozen_alone, "its start", config.encoder)
+    elif start:
         before, train = for_input(encoder_of(start), known, pool), {"train": sources["train"]}
         first = fit_head(settled(inference, before, sources["train"]), [before], spec, train, config, folds).scorer
         summary["against_start"] = against(first, "its start", config.encoder)

@@ -93,7 +93,7 @@ def prepare_job(
     spec = models.spec_of(method, sizes, _head(config, data, start), start, data.pixels.as_fields())
     if teacher and is_sliced:
         spec = spec.replace(encoder=as_slice_of(spec.encoder, teacher.spec.encoder))
-    warn_of_view(data.survey, spec.encoder, is_evaluated=bool(spec.target), can_grow=True)
+    warn_of_view(data.survey, spec.encoder, is_evaluated=bool(spec.target), can_grow=division is None)
     schedule = resolve_schedule(config, execution.batch.total, **method.optimisation())
     config = _with_checks(config, method, plan.steps)
     decided = config.replace(**data.decided)

@@ -198,21 +198,22 @@ def _for_finetuning(given: Config, start: Weights | None, overrides: Mapping[str
         read = _as_it_read(record, given, overrides, encoder.video)
         recipe, more = _from_a_fitted_head(given.replace(**read), encoder, overrides)
         return recipe, {**more, **read}
-    if _is_small(encoder) and not start.is_foreign:
+    is_released = start.is_foreign or bool(start.spec.adapted_from)
+    if _is_small(encoder) and not is_released:
         batch = _batch_for(given, encoder.video, overrides, most=_USUAL_BATCH)
         return ("finetune_tiny", batch) if batch.get("global_batch_size", _USUAL_BATCH) < _USUAL_BATCH else (None, {})
     size = {} if encoder.input_size == (224, 224) else {"input_size": encoder.input_size}
     if _device_of(given) == "ipu" and encoder.depth == 12 and not encoder.video:
         return "vit_base_finetune", {**size, **_accumulation_for(given, "vit_base_finetune", overrides)}
     train = _training_split(given, encoder.video)
-    if start.is_foreign and train and len(train) <= _FEW_LABELS:
+    if is_released and train and len(train) <= _FEW_LABELS:
         recipe, more = _from_a_fitted_head(given, encoder, overrides, train)
         if not ("input_size" in overrides or given.tile):
             more["input_size"] = usual_shape(Survey.of(train), encoder, given.has_masks)
         if _has_trained_class_token(start) and not (given.has_masks or overrides.keys() & {"global_pool", "cls_token"}):
             more["pool"] = "cls"
         return recipe, more
-    head = {"fit_head": True} if start.is_foreign and train else {}
+    head = {"fit_head": True} if is_released and train else {}
     return "finetune_base", {**size, **head, **_batch_for(given, encoder.video, overrides, 1024, train)}
 
 

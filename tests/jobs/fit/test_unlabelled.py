@@ -101,14 +101,15 @@ def test_the_closed_form_is_ridge_regression_without_each_fold():
         torch.testing.assert_close(found[folds == fold], features[folds == fold] @ solution)
 
 
-@pytest.mark.parametrize(("signals", "wanted"), [((1, 0), [0]), ((0, 1), [1]), ((0.4, 0.4), [0.25, 0.5, 0.75])])
-def test_an_encoder_that_earns_nothing_gets_no_share(signals, wanted):
+@pytest.mark.parametrize(("signals", "wanted"), [((0.3, 0), [0]), ((0, 0.3), [1]), ((0.25, 0.25), [0.25, 0.5, 0.75])])
+@pytest.mark.parametrize("errors", [shares.squared_errors, shares.cross_entropies])
+def test_an_encoder_that_earns_nothing_gets_no_share(signals, wanted, errors):
     generator, aims = torch.Generator().manual_seed(0), torch.eye(4).repeat(50, 1)
     noise, centres = (torch.randn(2, rows, 100, generator=generator) for rows in (200, 4))
     frozen, adapted = (
         x / x.norm(dim=1).mean() for x in noise + torch.tensor(signals)[:, None, None] * (aims @ centres)
     )
-    assert shares.best_share(frozen, adapted, aims, torch.ones(200, 4), torch.ones(200), np.arange(200) // 20) in wanted
+    assert shares.best_share(frozen, adapted, aims, torch.ones(200, 4), np.arange(200) // 20, errors) in wanted
 
 
 def test_held_out_images_are_left_out_however_they_came(data, tmp_path):
@@ -210,7 +211,10 @@ def test_an_encoder_without_a_decoder_is_adapted_and_fit_reads_it_beside_its_sta
     maskwork.pretrain(**{**given, "init_from": tmp_path / "first"}, max_steps=0, output=tmp_path / "second")
     torch.testing.assert_close(runs.weights(tmp_path / "second"), runs.weights(tmp_path / "first"))
     with_share(monkeypatch, 0.5)
-    summary = fit(root / "list.csv", tmp_path / "fit", tmp_path / "second")
+    tuning = load_job("finetune", None, {"finetune": str(tmp_path / "first"), "data_path": root / "list.csv"})
+    assert tuning.config.fit_head and tuning.spec.encoder.input_size == (12, 12)
+    summary = fit(root / "list.csv", tmp_path / "fit", tmp_path / "second", against_start=True)
+    assert summary["against_start"]["models"][1]["difference"] == summary["adapted"]["gain"]
     assert (summary["input_size"], summary["adapted"]["input_size"]) == ([18, 30], [12, 12])
     start.unlink()
     assert fit(root / "list.csv", tmp_path / "alone", tmp_path / "second")["input_size"] == [12, 12]
