@@ -39,6 +39,8 @@ def fit(model: str | Path = DEFAULT_ENCODER, data_path: Any = None, **settings: 
         device = choose_device(config)
     if config.max_steps and not config.unlabelled:
         problems.add("max_steps is the length of adapting. Give --unlabelled DIR too, or leave it out.")
+    if config.against_start and config.unlabelled:
+        problems.add("With --unlabelled, the gain over MODEL alone is given anyway. Leave out --against_start.")
     problems.raise_any()
     config, weights = config.replace(**absolute_paths(config)), open_model(config.encoder)
     with Inference.on_any_device(config, device, weights.spec.encoder.depth) as inference:

@@ -108,7 +108,8 @@ def check_sets(layout: BatchLayout, batches: Sequence[int], together: int, least
         cure = f"--batch_size {together} --gradient_accumulation_count {count}"
         raise UserError(
             f"The loss compares samples in sets of {together}, so each micro-batch must hold whole sets. Use {cure}"
-            f"{f' --batch_multiple {unit}' * (len(set(batches)) > 1)}, or another --set_size."
+            f"{f' --batch_multiple {unit}' * (len(set(batches)) > 1)}, or a --set_size that divides "
+            f"the micro-batch of {layout.size}."
         )
 
 

@@ -13,7 +13,8 @@ SKETCH = 256  # dimensions that features are projected to, which keeps distances
 # A share of the usual distance to the tenth nearest sample. Most copies of photographs that were saved again, resized
 # or lightly cropped lay within it on the training splits that it was chosen on, and different photographs did not.
 _NEAR, _NEIGHBOURS = 0.42, 10
-_COPY, _SAME = 0.25, 0.25  # a share of such a distance between thumbnails; and levels, within which they are equal
+# For thumbnails: a share of that distance; a share of their contrast; and the levels within which they are equal.
+_COPY, _SURELY, _SAME = 0.25, 0.07, 0.25
 _AT_ONCE, _TREES = 4096, 4
 
 
@@ -61,9 +62,10 @@ def near_duplicates(sketches: Tensor) -> Pairs:
 def copies_of(originals: Tensor, others: Tensor) -> np.ndarray:
     """For each of `others`, whether it is one of `originals`, perhaps mirrored, turned, resized or saved again.
 
-    Both are square thumbnails `[N, C, side, side]` of levels from 0 to 255, and NaN where there is none. Images of one
+    Both are square thumbnails `[N, 3, side, side]` of levels from 0 to 255, and NaN where there is none. Images of one
     kind may all look alike, so a copy must be far closer to its original than that original's neighbours are.
     """
+    originals, others = _faded(originals), _faded(others)
     is_copy, is_read = np.zeros(len(others), bool), others.flatten(1).isfinite().all(1)
     candidates = others[is_read].flatten(1)
     originals = originals[originals.flatten(1).isfinite().all(1)]
@@ -75,10 +77,19 @@ def copies_of(originals: Tensor, others: Tensor) -> np.ndarray:
         poses = [one.rot90(turns, (2, 3)).flatten(1) - centre for one in (part, part.flip(3)) for turns in range(4)]
         distances = functools.reduce(torch.minimum, (torch.cdist(pose, candidates) for pose in poses)) / level
         usual = distances.kthvalue(min(_NEIGHBOURS, len(candidates) // 2 + 1), dim=1, keepdim=True).values
-        limit = torch.minimum(_COPY * usual, _COPY * part.flatten(2).std(2).mean(1, keepdim=True))
+        contrast = part.flatten(2).std(2).mean(1, keepdim=True)
+        limit = torch.maximum(
+            _COPY * torch.minimum(usual, contrast), _SURELY * contrast
+        )  # its neighbours may be copies
         found |= (distances <= limit.clamp(min=_SAME)).any(0)
     is_copy[is_read.numpy()] = found.numpy()
     return is_copy
+
+
+def _faded(thumbnails: Tensor) -> Tensor:
+    """JPEG keeps brightness far more exactly than colour."""
+    grey = (thumbnails * torch.tensor([0.299, 0.587, 0.114])[:, None, None]).sum(1, keepdim=True)
+    return grey + 0.2 * (thumbnails - grey)
 
 
 def _leaves(sketches: Tensor, rows: Tensor, generator: torch.Generator) -> Iterator[Tensor]:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import json
 import logging
-import math
 import os
 import shutil
 import statistics
-from typing import Any, NamedTuple
+from typing import Any, Mapping, NamedTuple
 
 from maskwork import __version__
 from maskwork.config.schema.execution import IpuSettings, TorchSettings
@@ -17,17 +16,20 @@ from maskwork.core.models.spec import Adapted, Architecture
 from maskwork.core.run import checkpoints, run_folder
 from maskwork.core.weights.model_file import Weights, digest
 from maskwork.datasets.feature_store import ADAPTED, key_of
+from maskwork.datasets.sources.base import Source
 from maskwork.datasets.survey import Survey
 from maskwork.errors import Interrupted, Problems, UserError
 from maskwork.jobs.fit.data import FitData
 from maskwork.jobs.fit.encoder import for_input
+from maskwork.jobs.fit.head import Fitted, fit_linear
 from maskwork.jobs.fit.unlabelled import choose_unlabelled
-from maskwork.jobs.models import encoder_of, method_of, open_model
+from maskwork.jobs.models import encoder_of, method_of, open_model, to_train_from
 from maskwork.jobs.prepare import adaptation
 from maskwork.jobs.prepare.pixels import pixels_of
 from maskwork.jobs.prepare.recipes import Recipe
 from maskwork.jobs.prepare.settings import load_config
 from maskwork.jobs.train.training import train
+from maskwork.jobs.use.features import without_head
 from maskwork.jobs.use.inference import Inference
 
 log = logging.getLogger(__name__)
@@ -87,9 +89,9 @@ def _span(known: Architecture, survey: Survey) -> list[float]:
 
 def adapt(
     config: FitConfig, start: Weights, known: Architecture, data: FitData, survey: Survey, inference: Inference
-) -> tuple[Weights, dict[str, Any]]:
-    """Also gives what the summary says of it. The run is kept in the cache under a name for all that it depends on, so
-    the same command continues it, and a fit with other labels finds it finished.
+) -> tuple[Weights, dict[str, Any], list[str]]:
+    """Also gives facts for the summary, and warnings. The run is kept in the cache under a name for all that it depends
+    on, so the same command continues it, and a fit with other labels finds it finished.
     """
     if known.video:
         raise UserError("--unlabelled adapts an encoder to images, and not to video. Leave it out.")
@@ -99,10 +101,9 @@ def adapt(
     parts = execution.batch.replicas * execution.placement.least_accumulation
     length = adaptation.length_for(usual, execution.device, None, parts)
     steps = config.max_steps or length["max_steps"]
-    images = choose_unlabelled(config, data, known, steps * length["global_batch_size"])
+    images = choose_unlabelled(config, data, known, steps * length["global_batch_size"], settings["tile"])
     count = len(images.division.train)
-    tiles = math.prod(_span(known.replace(tile=None), survey)) / settings["tile"] ** 2 if settings["tile"] else 1
-    settings.update(adaptation.length_for(usual, execution.device, count, parts, max(1, tiles)))
+    settings.update(adaptation.length_for(usual, execution.device, images.samples, parts))
     settings.update({"max_steps": config.max_steps} if config.max_steps else {})
     problems = Problems()
     loaded = load_config("pretrain", adaptation.RECIPE, settings, problems)
@@ -122,13 +123,13 @@ def adapt(
         group.on_writer(lambda: shutil.rmtree(run / checkpoints.FOLDER))
     os.utime(run / run_folder.MODEL)  # what was used longest ago leaves the cache first
     facts = {"found": images.found, "used": count, "left_out": images.left_out, "steps": settings["max_steps"]}
-    return encoder_of(open_model(run)), facts
+    return encoder_of(open_model(run)), facts, images.warnings
 
 
 def _settings(config: FitConfig, known: Architecture, survey: Survey, inference: Inference) -> dict[str, Any]:
     """Masks need the detail that the frozen encoder sees, so for them it adapts to windows of that encoder's input."""
     device = inference.execution.device
-    size, tile = adaptation.input_size_for(known, device, square=config.has_masks), known.tile
+    size, tile = adaptation.input_size_for(known, device, square=bool(config.has_masks or known.tile)), known.tile
     if config.has_masks:
         tile = max(1, round(size[0] * _span(known, survey)[0] / known.input_size[0]))
     return {
@@ -142,3 +143,18 @@ def _settings(config: FitConfig, known: Architecture, survey: Survey, inference:
         "input_size": size,
         "tile": tile or 0,
     }
+
+
+def without_unused_encoder(
+    weights: Weights, fitted: Fitted, inference: Inference, sources: Mapping[str, Source], config: FitConfig
+) -> tuple[Weights, Fitted]:
+    """Left alone, the adapted encoder gets its pixels straight from the files, so its head is fitted again."""
+    if 0 < fitted.share < 1:
+        return weights, fitted
+    encoder = to_train_from(weights) if fitted.share else without_head(weights)[-1]
+    spec = weights.spec.replace(encoder=encoder.spec.encoder, adapted=None)
+    if fitted.share:
+        learned = {name: source for name, source in sources.items() if name != "test"}
+        again = fit_linear(inference.exact(), [encoder], spec, learned, config, fitted.folds)
+        fitted = fitted._replace(tensors=again.tensors, validation=again.validation)
+    return encoder._replace(spec=spec), fitted

@@ -48,7 +48,7 @@ class Fitted(NamedTuple):
     bad_files: list[str]
     computed: int  # samples or views that the store did not have
     share: float = 0.0  # of an adapted encoder. At 0 the head does not read it
-    frozen_alone: Scorer | None = None  # on the same folds, where there is an adapted encoder
+    trial: Sequence[Scorer] = ()  # where there is one, the cross-validation without it and with it
 
 
 def fit_linear(
@@ -68,12 +68,24 @@ def fit_linear(
     if folds is None:
         pairs = head.near_duplicates()
         folds, duplicates = head.folds(pairs), list(duplicates_that_matter(sources, pairs))
-    alone = head.cross_validate(folds, lambda rows: 0.0)[1] if spec.adapted else None
-    (calibration, scorer), share = head.cross_validate(folds, head.share_for), head.share_for(head.rows)
+    (calibration, scorer), share, trial = head.cross_validate(folds, lambda rows: 0.0), 0.0, []
+    if spec.adapted:
+        tried = head.cross_validate(folds, head.share_for)
+        trial = [scorer, tried[1]]
+        if gain_in(trial) >= 0 and (share := head.share_for(head.rows)):
+            calibration, scorer = tried
     linear = head.solve(head.rows, share).rescaled(*calibration)
     held = head.scored(linear, share, 1) if "validation" in sources else None
     findings = duplicates, head.warnings, described.bad_files, described.computed
-    return Fitted(head.tensors(linear, share), scorer, held, head.rows, folds, *findings, share, alone)
+    return Fitted(head.tensors(linear, share), scorer, held, head.rows, folds, *findings, share, trial)
+
+
+def gain_in(trial: Sequence[Scorer]) -> float:
+    """How much better the second is than the first, by the metric of `fit`."""
+    task = task_of(trial[0].spec)
+    metric = task.metric(task.fit_metric(trial[0].source.targets))
+    first, second = (one.measure(metric.key, np.flatnonzero(one.read)).value for one in trial)
+    return second - first if metric.higher_is_better else first - second
 
 
 def folds_for(source: Source, rows: np.ndarray, groups: np.ndarray, count: int, settings: FitSettings) -> np.ndarray:
@@ -180,8 +192,6 @@ class Head:
 
     def share_for(self, rows: np.ndarray) -> float:
         """That of an adapted encoder, from the labels of those samples and of no others."""
-        if not self.spec.adapted:
-            return 0.0
         seed = self.settings.seed
         rows = np.sort(rows[Draws(seed, "shares").permutation(len(rows))[0][:_ENOUGH_TO_CHOOSE]])
         folds = folds_of(self.source.targets.strata(1 / _FOLDS)[rows], self._groups[rows], _FOLDS, seed)

@@ -22,12 +22,11 @@ from maskwork.datasets.sources.splitting.folds import folds_of
 from maskwork.datasets.tiles.viewed import Viewed
 from maskwork.datasets.transforms.views import View, random_box
 from maskwork.geometry import IGNORED
-from maskwork.jobs.fit.head import Fitted, folds_for
+from maskwork.jobs.fit.head import Fitted, folds_for, gain_in
 from maskwork.jobs.fit.stored_views import StoredViews, stored_views
 from maskwork.jobs.models import views_of
 from maskwork.jobs.use.inference import Inference
 from maskwork.tasks import task_of
-from maskwork.tasks.mask_scores import MEAN_IOU
 from maskwork.tasks.scorer import Scorer
 
 log = logging.getLogger(__name__)
@@ -59,8 +58,6 @@ def fit_masks(
             if name != "test"
         }
         train, source = splits["train"], sources["train"]
-        scorer, *each = (task_of(spec).scorer(source, spec) for _ in range(1 + len(encoders)))  # the frozen alone, both
-        scorer.is_cross_validated = True
         groups = np.arange(len(source)) if source.groups is None else source.groups
         if folds is None:
             holds_out_a_part = not settings.folds and len(train.rows) > _MANY_IMAGES
@@ -68,41 +65,39 @@ def fit_masks(
             folds = np.where(folds == 0, 0, -1) if holds_out_a_part else folds
         device = "cuda" if inference.execution.device == "cuda" else "cpu"
 
-        def try_each(learned: np.ndarray, tested: np.ndarray, scorers: Sequence[Scorer]) -> list[MaskHead]:
-            heads = [train.head(learned, count + 1, settings.seed, device) for count in range(len(encoders))]
-            for head, own in zip(heads, scorers):
-                train.score(head, tested, own)
-            return heads
+        def scorers() -> list[Scorer]:
+            each = [task_of(spec).scorer(source, spec) for _ in encoders]
+            for one in each:
+                one.is_cross_validated = True
+            return each
 
         def has_earned(rows: np.ndarray) -> bool:
             """Whether the adapted encoder helps on a part of those images, after learning from the others."""
             inner = folds_of(source.targets.strata(1 / _FOLDS)[rows], groups[rows], _FOLDS, settings.seed) == 0
-            if len(encoders) == 1 or inner.all():
+            if inner.all():
                 return False
-            scorers = [task_of(spec).scorer(source, spec) for _ in encoders]
-            try_each(rows[~inner], rows[inner], scorers)
-            return _gain(scorers) > 0
+            for count, scorer in enumerate(each := scorers(), 1):
+                train.score(train.head(rows[~inner], count, settings.seed, device), rows[inner], scorer)
+            return gain_in(each) > 0
 
+        trial = scorers()  # of the frozen encoder alone, and of what each fold chooses
         for fold in range(folds.max() + 1):
             log.info("Training the head without fold %d of %d.", fold + 1, folds.max() + 1)
             learned, tested = train.rows[folds != fold], train.rows[folds == fold]
-            heads = try_each(learned, tested, each if spec.adapted else [])
-            train.score(heads[has_earned(learned)], tested, scorer)
+            train.score(head := train.head(learned, 1, settings.seed, device), tested, trial[0])
+            if spec.adapted:
+                head = train.head(learned, 2, settings.seed, device) if has_earned(learned) else head
+                train.score(head, tested, trial[1])
         log.info("Training the head on all the masks.")
-        reads_both = bool(spec.adapted) and _gain(each) > 0
+        reads_both = bool(spec.adapted) and gain_in(trial) > 0
         head, validation = train.head(train.rows, 1 + reads_both, settings.seed, device), None
         if held := splits.get("validation"):
             held.score(head, held.rows, validation := task_of(spec).scorer(sources["validation"], spec))
     tensors = {name: tensor.cpu().contiguous() for name, tensor in head.state_dict(prefix="head.").items()}
     bad_files = [name for split in splits.values() for name in split.bad_files]
     computed = sum(split.stored[-1].computed for split in splits.values())
-    shares = reads_both / 2, each[0] if spec.adapted else None
-    return Fitted(tensors, scorer, validation, train.rows, folds, [], [], bad_files, computed, *shares)
-
-
-def _gain(scorers: Sequence[Scorer]) -> float:
-    alone, both = (one.measure(MEAN_IOU.key, np.flatnonzero(one.read)).value for one in scorers)
-    return both - alone
+    shares = reads_both / 2, trial if spec.adapted else []
+    return Fitted(tensors, trial[reads_both], validation, train.rows, folds, [], [], bad_files, computed, *shares)
 
 
 class _Split:

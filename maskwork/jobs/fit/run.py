@@ -9,7 +9,7 @@ import os
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Mapping, Sequence
+from typing import Any, Sequence
 
 import numpy as np
 
@@ -17,33 +17,29 @@ from maskwork.config.loading.layers import dump_config
 from maskwork.config.schema.tasks import FitConfig
 from maskwork.core.run import run_folder
 from maskwork.core.weights.model_file import Weights, write_model_file
-from maskwork.datasets.sources.base import Source
-from maskwork.datasets.sources.reading.groups import leaking_columns
 from maskwork.datasets.survey import Survey
-from maskwork.datasets.targets.base import Targets
-from maskwork.datasets.targets.classes import Classes
 from maskwork.errors import UserError
 from maskwork.files import locked, write_text
 from maskwork.jobs.fit import review
-from maskwork.jobs.fit.adapting import adapt, beside, encoders_in
+from maskwork.jobs.fit.adapting import adapt, beside, encoders_in, without_unused_encoder
 from maskwork.jobs.fit.against_start import starting_weights
+from maskwork.jobs.fit.cautions import why_too_high, why_too_low
 from maskwork.jobs.fit.data import FitData, open_fit_data
 from maskwork.jobs.fit.encoder import architecture_for, for_input
-from maskwork.jobs.fit.head import Fitted, fit_linear
+from maskwork.jobs.fit.head import fit_linear
 from maskwork.jobs.fit.mask_head import fit_masks
-from maskwork.jobs.models import encoder_of, to_train_from
+from maskwork.jobs.models import encoder_of
 from maskwork.jobs.prepare.pixels import seen_by, tile_of
 from maskwork.jobs.thumbnails import save_thumbnail, with_pictures
 from maskwork.jobs.train.summary import command_line, run_word
 from maskwork.jobs.train.validation import outcomes
-from maskwork.jobs.training_record import TrainingRecord, pre_trained_on
+from maskwork.jobs.training_record import TrainingRecord
 from maskwork.jobs.use.features import without_head
 from maskwork.jobs.use.inference import Inference
 from maskwork.jobs.use.precision import settled
 from maskwork.tasks import task_for
 from maskwork.tasks.comparison import compare_measures
 from maskwork.tasks.scorer import Scorer
-from maskwork.wording import abbreviate, pluralise
 
 log = logging.getLogger(__name__)
 
@@ -66,13 +62,13 @@ def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str
     frozen, adapted = encoders_in(model, "cls" if config.pool == "cls" and not task.is_dense else "mean")
     old = frozen.spec.encoder
     data = open_fit_data(config, old.video)
-    survey = (
-        Survey.of(data.sources["train"], bool(tile_of(config, old, data.video))) if config.data_path else Survey([])
-    )
+    in_tiles = bool(tile_of(config, old, data.video))
+    survey = Survey.of(data.sources["train"], in_tiles) if config.data_path else Survey([])
     known = architecture_for(old, data.sources["train"], survey, config, data.video, inference.store())
     known, unlabelled = inference.group.gather(known)[0], None
+    warnings: list[str] = []
     if config.unlabelled:
-        adapted, unlabelled = adapt(config, adapted or frozen, known, data, survey, inference)
+        adapted, unlabelled, warnings = adapt(config, adapted or frozen, known, data, survey, inference)
     sources = {name: seen_by(known, source, not config.data_path) for name, source in data.sources.items()}
     pool, fit_head = ("levels", fit_masks) if task.is_dense else (config.pool, fit_linear)
     frozen, targets = for_input(frozen, known, pool), sources["train"].targets
@@ -87,11 +83,11 @@ def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str
     checked = settled(inference, frozen, sources["train"])
     fitted = fit_head(checked, without_head(weights), weights.spec, sources, config)
     if second := weights.spec.adapted:
-        weights, fitted = _without_unused_encoder(weights, fitted, inference, sources, config)
+        weights, fitted = without_unused_encoder(weights, fitted, inference, sources, config)
     scorer, folds, duplicates = fitted.scorer, fitted.folds, fitted.duplicates
     result = {**scorer.result(), "folds": int(folds.max()) + 1 if folds.min() >= 0 else 1}
-    result["warnings"][:0] = [*_warnings(config, data, duplicates, fitted.rows[folds == 0]), *fitted.warnings]
-    result["warnings"] += _untaught(targets, fitted.rows, folds)
+    warnings += why_too_high(config.encoder, model.spec, data, duplicates, fitted.rows[folds == 0])
+    result["warnings"] = [*warnings, *fitted.warnings, *result["warnings"], *why_too_low(targets, fitted.rows, folds)]
     metric = task.metric(task.fit_metric(targets))
     score = scorer.with_interval(metric)
     summary = {
@@ -117,13 +113,13 @@ def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str
     if fitted.validation:
         summary["validation"] = task.summary(fitted.validation.result())
 
-    def against(first: Scorer, *names: str) -> dict[str, Any]:
+    def against(scorers: Sequence[Scorer], *names: str) -> dict[str, Any]:
         tested, groups = np.flatnonzero(scorer.read), scorer.source.groups
-        measures = [one.measure(metric.key, tested) for one in (first, scorer)]
+        measures = [one.measure(metric.key, tested) for one in scorers]
         return compare_measures(task, metric.key, names, measures, None if groups is None else groups[tested])
 
-    if second and fitted.frozen_alone:
-        comparison = against(fitted.frozen_alone, "the frozen encoder", "With the unlabelled images, the model")
+    if second:
+        comparison = against(fitted.trial, "the frozen encoder", "With the unlabelled images, the model")
         summary["adapted"] = {
             "share": fitted.share,
             "input_size": list(second.encoder.input_size),
@@ -132,12 +128,12 @@ def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str
             "comparison": comparison,
             "unlabelled": unlabelled,
         }
-    if start and fitted.frozen_alone and model.spec.adapted_from:
-        summary["against_start"] = against(fitted.frozen_alone, "its start", config.encoder)
+    if start and second:
+        summary["against_start"] = against(fitted.trial, "its start", f"{config.encoder} beside its start")
     elif start:
         before, train = for_input(encoder_of(start), known, pool), {"train": sources["train"]}
         first = fit_head(settled(inference, before, sources["train"]), [before], spec, train, config, folds).scorer
-        summary["against_start"] = against(first, "its start", config.encoder)
+        summary["against_start"] = against([first, scorer], "its start", config.encoder)
     weights = weights._replace(tensors={**weights.tensors, **fitted.tensors})
 
     def write() -> dict[str, Any]:
@@ -159,65 +155,6 @@ def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str
         return {**summary, "seconds": time.monotonic() - started}
 
     return inference.group.on_writer(write)
-
-
-def _without_unused_encoder(
-    weights: Weights, fitted: Fitted, inference: Inference, sources: Mapping[str, Source], config: FitConfig
-) -> tuple[Weights, Fitted]:
-    """Left alone, the adapted encoder gets its pixels straight from the files, so its head is fitted again."""
-    if 0 < fitted.share < 1:
-        return weights, fitted
-    encoder = to_train_from(weights) if fitted.share else without_head(weights)[-1]
-    spec = weights.spec.replace(encoder=encoder.spec.encoder, adapted=None)
-    if fitted.share:
-        learned = {name: source for name, source in sources.items() if name != "test"}
-        again = fit_linear(inference.exact(), [encoder], spec, learned, config, fitted.folds)
-        fitted = fitted._replace(tensors=again.tensors, validation=again.validation)
-    return encoder._replace(spec=spec), fitted
-
-
-def _warnings(config: FitConfig, data: FitData, duplicates: Sequence[review.Duplicate], fold: np.ndarray) -> list[str]:
-    """Why a score may be too high. `fold` has the training samples of one fold."""
-    warnings: list[str] = []
-    if division := data.division:
-        warnings += division.warnings
-        if division.catalog.groups is None and not any("--group_column" in warning for warning in warnings):
-            warnings += leaking_columns(division.catalog, np.delete(division.train, fold), division.train[fold])
-        earlier = TrainingRecord.of(config.encoder)
-        for score, rows in (("score", division.train), ("validation score", division.held)):
-            if seen := earlier.taught_the_encoder(division.catalog, rows).sum():
-                warnings.append(
-                    f"The {score} is too high: {config.encoder} was fine-tuned on {seen:,} of these samples and their "
-                    "labels."
-                )
-        if seen := pre_trained_on(config.encoder, division.catalog):
-            warnings.append(
-                f"{config.encoder} was pre-trained on {seen:,} of the validation and test images, so scores on those "
-                "may be too high. `fit --unlabelled` leaves them out."
-            )
-    for reason, effect in ((review.ACROSS_SPLITS, "a score on that split"), (review.ACROSS_GROUPS, "the score")):
-        if count := sum(one.reason == reason and one.first.split == "train" for one in duplicates):
-            where = reason.partition(" ")[2]
-            warnings.append(
-                f"The training split has {pluralise(count, 'near-duplicate')} {where}, so {effect} may be too high. "
-                f"See {run_folder.REVIEW}."
-            )
-    return warnings
-
-
-def _untaught(targets: Targets, rows: np.ndarray, folds: np.ndarray) -> list[str]:
-    """A warning of classes that lie in one fold, so that the head which was scored on them had never seen them."""
-    if not isinstance(targets, Classes):
-        return []
-    classes, own = np.unique([targets.numbers[rows], folds], axis=1)
-    alone = classes[(np.bincount(classes)[classes] == 1) & (own >= 0)]
-    if not len(alone):
-        return []
-    return [
-        f"The score is too low for {abbreviate([repr(targets.names[one]) for one in alone])}: a class whose samples "
-        "all lie in one fold is never learned before it is scored. Label more samples, from other groups if there are "
-        "any."
-    ]
 
 
 def _write_findings(path: Path, result: dict[str, Any], scorer: Scorer, duplicates: Sequence[review.Duplicate]) -> None:

@@ -26,14 +26,14 @@ def input_size_for(encoder: Architecture, device: str, square: bool = False) -> 
     return rows * encoder.patch_size, columns * encoder.patch_size
 
 
-def length_for(recipe: Config, device: str, images: int | None, parts: int = 1, tiles: float = 1) -> dict[str, Any]:
-    """The batch and the steps, for so many `images` of so many `tiles` each. The batch splits into so many `parts`."""
+def length_for(recipe: Config, device: str, samples: int | None, parts: int = 1) -> dict[str, Any]:
+    """The batch and the steps, for so many `samples` if that is known. The batch splits into so many `parts`."""
     assert recipe.global_batch_size and recipe.max_steps
     batch, steps, sets = recipe.global_batch_size, recipe.max_steps, recipe.part(Contrast).set_size
     if device != "cpu":
         batch, steps = batch * _LARGER_BATCH, steps * _MORE_STEPS
-    unit, most = sets * parts, images or math.inf
+    unit, most = sets * parts, samples or math.inf
     batch = int(min(max(unit, min(batch, most) // unit * unit), most))
-    steps = math.ceil(min(steps, _MOST_EPOCHS * most * tiles / batch) / recipe.device_iterations)
+    steps = math.ceil(min(steps, _MOST_EPOCHS * most / batch) / recipe.device_iterations)
     micro = {"batch_size": min(sets, batch)} if device.startswith("ipu") else {}
     return {"global_batch_size": batch, "max_steps": steps * recipe.device_iterations, **micro}

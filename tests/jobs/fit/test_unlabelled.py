@@ -37,8 +37,9 @@ def adapt(root, output, table="list.csv", **settings):
     return fit(root / table, output, **{"unlabelled": root / "pool", "max_steps": 3, "folds": 3, **settings})
 
 
-def with_share(monkeypatch, share):
+def with_share(monkeypatch, share, gain=1):
     monkeypatch.setattr(head, "best_share", lambda *arguments: share)
+    monkeypatch.setattr(head, "gain_in", lambda trial: gain)
 
 
 @pytest.mark.parametrize("share", [0.0, 0.5, 1.0])
@@ -61,10 +62,11 @@ def test_the_result_is_one_model_with_the_encoders_that_it_reads(share, data, tm
     assert cli("report", run)[0] == 0 and "The frozen encoder alone has" in (run / "report.html").read_text()
 
 
-def test_without_a_share_it_is_plain_fit(data, tmp_path, monkeypatch):
-    with_share(monkeypatch, 0.0)
+@pytest.mark.parametrize(("share", "gain"), [(0.0, 1), (1.0, -1)])
+def test_without_a_share_or_a_gain_it_is_plain_fit(share, gain, data, tmp_path, monkeypatch):
+    with_share(monkeypatch, share, gain)
     ours, plain = adapt(data[0], tmp_path / "a"), fit(data[0] / "list.csv", tmp_path / "b", folds=3)
-    assert ours["score"] == plain["score"] and ours["adapted"]["gain"] == 0
+    assert (ours["score"], ours["interval"], ours["adapted"]["share"]) == (plain["score"], plain["interval"], 0)
     torch.testing.assert_close(runs.weights(tmp_path / "a"), runs.weights(tmp_path / "b"), rtol=1e-3, atol=1e-3)
 
 
@@ -137,6 +139,34 @@ def test_the_list_itself_can_be_the_unlabelled_images_and_groups_stay_apart(data
     assert found["unlabelled"]["used"] == 31
     found = adapt(root, tmp_path / "c", group_pattern=r"(\d+)\.png")["adapted"]
     assert found["unlabelled"]["used"] == 31
+    as_list(root.parent / "above.csv", [[f"{root.name}/{path}", *rest] for path, *rest in rows])
+    found = adapt(root, tmp_path / "d", "../above.csv", group_pattern=r"/(\d+)\.png")["adapted"]
+    assert found["unlabelled"]["used"] == 31  # whose names within their own folder have no slash
+    warnings = adapt(root, tmp_path / "e", "all.csv", group_column="patient")["warnings"]
+    assert "The group of 40 unlabelled images is not known" in warnings[0]
+
+
+def test_a_second_list_shares_the_image_root_and_a_column_without_a_heading(data, tmp_path):
+    (root, rows), labelled, pool = data, tmp_path / "labelled.csv", tmp_path / "pool.csv"
+    labelled.write_text("\n".join(f"{path},{label},{split},p{n}" for n, (path, label, split) in enumerate(rows)))
+    pool.write_text("\n".join(f"pool/{n}.png,,train,p{n}" for n in range(40)))
+    columns = {"image_root": root, "label_column": "2", "split_column": "3", "group_column": "4"}
+    assert adapt(root, tmp_path / "run", labelled, unlabelled=pool, **columns)["adapted"]["unlabelled"]["used"] == 31
+
+
+def test_many_copies_do_not_hide_each_other_and_only_what_is_needed_is_used(data, tmp_path):
+    root, pool = data[0], shutil.copytree(data[0] / "pool", tmp_path / "pool")
+    for quality in range(80, 95):
+        Image.open(root / "32.png").save(pool / f"{quality}.jpg", quality=quality)
+    assert adapt(root, tmp_path / "a", unlabelled=pool)["adapted"]["unlabelled"]["used"] == 40
+    assert adapt(root, tmp_path / "b", max_steps=1)["adapted"]["unlabelled"]["used"] == 32
+
+
+def test_a_few_large_scenes_are_many_tiles(data, tmp_path, caplog):
+    caplog.set_level("INFO", "maskwork")
+    scenes = shapes.folders(tmp_path, 2, height=200, width=200) / "images"
+    assert adapt(data[0], tmp_path / "run", unlabelled=scenes, tile=24)["adapted"]["unlabelled"]["used"] == 2
+    assert "3 steps of 32" in caplog.text
 
 
 def test_the_same_command_goes_on_after_ctrl_c_and_new_labels_need_no_new_adapting(data, tmp_path, monkeypatch, cli):
@@ -178,7 +208,7 @@ def test_numbers(data, tmp_path, monkeypatch):
 def test_masks(way, tmp_path, monkeypatch):
     monkeypatch.setattr(mask_head, "_FEWEST_STEPS", 40)
     monkeypatch.setattr(mask_head, "_STEPS_PER_VIEW", 0)
-    monkeypatch.setattr(mask_head, "_gain", lambda scorers: 1)
+    monkeypatch.setattr(mask_head, "gain_in", lambda scorers: 1)
     labelled, pool = shapes.with_splits(tmp_path / "data"), shapes.folders(tmp_path / "pool", 12, first=11) / "images"
     summary = shapes.fit(labelled, tmp_path / "run", unlabelled=pool, max_steps=2, folds=2, **way)
     assert summary["adapted"]["unlabelled"]["used"] == 10 and summary["adapted"]["share"] == 0.5
@@ -251,6 +281,7 @@ def test_mistakes_name_their_cause(data, tmp_path):
         ({"unlabelled": tmp_path / "only_test"}, "0 images to adapt to, beside 9"),
         ({"unlabelled": tmp_path / "nowhere"}, "nowhere"),
         ({"unlabelled": tmp_path / "bands"}, "5 band"),
+        ({"against_start": True}, "Leave out --against_start"),
         ({"unlabelled": None}, "Give --unlabelled"),
     ]:
         with pytest.raises(UserError, match=cause):

@@ -249,7 +249,8 @@ def test_fit_computes_the_tokens_for_masks_on_the_ipu(machine, tmp_path, monkeyp
 @pytest.mark.parametrize("target", ["class", "mask"])
 def test_fit_adapts_on_the_ipu_and_its_two_encoders_run_there(machine, tmp_path, monkeypatch, target):
     monkeypatch.setattr(mask_head, "_FEWEST_STEPS", 10)
-    monkeypatch.setattr(mask_head, "_gain", lambda scorers: 1)
+    monkeypatch.setattr(mask_head, "gain_in", lambda trial: 1)
+    monkeypatch.setattr(head, "gain_in", lambda trial: 1)
     monkeypatch.setattr(head, "best_share", lambda *given: 0.5)
     data = (
         shapes.with_splits(tmp_path / "d")
