@@ -6,7 +6,7 @@ import os
 
 # By default they spin for milliseconds. On a busy machine that uses up their turn on the core, so every operator waits
 # for a thread that is not running. Sleeping at once would slow a quiet machine instead.
-SPINS = 3000
+SPINS = 500
 
 
 def spin_briefly() -> None:

@@ -24,7 +24,7 @@ SHORT_SCRIPTS = {
     "benchmarks/recipes.py": ["--length", 0.001, "--seeds", 0],
     "benchmarks/accuracy/roads.py": ["--steps", 1, "--seeds", 0, "--jobs", 1],
     "benchmarks/scale.py": ["--files", 2000, "--folders", 10, "--reads", 10],
-    "benchmarks/accuracy/few_labels.py": ["--model", "runs/mae", "--ways", "fit"],
+    "benchmarks/accuracy/few_labels.py": ["--model", "runs/mae", "--ways", "fit", "unlabelled"],
     "benchmarks/accuracy/segmentation.py": ["--model", "runs/mae", "--ways", "linear"],
     "benchmarks/tiles.py": ["--sides", 1400, "--reads", 0],
     "benchmarks/endurance.py": ["--steps", 20],
