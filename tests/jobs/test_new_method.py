@@ -81,7 +81,7 @@ def test_it_is_in_the_help_and_can_be_planned_for_a_pipeline(shade, cli, capsys)
     with pytest.raises(SystemExit):
         cli("pretrain", "--help_all")
     shown = capsys.readouterr().out
-    assert "Guessing the shade:\n  --shown_share" in shown and "mae|ijepa|vjepa|distill|shade" in shown
+    assert "Guessing the shade:\n  --shown_share" in shown and "mae|ijepa|vjepa|distill|contrast|shade" in shown
 
 
 def test_a_method_that_is_not_in_the_table_is_refused_by_name(shade, tmp_path):

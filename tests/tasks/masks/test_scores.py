@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from sklearn import metrics
 
-from maskwork.core.methods.segmenter import enlarged, mask_loss
+from maskwork.core.methods.segmenter import mask_loss
+from maskwork.core.models.positions import resize_maps
 from maskwork.jobs.models import open_model
 from maskwork.tasks.mask_scores import MaskScores
 from tests import runs
@@ -55,4 +56,4 @@ def test_the_loss_is_the_plain_one_for_each_sample_and_adds_up_over_micro_batche
 
 def test_enlarging_by_products_is_bilinear():
     maps = torch.randn(2, 3, 4, 5, generator=torch.Generator().manual_seed(0))
-    torch.testing.assert_close(enlarged(maps, 28, 17), F.interpolate(maps, (28, 17), mode="bilinear"))
+    torch.testing.assert_close(resize_maps(maps, 28, 17, "linear"), F.interpolate(maps, (28, 17), mode="bilinear"))
