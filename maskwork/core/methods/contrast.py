@@ -73,6 +73,7 @@ class Contrast(Method):
         super().__init__(spec)
         self.set_size, self.temperature = set_size, temperature
         initialise(self.encoder, "xavier")
+        self.encoder.norm.requires_grad_(False)  # the projector's first norm undoes it, so its gradient is only noise
         self.projector = Projector((1 + spec.encoder.class_token) * spec.encoder.width)
 
     def inputs(self, fields: Collection[str]) -> list[str]:
