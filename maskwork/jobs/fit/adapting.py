@@ -25,7 +25,7 @@ from maskwork.jobs.fit.head import Fitted, fit_linear
 from maskwork.jobs.fit.unlabelled import choose_unlabelled
 from maskwork.jobs.models import encoder_of, method_of, open_model, to_train_from
 from maskwork.jobs.prepare import adaptation
-from maskwork.jobs.prepare.pixels import pixels_of
+from maskwork.jobs.prepare.pixels import Pixels, pixels_of
 from maskwork.jobs.prepare.recipes import Recipe
 from maskwork.jobs.prepare.settings import load_config
 from maskwork.jobs.train.training import train
@@ -58,7 +58,7 @@ def encoders_in(model: Weights, pool: str) -> Encoders:
         log.warning("%s is used alone, which may score lower, without %s beside it. %s", model.origin, origin, error)
         return Encoders(own)
     seen = pixels_of(own.spec.encoder)._replace(eval_view=start.spec.encoder.eval_view)
-    return Encoders(for_input(start, start.spec.encoder.replace(**seen.as_fields()), pool), own)
+    return Encoders(_with_pixels(start, seen, pool), own)
 
 
 def beside(model: Weights, adapted: Weights, survey: Survey, is_dense: bool) -> Weights:
@@ -73,11 +73,16 @@ def beside(model: Weights, adapted: Weights, survey: Survey, is_dense: bool) -> 
         spans = zip(_span(frozen, survey), own.input_size, frozen.input_size)
         rows, columns = (max(1, round(min(span / own.zoom, 1.5 * most) / side)) for span, side, most in spans)
         pixels = pixels._replace(tile=own.tile)
-    second = for_input(adapted, own.replace(**pixels.as_fields()), model.spec.pool)
+    second = _with_pixels(adapted, pixels, model.spec.pool)
     spec = model.spec.replace(adapted=Adapted(encoder=second.spec.encoder, windows=(rows, columns)))
     return model._replace(
         spec=spec, tensors={**model.tensors, **{f"adapted.{n}": t for n, t in second.tensors.items()}}
     )
+
+
+def _with_pixels(encoder: Weights, pixels: Pixels, pool: str) -> Weights:
+    """At its own input size."""
+    return for_input(encoder, encoder.spec.encoder.replace(**pixels.as_fields()), pool)
 
 
 def _span(known: Architecture, survey: Survey) -> list[float]:
@@ -108,7 +113,7 @@ def adapt(
     problems = Problems()
     loaded = load_config("pretrain", adaptation.RECIPE, settings, problems)
     result = loaded.model_dump(exclude={*_OF_THE_MACHINE, "data_path", "init_from"}, warnings=False)
-    start = for_input(start, start.spec.encoder.replace(**pixels_of(known).as_fields()), "mean")
+    start = _with_pixels(start, pixels_of(known), "mean")
     name = key_of(__version__, digest(start), images.identity, json.dumps(result, sort_keys=True))
     run = group.gather(execution.cache_dir / ADAPTED / name)[0]
     if group.on_writer((run / run_folder.MODEL).exists):

@@ -145,11 +145,17 @@ class Head:
         self.described, self.spec, self.settings = described, spec, settings
         self.task, self.source, self.rows = task_of(spec), described.sources[0], described.read[0]
         self.warnings: list[str] = []
-        self._ridge = functools.lru_cache(maxsize=1)(self._new_ridge)
+        self._last_ridge: dict[float, Ridge] = {}
         self._groups = np.arange(len(self.source)) if self.source.groups is None else self.source.groups
         self._aim = self.task.aim(self.source.targets, spec)
         with torch.device("meta"):
             self._prediction = self.task.method(spec).prediction
+
+    def _ridge(self, share: float) -> Ridge:
+        """Only the last is kept, since each holds a matrix of samples by samples."""
+        if share not in self._last_ridge:
+            self._last_ridge = {share: self._new_ridge(share)}
+        return self._last_ridge[share]
 
     def _new_ridge(self, share: float) -> Ridge:
         shares = [share, 1 - share] if self.spec.adapted else [1]
