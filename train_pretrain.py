@@ -1,8 +1,8 @@
-"""The same as `maskwork pretrain`."""
+"""`maskwork pretrain`, with the flags of Graphcore's and Meta's tools as well."""
 
 import sys
 
-from maskwork.cli import main
+from maskwork.cli.graphcore import main
 
 if __name__ == "__main__":
-    sys.exit(main(["pretrain", *sys.argv[1:]]))
+    sys.exit(main("pretrain"))

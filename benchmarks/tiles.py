@@ -82,7 +82,17 @@ def main() -> None:
         for compression in (None, "zlib", "jpeg") if options.reads else ():
             write_mosaic(root / "loaded.tif", options.photos, options.sides[-1], compression)
             print(f"{compression or 'uncompressed'}: {loading(root / 'loaded.tif', options.sides[-1], options.reads)}")
-        masks = ["--target", "mask", "--nb_classes", 2, "--generated_data", "--generated_length", 2, "--max_steps", 1]
+        masks = [
+            "--target",
+            "mask",
+            "--generated_classes",
+            2,
+            "--generated_data",
+            "--generated_length",
+            2,
+            "--max_steps",
+            1,
+        ]
         measured("finetune", *masks, *small, "--global_batch_size", 2, "--output", root / "segmenter")
         for side in options.sides:
             write_mosaic(path := root / str(side) / "mosaic.tif", options.photos, side, "jpeg")

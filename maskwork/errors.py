@@ -47,15 +47,5 @@ class Problems:
             raise UserError(f"{len(self.messages)} problems:\n" + "\n".join(f"  - {m}" for m in self.messages))
 
 
-def check_version(found: object, supported: int, what: str) -> None:
-    """Refuse a stored format that this release does not know. `what` names the file."""
-    if not isinstance(found, int) or isinstance(found, bool) or found < 1:
-        raise UserError(f"{what} has no valid format version (found {found!r}); it is damaged or is not maskwork's.")
-    if found > supported:
-        raise NewerFormat(
-            f"{what} has format version {found}, and this release reads up to {supported}. Upgrade maskwork to open it."
-        )
-
-
 class NewerFormat(UserError):
     """A file from a later release: sound, so it must be neither replaced nor passed over as damaged."""

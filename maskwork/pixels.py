@@ -8,8 +8,8 @@ MAX_BANDS = 512
 Range = Tuple[float, float]
 # The samples that a profile's ranges are for, and what becomes of a deep file where they are not for it.
 #   8_bit      it is scaled by its own values, to the usual range that holds them
-#   high_byte  it keeps its high byte, as in the models of format 1
-#   by_type    it is scaled by its type's range, as while a run of format 2 trains
+#   high_byte  it keeps its high byte
+#   by_type    it is scaled by its type's range
 #   deep, any  they are for it; with "deep", an 8-bit file keeps its levels
 Depth = Literal["8_bit", "high_byte", "by_type", "deep", "any"]
 
@@ -35,6 +35,10 @@ class Profile(NamedTuple):
     def has_hue(self) -> bool:
         """Whether its channels are known to be red, green and blue."""
         return self.is_photographic and self.channels == 3
+
+    def for_learning(self) -> Profile:
+        """Reading a high byte or a type's range can leave almost nothing, so only a model trained so keeps to it."""
+        return self._replace(depth="8_bit") if self.depth in ("high_byte", "by_type") else self
 
     def ranges_for(self, is_deep: bool) -> tuple[Range, ...] | None:
         return self.ranges if self.depth == "any" or is_deep == (self.depth == "deep") else None

@@ -49,17 +49,29 @@ def cases(tmp_path_factory):
     return make_cases(tmp_path_factory.mktemp("cases"))
 
 
-@pytest.fixture
-def cli(capsys):
-    """Runs the command line in this process, and gives its status, standard output and standard error."""
-    from maskwork.cli import main
-
+def _captured(capsys, main):
     def run(*words):
         capsys.readouterr()
         status = main([str(word) for word in words])
         return (status, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command line in this process, and gives its status, standard output and standard error."""
+    from maskwork.cli import main
+
+    return _captured(capsys, main)
+
+
+@pytest.fixture
+def script(capsys):
+    """The same for train_pretrain.py and train_finetune.py, by the name of their command."""
+    from maskwork.cli.graphcore import main
+
+    return _captured(capsys, lambda words: main(words[0], words[1:]))
 
 
 @pytest.fixture

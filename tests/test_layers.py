@@ -1,6 +1,7 @@
 """Imports run downwards, and never in a circle."""
 
 import ast
+import re
 
 import pytest
 
@@ -36,6 +37,40 @@ def test_the_layers_keep_apart(folder, forbidden):
     assert (
         files and [(path.name, name) for path in files for name in imports_in(path) if name.startswith(forbidden)] == []
     )
+
+
+VERSION = re.compile(r"^(format_)?version$|^(\w+_)?VERSION$")
+DOORS = {  # the files that read or write a stored format
+    "config/loading/layers.py",
+    "core/run/run_folder.py",
+    "core/weights/model_file.py",
+    "datasets/sources/containers/archives/contents.py",
+    "datasets/sources/containers/index.py",
+    "datasets/sources/index_file.py",
+    "datasets/sources/packs/reader.py",
+    "datasets/sources/packs/writer.py",
+    "datasets/sources/splitting/copies.py",
+    "datasets/sources/splitting/manifest.py",
+    "jobs/prepare/data.py",
+    "jobs/training_record.py",
+}
+
+
+def names_a_version(source):
+    """As a key, a constant, or the attribute of a format. `--version` and torch's own are other things."""
+    tree = ast.parse(source.replace('action="version"', "action=0").replace("torch.version", "torch"))
+    words = [getattr(node, field, None) for node in ast.walk(tree) for field in ("value", "attr")]
+    words += [node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and node.id.isupper()]
+    return any(isinstance(word, str) and VERSION.match(word) for word in words)
+
+
+def test_only_upgrade_knows_the_version_of_a_format():
+    root = runs.ROOT / "maskwork"
+    files = {str(path.relative_to(root)): path for path in root.rglob("*.py") if "upgrade" not in path.parts[-3:]}
+    importers = {name for name, path in files.items() if any("maskwork.upgrade" in one for one in imports_in(path))}
+    assert importers == DOORS
+    assert [name for name, path in files.items() if names_a_version(path.read_text())] == []
+    assert all(map(names_a_version, ['record["format_version"] < 3', "PACK.version > 2", "FORMAT_VERSION = 1"]))
 
 
 def circles(root):

@@ -30,22 +30,26 @@ def _show(notice: str) -> None:
         print(notice, file=sys.stderr, flush=True)
 
 
-def _function(command: str, as_json: bool) -> Callable[..., dict[str, Any]]:
+def call(command: str, as_json: bool, settings: dict[str, Any]) -> dict[str, Any]:
     """A command whose whole result can be large has a `for_terminal`, which leaves out what is not printed."""
     module = importlib.import_module(f"maskwork.commands.{command}")
-    return getattr(module, command if as_json or not hasattr(module, "for_terminal") else "for_terminal")
+    return getattr(module, command if as_json or not hasattr(module, "for_terminal") else "for_terminal")(**settings)
 
 
 def main(words: Sequence[str] | None = None) -> int:
+    return run(parse(sys.argv[1:] if words is None else words), call)
+
+
+def run(arguments: dict[str, Any], action: Callable[[str, bool, dict[str, Any]], dict[str, Any]]) -> int:
+    """Show the notices of `action`, and its result or its error. Gives the exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale cannot spell is no reason to fail
-    arguments = parse(sys.argv[1:] if words is None else words)
     name, as_json, status = arguments.pop("command"), arguments.pop("json"), 0
     try:
         with notices_to(Notices(_show), logging.INFO), contextlib.redirect_stdout(
             sys.stderr if as_json else sys.stdout
         ):
-            result = _function(name, as_json)(**arguments)
+            result = action(name, as_json, arguments)
     except Interrupted as stop:
         result, status = stop.summary, 128 + stop.signal
     except KeyboardInterrupt:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import argparse
 import typing
-from typing import Any, Collection, Mapping, Sequence
+from typing import Any, Callable, Collection, Mapping, Sequence
 
 from pydantic.fields import FieldInfo
 
-from maskwork.config.loading import graphcore
-from maskwork.config.schema.execution import IpuSettings
+from maskwork.config.schema.execution import IpuInference, IpuSettings
 from maskwork.config.schema.values import Settings
 
 
@@ -25,7 +24,7 @@ def _takes_several(annotation: Any) -> bool:
     return kind in (list, tuple) or (kind is not dict and any(map(_takes_several, typing.get_args(annotation))))
 
 
-def _add_switch(group: Any, name: str, description: str, value: str = "yes|no") -> None:
+def add_switch(group: Any, name: str, description: str, value: str = "yes|no") -> None:
     group.add_argument(f"--{name}", nargs="?", const=True, metavar=value, help=description)
     group.add_argument(f"--no_{name}", f"--no-{name}", dest=name, action="store_false", help=argparse.SUPPRESS)
 
@@ -43,7 +42,7 @@ def _add_setting(group: Any, name: str, field: FieldInfo, default: Any, shown: b
     text = text if shown else argparse.SUPPRESS
     is_choice = typing.get_origin(field.annotation) is typing.Literal
     if field.annotation in (bool, typing.Optional[bool]) or name == "resume":
-        _add_switch(group, name, text, "CHECKPOINT" if name == "resume" else "yes|no")
+        add_switch(group, name, text, "CHECKPOINT" if name == "resume" else "yes|no")
     elif _takes_several(field.annotation):
         group.add_argument(f"--{name}", nargs="+", action=Words, metavar="X", help=text)
     else:
@@ -55,26 +54,22 @@ def add_settings(
     parser: argparse.ArgumentParser,
     kinds: Sequence[type[Settings]],
     everyday: Sequence[str],
-    everything: bool,
+    is_shown: Callable[[str], bool],
     defaults: Mapping[str, Any] = {},
     without: Collection[str] = (),
 ) -> None:
-    """The `everyday` settings come first. With `everything`, the others are shown too, under their groups' titles."""
+    """The `everyday` settings come first in the help, and the others under their groups' titles."""
     fields = {
         name: field for kind in kinds for name, field in kind.model_fields.items() if name not in (*without, "task")
     }
     titles = dict.fromkeys((name for name in everyday if name in fields), "Everyday settings")
     groups = [group for kind in kinds for group in kind.__mro__ if issubclass(group, Settings)]
-    for group in sorted(groups, key=lambda group: group is IpuSettings):
+    for group in sorted(groups, key=lambda group: group in (IpuInference, IpuSettings)):
         inherited = {name for base in group.__bases__ for name in getattr(base, "model_fields", ())}
         for name in (name for name in group.model_fields if name in fields and name not in inherited):
             titles.setdefault(name, group.__doc__ or "")
     sections = {title: parser.add_argument_group(title) for title in dict.fromkeys(titles.values())}
     for name, title in titles.items():
-        default = defaults.get(name, fields[name].default)
-        _add_setting(sections[title], name, fields[name], default, shown=everything or name in everyday)
-    for alias, (name, _, _) in graphcore.ALIASES.items():
-        if name in fields:
-            _add_switch(parser, alias, argparse.SUPPRESS)
-    for name in graphcore.OBSOLETE if "epochs" in fields else ():
-        parser.add_argument(f"--{name}", nargs="?", const=True, help=argparse.SUPPRESS)
+        _add_setting(sections[title], name, fields[name], defaults.get(name, fields[name].default), is_shown(name))
+    if "precision" in fields:
+        add_switch(parser, "half", argparse.SUPPRESS)

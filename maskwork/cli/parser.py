@@ -6,8 +6,9 @@ import argparse
 from typing import Any, Callable, NamedTuple, Sequence
 
 from maskwork import __version__
-from maskwork.cli.flags import Words, add_settings
+from maskwork.cli.flags import Words, add_settings, add_switch
 from maskwork.config.loading.layers import DEFAULT_RECIPES, recipe_names
+from maskwork.config.schema.execution import DeviceSettings, IpuInference, TorchInference
 from maskwork.config.schema.tasks import (
     DEFAULT_ENCODER,
     SPLITS,
@@ -17,7 +18,7 @@ from maskwork.config.schema.tasks import (
     FitSettings,
     InferenceSettings,
 )
-from maskwork.config.schema.training import BandSettings, LayoutSettings
+from maskwork.config.schema.training import BandSettings, FileSettings, LayoutSettings
 from maskwork.jobs.prepare.settings import methods_for, schemas
 
 _MODEL = "a run folder, a weights file, a timm or transformers folder, or a Hugging Face id"
@@ -26,14 +27,37 @@ _SWITCHES = "Defaults in brackets apply where the recipe is silent. Turn any swi
 _EVERYDAY = ["data_path", "generated_data", "output", "resume", "method", "init_from", "teacher", "finetune"]
 _EVERYDAY += ["model", "input_size", "epochs", "max_steps", "global_batch_size", "batch_size", "blr", "lr", "seed"]
 _EVERYDAY += ["eval_every", "device", "precision", "num_workers", "balance", "target"]
+_OF_INFERENCE = ["data_path", "generated_data", "label_column", "tile", "device", "precision", "batch_size"]
+
+
+# What the commands that run a frozen model have in common, and so is kept out of each one's own help.
+_TOPICS = {
+    "--help_data": ("how lists, labels and masks are read", [*FileSettings.model_fields]),
+    "--help_hardware": (
+        "the settings for GPUs, IPUs and several processes",
+        [name for group in (DeviceSettings, TorchInference, IpuInference) for name in group.model_fields],
+    ),
+}
 
 
 class Parser(argparse.ArgumentParser):
-    everything = False  # whether the help shows every setting
+    words: Sequence[str] = ()  # of the command line, which say what the help shows
 
     def add_settings(self, *kinds: Any, everyday: Sequence[str] = _EVERYDAY, **options: Any) -> None:
-        self.add_argument("--help_all", action="help", help="show every setting, and exit")
-        add_settings(self, kinds, everyday, self.everything, **options)
+        topics = _TOPICS if issubclass(kinds[0], InferenceSettings) else {}
+        self.add_argument(
+            "--help_all", action="help", help=f"show {'all other settings' if topics else 'every setting'}"
+        )
+        for flag, (about, _) in topics.items():
+            self.add_argument(flag, action="help", help=f"show {about}")
+
+        def is_shown(name: str) -> bool:
+            if asked := [names for flag, (_, names) in topics.items() if flag in self.words]:
+                return any(name in names for names in asked)
+            is_own = not any(name in names for _, names in topics.values())
+            return name in everyday or (is_own and "--help_all" in self.words)
+
+        add_settings(self, kinds, everyday, is_shown, **options)
 
 
 class Command(NamedTuple):
@@ -68,13 +92,15 @@ def _fit(parser: Parser) -> None:
         "tile",
         *FitSettings.model_fields,
     ]
-    parser.add_settings(FitConfig, everyday=[*everyday, "device"], defaults=TASK_DEFAULTS["fit"], without=["encoder"])
+    parser.add_settings(
+        FitConfig, everyday=[*everyday, "device", "precision"], defaults=TASK_DEFAULTS["fit"], without=["encoder"]
+    )
 
 
 def _evaluate(parser: Parser) -> None:
     parser.add_argument("model", metavar="RUN", help=_MODEL)
     _split(parser, _HELD_OUT)
-    parser.add_settings(EvaluateConfig)
+    parser.add_settings(EvaluateConfig, everyday=_OF_INFERENCE)
 
 
 def _split(parser: Parser, default: str) -> None:
@@ -97,7 +123,7 @@ def _pooling(parser: Parser, attentive: bool = True) -> None:
     parser.add_argument(
         "--pool", choices=["mean", "cls", *(["attentive"] if attentive else [])], help=f"{about} [mean]"
     )
-    add_settings(parser, [InferenceSettings], (), everything=True)
+    parser.add_settings(InferenceSettings, everyday=_OF_INFERENCE)
 
 
 def _probe(parser: Parser) -> None:
@@ -112,6 +138,7 @@ def _probe(parser: Parser) -> None:
 def _embed(parser: Parser) -> None:
     parser.add_argument("--data_path", required=True, help="images or videos")
     parser.add_argument("--output", required=True, metavar="F.npz", help="gets the arrays `paths` and `features`")
+    parser.add_argument("--input_size", nargs="+", action=Words, metavar="X", help="one side, or two [the model's]")
     _split(parser, "all")
     parser.add_argument("model", metavar="MODEL", help=_MODEL)
     _pooling(parser, attentive=False)
@@ -126,7 +153,7 @@ def _predict(parser: Parser) -> None:
     parser.add_argument("--all_classes", action="store_true", help="give the probability of every class")
     parser.add_argument("--top", type=int, help="how many classes to print [5]")
     _split(parser, "all")
-    add_settings(parser, [InferenceSettings], (), everything=True)
+    parser.add_settings(InferenceSettings, everyday=_OF_INFERENCE)
 
 
 def _reconstruct(parser: Parser) -> None:
@@ -135,7 +162,7 @@ def _reconstruct(parser: Parser) -> None:
     parser.add_argument("--output", required=True, metavar="F.png")
     parser.add_argument("--mask_ratio", type=float, help="the share that is hidden [the model's]")
     parser.add_argument("--seed", type=int, help="decides the masks [0]")
-    add_settings(parser, [BandSettings], (), everything=True)
+    add_settings(parser, [BandSettings], (), lambda name: True)
 
 
 def _export(parser: Parser) -> None:
@@ -163,7 +190,7 @@ def _pack(parser: Parser) -> None:
     parser.add_argument("--short_side", type=int, help="shrink larger images to this; without it the bytes are kept")
     parser.add_argument("--num_workers", type=int, help="processes [one per core]")
     parser.add_argument("--cache_dir", help="where file indexes are kept [~/.cache/maskwork]")
-    add_settings(parser, [LayoutSettings], (), everything=True)
+    add_settings(parser, [LayoutSettings], (), lambda name: True)
 
 
 def _benchmark(parser: Parser) -> None:
@@ -215,7 +242,7 @@ def build_parser(words: Sequence[str]) -> tuple[Parser, Parser]:
             allow_abbrev=False,
         )
         if name == chosen:
-            own, own.everything = subparser, "--help_all" in words
+            own, own.words = subparser, words
             own.add_argument("--json", action="store_true", help="print one JSON object, and nothing else")
             command.add_arguments(own)
             positional = [a.metavar or "|".join(a.choices or ()) for a in own._actions if not a.option_strings]
@@ -223,8 +250,10 @@ def build_parser(words: Sequence[str]) -> tuple[Parser, Parser]:
     return parser, own
 
 
-def parse(words: Sequence[str]) -> dict[str, Any]:
+def parse(words: Sequence[str], switches: Sequence[str] = ()) -> dict[str, Any]:
     parser, own = build_parser(words)
+    for name in switches:
+        add_switch(own, name, argparse.SUPPRESS)
     known, rest = parser.parse_known_args(words)
     for flag in {word.partition("=")[0] for word in rest if word.startswith("--") and word.strip("-=")}:
         if COMMANDS[known.command].takes_settings:

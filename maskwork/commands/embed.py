@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Sequence
 
 import numpy as np
 
 from maskwork.files import atomic_path, output_file
+from maskwork.jobs.fit.encoder import at_input_size
 from maskwork.jobs.models import encoder_of, open_model
 from maskwork.jobs.prepare.pixels import for_inference, seen_by
 from maskwork.jobs.training_record import TrainingRecord
@@ -23,12 +24,14 @@ def embed(
     *,
     pool: str = "mean",
     split: str = "all",
+    input_size: int | Sequence[int] | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
     """The `paths` and `features` of a split of `data_path`: in the .npz file `output`, or else in the result."""
-    options, target = Inference.resolve(settings), output_file(output, ".npz") if output is not None else None
-    weights = open_model(model)
-    encoder = encoder_of(weights, pool)
+    target, weights = output_file(output, ".npz") if output is not None else None, open_model(model)
+    options, encoder = Inference.resolve(settings, weights), encoder_of(weights, pool)
+    if input_size is not None:
+        encoder = at_input_size(encoder, input_size)
     source = TrainingRecord.of(model).open_split(data_path, options.settings, weights.spec, split)
     encoder = for_inference(encoder, source, options.settings)
     seen = seen_by(encoder.spec.encoder, source)

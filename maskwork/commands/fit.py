@@ -25,23 +25,20 @@ def fit(model: str | Path = DEFAULT_ENCODER, data_path: Any = None, **settings: 
     """
     problems = Problems()
     settings = {"unlabelled" if name == "unlabeled" else name: value for name, value in settings.items()}
-    usual = {
-        name: value for name, value in TASK_DEFAULTS["fit"].items() if name != "precision" or "half" not in settings
-    }
-    given = {**usual, "encoder": os.fspath(model), **settings, "data_path": data_path}
-    config = load_settings(FitConfig, given, problems)
+    given = {"encoder": os.fspath(model), **settings, "data_path": data_path}
+    config = load_settings(FitConfig, given, problems, **TASK_DEFAULTS["fit"])
     with problems.collect():
         check_one_source(config.data_path, config.generated_data)
     with problems.collect():
         task_for(config).check_settings(config)
         check_output(config.output)
     with problems.collect():
-        device = choose_device(config)
+        choose_device(config)
     if config.max_steps and not config.unlabelled:
         problems.add("max_steps is the length of adapting. Give --unlabelled DIR too, or leave it out.")
     if config.against_start and config.unlabelled:
         problems.add("With --unlabelled, the gain over MODEL alone is given anyway. Leave out --against_start.")
     problems.raise_any()
     config, weights = config.replace(**absolute_paths(config)), open_model(config.encoder)
-    with Inference.on_any_device(config, device, weights.spec.encoder.depth) as inference:
+    with Inference.together(config, weights.spec.encoder.depth) as inference:
         return fit_run(config, weights, inference)

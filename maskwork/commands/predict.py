@@ -75,7 +75,8 @@ def _predict(
         raise UserError("top must be at least 1.")
     are_paths = isinstance(files, (list, tuple)) and all(map(_is_path, files))
     places = list(files) if are_paths or isinstance(files, Iterator) else [files]
-    options, weights = Inference.resolve({"max_bad_share": 1.0, **settings}), open_with_head(model)
+    weights = open_with_head(model)
+    options = Inference.resolve({"max_bad_share": 1.0, **settings}, weights)
     wants_masks = output is not None and task_of(weights.spec).is_dense and Path(output).suffix.lower() != ".csv"
     folder = Path(output or "").expanduser() if wants_masks else None
     target = None if output is None or folder else output_file(output, ".csv", inputs=filter(_is_path, places))

@@ -7,11 +7,11 @@ from typing import Any
 
 from maskwork.errors import Problems
 from maskwork.jobs.prepare.recipes import load_recipe
-from maskwork.jobs.train.resume import stored_config
+from maskwork.jobs.prepare.settings import run_to_resume
 from maskwork.jobs.train.training import train
 
 
 def pretrain(config: str | Path | None = None, **settings: Any) -> dict[str, Any]:
     """Pre-train an encoder, and return the run's summary. `settings` are the flags of `maskwork pretrain`."""
     problems = Problems()
-    return train(load_recipe("pretrain", config or stored_config(settings), settings, problems), problems, settings)
+    return train(load_recipe("pretrain", config or run_to_resume(settings), settings, problems), problems, settings)

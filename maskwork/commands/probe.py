@@ -33,8 +33,8 @@ def probe(
     check_one_source(data_path, generated_data)
     if generated_length < 2:
         raise UserError("generated_length must be at least 2.")
-    options = Inference.resolve(settings)
     weights = open_model(model)
+    options = Inference.resolve(settings, weights)
     warnings: list[str] = []
     if generated_data:
         if split not in (None, "validation"):

@@ -112,9 +112,6 @@ class Distill(RandomlyMasked):
     teacher_crops: int = setting(
         0, "store the teacher's features for this many fixed crops of each sample; 0 runs it at each step", ge=0, le=100
     )
-    fast_teacher: Optional[bool] = setting(
-        None, "compute those at the precision fastest; by default, unless --precision names another"
-    )
     slice_teacher: bool = setting(False, "start the student as a slice of the teacher, and not from random weights")
 
     stored_as = "distill"
@@ -261,7 +258,7 @@ class Supervision(MethodConfig, FinetuneSettings, LayoutSettings):
 
     def describe(self, encoder: Architecture) -> dict[str, Any]:
         learned = encoder if encoder.rotary else encoder.replace(positions="learned")
-        pool = "levels" if self.has_masks else self.pool or ("mean" if self.global_pool else "cls")
+        pool = "levels" if self.has_masks else self.pool or "mean"
         return {"encoder": learned, "pool": pool}
 
     def build(self, spec: ModelSpec) -> Method:

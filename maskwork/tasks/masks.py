@@ -48,9 +48,8 @@ class MaskTask(Task):
         "smoothing",
         "temperature",
         "uncertain",
-        "nb_classes",
+        "generated_classes",
         "pool",
-        "global_pool",
         "label_column",
         "mask_files",
     )

@@ -126,7 +126,7 @@ class NumberTask(Task):
         "cutmix": 0,
         "mixup_prob": 1,
     }
-    unused_settings = ("smoothing", "temperature", "uncertain", "nb_classes")
+    unused_settings = ("smoothing", "temperature", "uncertain", "generated_classes")
 
     def facts(self, train: Targets) -> dict[str, Any]:
         assert isinstance(train, Numbers)

@@ -12,6 +12,8 @@ import pytest
 
 from maskwork.cli.parser import COMMANDS
 from maskwork.cli.results import in_words
+from maskwork.config.schema.tasks import InferenceSettings
+from maskwork.jobs.models import open_model
 from maskwork.jobs.prepare.settings import schemas
 from tests import runs
 
@@ -36,8 +38,29 @@ def test_help_shows_the_everyday_settings_and_the_rest_on_request(task, cli, cap
     assert set(everything) >= schemas()[task].model_fields.keys() - {"task"}
 
 
+@pytest.mark.parametrize("command", ["fit", "evaluate", "predict", "embed", "probe", "compare"])
+def test_a_command_that_trains_no_encoder_shows_few_flags_and_takes_none_of_training(command, cli, capsys):
+    def shown(flag):
+        with pytest.raises(SystemExit, match="0"):
+            cli(command, flag)
+        return set(re.findall(r"^  --(\w+)", capsys.readouterr().out, re.MULTILINE))
+
+    own, data, hardware = map(shown, ["--help_all", "--help_data", "--help_hardware"])
+    assert max(map(len, (own, data, hardware))) < 35 and "mask_root" in data - own and "pipeline" in hardware - own
+    assert own | data | hardware >= InferenceSettings.model_fields.keys()
+    assert not (own | data | hardware) & {"loss_scale", "rts", "gradient_accumulation_count"}
+
+
+def test_graphcores_and_metas_flags_belong_to_the_scripts(cli, script, tmp_path):
+    words = runs.command("classifier", tmp_path, max_steps=1)
+    assert "Use --pool cls" in cli(*words, "--cls_token")[2]
+    status, _, notices = script(*words, "--no_global_pool", "--nb_classes", 3, "--dist_eval")
+    spec = open_model(tmp_path).spec
+    assert (status, spec.pool, len(spec.outputs)) == (0, "cls", 3) and "dist_eval is not used" in notices
+
+
 def test_flags_outside_the_help_are_taken_or_reported(cli, capsys):
-    assert json.loads(cli("--json", "plan", "--task=finetune", "--dist_eval")[1])["task"] == "finetune"
+    assert json.loads(cli("--json", "plan", "--task=finetune")[1])["task"] == "finetune"
     assert "Did you mean batch_size?" in cli("plan", "--batch-size", 4, 5, "--json")[2]
     for words in (["doctor", "--epochs", 1], ["plan", "stray"]):
         with pytest.raises(SystemExit, match="2"):

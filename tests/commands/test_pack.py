@@ -12,13 +12,14 @@ from PIL import Image
 from maskwork.commands.pack import pack
 from maskwork.datasets.decode.base import BadFile
 from maskwork.datasets.sources.containers.options import Reading
-from maskwork.datasets.sources.index_file import read_archive, write_archive
+from maskwork.datasets.sources.index_file import write_archive
 from maskwork.datasets.sources.packs import samples as pack_samples
 from maskwork.datasets.sources.packs import writer as pack_writer
-from maskwork.datasets.sources.packs.reader import INDEX_NAME, UNFINISHED_NAME, VERSION
+from maskwork.datasets.sources.packs.reader import INDEX_NAME, UNFINISHED_NAME
 from maskwork.datasets.sources.splitting.division import open_splits
 from maskwork.datasets.sources.splitting.select_splits import open_all
 from maskwork.errors import NewerFormat, RunFailed, UserError
+from maskwork.upgrade.indexes import PACK
 from tests.datasets.sample_files import difference, encode, listed, make_files, scene, whole
 
 NAMES = [f"train/{label}/{i}.{suffix}" for label in "aé" for i in range(2) for suffix in ("JPEG", "png")]
@@ -170,7 +171,6 @@ def test_a_newer_pack_a_cut_shard_and_a_video_recipe_are_refused(out):
     (out / "train-000000.tar").write_bytes(b"cut")
     with pytest.raises(UserError, match=r"train-000000\.tar is missing or has the wrong size"):
         open_splits(out)
-    header, _ = read_archive(out / INDEX_NAME, VERSION, {})
-    write_archive(out / INDEX_NAME, VERSION, {**header, "version": VERSION + 1}, {})
+    write_archive(out / INDEX_NAME, PACK, {"version": PACK.version + 1}, {})
     with pytest.raises(NewerFormat, match="Upgrade"):
         open_splits(out)

@@ -38,7 +38,7 @@ def made(tmp_path_factory):
     return root
 
 
-def test_evaluate(made, cli):
+def test_evaluate(made, cli, script):
     result = json.loads(
         cli("evaluate", made / "classifier", "--data_path", made / "data", "--batch_size", 4, "--json")[1]
     )
@@ -47,7 +47,7 @@ def test_evaluate(made, cli):
     assert result["per_class"]["red"] == {"count": 5, "top1": 0.8, "precision": 1.0}
     assert [mistake["path"] for mistake in result["mistakes"]] == [str(made / "data/validation/red/0.jpg")]
     assert MARKUP in cli("evaluate", made / "classifier", "--data_path", made / "data")[1]
-    assert "90.9%" in cli("finetune", "--eval", "--resume", made / "classifier", "--data_path", made / "data")[1]
+    assert "90.9%" in script("finetune", "--eval", "--resume", made / "classifier", "--data_path", made / "data")[1]
     assert "not a classifier" in cli("evaluate", made / "mae", "--data_path", made / "data")[2]
 
 

@@ -97,7 +97,7 @@ def test_the_upper_layer_wins(tmp_path):
     assert resolve("ijepa_tiny", blr=0.004, global_batch_size=32).lr == pytest.approx(0.0005)
     assert load("mae_base", epochs=20).warmup_epochs == 1
     assert load("finetune_base", aa="none").aa is None
-    assert load(half=True).precision == "float16" and load("finetune_tiny", cls_token=True).global_pool is False
+    assert load(half=True).precision == "float16"
     (tmp_path / "c.yaml").write_text(dump_config(vars(resolve("mae_base", batch_size=16))))
     again = resolve(tmp_path / "c.yaml", batch_size=32, model="vit_small_patch16")
     assert (again.global_batch_size, again.gradient_accumulation_count, again.embed_dim) == (4096, 128, 384)
@@ -128,12 +128,11 @@ def test_settings_that_cannot_act_get_one_notice(caplog):
             rts=True,
             npred=2,
             max_n_scales=2,
-            optimizer_step=5,
             fps=3,
             pipeline="auto",
             ipus=2,
         )
-    for name in ("rts", "npred", "max_n_scales", "optimizer_step", "fps", "pipeline"):
+    for name in ("rts", "npred", "max_n_scales", "fps", "pipeline"):
         assert sum(name in message for message in caplog.messages) == 1, name
 
 

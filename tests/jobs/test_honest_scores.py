@@ -12,7 +12,7 @@ import maskwork
 from maskwork.commands.pack import pack
 from maskwork.config.schema.training import LayoutSettings
 from maskwork.datasets.sources.containers.options import Reading
-from maskwork.datasets.sources.splitting import copies, record
+from maskwork.datasets.sources.splitting import copies, manifest
 from maskwork.datasets.sources.splitting.division import divide
 from maskwork.errors import UserError
 from maskwork.jobs.prepare.settings import reading_of
@@ -144,7 +144,7 @@ def test_only_files_of_one_size_are_read_and_large_data_remembers_the_answer(tmp
 
 @pytest.mark.parametrize("hashed", [0, 1000])
 def test_only_what_the_run_held_out_is_scored_wherever_the_files_go(hashed, seeded, tmp_path, monkeypatch):
-    monkeypatch.setattr(record, "_MOST_HASHED_FILES", hashed)
+    monkeypatch.setattr(manifest, "_MOST_HASHED_FILES", hashed)
     data, run = shutil.copytree(seeded[0], tmp_path / "data"), tmp_path / "run"
     runs.train("classifier", run, data_path=data, validation_share=0.25, **QUICK)
     held = [found["path"] for found in maskwork.predict(run, data, split="validation")["predictions"]]
@@ -192,7 +192,7 @@ def test_an_unlabelled_test_split_does_not_hide_a_group_among_several_labels(cas
         for n in range(100)
     )
     data = write(tmp_path / "list.csv", ["path,labels,split,site", *rows])
-    assert "'site'" in divide(data, reading_of(LayoutSettings(multi_label=True), False), labelled=True).warnings[0]
+    assert "'site'" in divide(data, reading_of(LayoutSettings(target="labels"), False), labelled=True).warnings[0]
 
 
 def test_a_probe_is_judged_as_evaluate_judges(seeded, cases, plain_run, cli):

@@ -1,5 +1,6 @@
 """Workers, micro-batches, hardware forms, checks and resuming leave a run's result as it is."""
 
+import json
 import random
 import shutil
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 from maskwork.core.backends.pytorch import capabilities
+from maskwork.datasets.decode import native
 from tests import runs
 
 
@@ -104,3 +106,10 @@ def test_global_random_state_is_neither_used_nor_disturbed(plain_run, tmp_path):
 def test_the_seed_does_change_it(plain_run, tmp_path):
     runs.train("mae", tmp_path, seed=1)
     assert not set(runs.losses(tmp_path)) & set(runs.losses(plain_run("mae")))
+
+
+@pytest.mark.parametrize(("kind", "losses"), json.loads((runs.ROOT / "tests/fixtures/losses.json").read_text()).items())
+def test_each_method_gives_the_losses_that_it_always_gave(kind, losses, plain_run):
+    """Resumed runs depend on it. Processors round differently, and torch 2.0 resizes otherwise without C kernels."""
+    same_pixels = native.resize or torch.__version__ >= "2.1"
+    assert runs.losses(plain_run(kind)) == pytest.approx(losses, abs=2e-5 if same_pixels else 2e-3)

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import maskwork
-from maskwork.cli import main
 from maskwork.core.backends.pytorch import capabilities
 from maskwork.core.backends.pytorch.frozen import check
 from maskwork.core.interchange.opening import open_weights
@@ -105,6 +104,3 @@ def test_the_teacher_hurries_unless_a_precision_is_named_and_a_resume_keeps_to_t
     monkeypatch.setattr(check, "_FEWEST", 16)
     assert hurries("auto", precision="auto") and hurries("auto", precision="float32", resume=True, max_steps=8)
     assert not hurries("named") and not hurries("named", precision="auto", resume=True, max_steps=8)
-    assert not hurries("told", precision="auto", fast_teacher=False)
-    assert main([*runs.command("stored", tmp_path / "flag"), "--no_fast_teacher"]) == 0
-    assert "fast_teacher: false" in (tmp_path / "flag/config.yaml").read_text()

@@ -37,7 +37,7 @@ def tagged(tmp_path_factory):
     )
     write_list(root / "flags.csv", ["path", *names], [(f"{n}.png", *row.astype(int)) for n, row in enumerate(flags)])
     settings = {**PLAIN, "mixup": 0.4, "max_steps": 80, "validation_share": 0.25}
-    runs.train("classifier", root / "run", data_path=root / "tags.csv", multi_label=True, **settings)
+    runs.train("classifier", root / "run", data_path=root / "tags.csv", target="labels", **settings)
     return root, flags, settings
 
 
@@ -108,19 +108,21 @@ def test_several_labels_are_learned_and_predicted(tagged, cli):
 
 def test_columns_of_flags_a_pack_and_odd_micro_batches_give_the_same_run(tagged, tmp_path, cli):
     root, _, settings = tagged
-    assert cli("pack", root / "flags.csv", "--multi_label", "--output", tmp_path / "pack", "--num_workers", 1)[0] == 0
+    assert (
+        cli("pack", root / "flags.csv", "--target", "labels", "--output", tmp_path / "pack", "--num_workers", 1)[0] == 0
+    )
     found = []
     for number, (data, size) in enumerate([(root / "tags.csv", 8), (root / "flags.csv", 1), (tmp_path / "pack", 8)]):
         changes = {**settings, "max_steps": 3, "batch_size": size, "balance": True}
-        runs.train("classifier", tmp_path / str(number), data_path=data, multi_label=True, **changes)
+        runs.train("classifier", tmp_path / str(number), data_path=data, target="labels", **changes)
         found.append(runs.losses(tmp_path / str(number)))
     assert found[1] == pytest.approx(found[0], abs=1e-5) and found[2] == found[0]
 
 
 def test_several_labels_without_the_flag_name_it(tagged, caplog):
     runs.job("classifier", data_path=tagged[0] / "tags.csv")
-    assert "add --multi_label" in caplog.text
-    with pytest.raises(UserError, match="give --multi_label"):
+    assert "give --target labels" in caplog.text
+    with pytest.raises(UserError, match="give --target labels"):
         runs.job("classifier", data_path=tagged[0] / "flags.csv")
 
 
@@ -179,7 +181,7 @@ def test_encoders_are_compared_by_their_probes_and_the_report_shows_comparisons(
 
 
 def test_many_classes_cost_no_matrix(tmp_path, cli):
-    runs.train("classifier", tmp_path, nb_classes=21_000, max_steps=1, generated_length=8)
+    runs.train("classifier", tmp_path, generated_classes=21_000, max_steps=1, generated_length=8)
     assert (tmp_path / "validation.json").stat().st_size < 2 * 2**20
     assert "worst of 21,000 classes" in cli("evaluate", tmp_path, "--generated_data")[1]
     result = maskwork.evaluate(tmp_path, generated_data=True)

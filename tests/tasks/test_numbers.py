@@ -184,7 +184,7 @@ def test_stand_ins_and_settings_of_classes_are_named(cases, tmp_path, caplog):
     for wrong, message in (
         ({"balance": True}, "has none"),
         ({"best_by": "top1"}, "best_by cannot be"),
-        ({"multi_label": True}, "only one"),
+        ({"multi_label": True}, "Use --target labels"),
     ):
         with pytest.raises(UserError, match=message):
             runs.job("classifier", data_path=data, target="number", **wrong)

@@ -34,7 +34,7 @@ def _read_run(path: Path, name: str, colour: str) -> sections.Run:
         colour,
         path,
         config,
-        run_folder.read_record(path / run_folder.SUMMARY),
+        run_folder.read_summary(path),
         run_folder.read_lines(path / run_folder.METRICS),
         run_folder.read_lines(path / run_folder.EVALUATIONS),
         run_folder.read_validation(path),

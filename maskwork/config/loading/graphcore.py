@@ -1,17 +1,27 @@
-"""What lets the flags and `configs.yml` of Graphcore's MAE application work unchanged."""
+"""The settings of Graphcore's and Meta's MAE tools, for `configs.yml` and for the scripts that replace those tools."""
 
 from __future__ import annotations
 
+import logging
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from maskwork.errors import Problems
+from maskwork.errors import UserError
+
+log = logging.getLogger(__name__)
 
 # The values that an entry of configs.yml has there when it does not say.
 _BOTH = {"device": "ipu", "precision": "float32", "half_accumulation": True}
 DEFAULTS: dict[str, dict[str, Any]] = {
-    "pretrain": {**_BOTH, "epochs": 1, "warmup_epochs": 40, "batch_size": 1, "gradient_accumulation_count": 128},
+    "pretrain": {
+        **_BOTH,
+        "epochs": 1,
+        "warmup_epochs": 40,
+        "batch_size": 1,
+        "gradient_accumulation_count": 128,
+        "norm_pix_loss": False,
+    },
     "finetune": {
         **_BOTH,
         "model": "vit_large_patch16",
@@ -25,10 +35,9 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     },
 }
 
-# Switches that set another setting: its name, then its value when the switch is on and when it is off.
-ALIASES = {"half": ("precision", "float16", "float32"), "cls_token": ("global_pool", False, True)}
-
-OBSOLETE = {
+SWITCHES = ("global_pool", "cls_token", "eval")
+_POOLS = {"cls_token": ("mean", "cls"), "global_pool": ("cls", "mean")}  # when the switch is off, and when it is on
+_OBSOLETE = {
     "checkpoint": "checkpoints are in the run folder, and --resume finds the newest",
     "dist_eval": "validation always uses every replica",
     "optimizer_step": "the learning rate is set before every step",
@@ -39,19 +48,22 @@ OBSOLETE = {
 }
 
 
-def translate(values: dict[str, Any], problems: Problems) -> dict[str, Any]:
-    """Replace aliases by the settings that they stand for."""
-    values = dict(values)
-    for alias, (name, on, off) in ALIASES.items():
-        if alias in values:
-            given = values.pop(alias)
-            try:
-                meant = on if TypeAdapter(bool).validate_python(given) else off
-            except ValidationError:
-                problems.add(f"{alias} must be true or false.")
-                continue
-            if meant == on and name == "precision" and values.get(name, on) not in (on, "auto"):
-                problems.add(f"half means precision float16, but precision is {values[name]}. Give only one of them.")
-            if meant == on or name not in values:
-                values[name] = meant
-    return values
+def is_on(name: str, value: Any) -> bool:
+    try:
+        return TypeAdapter(bool).validate_python(value)
+    except ValidationError:
+        raise UserError(f"{name} must be true or false.") from None
+
+
+def translate(values: dict[str, Any]) -> None:
+    """Put maskwork's own settings in the place of theirs."""
+    for name in sorted(values.keys() & _OBSOLETE.keys()):
+        del values[name]
+        log.info("%s is not used: %s.", name, _OBSOLETE[name])
+    pools = [pool[is_on(name, values.pop(name))] for name, pool in _POOLS.items() if name in values]
+    if pools and not values.get("pool") and values.get("target") != "mask":
+        values["pool"] = pools[0]
+    if classes := values.pop("nb_classes", None):
+        values["generated_classes"] = classes
+    if is_on("eval", values.pop("eval", False)):
+        raise UserError("A configuration cannot have eval. Use `maskwork evaluate`, or `train_finetune.py --eval`.")

@@ -9,7 +9,7 @@ import math
 import os
 import reprlib
 from pathlib import Path
-from typing import Any, Iterable, Mapping, Type, TypeVar
+from typing import Any, Iterable, Mapping, Sequence, Type, TypeVar
 
 import pydantic
 import yaml
@@ -18,11 +18,11 @@ from maskwork.config.loading import graphcore
 from maskwork.config.loading.yaml_file import read_yaml
 from maskwork.config.schema.tasks import TASK_DEFAULTS, Config
 from maskwork.config.schema.values import Settings
-from maskwork.errors import Problems, UserError, check_version
+from maskwork.errors import Problems, UserError
+from maskwork.upgrade.configs import CONFIG, REPLACED, opened_config
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 4
 RECIPES = Path(__file__).parents[2] / "configs"
 DEFAULT_RECIPES = {"pretrain": "mae_tiny", "finetune": "finetune_tiny"}
 SIZE_OVERRIDES = ("patch_size", "embed_dim", "depth", "num_heads", "mlp_ratio")
@@ -36,7 +36,6 @@ _WITHDRAWS = {
     "epochs": ("max_steps",),
     "global_batch_size": ("gradient_accumulation_count",),
     "model": SIZE_OVERRIDES,
-    "multi_label": ("target",),
     "pipeline": ("ipus",),
     "frame_stride": ("fps",),
     **dict.fromkeys(_SOURCES, _SOURCES),
@@ -63,11 +62,11 @@ def read_config(
     source: str | Path | None,
     overrides: Values,
     problems: Problems,
-    over_recipes: Values | None = None,
+    over_recipes: Sequence[Values] = (),
 ) -> Config:
     """`source` is a recipe's name, a YAML file or FILE:NAME. Without `task`, the source says which it is.
 
-    The settings in `over_recipes` win over a named recipe's, but not over the user's own.
+    The layers in `over_recipes` win over a named recipe's, but not over the user's own.
 
     Mistakes go to `problems` and their settings keep the value below, so that later checks can still report theirs.
     """
@@ -81,27 +80,33 @@ def read_config(
             raise UserError(f"{source} is a configuration for {reprlib.repr(layer['task'])}, not for {task}.")
     named = sum(isinstance(layer, _NamedRecipe) for layer in layers)  # they come first
     return merge(
-        schemas, schemas[task], [TASK_DEFAULTS[task], *layers[:named], over_recipes or {}, *layers[named:]], problems
+        schemas, schemas[task], [TASK_DEFAULTS[task], *layers[:named], *over_recipes, *layers[named:]], problems
     )
 
 
 def merge(schemas: Schemas, kind: type[_S], layers: Iterable[Values], problems: Problems) -> _S:
     """Validate each layer and put it over the ones before."""
-    layers = [graphcore.translate(dict(layer), problems) for layer in layers]
-    for name in sorted({name for layer in layers for name in layer} & graphcore.OBSOLETE.keys()):
-        log.info("%s is not used: %s.", name, graphcore.OBSOLETE[name])
     merged: dict[str, Any] = {}
     for layer in layers:
-        values = _validated(schemas, kind, {k: v for k, v in layer.items() if k not in graphcore.OBSOLETE}, problems)
-        if values.get("target"):
-            if values.setdefault("multi_label", values["target"] == "labels") and values["target"] != "labels":
-                problems.add(f"multi_label means --target labels, but target is {values['target']}. Give only one.")
-            values["multi_label"] = values["target"] == "labels"
+        values = _validated(schemas, kind, _without_half(dict(layer), problems), problems)
         if values.get("tile") and "input_size" in kind.model_fields and not values.get("input_size"):
             values["input_size"] = (values["tile"],) * 2
         _drop_overridden(merged, values)
         merged.update(values)
     return kind.model_construct(**merged)
+
+
+def _without_half(values: dict[str, Any], problems: Problems) -> dict[str, Any]:
+    """The switch `half` is short for a precision."""
+    if "half" in values:
+        with problems.collect():
+            if not graphcore.is_on("half", values.pop("half")):
+                values.setdefault("precision", "float32")
+            elif values.get("precision", "auto") in ("auto", "float16"):
+                values["precision"] = "float16"
+            else:
+                problems.add(f"half means precision float16, but precision is {values['precision']}. Give only one.")
+    return values
 
 
 def _drop_overridden(below: dict[str, Any], above: Values) -> None:
@@ -131,10 +136,12 @@ def _validated(schemas: Schemas, kind: type[Settings], layer: Values, problems: 
                 isinstance(value, str) and value.strip().lower() in ("none", "null", "") and name not in _TAKE_NONE
             )
             values[name] = None if is_none else os.fspath(value) if isinstance(value, os.PathLike) else value
+        elif name in REPLACED:
+            problems.add(f"{name} is not a setting. Use {REPLACED[name]}.")
         elif owners := [task for task, other in schemas.items() if name in other.model_fields]:
             problems.add(f"{name} is a setting of {' and '.join(owners)}, not of this command.")
         else:
-            problems.add(f"{name[:100]} is not a setting.{nearest(name, [*kind.model_fields, *graphcore.ALIASES])}")
+            problems.add(f"{name[:100]} is not a setting.{nearest(name, kind.model_fields)}")
     try:
         valid = kind.model_validate(values)
     except pydantic.ValidationError as failure:
@@ -187,8 +194,7 @@ def _layers(source: str, folder: Path, depth: int = 0) -> list[Values]:
         raise UserError(
             f"{path} holds several configurations. Choose one, as in --config {source}:{next(iter(values))}"
         )
-    if "format_version" in values:
-        _forget_derived(without_version(values, path))
+    values = stored_settings(path) if CONFIG.is_stamped(values) else opened_config(values, path)
     parent = values.pop("extends", None)
     return [
         *(_layers(str(parent), path.parent, depth + 1) if parent else []),
@@ -196,21 +202,16 @@ def _layers(source: str, folder: Path, depth: int = 0) -> list[Values]:
     ]
 
 
-def without_version(values: dict[str, Any], path: Path) -> dict[str, Any]:
-    version = str(values.pop("format_version", FORMAT_VERSION))
-    check_version(int(version) if version.isdecimal() and len(version) < 9 else version, FORMAT_VERSION, str(path))
-    return values
-
-
 def _entry(path: Path, name: str) -> Values:
     entries = read_yaml(path)
     if not isinstance(entries.get(name), dict):
         raise UserError(f"{path} has no configuration called {name}. It has: {', '.join(list(entries)[:20])}.")
-    return {str(key): value for key, value in entries[name].items()}
+    return opened_config({str(key): value for key, value in entries[name].items()}, path)
 
 
-def _forget_derived(values: dict[str, Any]) -> None:
+def stored_settings(path: Path) -> dict[str, Any]:
     """A run's config.yaml shows what was derived. Unless it was edited it is derived again, so that overrides work."""
+    values = CONFIG.opened(read_yaml(path), path)
     with contextlib.suppress(KeyError, TypeError, ValueError):
         total = int(values["global_batch_size"])
         if values["lr"] is not None and math.isclose(float(values["lr"]), float(values["blr"]) * total / 256):
@@ -220,10 +221,11 @@ def _forget_derived(values: dict[str, Any]) -> None:
                 del values["batch_size"]
             if not values["device"].startswith("ipu"):
                 del values["replica"]
+    return values
 
 
 def dump_config(settings: Values) -> str:
     """YAML that is valid as --config. It names no output, so that using it never aims at the same run."""
     values = {name: settings[name] for name in sorted(settings.keys() - {"output", "resume"})}
-    ordered = {"format_version": FORMAT_VERSION, "task": settings["task"], **values}
+    ordered = CONFIG.stamped({"task": settings["task"], **values})
     return yaml.safe_dump(ordered, sort_keys=False, default_flow_style=None, allow_unicode=True)

@@ -6,7 +6,7 @@ import logging
 from pathlib import Path
 from typing import Any, NamedTuple, Sequence
 
-from maskwork.config.resolving.batch import DEFAULT_BATCH, BatchLayout, resolve_batch
+from maskwork.config.resolving.batch import BatchLayout, resolve_batch
 from maskwork.config.resolving.pipeline import Placement, check_pipeline, even_pipeline
 from maskwork.config.schema.execution import IpuSettings, TorchSettings
 from maskwork.config.schema.tasks import ExecutionConfig, TrainConfig
@@ -16,7 +16,7 @@ from maskwork.files import cache_folder
 log = logging.getLogger(__name__)
 
 _DEFAULT_IPUS = 4
-_DEFAULT_IPU_BATCH = 4  # of an evaluation
+_INFERENCE_BATCH = {"cpu": 32, "cuda": 64, "ipu": 4, "ipu_model": 4}
 _MAX_IPUS_PER_PROCESS = 64
 _LARGEST_HALF = 65504
 # A dynamic scale halves at each overflow but takes thousands of steps to double, so it starts high. At the IPU's fixed
@@ -109,7 +109,7 @@ def resolve_execution(
         with problems.collect():
             batch = resolve_batch(config, replicas, placement.least_accumulation, on_ipu)
     else:
-        size = config.micro_batch or (_DEFAULT_IPU_BATCH if on_ipu else DEFAULT_BATCH)
+        size = config.micro_batch or _INFERENCE_BATCH[machine.device]
         batch, seed, synthetic = BatchLayout(size, 1, replicas, config.device_iterations if on_ipu else 1), 0, False
     precision = machine.precision if config.precision in ("auto", "fastest") else config.precision
     finds_scale = precision == "float16" and not on_ipu and "loss_scale" not in config.model_fields_set

@@ -18,7 +18,6 @@ from maskwork.config.schema.training import (
 
 log = logging.getLogger(__name__)
 
-_OF_ANY_DATA = {"target", "multi_label"}
 _OF_MASKS = ("mask_column", "mask_root", "ignore_value", "mask_threshold", "missing_masks")
 _LONG_HOLD = 100  # steps
 
@@ -48,9 +47,9 @@ def mention_unused(
     if not isinstance(config, TrainConfig):
         only(not (execution.fastest and execution.torch.compile), "with --compile", ["precision"])
         return
-    only(not config.data_path, "with --data_path", {"generated_length"} & {*overrides})
+    only(not config.data_path, "with --data_path", {"generated_length", "generated_classes"} & {*overrides})
     only(config.lr_decay != "none", "with --lr_decay none", {"min_lr"} & {*overrides})
-    only(bool(config.data_path), "without --data_path", sorted(LayoutSettings.model_fields.keys() - _OF_ANY_DATA))
+    only(bool(config.data_path), "without --data_path", sorted(LayoutSettings.model_fields.keys() - {"target"}))
     only(config.has_masks, "without --target mask", _OF_MASKS)
     only(not config.tile, "with --tile", {"crop_scale", "crop_ratio", "memory_cache", "eval_view"} & {*overrides})
     only(config.lr is None, "with lr", {"blr"} & {*overrides})

@@ -5,14 +5,21 @@ from __future__ import annotations
 from typing import ClassVar, Literal, Optional, Union
 
 from maskwork.config.schema import training
-from maskwork.config.schema.execution import DeviceSettings, IpuSettings, RunSettings, TorchSettings
+from maskwork.config.schema.execution import (
+    DeviceSettings,
+    IpuInference,
+    IpuSettings,
+    RunSettings,
+    StepSettings,
+    TorchInference,
+    TorchSettings,
+)
 from maskwork.config.schema.values import (
     Count,
     DataPath,
     Few,
     HeightWidth,
     PositiveShare,
-    Precision,
     Settings,
     Share,
     ShareRange,
@@ -42,13 +49,13 @@ class FinetuneSettings(Settings):
     """Fine-tuning"""
 
     finetune: Optional[str] = setting(None, "the MODEL to start from; from scratch if not given")
-    eval: bool = setting(False, "only validate the model that --resume or --finetune names")
-    nb_classes: Optional[int] = setting(None, "the number of classes; from the data if not given", ge=1, le=10**6)
+    generated_classes: int = setting(8, "the number of classes of generated images", ge=1, le=10**6)
     validation_share: float = setting(
         VALIDATION_SHARE, "the share held out where the data has no validation split", gt=0, lt=1
     )
-    global_pool: bool = setting(True, "classify the mean of the patches; --cls_token takes the class token instead")
-    pool: Optional[Pool] = setting(None, "what the head reads, in place of global_pool; a fitted head keeps its own")
+    pool: Optional[Pool] = setting(
+        None, "what the head reads; by default what a fitted head does, or else the mean patch"
+    )
     fit_head: bool = setting(False, "start from a head that is fitted to the frozen encoder's features, as by `fit`")
     drop_path: float = setting(0.1, "the chance that the last block skips a branch", ge=0, lt=1)
     layer_decay: PositiveShare = setting(0.65, "each layer's learning rate, as a share of the next one's")
@@ -86,14 +93,18 @@ class AugmentSettings(Settings):
         return self.has_mixup_or_cutmix and self.mixup_prob > 0
 
 
-class ExecutionConfig(training.SourceSettings, DeviceSettings, TorchSettings, IpuSettings):
+class ExecutionConfig(training.FileSettings, DeviceSettings, StepSettings, TorchSettings, IpuSettings):
     """What a back end needs to run a model."""
 
 
-class EvaluateConfig(training.BandSettings, ExecutionConfig):
+class InferenceSettings(training.BandSettings, training.FileSettings, DeviceSettings, TorchInference, IpuInference):
     """Video"""
 
     num_clips: Few = setting(1, "clips per video, whose outputs are averaged")
+
+
+class EvaluateConfig(training.SourceSettings, InferenceSettings):
+    """The settings of every command that runs a frozen model, and the data to run it on."""
 
 
 class FitSettings(Settings):
@@ -129,22 +140,7 @@ class FitConfig(FitSettings, training.PixelSettings, EvaluateConfig):
     method: ClassVar[str] = "classifier"
 
 
-class InferenceSettings(training.BandSettings, training.LayoutSettings, training.CacheSettings):
-    """Running the model"""
-
-    device: Literal["auto", "cpu", "cuda"] = setting("auto", "auto takes CUDA where there is one")
-    precision: Precision = setting(
-        "auto",
-        "auto is float32, so that results do not depend on the machine; fastest may take half precision or int8, "
-        "after a check against float32",
-    )
-    batch_size: Count = setting(32, "samples in one pass")
-    num_workers: Optional[int] = setting(None, "loader processes; chosen from the cores if not given", ge=0, le=1024)
-    num_clips: Few = setting(1, "clips per video, whose outputs are averaged")
-    max_bad_share: Share = setting(0.1, "stop when more than this share of the files is unreadable")
-
-
-class TrainConfig(training.LearningSettings, RunSettings, ExecutionConfig):
+class TrainConfig(training.LearningSettings, RunSettings, training.SourceSettings, ExecutionConfig):
     """What both tasks have."""
 
 

@@ -23,10 +23,9 @@ class LayoutSettings(Settings):
         None, "where a list's files lie; an id without an ending is matched by its stem"
     )
     find_splits: bool = setting(True, "take folders, files and columns with names such as train and test for splits")
-    multi_label: bool = setting(False, "a sample may have several labels: as in cat|wet, or in columns of 0 and 1")
     target: Optional[str] = setting(
         None,
-        "what the labels are: class, labels (several), number or mask. By default class, and numbers are refused",
+        "what the labels are: class, labels (several, as in cat|wet), number or mask. By default class",
     )
     uncertain: Optional[Literal["positive", "negative", "ignore"]] = setting(
         None, "what -1 or NA means in a column of 0 and 1"
@@ -55,7 +54,7 @@ class LayoutSettings(Settings):
 
     @property
     def target_name(self) -> str:
-        return self.target or ("labels" if self.multi_label else "class")
+        return self.target or "class"
 
 
 class BandSettings(Settings):
@@ -99,7 +98,13 @@ class CacheSettings(Settings):
     )
 
 
-class SourceSettings(LayoutSettings, CacheSettings):
+class FileSettings(LayoutSettings, CacheSettings):
+    """Files"""
+
+    max_bad_share: Share = setting(0.1, "stop when more than this share of the files is unreadable")
+
+
+class SourceSettings(FileSettings):
     """Data"""
 
     data_path: values.DataPath = setting(
@@ -107,7 +112,6 @@ class SourceSettings(LayoutSettings, CacheSettings):
     )
     generated_data: bool = setting(False, "use data that the host generates, with labels that can be learned")
     generated_length: int = setting(1_000_000, "generated samples in an epoch", gt=0, le=10**8)
-    max_bad_share: Share = setting(0.1, "stop when more than this share of the files is unreadable")
 
 
 class SampleSettings(Settings):

@@ -9,7 +9,7 @@ import torch
 
 from maskwork.config.resolving.execution import Execution, Machine
 from maskwork.config.resolving.limits import machine_cores, usable_cores
-from maskwork.config.schema.tasks import ExecutionConfig
+from maskwork.config.schema.tasks import ExecutionConfig, InferenceSettings
 from maskwork.core.backends.base import Backend, Group
 from maskwork.core.backends.pytorch.backend import PyTorchBackend
 from maskwork.core.backends.pytorch.capabilities import missing_kernels, native_precision
@@ -34,7 +34,7 @@ def host_device(wanted: str = "auto") -> str:
     return "cpu" if cause else "cuda"
 
 
-def choose_device(config: ExecutionConfig) -> str:
+def choose_device(config: ExecutionConfig | InferenceSettings) -> str:
     """Asking for an IPU never falls back to anything else, and `auto` never takes the simulator."""
     if config.on_ipu or (config.device == "auto" and (config.compile_only or importlib.util.find_spec("poptorch"))):
         from maskwork.core.backends.ipu import sdk

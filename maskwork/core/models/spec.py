@@ -143,6 +143,7 @@ class Teacher(_Spec):
 
     encoder: Architecture
     digest: str  # of the weights and their description
+    is_fast: bool = False  # whether its stored features are computed at the precision `fastest`
 
 
 class Adapted(_Spec):

@@ -31,12 +31,7 @@ class Progress(pydantic.BaseModel):
     skipped_steps: List[int] = []  # numbered from 0
     rollbacks: int = 0
     bad_files: List[int] = []
-    reader: Optional[int] = None  # the version of the rules by which the data is read
-
-    @property
-    def reader_version(self) -> int:
-        """Formats 1 and 2 do not state it."""
-        return self.reader or (2 if "find_splits" in self.settings else 1)
+    notice: str = pydantic.Field(default="", exclude=True)  # for whoever resumes it
 
 
 class Checkpoint(NamedTuple):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import itertools
 import json
@@ -13,11 +12,11 @@ from typing import Any, Mapping
 
 from maskwork.config.loading.yaml_file import read_yaml
 from maskwork.core.run.checkpoints import list_checkpoints, step_of
-from maskwork.errors import Problems, check_version
+from maskwork.errors import Problems
 from maskwork.files import PARTIAL_SUFFIX, clear_leftovers, read_json, write_json, write_text
+from maskwork.upgrade import configs, results
+from maskwork.upgrade.versions import Format
 
-FORMAT_VERSION = 1  # of the folder's layout and of summary.json, which carries it
-VALIDATION_VERSION = 3
 CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"
 EVALUATIONS = "evaluations.jsonl"
@@ -52,7 +51,7 @@ def run_of(path: Path) -> Path | None:
     place = path.parent if path.is_file() else as_graphcore_names_it(path)
     place = place.parent if place.name == "checkpoints" else place
     stored = place / CONFIG
-    return place if os.path.isfile(stored) and "format_version" in read_yaml(stored) else None
+    return place if os.path.isfile(stored) and configs.CONFIG.is_stamped(read_yaml(stored)) else None
 
 
 def new_run_path(name: str) -> Path:
@@ -67,10 +66,6 @@ def new_run_path(name: str) -> Path:
         path = path.with_name(f"{stem}-{next(numbers)}")
 
 
-def config_version(run: Path) -> int:
-    return int(read_yaml(run / CONFIG)["format_version"])
-
-
 def read_lines(path: Path) -> list[dict[str, Any]]:
     """The records of a JSON-lines file, without one that was cut short."""
     records = []
@@ -82,39 +77,25 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
     return records
 
 
-def read_record(path: Path, version: int = FORMAT_VERSION) -> dict[str, Any]:
-    """One of a run's versioned JSON files; empty if the run has not written it yet."""
-    if not path.exists():
-        return {}
-    record = read_json(path, max_bytes=2**34)
-    check_version(record.get("format_version"), version, str(path))
-    return record
+def _read(path: Path, kind: Format) -> dict[str, Any]:
+    """Empty if the run has not written it yet."""
+    return kind.opened(read_json(path, max_bytes=2**34), path) if path.exists() else {}
 
 
-def write_record(path: Path, record: Mapping[str, Any]) -> None:
-    write_json(path, {"format_version": FORMAT_VERSION, **record})
+def read_summary(run: Path) -> dict[str, Any]:
+    return _read(run / SUMMARY, results.SUMMARY)
+
+
+def write_summary(run: Path, record: Mapping[str, Any]) -> None:
+    write_json(run / SUMMARY, results.SUMMARY.stamped(record))
 
 
 def read_validation(run: Path) -> dict[str, Any]:
-    """Version 1 had the whole confusion matrix. Version 2 had no `target`, and marked each sample right or wrong."""
-    record = read_record(run / VALIDATION, VALIDATION_VERSION)
-    if "confusion" in record:
-        rows = record.pop("confusion")
-        record["confusion_cells"] = [[i, j, n] for i, row in enumerate(rows) for j, n in enumerate(row) if n]
-    if record and record["format_version"] < 3:
-        record["target"] = "labels" if "map" in record else "class"
-        if outcomes := record.get("outcomes"):
-            values, labels = [{"1": True, "0": False}.get(mark) for mark in outcomes["right"]], outcomes["labels"]
-            metric = "exact_match" if labels is None else "top1"
-            if labels and max(sizes := collections.Counter(labels).values()) >= 3 * min(sizes):
-                metric = "balanced_accuracy"
-            strata = labels if metric == "balanced_accuracy" else None
-            outcomes.update(metric=metric, values=values, strata=strata, groups=None)
-    return record
+    return _read(run / VALIDATION, results.VALIDATION)
 
 
 def write_validation(run: Path, record: Mapping[str, Any]) -> None:
-    write_text(run / VALIDATION, json.dumps({"format_version": VALIDATION_VERSION, **record}) + "\n")
+    write_text(run / VALIDATION, json.dumps(results.VALIDATION.stamped(record)) + "\n")
 
 
 def append_line(path: Path, record: Mapping[str, Any]) -> None:
@@ -134,8 +115,6 @@ def rewind(run: Path, step: int) -> None:
         damaged.rename(damaged.with_suffix(".damaged"))  # or it would count among those that are kept
     for folder in (run, run / "checkpoints", run / PICTURES):
         clear_leftovers(folder)
-    for leftover in run.glob("checkpoints/.tmp*"):  # of safetensors, in runs of format 2
-        leftover.unlink()
 
 
 def forget_best(run: Path) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import json
 import os
@@ -16,11 +17,11 @@ from torch import nn
 
 from maskwork.core.methods.base import Method, Tensors
 from maskwork.core.models.spec import ModelSpec
-from maskwork.errors import UserError, check_version
+from maskwork.errors import UserError
 from maskwork.files import atomic_path
+from maskwork.upgrade.models import MODEL_FILE
 from maskwork.wording import abbreviate
 
-FORMAT_VERSION = 4
 METADATA_KEY = "maskwork"
 STATE_PREFIX = "state/"  # a checkpoint is a model file that also holds training state under these names
 
@@ -78,7 +79,7 @@ def write_model_file(path: Path, weights: Weights, state: Tensors | None = None,
     """Write atomically, with a checksum. `state` and the JSON values in `extra` make the file a checkpoint."""
     named = {**weights.tensors, **{STATE_PREFIX + name: tensor for name, tensor in (state or {}).items()}}
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in named.items()}
-    record = json.loads(json.dumps({"format_version": FORMAT_VERSION, "spec": weights.spec.model_dump(), **extra}))
+    record = json.loads(json.dumps(MODEL_FILE.stamped({"spec": weights.spec.model_dump(), **extra})))
     metadata = {"format": "pt", METADATA_KEY: json.dumps({**record, "checksum": _checksum(tensors, record)})}
     write_safetensors(path, tensors, metadata)
 
@@ -103,29 +104,19 @@ def is_model_file(path: Path) -> bool:
         return False
 
 
-def _upgraded(spec: dict[str, Any], version: int) -> dict[str, Any]:
-    if version < 2:
-        spec["encoder"]["pixel_depth"] = "high_byte"
-    if version < 3:
-        spec["outputs"], several = spec.pop("classes", ()), spec.pop("multi_label", False)
-        spec["target"] = ("labels" if several else "class") if spec["outputs"] else None
-    return spec
-
-
 def read_model_file(path: Path) -> tuple[Weights, Tensors, dict[str, Any]]:
     """The weights, state and extra values that `write_model_file` was given, verified."""
     try:
         with safetensors.safe_open(str(path), "pt") as file:
-            record = json.loads((file.metadata() or {})[METADATA_KEY])
-            check_version(record["format_version"], FORMAT_VERSION, str(path))
+            stored = json.loads((file.metadata() or {})[METADATA_KEY])
+            checksum, record = stored.pop("checksum", None), MODEL_FILE.opened(copy.deepcopy(stored), path)
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 - not a mapping
-        intact = record.pop("checksum") == _checksum(tensors, record)
-        spec = ModelSpec.model_validate(_upgraded(record.pop("spec"), record["format_version"]))
+        spec = ModelSpec.model_validate(record.pop("spec"))
     except UserError:
         raise
-    except (safetensors.SafetensorError, OSError, ValueError, LookupError, TypeError) as error:
+    except (safetensors.SafetensorError, OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise UserError(f"{path} is damaged, or is not a maskwork model file: {error}") from None
     weights = Weights(spec, {name: t for name, t in tensors.items() if not name.startswith(STATE_PREFIX)}, str(path))
-    if not intact:
+    if checksum != _checksum(tensors, stored):
         raise WrongChecksum(weights)
     return weights, with_prefix(tensors, STATE_PREFIX), record

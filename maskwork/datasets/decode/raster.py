@@ -52,7 +52,7 @@ class Raster:
         return resize(box.of(self.as_rgb()), size)
 
     def as_rgb(self, by_pillow: bool | None = None) -> np.ndarray:
-        """Pillow may drop bands and ignore tags, but models of format 1 were trained on its reading."""
+        """Pillow may drop bands and ignore tags, but some models were trained on its reading."""
         with contextlib.suppress(BadFile):
             if self.encoded and (not self.pillow_misreads if by_pillow is None else by_pillow):
                 return self._noticed(np.asarray(decode_image(self.encoded, self.name)))

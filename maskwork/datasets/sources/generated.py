@@ -92,7 +92,7 @@ class _GeneratedMasks:
         """Each class is taken to have half of its image, which saves looking at them all."""
         labels, names = self._images.targets.numbers, list(map(str, range(len(self._images.targets.names) + 1)))
         if len(names) > IGNORED:
-            raise UserError(f"Generated masks can have at most {IGNORED - 1} classes. Lower --nb_classes.")
+            raise UserError(f"Generated masks can have at most {IGNORED - 1} classes. Lower --generated_classes.")
         halves = (np.arange(len(names)) == labels[:, None] + 1) | (np.arange(len(names)) == 0)
         return Masks(names, self, np.arange(len(labels)), halves * np.float32(_SIDE**2 / 2), labels)
 

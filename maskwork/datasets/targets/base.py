@@ -49,6 +49,14 @@ class Targets(ABC):
     def describe(self) -> str:
         """A sentence for the log."""
 
+    def arrays(self) -> dict[str, np.ndarray]:
+        """For a run's manifest. With none, the labels are read from the data each time."""
+        return {}
+
+    @classmethod
+    def from_arrays(cls: type[_T], names: list[str], arrays: dict[str, np.ndarray]) -> _T:
+        return cls(names, **arrays)  # type: ignore[call-arg]
+
     def names_in_use(self) -> list[str]:
         """Those of `names` that a model trained on these samples would have."""
         return self.names

@@ -51,7 +51,7 @@ class LabelCells:
         if column is None and len(others) != 1:
             if not others:
                 raise NoLabels(HOW_TO_LABEL)
-            several = ", as in A,B for one column a class. If each is one label of several, give --multi_label"
+            several = ", as in A,B for one column a class. If each is one label of several, give --target labels"
             listed, several = abbreviate([column.name for column in others]), several * (len(self.flag_columns()) > 1)
             raise NoLabels(f"Any of the columns {listed} could hold them. Give --label_column{several}.")
         self.used = [column or others[0]]

@@ -72,6 +72,9 @@ class Classes(Targets):
     def text(self, index: int) -> str:
         return self.names[self.numbers[index]] if self.numbers[index] >= 0 else ""
 
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {"numbers": self.numbers}
+
     def identity(self) -> np.ndarray:
         return self.numbers.astype(np.int64)
 
@@ -101,7 +104,7 @@ class Classes(Targets):
             row = int(differs.argmax())
             message = (
                 f"{where(row)}: the file has the label {self.text(row)!r} here and {self.text(firsts[row])!r} above. "
-                f"That is so for {pluralise(count, 'file')}. If a file can have several labels, add --multi_label; "
+                f"That is so for {pluralise(count, 'file')}. If a file can have several labels, give --target labels; "
                 "otherwise correct the rows."
             )
             if 2 * count > len(np.unique(firsts)) > _FEW_VALUES:
@@ -131,7 +134,7 @@ def _from_one_hot_columns(cells: LabelCells) -> Classes | None:
         if cells.named:
             raise UserError(
                 f"{cells.where(int(is_wrong.argmax()))}: these columns do not have one 1 among zeros. If a sample can "
-                "have several labels or none, add --multi_label."
+                "have several labels or none, give --target labels."
             )
         return None
     cells.use(columns)
@@ -152,7 +155,7 @@ def _without_brackets(column: Column, cells: LabelCells) -> list[str]:
         if one is not None and (len(one) > 1 or (vectors and not one)):
             raise UserError(
                 f"{cells.where(column.first_row(value))} has the labels {cell}, and one is expected. If a sample can "
-                "have several, add --multi_label."
+                "have several, give --target labels."
             )
         plain.append(cell if one is None else "".join(one))
     return plain
@@ -187,7 +190,7 @@ def _refuse_numbers(column: Column, names: Sequence[str], cells: LabelCells) -> 
 
 def _warn_of_odd_names(classes: Sequence[str], column: Column, cells: LabelCells) -> None:
     if example := looks_like_sets(classes):
-        log.warning("%r is taken for one class. If it is several labels, add --multi_label.", example)
+        log.warning("%r is taken for one class. If it is several labels, give --target labels.", example)
     if column.class_names or cells.known:
         return
     if "None" in classes and cells.layout.missing_values is None:

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 _DELIMITERS = "|;,"
 _FEW_ANSWERS = 4
+_ARRAYS = ("numbers", "starts", "members", "unsure_starts", "unsure_members")
 
 
 class Sets(NamedTuple):
@@ -109,6 +110,14 @@ class LabelSets(Targets):
 
     def text(self, index: int) -> str:
         return "|".join(self.names[c] for c in self.pairs(np.array([index]))[1]) if self.numbers[index] >= 0 else ""
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return dict(zip(_ARRAYS, (self.numbers, *self.sets, *(self.unsure or ()))))
+
+    @classmethod
+    def from_arrays(cls, names: list[str], arrays: dict[str, np.ndarray]) -> LabelSets:
+        numbers, starts, members, *unsure = (arrays[name] for name in _ARRAYS if name in arrays)
+        return cls(names, numbers, Sets(starts, members), Sets(*unsure) if unsure else None)
 
     def identity(self) -> np.ndarray:
         numbers = self.numbers[self.labelled()].astype(np.int64)

@@ -69,6 +69,9 @@ class Numbers(Targets):
     def text(self, index: int) -> str:
         return ", ".join("-" if math.isnan(value) else f"{value:.6g}" for value in self.values[index])
 
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {"values": self.values}
+
     def identity(self) -> np.ndarray:
         return np.where(self.known(), self.values, np.inf)
 

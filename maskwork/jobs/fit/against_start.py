@@ -43,8 +43,9 @@ def _slice_again(run: Path, method: Method) -> None:
         raise UserError(
             f"{run} began as a slice of its teacher, and making that again needs its data. {error}"
         ) from None
-    trained_on = run_folder.read_record(run / run_folder.SUMMARY).get("data_fingerprint", job.splits.train.fingerprint)
-    if (job.spec.teacher, job.splits.train.fingerprint) != (method.spec.teacher, trained_on):
+    trained_on = run_folder.read_summary(run).get("data_fingerprint", job.splits.train.fingerprint)
+    now, then = (one.teacher and one.teacher.digest for one in (job.spec, method.spec))
+    if (now, job.splits.train.fingerprint) != (then, trained_on):
         raise UserError(
             f"{run} began as a slice of its teacher, which cannot be made again: its teacher or its data has changed. "
             "Leave out --against_start."

@@ -29,7 +29,7 @@ def why_too_high(
         origin = spec.adapted_from or model
         earlier = TrainingRecord.of(origin)
         for score, rows in (("score", division.train), ("validation score", division.held)):
-            if seen := earlier.taught_the_encoder(division.catalog, rows).sum():
+            if seen := earlier.was_fine_tuned_on(division.catalog, rows).sum():
                 warnings.append(
                     f"The {score} is too high: {origin} was fine-tuned on {seen:,} of these samples and their labels."
                 )

@@ -6,12 +6,12 @@ import contextlib
 import logging
 import math
 import statistics
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
 
-from maskwork.config.schema.tasks import FitConfig
+from maskwork.config.schema.tasks import FitConfig, FitSettings
 from maskwork.core.models.spec import Architecture
 from maskwork.core.weights.channels import channel_change, fit_channels
 from maskwork.core.weights.model_file import Weights
@@ -20,10 +20,11 @@ from maskwork.datasets.decode.base import BadFile, Video
 from maskwork.datasets.feature_store import FeatureStore, key_of
 from maskwork.datasets.sources.base import Source
 from maskwork.datasets.survey import Survey
-from maskwork.errors import UserError
+from maskwork.errors import Problems, UserError
 from maskwork.geometry import MAX_TOKENS, Size
 from maskwork.jobs.prepare.pixel_warnings import warn_of_view
 from maskwork.jobs.prepare.pixels import for_training, tile_of
+from maskwork.jobs.prepare.settings import load_settings
 
 log = logging.getLogger(__name__)
 
@@ -54,10 +55,7 @@ def architecture_for(
 ) -> Architecture:
     tile, patch = tile_of(config, old, video), old.patch_size
     size = config.input_size or (old.input_size if tile else usual_shape(survey, old, config.has_masks))
-    if size[0] % patch or size[1] % patch:
-        name, sides = ("tile", size[:1]) if size == (config.tile,) * 2 else ("input_size", size)
-        near = " ".join(str(max(1, round(side / patch)) * patch) for side in sides)
-        raise UserError(f"{name} must be a multiple of the model's patch, {patch} px. Try --{name} {near}.")
+    _check_patches("tile" if size == (config.tile,) * 2 else "input_size", size, patch)
     pixels = for_training(survey, config.replace(eval_view=config.eval_view or "whole"), old)
     changes = {**pixels.as_fields(), "input_size": size, "table_size": None}
     if not old.rotary:
@@ -77,6 +75,22 @@ def architecture_for(
         log.info("For this data, %s.", change)
     warn_of_view(survey, new, can_grow=True)
     return new
+
+
+def _check_patches(name: str, size: Size, patch: int) -> None:
+    if size[0] % patch or size[1] % patch:
+        near = " ".join(str(max(1, round(side / patch)) * patch) for side in size[: 1 if name == "tile" else 2])
+        raise UserError(f"{name} must be a multiple of the model's patch, {patch} px. Try --{name} {near}.")
+
+
+def at_input_size(encoder: Weights, given: Any) -> Weights:
+    size = load_settings(FitSettings, {"input_size": given}, problems := Problems()).input_size
+    problems.raise_any()
+    old = encoder.spec.encoder
+    _check_patches("input_size", size := size or old.input_size, old.patch_size)
+    if math.prod(size) // old.patch_size**2 * math.prod(old.grid[:-2]) > MAX_TOKENS:
+        raise UserError(f"That input has more than {MAX_TOKENS:,} patches. Give a smaller --input_size.")
+    return for_input(encoder, old.replace(input_size=size, table_size=None), encoder.spec.pool)
 
 
 def _usual_length(videos: Source) -> int:

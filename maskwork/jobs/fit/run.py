@@ -7,7 +7,6 @@ import json
 import logging
 import os
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Sequence
 
@@ -147,7 +146,7 @@ def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str
             try:
                 _write_findings(path, result, scorer, duplicates)
                 _write_model(path, config, weights, data)
-                run_folder.write_record(path / run_folder.SUMMARY, {**summary, "seconds": time.monotonic() - started})
+                run_folder.write_summary(path, {**summary, "seconds": time.monotonic() - started})
             except BaseException:  # half a run would stand in the way of the same command
                 for name in (run_folder.MODEL, run_folder.CONFIG, run_folder.REVIEW):
                     (path / name).unlink(missing_ok=True)
@@ -177,14 +176,10 @@ def _write_findings(path: Path, result: dict[str, Any], scorer: Scorer, duplicat
 
 
 def _write_model(path: Path, config: FitConfig, weights: Weights, data: FitData) -> None:
-    """The record of the samples comes first, so that the model never stands without it."""
+    """The manifest comes first, so that the model never stands without it."""
     if data.division:
-        record, earlier = data.division.record(), TrainingRecord.of(config.encoder)
-        if earlier.samples:
-            record = replace(
-                record, earlier=earlier.samples.earlier if earlier.is_fitted else earlier.samples.trained_digests()
-            )
-        record.write(path / run_folder.SAMPLES)
+        manifest = TrainingRecord.of(config.encoder).manifest_after(data.division, keeps_head=False)
+        manifest.write(path / run_folder.SAMPLES)
     places = {"data_path": config.data_path, "unlabelled": config.unlabelled}  # of which a Dataset cannot be stored
     settings = config.model_dump(exclude=set(places), warnings=False)
     settings.update({name: place if isinstance(place, str) else None for name, place in places.items()})

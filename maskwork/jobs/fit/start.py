@@ -37,9 +37,9 @@ def fit_starting_head(job: Job, method: Method) -> None:
     assert job.start and isinstance(job.config, FinetuneConfig)
     if has_same_head(job.start.spec, job.spec):
         record, division = TrainingRecord.of(job.start.origin), job.division
-        if not (record.is_fitted and record.samples and division):
+        if not (record.is_fitted and record.manifest and division):
             return
-        roles = record.samples.roles_in(division.catalog, division.held)
+        roles = record.manifest.roles_in(division.catalog, division.held)
         if roles.are_known and not roles.trained.any():
             return
         log.info("That head may have seen the validation samples, so it is fitted again without them.")

@@ -21,7 +21,6 @@ from maskwork.datasets.decode.base import BadFile, Box, Picture
 from maskwork.datasets.draws import Draws
 from maskwork.datasets.feature_store import key_of
 from maskwork.datasets.sources.base import Source
-from maskwork.datasets.sources.containers.options import READER
 from maskwork.datasets.sources.reading.catalog import Catalog
 from maskwork.datasets.sources.reading.read_catalog import read_catalog
 from maskwork.datasets.sources.split_names import TEST, VALIDATION
@@ -93,9 +92,7 @@ def choose_unlabelled(config: FitConfig, data: FitData, known: Architecture, mos
     source = catalog.source(rows)
     files = (source.identity(index) or "" for index in range(len(source)))
     identity = key_of(source.fingerprint, thumbnails.numpy()[kept].tobytes(), *files)
-    return Unlabelled(
-        Division(catalog, rows, rows[:0], [], READER), samples, len(catalog), left_out, warnings, identity
-    )
+    return Unlabelled(Division(catalog, rows, rows[:0], []), samples, len(catalog), left_out, warnings, identity)
 
 
 def _read(config: FitConfig) -> Catalog:

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from maskwork.config.schema.tasks import VALIDATION_SHARE, Config, FinetuneConfig
 from maskwork.config.schema.training import SourceSettings
 from maskwork.core.models.spec import Architecture
+from maskwork.core.run.checkpoints import Checkpoint
 from maskwork.datasets.decode import native
 from maskwork.datasets.feature_store import FeatureStore
 from maskwork.datasets.sources.base import Splits
-from maskwork.datasets.sources.containers.options import READER
 from maskwork.datasets.sources.generated import generated_splits
 from maskwork.datasets.sources.memory import MemoryCached
 from maskwork.datasets.sources.splitting.division import Division, divide
@@ -23,7 +23,9 @@ from maskwork.errors import UserError
 from maskwork.files import cache_folder
 from maskwork.jobs.prepare.pixels import Pixels, for_generated, for_training, tile_of
 from maskwork.jobs.prepare.settings import reading_of
+from maskwork.jobs.training_record import manifest_of
 from maskwork.tasks import task_for
+from maskwork.upgrade.readers import recovered
 
 log = logging.getLogger(__name__)
 
@@ -55,47 +57,47 @@ def open_data(
     video: bool,
     generated_length: int,
     start: Architecture | None,
-    reader: int | None,
+    resumed: Checkpoint | None,
     division: Division | None = None,
 ) -> Data:
-    """`start` is the starting or resumed encoder. A run that is resumed gives the `reader` that it began with.
-
-    `division` is that of the data, if it has been made already.
-    """
-    labelled, count, share = False, None, VALIDATION_SHARE
-    if isinstance(config, FinetuneConfig):
-        labelled, count, share = True, config.nb_classes, config.validation_share
+    """`start` is the starting or resumed encoder. `division` is that of the data, if it has been made already."""
+    labelled = isinstance(config, FinetuneConfig)
     decided: dict[str, Any] = {"generated_length": generated_length}
     made_up = config.generated_data or config.synthetic_data or (config.compile_only and not config.data_path)
     check_one_source(config.data_path, made_up, "synthetic_data" if config.synthetic_data else "generated_data")
     survey, tile = Survey([]), tile_of(config, start, video)
     if config.data_path:
         decided.update(absolute_paths(config))
-        how = reading_of(config, video)._replace(reader=reader or READER)
-        place = decided.get("data_path", config.data_path)
-        division = division or divide(place, how, labelled=labelled, validation_share=share)
+        division = division or _division(config, decided.get("data_path", config.data_path), video, resumed)
         splits = division.splits()
         survey = Survey.of(splits.train, bool(tile))
-        pixels = for_training(survey, config, start, reader is not None)
-        by_type = how.reader < READER and pixels.profile.depth == "8_bit"
+        pixels = for_training(survey, config, start, bool(resumed))
         if tile:
             store, held = FeatureStore.in_cache(cache_folder(config.cache_dir), config.cache_size), splits.validation
             splits = Splits(Tiled(splits.train, pixels.profile, store), held and Tiled(held, pixels.profile))
         else:
-            splits = splits.through(pixels.profile._replace(depth="by_type") if by_type else pixels.profile)
+            splits = splits.through(pixels.profile)
         if not native.cut_jpeg:
             log.info("The loader's C kernels are not built, so loading is slower. %s", native.CURE)
         if config.memory_cache and not (video or tile):
             splits = splits._replace(train=MemoryCached(splits.train))
     else:
-        pixels = for_training(survey, config, start, reader is not None)
-        splits = generated_splits(generated_length, video, count, task_for(config).targets if labelled else Classes)
+        pixels = for_training(survey, config, start, bool(resumed))
+        targets = task_for(config).targets if labelled else Classes
+        splits = generated_splits(generated_length, video, getattr(config, "generated_classes", None), targets)
         splits = splits.through(for_generated(pixels.profile))
         if video and labelled and config.hflip:
             log.info("hflip is off, since a flip would change a generated video's label.")
             decided["hflip"] = 0.0
-    if labelled and "nb_classes" not in task_for(config).unused_settings:
-        found = decided["nb_classes"] = len(splits.train.targets.names)
-        if count not in (None, found):
-            raise UserError(f"nb_classes is {count}, but the data has {found} classes. Leave it out, or give {found}.")
     return Data(splits, division, survey, pixels, {**decided, **pixels.as_settings()})
+
+
+def _division(config: Config, data: Any, video: bool, resumed: Checkpoint | None) -> Division:
+    how, share, manifest = reading_of(config, video), getattr(config, "validation_share", None), None
+    if resumed:
+        manifest, progress = manifest_of(resumed.weights.origin), resumed.progress
+        if not (manifest and manifest.listed) and (found := recovered(data, how, share, progress.fingerprint)):
+            return found
+        if any(progress.settings.get(name, value) != value for name, value in how.layout):
+            manifest = None
+    return divide(data, how, labelled=bool(share), validation_share=share or VALIDATION_SHARE, manifest=manifest)

@@ -65,7 +65,7 @@ def pixels_of(encoder: Architecture) -> Pixels:
 
 def for_training(survey: Survey, given: PixelSettings, start: Architecture | None, resumes: bool = False) -> Pixels:
     """A new model keeps what suits the data of the `start`'s profile. A resumed one keeps all of it."""
-    old = start.profile if start else None
+    old = None if start is None else start.profile if resumes else start.profile.for_learning()
     profile = _with_channels(survey, given.bands, given.in_chans, old, keeps=resumes)
     same = old is not None and old[:2] == profile[:2]
     if isinstance(given.pixel_range, list):
@@ -88,7 +88,8 @@ def for_inference(weights: Weights, source: Source | None, given: BandSettings, 
     Nothing is measured on the data, so that no file's answer depends on the others, unless `--pixel_range auto` asks
     for that or something `learns` from this data, as a probe does.
     """
-    encoder, old = weights.spec.encoder, weights.spec.encoder.profile
+    encoder = weights.spec.encoder
+    old = encoder.profile.for_learning() if learns else encoder.profile
     if weights.spec.target:
         task_of(weights.spec).check_settings(given)
     tile = tile_of(given, encoder, encoder.video)
@@ -142,12 +143,12 @@ def _is_deep(survey: Survey) -> bool:
 
 
 def _suits(old: Profile, survey: Survey) -> bool:
-    return not survey.files or old.depth == "high_byte" or (old.depth == "deep") == survey.is_deep
+    return not survey.files or (old.depth == "deep") == survey.is_deep
 
 
 def _has_rule(old: Profile, new: Profile) -> bool:
     """For deep samples."""
-    return old.channels == new.channels and (old.depth == "deep" or (old.depth == "high_byte" and not new.bands))
+    return old.channels == new.channels and (old.depth == "deep")
 
 
 def _usual_range(ranges: Sequence[Range]) -> Range | None:
@@ -188,7 +189,7 @@ def _with_channels(
 
 
 def _takes(profile: Profile, survey: Survey) -> bool:
-    """Models of format 1 read an RGB picture with a further band as RGB."""
+    """A model that takes the high byte reads an RGB image with a further band as RGB."""
     count = survey.bands(profile)
     return profile.takes(count) or (profile.depth == "high_byte" and count == _PILLOWS_BANDS)
 

@@ -83,8 +83,7 @@ def prepare_job(
         one_call = menu.largest_batch * config.device_iterations
         length = config.generated_length if "generated_length" in overrides else max(config.generated_length, one_call)
         known = resumed.weights if resumed else start or teacher
-        reader = resumed.progress.reader_version if resumed else None
-        data = open_data(config, bool(sizes.frames), length, known.spec.encoder if known else None, reader, division)
+        data = open_data(config, bool(sizes.frames), length, known.spec.encoder if known else None, resumed, division)
         drawn = feeding.drawn_from(data, sizes.input_size, one_call if cycle else 0)
         plan, constants = feeding.plan_steps(config, menu, execution, drawn)
     with problems.collect():
@@ -99,18 +98,19 @@ def prepare_job(
     decided = config.replace(**data.decided)
     feed = feeding.training_feed(decided, method, spec, drawn, plan, execution, maskers, constants)
     if teacher and isinstance(method, Distill):
-        if method.fast_teacher is None:  # a resumed run goes on as it began
-            usual = config.precision in ("auto", "fastest") or None
-            method = method.replace(fast_teacher=resumed.progress.settings.get("fast_teacher") if resumed else usual)
+        began = resumed and resumed.weights.spec.teacher
+        is_fast = began.is_fast if began else config.precision in ("auto", "fastest")
         method, spec, teacher, feed = with_teacher(
-            config, method, spec, teacher, feed, execution, "teacher_crops" in overrides
+            config, method, spec, teacher, feed, execution, "teacher_crops" in overrides, is_fast
         )
     if not isinstance(config.pipeline, list):
         execution = balanced(execution, method, spec, menu.shapes, maskers)
     unused = task_for(config).unused_settings if spec.target else of_other_methods(method)
     mention_unused(config, execution, sizes.frames, overrides, unused)
-    taught_by = method.model_dump(include={"teacher", "teacher_crops", "fast_teacher"})
+    taught_by = method.model_dump(include={"teacher", "teacher_crops"})
     resolved = {**taught_by, **sizes.as_settings(), **execution.as_settings(), **data.decided, "lr": schedule.peak_lr}
+    if spec.target and not config.has_masks:
+        resolved["pool"] = spec.pool
     job = Job(
         config.model_copy(update=resolved),
         method,
@@ -181,8 +181,8 @@ def _sizes(
     sound = check_geometry(sizes, config, problems)
     if isinstance(config, FinetuneConfig):
         has_class_token = start.spec.encoder.class_token if start else not (sizes.frames and sizes.rotary)
-        if not has_class_token and (config.pool == "cls" or not (config.pool or config.global_pool)):
-            problems.add("This encoder has no class token to classify. Use --global_pool.")
+        if not has_class_token and config.pool == "cls":
+            problems.add("This encoder has no class token to classify. Use --pool mean.")
         if config.fit_head and not config.finetune:
             problems.add("fit_head needs an encoder to fit it to. Name one with --finetune MODEL.")
     elif method.video not in (None, bool(sizes.frames)):

@@ -31,7 +31,7 @@ from maskwork.notices import notices_off
 log = logging.getLogger(__name__)
 
 _BATCH_SETTINGS = {"global_batch_size", "gradient_accumulation_count"}
-_ALTERNATIVES = ({"group_column", "group_pattern"}, {"target", "multi_label"})
+_ALTERNATIVES = ({"group_column", "group_pattern"},)
 _STEPS_IN_AN_EPOCH = 32  # the fewest, where the batch is chosen for the data
 _USUAL_BATCH, _SMALL_BATCH = 32, 16
 _CONTINUING, _FITTED, _FITTED_MASKS = "mae_continue", "finetune_fitted", "finetune_masks"
@@ -77,14 +77,10 @@ def load_recipe(
     return Recipe(config, Path(str(source or DEFAULT_RECIPES[config.task]).rpartition(":")[2]).stem, start)
 
 
-def model_to_evaluate(config: FinetuneConfig) -> str | None:
-    return config.resume if isinstance(config.resume, str) else config.output if config.resume else config.finetune
-
-
 def inherit_from_weights(config: Config, start: Weights | None) -> Config:
     """Where a configuration is silent about the method's targets, the starting weights decide."""
     own = _method_settings(config, start) if start else {}
-    if start and isinstance(config, FinetuneConfig) and "global_pool" not in config.model_fields_set:
+    if start and isinstance(config, FinetuneConfig):
         is_fitted = start.spec.pool == "levels" or TrainingRecord.of(start.origin).is_fitted
         own.update({"pool": start.spec.pool} if is_fitted else {})
     return config.replace(**{name: value for name, value in own.items() if name not in config.model_fields_set})
@@ -142,7 +138,7 @@ def _is_of_a_tiny_recipe(weights: Weights) -> bool:
 def _weights_of(config: Config) -> str | None:
     if not isinstance(config, FinetuneConfig):
         return config.init_from
-    return model_to_evaluate(config) if config.eval else config.finetune
+    return config.finetune
 
 
 def _for_pretraining(given: Config, start: Weights | None, overrides: Mapping[str, Any]) -> Choice:
@@ -242,14 +238,12 @@ def _as_it_read(record: TrainingRecord, given: Config, overrides: Mapping[str, A
     decided = {*overrides, *(name for pair in _ALTERNATIVES if overrides.keys() & pair for name in pair)}
 
     def own(*names: str) -> dict[str, Any]:
-        values = {name: getattr(fitted, name) for name in (*names, "target", "multi_label", "balance")}
+        values = {name: getattr(fitted, name) for name in (*names, "target", "balance")}
         return {n: v for n, v in values.items() if n not in decided and v != FitConfig.model_fields[n].default}
 
     if not (given.data_path or given.generated_data or given.synthetic_data):
         return own(*LayoutSettings.model_fields, "data_path", "generated_data")
-    if record.is_at(given.data_path):
-        return own(*LayoutSettings.model_fields)
-    tries = (own(*names) for names in record.for_other_data())
+    tries = (own(*names) for names in record.layouts(given.data_path, LayoutSettings()))
     return next((read for read in tries if read == own() or _training_split(given.replace(**read), video)), own())
 
 
@@ -257,10 +251,12 @@ def _training_split(given: Config, video: bool) -> Source | None:
     """None where that cannot be told here. The cause is reported when the data is opened for the run."""
     with contextlib.suppress(UserError), notices_off():
         if given.data_path and not getattr(given, "eval", False):
-            labels: dict[str, Any] = {}
-            if isinstance(given, FinetuneConfig):
-                labels = {"labelled": True, "validation_share": given.validation_share}
-            return divide(given.data_path, reading_of(given, video), **labels).splits().train
+            share = getattr(given, "validation_share", None)
+            return (
+                divide(given.data_path, reading_of(given, video), labelled=bool(share), validation_share=share or 0)
+                .splits()
+                .train
+            )
     return None
 
 

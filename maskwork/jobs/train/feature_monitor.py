@@ -67,7 +67,7 @@ class FeatureMonitor(Monitor):
         """The figures, and the samples that were held out for them."""
         size, workers = min(self.job.execution.batch.size, 64), self.job.execution.workers
         host = {"device": self.backend.host_device, "batch_size": size, "num_workers": workers, "max_bad_share": 1}
-        inference, encoder = Inference.resolve(host), models.encoder_of(models.for_single_tiles(weights))
+        inference, encoder = Inference.resolve(host, weights), models.encoder_of(models.for_single_tiles(weights))
         memory, held = self._samples
         queries = inference.run(encoder, held)
         figures: dict[str, Any] = probes.feature_health(queries.values, self._varies_in_one_way)

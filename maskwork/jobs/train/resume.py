@@ -3,30 +3,24 @@
 from __future__ import annotations
 
 import logging
-import os
-import re
 from pathlib import Path
 from typing import Any, Mapping
 
-from maskwork.config.loading.yaml_file import read_yaml
-from maskwork.config.schema.execution import DeviceSettings, IpuSettings, RunSettings, TorchSettings
+from maskwork.config.schema.execution import RunSettings
 from maskwork.config.schema.tasks import STARTING_WEIGHTS, Config
 from maskwork.config.schema.training import LayoutSettings
 from maskwork.core.run import run_folder
 from maskwork.core.run.checkpoints import Checkpoint, list_checkpoints, newest_checkpoint, read_checkpoint, step_of
 from maskwork.errors import Problems, UserError
 from maskwork.jobs.prepare.job import Job
-from maskwork.jobs.prepare.settings import schemas
+from maskwork.jobs.prepare.settings import OF_THE_MACHINE, schemas
 
 log = logging.getLogger(__name__)
 
-_JPEG = re.compile(r"\.(jpe?g|jpe|jfif)$", re.IGNORECASE)
-_NUMERICS = {"precision", "device_iterations", "ema_every", "stochastic_rounding", "half_partials", "half_accumulation"}
-_EXECUTION = {name for group in (DeviceSettings, TorchSettings, IpuSettings) for name in group.model_fields} - _NUMERICS
-_QUIET = {*RunSettings.model_fields, "cache_dir", "cache_size", "eval_samples", "max_bad_share"}
+_QUIET = {*RunSettings.model_fields, "cache_dir", "cache_size", "eval_samples", "max_bad_share", "generated_classes"}
 _MENTIONED = {
-    *_EXECUTION,
-    *(LayoutSettings.model_fields.keys() - {"multi_label", "target", "ignore_value", "mask_threshold"}),
+    *OF_THE_MACHINE,
+    *(LayoutSettings.model_fields.keys() - {"target", "ignore_value", "mask_threshold"}),
     "data_path",
     "memory_cache",
     "epochs",
@@ -34,24 +28,6 @@ _MENTIONED = {
     "teacher",
     "best_by",
 }
-
-
-def stored_config(settings: Mapping[str, Any]) -> Path | None:
-    """The settings of the run that is to be resumed, for a command that names no --config."""
-    resume = settings.get("resume")
-    if str(resume).lower() in ("none", "false", "no", "off", "0"):
-        return None
-    named = (
-        isinstance(resume, (str, os.PathLike)) and run_folder.as_graphcore_names_it(Path(resume).expanduser()).exists()
-    )
-    place = resume if named else settings.get("output")
-    run = run_folder.run_of(Path(place).expanduser()) if place else None
-    if run and read_yaml(run / run_folder.CONFIG).get("task") == "fit":
-        raise UserError(
-            f"{run} was made by `fit`, so there is nothing to resume. To go on from it, give --finetune {run} and "
-            "another --output."
-        )
-    return run / run_folder.CONFIG if run else None
 
 
 def output_of(config: RunSettings) -> Path | None:
@@ -137,13 +113,8 @@ def check_continues(job: Job, checkpoint: Checkpoint) -> None:
     if len(set(job.group.gather(progress.step))) > 1:
         problems.add("The processes see different checkpoints. Put the run folder on a file system that they share.")
     problems.raise_any()
-    train = job.splits.train
-    names = map(train.name, range(0, len(train), len(train) // 100 + 1))
-    if progress.reader is None and progress.reader_version == 1 and any(map(_JPEG.search, names)):
-        log.info(
-            "The release that began this run decoded JPEG files a little less exactly, by about 1 level in 255. The "
-            "samples, crops and masks stay the same, but the result will not be the unbroken run's bit for bit."
-        )
+    if progress.notice:
+        log.info("%s", progress.notice)
 
 
 def _check_settings(now: Mapping[str, Any], stored: Mapping[str, Any], problems: Problems) -> None:
@@ -153,14 +124,15 @@ def _check_settings(now: Mapping[str, Any], stored: Mapping[str, Any], problems:
             f"The run to resume is a {stored.get('task')} run, not a {now['task']} one. Choose another --output."
         )
         return
-    # What a run's release had no setting for, it did in the default way.
-    stored = {**{name: field.default for name, field in schemas()[now["task"]].model_fields.items()}, **stored}
+    # A setting that came later either cannot bear on the run, or was not given.
+    fields = schemas()[now["task"]].model_fields
+    stored = {**{name: None for name, field in fields.items() if field.default is None}, **stored}
     changed = {
         name: f"{name} was {stored[name]} and is now {now[name]}"
         for name in now
         if stored.get(name, now[name]) != now[name]
     }
-    if {stored["target"], now["target"]} <= {None, "labels" if now["multi_label"] else "class"}:
+    if {stored["target"], now["target"]} <= {None, "class"}:
         changed.pop("target", None)
     if str(stored.get("device")).startswith("ipu") != now["device"].startswith("ipu"):
         problems.add(

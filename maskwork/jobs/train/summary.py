@@ -48,7 +48,7 @@ def announce(job: Job, backend: Backend, step: int, path: Path | None) -> None:
 def summarise(job: Job, trainer: Trainer, path: Path | None, status: str) -> dict[str, Any]:
     progress = trainer.progress
     losses = {} if job.execution.synthetic else {"first_loss": progress.first_loss, "final_loss": progress.last_loss}
-    earlier = run_folder.read_record(path / run_folder.SUMMARY) if path and not trainer.meter.laps else {}
+    earlier = run_folder.read_summary(path) if path and not trainer.meter.laps else {}
     return {
         "task": job.method.task,
         "status": status,

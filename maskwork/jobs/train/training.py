@@ -10,10 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Mapping
 
-import numpy as np
-
 from maskwork.config.loading.layers import dump_config
-from maskwork.config.schema.tasks import FinetuneConfig
 from maskwork.core.backends.base import Backend
 from maskwork.core.run import run_folder
 from maskwork.core.run.checkpoints import Checkpoint, Progress
@@ -22,9 +19,8 @@ from maskwork.core.run.failures import OutOfMemory, explaining_failures
 from maskwork.core.run.trackers import Trackers, check_trackers
 from maskwork.core.run.trainer import Trainer
 from maskwork.core.weights.model_file import Weights, write_model_file
-from maskwork.datasets.sources.containers.options import READER
 from maskwork.datasets.sources.splitting.division import Division
-from maskwork.datasets.sources.splitting.record import HELD_OUT
+from maskwork.datasets.sources.splitting.manifest import HELD_OUT
 from maskwork.errors import Interrupted, Problems, UserError
 from maskwork.files import locked, write_text
 from maskwork.jobs.fit.start import fit_starting_head, starts_fitted
@@ -38,7 +34,7 @@ from maskwork.jobs.train.feature_monitor import FeatureMonitor
 from maskwork.jobs.train.monitor import Monitor
 from maskwork.jobs.train.summary import announce, summarise, warn_of_chance
 from maskwork.jobs.train.validation import Validation, validation_feed
-from maskwork.jobs.training_record import TrainingRecord
+from maskwork.jobs.training_record import TrainingRecord, manifest_of
 from maskwork.notices import Notices, notices_to
 
 log = logging.getLogger(__name__)
@@ -118,31 +114,28 @@ def _keep_samples(job: Job, checkpoint: Checkpoint | None, path: Path) -> tuple[
     if job.division is None:
         (path / run_folder.SAMPLES).unlink(missing_ok=True)
         return "", []
-    record, warnings = job.division.record(), list(job.division.warnings)
-    origin = checkpoint.weights.origin if checkpoint else getattr(job.config, "finetune", None)
-    if origin and isinstance(job.config, FinetuneConfig) and (earlier := TrainingRecord.of(origin).samples):
-        is_fitted = TrainingRecord.of(origin).is_fitted  # then its head is kept only if it saw no validation sample
-        record = replace(record, earlier=earlier.earlier if checkpoint else earlier.trained_digests())
-        if is_fitted:
-            record = replace(record, earlier=np.union1d(earlier.earlier, np.setdiff1d(record.earlier, record.digests)))
-        taught = TrainingRecord.of(origin).taught_the_encoder
-        if not checkpoint and (seen := taught(job.division.catalog, job.division.held).sum()):
+    warnings, origin = list(job.division.warnings), getattr(job.config, "finetune", None)
+    if checkpoint:
+        manifest, before = job.division.manifest(), manifest_of(checkpoint.weights.origin)
+        manifest = replace(manifest, earlier=before.earlier) if before else manifest
+    else:
+        start = TrainingRecord.of(origin) if origin else TrainingRecord()
+        manifest = start.manifest_after(job.division, keeps_head=True)
+        if seen := start.was_fine_tuned_on(job.division.catalog, job.division.held).sum():
             warnings.append(
                 f"The score is too high: {origin} was trained on {seen:,} of the validation samples and their labels."
             )
             log.warning("%s", warnings[-1])
-    record.write(path / run_folder.SAMPLES)
-    return record.identity(HELD_OUT), warnings
+    manifest.write(path / run_folder.SAMPLES)
+    return manifest.identity(HELD_OUT), warnings
 
 
 def _run(job: Job, backend: Backend, checkpoint: Checkpoint | None, path: Path | None) -> dict[str, Any]:
     folder = path if job.group.is_writer else None
     settings, feed, train, started = job.stored_settings(), job.feed, job.splits.train, time.monotonic()
-    progress = Progress(settings=settings, fingerprint=train.fingerprint, samples=len(train), reader=READER)
+    progress = Progress(settings=settings, fingerprint=train.fingerprint, samples=len(train))
     if checkpoint:
-        progress = checkpoint.progress.model_copy(
-            update={"settings": settings, "reader": checkpoint.progress.reader_version}
-        )
+        progress = checkpoint.progress.model_copy(update={"settings": settings})
     files, warnings = job.group.on_writer(lambda: _keep_samples(job, checkpoint, path)) if path else ("", [])
     announce(job, backend, progress.step, path)
 
@@ -180,7 +173,7 @@ def _run(job: Job, backend: Backend, checkpoint: Checkpoint | None, path: Path |
     summary.update(monitor.so_far())
     summary["seconds"] = time.monotonic() - started
     if folder:
-        run_folder.write_record(folder / run_folder.SUMMARY, summary)
+        run_folder.write_summary(folder, summary)
     if signal:
         raise Interrupted(signal, summary)
     return summary

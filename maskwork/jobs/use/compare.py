@@ -37,7 +37,7 @@ def compare_models(
 ) -> dict[str, Any]:
     if len(models) < 2:
         raise UserError("Give two or more models to compare. `evaluate` and `probe` judge one.")
-    inference, opened = Inference.resolve(settings), [open_model(model) for model in models]
+    opened = [open_model(model) for model in models]
     targets = sorted({weights.spec.target or "class" for weights in opened})
     if len(targets) > 1:
         raise UserError(
@@ -50,9 +50,9 @@ def compare_models(
     records = list(map(TrainingRecord.of, models))
     leading = next((record for record in records if record.config), records[0])  # whose held-out samples probes take
     judged = [
-        _by_its_head(inference, model, weights, record, data, split)
+        _by_its_head(Inference.resolve(settings, weights), model, weights, record, data, split)
         if weights.spec.target
-        else _by_a_probe(inference, weights, leading, data, split, pool)
+        else _by_a_probe(Inference.resolve(settings, weights), weights, leading, data, split, pool)
         for model, weights, record in zip(models, opened, records)
     ]
     common, source = _common([one.scorer for one in judged]), judged[0].scorer.source

@@ -50,7 +50,7 @@ def evaluate_model(
         inherited = {"num_clips", "generated_length", *(_IPU_LAYOUT if trained.on_ipu and on_ipu else ())}
         config = config.replace(**{name: getattr(trained, name) for name in inherited - config.model_fields_set})
 
-    with Inference.on_any_device(config, device, spec.encoder.depth) as inference:
+    with Inference.together(config, spec.encoder.depth) as inference:
         source, warnings = (
             scored_source(config.data_path, config, weights, record, split)
             if config.data_path

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from maskwork.config.resolving.execution import Execution, resolve_execution
 from maskwork.config.resolving.unused import mention_unused
-from maskwork.config.schema.tasks import EvaluateConfig, InferenceSettings
-from maskwork.core.backends import describe_machine, host_device, join_group, open_backend
+from maskwork.config.schema.tasks import ExecutionConfig, InferenceSettings
+from maskwork.core.backends import choose_device, describe_machine, join_group, open_backend
 from maskwork.core.backends.base import Backend, Group
 from maskwork.core.backends.pytorch.capabilities import check_capabilities
 from maskwork.core.methods.base import Method, Tensors
@@ -169,35 +169,40 @@ class Inference(NamedTuple):
     """Where and how a frozen model is run."""
 
     execution: Execution
-    settings: InferenceSettings | EvaluateConfig
+    settings: InferenceSettings
     group: Group = Group()
 
     @classmethod
-    @contextlib.contextmanager
-    def on_any_device(cls, config: EvaluateConfig, device: str, depth: int) -> Iterator[Inference]:
-        """With the processes that were started together, for an encoder of that depth."""
-        with contextlib.closing(join_group(device)) as group, explaining_failures():
-            machine, problems = describe_machine(device, group), Problems()
-            if not device.startswith("ipu"):
-                machine = machine._replace(precision="float32")  # so that the figures do not depend on the machine
-            execution = resolve_execution(config, [depth], machine, problems)
-            check_capabilities(execution, problems)
-            problems.raise_any()
-            mention_unused(config, execution)
-            yield cls(execution, config, group)
-
-    @classmethod
-    def resolve(cls, given: Mapping[str, Any]) -> Inference:
-        """In one process, on a CPU or a GPU."""
-        problems = Problems()
-        settings = load_settings(InferenceSettings, given, problems)
-        problems.raise_any()
-        config = EvaluateConfig(**dict(settings), attention="fused")
-        machine = describe_machine(host_device(config.device), Group())._replace(precision="float32")
-        execution = resolve_execution(config, [], machine, problems)
+    def of(cls, settings: InferenceSettings, depth: int, together: bool = False) -> Inference:
+        """For an encoder of that depth. With `together`, the processes that were started together share the work."""
+        given = settings.model_fields_set & ExecutionConfig.model_fields.keys()
+        config, problems = (
+            ExecutionConfig.model_construct(**{name: getattr(settings, name) for name in given}),
+            Problems(),
+        )
+        device = choose_device(config)
+        group = join_group(device) if together else Group()
+        machine = describe_machine(device, group)
+        if not device.startswith("ipu"):
+            machine = machine._replace(precision="float32")  # so that the figures do not depend on the machine
+        execution = resolve_execution(config, [depth], machine, problems)
         check_capabilities(execution, problems)
         problems.raise_any()
-        return cls(execution, settings)
+        mention_unused(config, execution)
+        return cls(execution, settings, group)
+
+    @classmethod
+    @contextlib.contextmanager
+    def together(cls, settings: InferenceSettings, depth: int) -> Iterator[Inference]:
+        inference = cls.of(settings, depth, together=True)
+        with contextlib.closing(inference.group), explaining_failures():
+            yield inference
+
+    @classmethod
+    def resolve(cls, given: Mapping[str, Any], weights: Weights) -> Inference:
+        settings = load_settings(InferenceSettings, given, problems := Problems())
+        problems.raise_any()
+        return cls.of(settings, weights.spec.encoder.depth)
 
     def run(self, weights: Weights, source: Source, title: str | None = None) -> Outputs:
         """`source` is seen through the weights' profile. With a `title`, progress and bad files are shown."""

@@ -63,7 +63,7 @@ def probe_encoder(inference: Inference, weights: Weights, splits: Splits, pool: 
     encoder = for_inference(encoder, None if generated else splits.train, inference.settings, learns=True)
     assert splits.validation is not None
     known, unknown = (seen_by(encoder.spec.encoder, one, generated) for one in (splits.train, splits.validation))
-    inference, device = settled(inference, encoder, known), inference.execution.device
+    inference, device = settled(inference, encoder, known), "cuda" if inference.execution.device == "cuda" else "cpu"
     sources, predictions = {"Training features": known, "Validation features": unknown}, {}
     if pool == "attentive":
         with stored_tokens(inference, encoder, sources) as ((train, tokens), (held, queries)):

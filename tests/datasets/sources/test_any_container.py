@@ -123,7 +123,7 @@ def test_every_container_gives_the_same_data(seed, tmp_path, caplog):
     )
     for data in containers(tmp_path, samples, rng, several):
         caplog.clear()
-        catalog = read_catalog(data, reading_of(LayoutSettings(multi_label=several), video=False))
+        catalog = read_catalog(data, reading_of(LayoutSettings(target="labels" if several else None), video=False))
         source, targets = catalog.source(np.arange(len(catalog))), catalog.targets
         found = [
             (

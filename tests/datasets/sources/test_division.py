@@ -60,7 +60,7 @@ def test_the_seeded_split_is_stratified_repeatable_and_stable(tmp_path, caplog):
     assert train | held == set(UNSPLIT) and not train & held
     assert sorted(name[:3] for name in held) == ["ant"] * 8 + ["bee"] * 2 + ["cow"]
     assert split()[1] == held
-    record = divide(tmp_path, labelled=True, validation_share=0.2).record()
+    record = divide(tmp_path, labelled=True, validation_share=0.2).manifest()
     evaluated, _ = Selection.of(read_catalog(tmp_path, Reading()), record).scored(None, ["ant", "bee", "cow", "doe"])
     assert {name for name, _ in listed(evaluated, tmp_path)} == held
     make_files(tmp_path, ["ant/00.jpg"])

@@ -16,7 +16,7 @@ from maskwork.errors import UserError
 from maskwork.jobs.prepare.settings import reading_of
 from tests.datasets.sources.cases import encoded, mask, picture, vector, write, write_parquet, write_tar, write_zip
 
-SEVERAL = {"multi_label": True}
+SEVERAL = {"target": "labels"}
 VECTORS = collections.Counter("|".join(map(str, np.flatnonzero(vector(n)))) for n in range(40))
 
 
@@ -72,7 +72,7 @@ def listed(cases, tmp_path, heading, cells):
 def test_the_samples_and_labels_in_place_and_in_a_pack(name, layout, expected, cases, tmp_path):
     assert learned(cases / name, **layout)[1] == expected
     packed = pack(str(cases / name), str(tmp_path / "pack"), num_workers=1, **layout)["output"]
-    assert learned(packed, multi_label=layout.get("multi_label", False))[1] == expected
+    assert learned(packed, target=layout.get("target"))[1] == expected
 
 
 @pytest.mark.parametrize(
@@ -97,9 +97,9 @@ def test_classes_are_in_the_datas_own_order(name, layout, classes, cases):
         ("with_masks", {}, r"has 16 masks, .* are not classes\. .*mask\. If", {"mask_files": "keep"}),
         ("masks_beside", {}, "16 masks.*--mask_files skip", {"mask_files": "skip"}),
         ("lists/uncertain.csv", SEVERAL, r"line 9: the column 'scar' has '-1'.*--uncertain", {"uncertain": "ignore"}),
-        ("lists/vectors.csv", {}, "line 2 has the labels .*--multi_label", SEVERAL),
-        ("lists/long.csv", {}, "line 3: the file has the label 'wet' here and 'cat' above.*--multi_label", SEVERAL),
-        ("classes_csv", {}, "--multi_label", SEVERAL),
+        ("lists/vectors.csv", {}, "line 2 has the labels .*--target labels", SEVERAL),
+        ("lists/long.csv", {}, "line 3: the file has the label 'wet' here and 'cat' above.*--target labels", SEVERAL),
+        ("classes_csv", {}, "--target labels", SEVERAL),
     ],
 )
 def test_what_could_be_misread_stops_with_a_cure(name, layout, message, cure, cases):

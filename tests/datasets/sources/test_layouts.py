@@ -111,7 +111,7 @@ def test_records_and_boxes_are_no_rivals_of_a_column_of_classes(tmp_path):
 def test_a_row_for_each_label_is_merged_in_a_pack_that_was_made_without_the_flag(cases, tmp_path):
     packed = pack(str(cases / "lists/long.csv"), str(tmp_path / "pack"), num_workers=1)["output"]
     assert learned(packed, **SEVERAL)[1] == {"cat|wet": 20, "dog|dry": 20}
-    with pytest.raises(UserError, match="--multi_label"):
+    with pytest.raises(UserError, match="--target labels"):
         learned(packed)
 
 

@@ -81,7 +81,7 @@ def test_other_commands_go_on_from_the_adapted_encoder(pool, data, tmp_path, mon
     assert torch.equal(tuned.tensors[name], both.tensors[f"adapted.{name}"])
     assert not torch.equal(tuned.tensors[name], both.tensors[name])
     assert maskwork.load_encoder(tmp_path / "run")[1](data[0] / "0.png").shape == (3, 36, 36)
-    assert maskwork.finetune(finetune=tmp_path / "run", eval=True, data_path=data[0] / "list.csv")["top1"] > 0.8
+    assert maskwork.evaluate(tmp_path / "run", data[0] / "list.csv")["top1"] > 0.8
     with pytest.raises(UserError, match="reads two encoders"):
         maskwork.export(tmp_path / "run", "timm", tmp_path / "timm")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from types import ModuleType
 
-from maskwork.config.schema.tasks import ExecutionConfig
+from maskwork.config.schema.tasks import ExecutionConfig, InferenceSettings
 from maskwork.core.backends.ipu.pod import under_poprun
 from maskwork.errors import UserError
 
@@ -38,7 +38,7 @@ def most_ipus() -> int:
     return max((ipus for ipus in (1, 2, 4, 8, 16, 32, 64) if has_hardware(ipus)), default=0)
 
 
-def require(config: ExecutionConfig) -> None:
+def require(config: ExecutionConfig | InferenceSettings) -> None:
     load()
     if config.device != "ipu_model" and not config.compile_only and not has_hardware():
         raise UserError(f"PopTorch finds no IPU. {hardware_advice()}")

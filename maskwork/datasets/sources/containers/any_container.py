@@ -9,6 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Callable, Sequence
 
+import numpy as np
+
 from maskwork.config.schema.values import GivenData
 from maskwork.datasets.sources.containers.archives.reader import contents_of, list_archives
 from maskwork.datasets.sources.containers.folders import files_beside, list_folder
@@ -94,7 +96,9 @@ def shards_in(pattern: str | os.PathLike[str]) -> list[Path]:
 def _list_folder(root: Path, how: Reading, labelled: bool, archives: ListsArchives) -> Listing:
     """Its archives are read if they hold more than lies loose beside them."""
     index = index_files(root, how.cache_dir)
-    if how.reader > 1 and not how.video and (kind := _kind_of_archives(index)):
+    if how.ignored:
+        index = index._replace(kinds=np.where(np.isin(index.kinds, how.ignored), OTHER, index.kinds))
+    if not how.video and (kind := _kind_of_archives(index)):
         chosen, loose = index.kinds == kind, are_pictures(index.kinds).sum()
         if not loose or (loose < _FEW_PICTURES and kind != ZIP):
             with contextlib.suppress(*([UserError] if loose else [])):

@@ -15,12 +15,10 @@ from maskwork.datasets.sources.base import fingerprint
 from maskwork.datasets.sources.containers.index import FileIndex
 from maskwork.datasets.sources.containers.listing import Books, Listing, Place
 from maskwork.datasets.sources.containers.loose_files import LooseFiles
-from maskwork.datasets.sources.containers.options import READER, Reading
+from maskwork.datasets.sources.containers.options import Reading
 from maskwork.datasets.sources.containers.trees import HIDDEN, Sorted, Tree, count_the_rest, sort_files
 from maskwork.datasets.sources.names import (
     IMAGE,
-    LABEL_FILE,
-    LABEL_TABLE,
     LIST,
     OTHER,
     VIDEO,
@@ -43,7 +41,7 @@ class _Samples(NamedTuple):
 
 
 def list_folder(root: Path, index: FileIndex, how: Reading, labelled: bool) -> Listing:
-    pictures = are_pictures(index.kinds) if how.reader > 1 else index.kinds == IMAGE
+    pictures = are_pictures(index.kinds)
     if how.layout.has_masks:
         pictures = are_pictures_or_masks(index.kinds, index.names)
     if not (how.video or pictures.any()):
@@ -52,8 +50,6 @@ def list_folder(root: Path, index: FileIndex, how: Reading, labelled: bool) -> L
     if not samples.counts:
         raise _nothing_found(root, index, how.video)
     tree = _tree(root, index)
-    if how.reader < READER:  # which read no labels from files
-        tree = tree._replace(kinds=np.where(np.isin(tree.kinds, (LABEL_FILE, LABEL_TABLE)), OTHER, tree.kinds))
     if how.video:  # a folder of frames stands in the place of its first file
         lengths = tree.names.lengths.copy()
         lengths[samples.chosen] = samples.names.lengths

@@ -31,10 +31,10 @@ from maskwork.datasets.sources.names import (
 )
 from maskwork.errors import UserError
 from maskwork.files import cache_folder
+from maskwork.upgrade.indexes import CACHE
 
 log = logging.getLogger(__name__)
 
-VERSION = 2
 _ARRAYS = {**NAME_ARRAYS, "kinds": "uint8", "like_masks": "bool"}
 # A folder changed this recently could change again within the same tick of its clock, so its listing is not reused.
 _SETTLE_NS = 20_000_000
@@ -68,7 +68,7 @@ class _Listing(NamedTuple):
 
 
 def index_files(root: Path, cache_dir: str | Path | None = None) -> FileIndex:
-    key = repr((os.path.realpath(root), VERSION, KIND_OF_SUFFIX)).encode()
+    key = repr((os.path.realpath(root), CACHE, KIND_OF_SUFFIX)).encode()
     path = cache_folder(cache_dir) / f"index-{hashlib.sha256(key).hexdigest()[:32]}.npz"
     cached = _load(path)
     known = {listing.folder.prefix: listing for listing in _listings(cached)} if cached else {}
@@ -163,7 +163,7 @@ def _listings(index: FileIndex) -> Iterator[_Listing]:
 
 def _load(path: Path) -> FileIndex | None:
     try:
-        header, arrays = read_archive(path, VERSION, _ARRAYS)
+        header, arrays = read_archive(path, CACHE, _ARRAYS)
         kinds, like_masks = arrays.pop("kinds"), arrays.pop("like_masks")
         folders = [IndexedFolder(*folder) for folder in header["folders"]]
         index = FileIndex(folders, Names.from_arrays(**arrays), kinds, like_masks)
@@ -175,7 +175,7 @@ def _load(path: Path) -> FileIndex | None:
 def _save(path: Path, index: FileIndex) -> None:
     arrays = {**index.names.to_arrays(), "kinds": index.kinds, "like_masks": index.like_masks}
     try:
-        write_archive(path, VERSION, {"folders": index.folders}, arrays)
+        write_archive(path, CACHE, {"folders": index.folders}, arrays)
     except OSError as error:
         cure = "so the data will be scanned again next time. Choose another place with --cache_dir."
         log.warning("Cannot save the file index in %s (%s), %s", path.parent, error.strerror, cure)

@@ -10,6 +10,7 @@ from typing import Any, Iterable, NamedTuple, Protocol, Sequence, Tuple
 import numpy as np
 
 from maskwork.datasets.decode.base import Picture, Video
+from maskwork.datasets.sources.base import fingerprint
 from maskwork.datasets.sources.mask_names import named_like_masks
 from maskwork.datasets.sources.names import Names
 from maskwork.datasets.targets.columns import Column
@@ -99,6 +100,7 @@ class Listing:
     hint: str = ""  # how to get labels, if there are none and the usual advice would not do
     splits: np.ndarray | None = None  # where the container states them
     settings: dict[str, Any] = field(default_factory=dict)  # that a pack was made with
+    kept: np.ndarray | None = None  # the container's own rows, once some are left out
 
     def __len__(self) -> int:
         return len(self.names)
@@ -125,7 +127,13 @@ class Listing:
             like_masks=like_masks,
             lines=lines,
             splits=splits,
+            kept=rows if self.kept is None else self.kept[rows],
         )
+
+    def fingerprint(self) -> str:
+        """Changes with the names, their order and the cells; not when the data is moved."""
+        cells = (part for one in self.columns for part in (one.heading, one.values, [*one.class_names], one.codes))
+        return fingerprint(self.names.keys, self.store.variant, "" if self.splits is None else self.splits, *cells)
 
 
 def shared_folders(places: Sequence[Place]) -> Place:

@@ -9,8 +9,6 @@ from maskwork.config.schema.training import LayoutSettings
 from maskwork.datasets.targets.base import Targets
 from maskwork.datasets.targets.classes import Classes
 
-READER = 3  # the version of the rules by which labels and splits are read. A run keeps the one that it began with
-
 
 class Reading(NamedTuple):
     video: bool = False
@@ -18,5 +16,5 @@ class Reading(NamedTuple):
     layout: LayoutSettings = LayoutSettings()
     scratch: Path | None = None  # for a copy of what cannot be read in place
     known: Sequence[str] = ()  # the classes of a trained model that the labels are for
-    reader: int = READER
+    ignored: Sequence[int] = ()  # kinds of file that are passed over in a folder
     targets: type[Targets] = Classes

@@ -17,11 +17,10 @@ from maskwork.datasets.sources.containers.listing import Books, Listing
 from maskwork.datasets.sources.index_file import read_archive
 from maskwork.datasets.sources.names import NAME_ARRAYS, Names
 from maskwork.datasets.sources.split_names import TEST
-from maskwork.datasets.targets.columns import Column, in_class_order
 from maskwork.errors import NewerFormat, UserError
 from maskwork.files import file_identity
+from maskwork.upgrade.indexes import PACK
 
-VERSION = 3
 INDEX_NAME = "maskwork-pack.npz"
 UNFINISHED_NAME = "maskwork-pack.unfinished"  # a folder that holds the writer's progress
 _ARRAYS = {"labels": "int32", "splits": "uint8", "shards": "int32", "offsets": "int64", "sizes": "int64"}
@@ -66,11 +65,11 @@ def list_pack(path: Path) -> Listing:
     if not (path / INDEX_NAME).exists():
         raise UserError(f"The pack {path} is unfinished. Run the same `maskwork pack` command again to finish it.")
     try:
-        header, arrays = read_archive(path / INDEX_NAME, VERSION, {**NAME_ARRAYS, **_ARRAYS})
+        header, arrays = read_archive(path / INDEX_NAME, PACK, {**NAME_ARRAYS, **_ARRAYS, "cells": "int32"})
         names = Names.from_arrays(**{name: arrays.pop(name) for name in NAME_ARRAYS})
         _check_index(header, arrays, len(names))
-        columns = _columns(path, header, arrays["labels"])
-        settings = LayoutSettings.model_validate(header.get("settings", {})).model_dump(exclude_unset=True)
+        columns = columns_from(header["columns"], arrays["cells"], len(names))
+        settings = LayoutSettings.model_validate(header["settings"]).model_dump(exclude_unset=True)
     except NewerFormat:
         raise
     except UserError as error:
@@ -90,17 +89,6 @@ def list_pack(path: Path) -> Listing:
     return Listing(
         str(path), store, names, books, [()], nowhere, columns, stamp=stamp, splits=arrays["splits"], settings=settings
     )
-
-
-def _columns(path: Path, header: dict[str, Any], labels: np.ndarray) -> list[Column]:
-    """Before version 3 a pack kept only its labels, which were sorted by name."""
-    if header["version"] >= 3:
-        codes = read_archive(path / INDEX_NAME, VERSION, {"cells": "int32"})[1]["cells"]
-        return columns_from(header["columns"], codes, len(labels))
-    classes = in_class_order(header["classes"])
-    number = {name: at for at, name in enumerate(classes)}
-    codes = np.array([*(number.get(name, -1) for name in header["classes"]), -1], np.int32)[labels]
-    return [Column.of_names("folder", classes, codes, origin="place")] if classes else []
 
 
 def _check_index(header: dict[str, Any], arrays: dict[str, np.ndarray], count: int) -> None:

@@ -18,13 +18,14 @@ from maskwork.datasets.draws import Draws
 from maskwork.datasets.sources.base import fingerprint
 from maskwork.datasets.sources.containers.archives.contents import column_arrays
 from maskwork.datasets.sources.index_file import read_archive, write_archive
-from maskwork.datasets.sources.packs.reader import INDEX_NAME, UNFINISHED_NAME, VERSION, is_pack
+from maskwork.datasets.sources.packs.reader import INDEX_NAME, UNFINISHED_NAME, is_pack
 from maskwork.datasets.sources.packs.samples import PackedSample, prepare_samples
 from maskwork.datasets.sources.reading.catalog import Catalog
 from maskwork.datasets.sources.split_names import TRAIN, UNUSED, VALIDATION
 from maskwork.datasets.targets.classes import Classes
 from maskwork.errors import UserError
 from maskwork.files import atomic_path, clear_leftovers, locked
+from maskwork.upgrade.indexes import PACK
 
 log = logging.getLogger(__name__)
 
@@ -88,14 +89,14 @@ def _claimed(output: Path, origin: str) -> Iterator[Path]:
     work.mkdir(parents=True, exist_ok=True)
     with locked(work / "lock", output):
         _check_origin(plan, origin, output)
-        write_archive(plan, VERSION, {"origin": origin}, {})
+        write_archive(plan, PACK, {"origin": origin}, {})
         clear_leftovers(output)
         yield work
     shutil.rmtree(work)
 
 
 def _check_origin(archive: Path, origin: str, output: Path) -> None:
-    if archive.exists() and read_archive(archive, VERSION, {})[0].get("origin") != origin:
+    if archive.exists() and read_archive(archive, PACK, {})[0].get("origin") != origin:
         raise UserError(
             f"{output} holds a pack of other files or with another --short_side. Delete it, or give another --output."
         )
@@ -125,7 +126,7 @@ def _write_shard(
                 break
     shard = _Shard(path.name, path.stat().st_size, bad_files, np.array(offsets, np.int64), np.array(sizes, np.int64))
     receipt = {"first_row": rows[0], "bytes": shard.size, "bad_files": bad_files}
-    write_archive(work / f"{path.stem}.npz", VERSION, receipt, {"offsets": shard.offsets, "sizes": shard.sizes})
+    write_archive(work / f"{path.stem}.npz", PACK, receipt, {"offsets": shard.offsets, "sizes": shard.sizes})
     return shard
 
 
@@ -142,7 +143,7 @@ def _add(tar: tarfile.TarFile, name: str, data: bytes) -> None:
 
 def _finished_shard(path: Path, work: Path, first_row: int) -> _Shard | None:
     try:
-        header, arrays = read_archive(work / f"{path.stem}.npz", VERSION, {"offsets": "int64", "sizes": "int64"})
+        header, arrays = read_archive(work / f"{path.stem}.npz", PACK, {"offsets": "int64", "sizes": "int64"})
     except UserError:
         return None
     if header["first_row"] != first_row or not path.exists() or os.path.getsize(path) != header["bytes"]:
@@ -176,4 +177,4 @@ def _write_index(
         "offsets": np.concatenate([shard.offsets for shard in shards])[position],
         "sizes": np.concatenate([shard.sizes for shard in shards])[position],
     }
-    write_archive(output / INDEX_NAME, VERSION, header, arrays)
+    write_archive(output / INDEX_NAME, PACK, header, arrays)

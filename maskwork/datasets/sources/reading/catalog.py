@@ -24,6 +24,7 @@ class Catalog:
     spare_columns: Sequence[Column] = ()  # that nothing is read from
     unlabelled: str = ""  # how to get labels, where there are none
     fault: str = ""  # why the labels must not be used
+    listed: str = ""  # the fingerprint of the container's listing, if today's rules read that
 
     def __len__(self) -> int:
         return len(self.listing)

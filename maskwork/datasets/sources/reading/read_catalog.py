@@ -12,8 +12,7 @@ import numpy as np
 from maskwork.config.schema.training import LayoutSettings
 from maskwork.datasets.sources.containers.any_container import list_data
 from maskwork.datasets.sources.containers.listing import Listing
-from maskwork.datasets.sources.containers.options import READER, Reading
-from maskwork.datasets.sources.reading import earlier
+from maskwork.datasets.sources.containers.options import Reading
 from maskwork.datasets.sources.reading.catalog import Catalog
 from maskwork.datasets.sources.reading.folder_layout import read_layout
 from maskwork.datasets.sources.reading.groups import read_groups
@@ -28,6 +27,7 @@ from maskwork.errors import UserError
 from maskwork.wording import abbreviate, pluralise
 
 if TYPE_CHECKING:
+    from maskwork.datasets.sources.splitting.manifest import Manifest
     from maskwork.datasets.targets.masks.scan import MaskFiles
 
 log = logging.getLogger(__name__)
@@ -36,17 +36,22 @@ _CAPTIONS = ("text", "prompt", "description", "objects")
 _HOW_TO_MASK = "Give each a mask under the same name, with some pixels that are not ignored."
 
 
-def read_catalog(data: Any, how: Reading, labelled: bool = True) -> Catalog:
-    """What is wrong with the labels is only noted in the catalog, since not every command needs them."""
-    if how.reader < READER:
-        return earlier.read_catalog(data, how, labelled)
-    listing = list_data(data, how, labelled)
-    if not how.layout.has_masks:
-        return catalog_of(listing, how)
-    from maskwork.datasets.sources.reading.masks.find import paired  # which imports torch
+def read_catalog(data: Any, how: Reading, labelled: bool = True, manifest: Manifest | None = None) -> Catalog:
+    """What is wrong with the labels is only noted in the catalog, since not every command needs them.
 
-    found = paired(listing, data, how, labelled)
-    return catalog_of(found.images, how, found.files if labelled else None)
+    If the data lists as it did for a run, that run's `manifest` has the catalog.
+    """
+    listing = list_data(data, how, labelled)
+    if manifest and (stored := manifest.catalog_in(listing, how.targets)):
+        log.info("The data has not changed, so its labels, splits and groups are taken from the run.")
+        return stored
+    listed, masks = listing.fingerprint(), None
+    if how.layout.has_masks:
+        from maskwork.datasets.sources.reading.masks.find import paired  # which imports torch
+
+        found = paired(listing, data, how, labelled)
+        listing, masks = found.images, found.files if labelled else None
+    return replace(catalog_of(listing, how, masks), listed=listed)
 
 
 def catalog_of(

@@ -16,6 +16,7 @@ from maskwork.datasets.sources.containers.listing import Listing
 from maskwork.datasets.sources.index_file import read_archive, write_archive
 from maskwork.errors import UserError
 from maskwork.files import cache_folder
+from maskwork.upgrade.indexes import CACHE
 
 _HEAD = 4096
 _CACHED_FROM = 20_000  # samples. Fewer are looked at afresh, so that a file edited in place is noticed
@@ -50,12 +51,12 @@ def find_copies(listing: Listing, train: np.ndarray, others: np.ndarray, cache_d
     key = fingerprint(listing.names.keys, train.astype(np.int32), others.astype(np.int32), listing.stamp)
     path = cache_folder(cache_dir) / f"copies-{fingerprint(os.path.realpath(listing.origin))}.npz"
     with contextlib.suppress(UserError):
-        header, arrays = read_archive(path, 1, dict.fromkeys(Copies._fields, "int64"))
+        header, arrays = read_archive(path, CACHE, dict.fromkeys(Copies._fields, "int64"))
         if header.get("key") == key:
             return Copies(**arrays)
     copies = _find(listing, train, others)
     with contextlib.suppress(OSError):  # it then only costs another search
-        write_archive(path, 1, {"key": key}, copies._asdict())
+        write_archive(path, CACHE, {"key": key}, copies._asdict())
     return copies
 
 

@@ -9,14 +9,14 @@ import numpy as np
 
 from maskwork.config.schema.tasks import VALIDATION_SHARE
 from maskwork.datasets.sources.base import Splits
-from maskwork.datasets.sources.containers.options import READER, Reading
+from maskwork.datasets.sources.containers.options import Reading
 from maskwork.datasets.sources.reading.catalog import Catalog
 from maskwork.datasets.sources.reading.groups import leaking_columns
 from maskwork.datasets.sources.reading.read_catalog import read_catalog
 from maskwork.datasets.sources.split_names import SPLIT_NAMES, TEST, TRAIN, UNUSED, VALIDATION
 from maskwork.datasets.sources.splitting.copies import Copies, find_copies
 from maskwork.datasets.sources.splitting.hold_out import hold_out
-from maskwork.datasets.sources.splitting.record import HELD_OUT, NOT_USED, TRAINED, SampleRecord
+from maskwork.datasets.sources.splitting.manifest import HELD_OUT, NOT_USED, TRAINED, Manifest
 from maskwork.datasets.targets.cells import HOW_TO_LABEL
 from maskwork.errors import UserError
 from maskwork.wording import abbreviate, pluralise
@@ -31,7 +31,6 @@ class Division(NamedTuple):
     train: np.ndarray  # rows
     held: np.ndarray
     names: list[str]  # of the model's outputs
-    reader: int
     warnings: Sequence[str] = ()  # why the score may flatter
     sizes: np.ndarray | None = None  # of the files, where labels are learned
     is_copied: bool = False  # whether all that is held out is trained on too
@@ -42,10 +41,10 @@ class Division(NamedTuple):
         is_usable = len(held) > 0 and (not self.names or held.targets.labelled().all())
         return Splits(self.catalog.source(self.train, self.names), held if is_usable else None)
 
-    def record(self) -> SampleRecord:
+    def manifest(self) -> Manifest:
         roles = np.full(len(self.catalog), NOT_USED, np.uint8)
         roles[self.held], roles[self.train] = NOT_USED if self.is_copied else HELD_OUT, TRAINED
-        return SampleRecord.of(self.catalog, roles, self.sizes, self.reader)
+        return Manifest.of(self.catalog, roles, self.sizes)
 
 
 def open_splits(data: Any, how: Reading = _USUAL, **options: Any) -> Splits:
@@ -53,20 +52,36 @@ def open_splits(data: Any, how: Reading = _USUAL, **options: Any) -> Splits:
 
 
 def divide(
-    data: Any, how: Reading = _USUAL, *, labelled: bool = False, validation_share: float = VALIDATION_SHARE
+    data: Any,
+    how: Reading = _USUAL,
+    *,
+    labelled: bool = False,
+    validation_share: float = VALIDATION_SHARE,
+    manifest: Manifest | None = None,
 ) -> Division:
-    """With `labelled`, labels are required, and data without a validation split gets a seeded one."""
-    catalog = read_catalog(data, how, labelled)
-    if labelled:
-        if len(catalog.rows(VALIDATION)) and validation_share != VALIDATION_SHARE:
+    """With `labelled`, labels are required, and data without a validation split gets a seeded one.
+
+    A run that is resumed holds out what its `manifest` says.
+    """
+    catalog = read_catalog(data, how, labelled, manifest)
+    if not labelled:
+        _describe(division := as_split(catalog, None))
+        return division
+    if len(held := catalog.rows(VALIDATION)):
+        if validation_share != VALIDATION_SHARE:
             log.info("Not used where the data has a validation split: validation_share.")
-        return divide_labelled(catalog, how, catalog.rows(VALIDATION), validation_share)
-    train = training_rows(catalog)
-    division = Division(
-        catalog, train, catalog.rows(VALIDATION), catalog.targets.take(train).names_in_use(), how.reader
-    )
-    _describe(division)
-    return division
+    elif manifest and manifest.has_samples_of(catalog) and HELD_OUT in manifest.roles:
+        train, held = (np.flatnonzero(manifest.roles == role) for role in (TRAINED, HELD_OUT))
+        return _remove_leaks(_labelled(catalog, train, held, None), how, is_seeded=False)
+    return divide_labelled(catalog, how, held, validation_share)
+
+
+def as_split(catalog: Catalog, share: float | None) -> Division:
+    """With no search for leaks. Labels are required if there is a `share` to hold out."""
+    train, held = training_rows(catalog), catalog.rows(VALIDATION)
+    if share is None:
+        return Division(catalog, train, held, catalog.targets.take(train).names_in_use())
+    return _labelled(catalog, train, held, share)
 
 
 def training_rows(catalog: Catalog) -> np.ndarray:
@@ -82,29 +97,27 @@ def divide_labelled(
     catalog: Catalog, how: Reading, held: np.ndarray, share: float | None = VALIDATION_SHARE
 ) -> Division:
     """It trains on the training split, less the rows that are `held`. Without any, that `share` of it is held out."""
-    origin, is_seeded = catalog.listing.origin, not len(held) and share is not None
     train = training_rows(catalog)
-    train = labelled_rows(catalog, train if is_seeded else train[~np.isin(train, held)], origin)
+    division = _labelled(catalog, train[~np.isin(train, held)] if len(held) else train, held, share)
+    return _remove_leaks(division, how, is_seeded=not len(held) and share is not None)
+
+
+def _labelled(catalog: Catalog, train: np.ndarray, held: np.ndarray, share: float | None) -> Division:
+    origin = catalog.listing.origin
+    train = labelled_rows(catalog, train, origin)
     learned = catalog.targets.take(train)
     learned.check_learnable(origin)
     names = learned.names_in_use()
-    if is_seeded and share is not None:
-        is_held = hold_out(catalog, train, share)
-        train, held = train[~is_held], train[is_held]
-    elif len(held):
+    if len(held):
         held = labelled_rows(catalog, held, f"The {_split_of(catalog, held)} split of {origin}")
         check_names(catalog, held, names, "the training split")
-    division = Division(catalog, train, held, names, how.reader)
-    if how.reader == READER:
-        division = _made_honest(division, how, is_seeded)
-    if is_seeded:
-        by = "in whole groups" if catalog.groups else "evenly by label"
-        log.info("The data has no validation split, so %d samples are held out, %s.", len(division.held), by)
-    _describe(division)
-    return division
+    elif share is not None:
+        is_held = hold_out(catalog, train, share)
+        train, held = train[~is_held], train[is_held]
+    return Division(catalog, train, held, names)
 
 
-def _made_honest(division: Division, how: Reading, is_seeded: bool) -> Division:
+def _remove_leaks(division: Division, how: Reading, is_seeded: bool) -> Division:
     catalog, train, held = division[:3]
     is_held = np.zeros(len(catalog), bool)
     is_held[held] = True
@@ -136,7 +149,11 @@ def _made_honest(division: Division, how: Reading, is_seeded: bool) -> Division:
         warnings += leaking_columns(catalog, train, np.concatenate([held, test]))
     for warning in warnings:
         log.warning("%s", warning)
-    return division._replace(train=train, held=held, warnings=warnings, sizes=copies.sizes, is_copied=is_copied)
+    if is_seeded:
+        by = "in whole groups" if catalog.groups else "evenly by label"
+        log.info("The data has no validation split, so %d samples are held out, %s.", len(held), by)
+    _describe(division := Division(catalog, train, held, division.names, warnings, copies.sizes, is_copied))
+    return division
 
 
 def _pair(catalog: Catalog, copy: int, original: int) -> str:

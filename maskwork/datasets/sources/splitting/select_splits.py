@@ -21,7 +21,7 @@ from maskwork.datasets.sources.reading.groups import leaking_columns
 from maskwork.datasets.sources.reading.read_catalog import read_catalog
 from maskwork.datasets.sources.split_names import SPLIT_NAMES, TRAIN, VALIDATION
 from maskwork.datasets.sources.splitting.division import check_names, labelled_rows
-from maskwork.datasets.sources.splitting.record import SampleRecord
+from maskwork.datasets.sources.splitting.manifest import Manifest
 from maskwork.datasets.targets.classes import Classes
 from maskwork.errors import UserError
 from maskwork.wording import abbreviate, pluralise
@@ -41,15 +41,15 @@ class Selection(NamedTuple):
     is_lost: bool = False  # whether this is the model's own data, but it has changed beyond telling what was trained on
 
     @classmethod
-    def of(cls, catalog: Catalog, record: SampleRecord | None = None) -> Selection:
+    def of(cls, catalog: Catalog, manifest: Manifest | None = None) -> Selection:
         """In a run's own data without a validation split, that split is what the run held out."""
         splits = {name: catalog.rows(number) for number, name in SPLIT_NAMES.items() if name in SPLITS}
         splits["all"] = np.arange(len(catalog))
-        if record is None:
+        if manifest is None:
             return cls(catalog, splits, None)
-        trained, held_out, are_known = record.roles_in(catalog, splits["all"])
+        trained, held_out, are_known = manifest.roles_in(catalog, splits["all"])
         if not are_known:
-            return cls(catalog, splits, None, record.trained_groups)
+            return cls(catalog, splits, None, manifest.trained_groups)
         own = splits["train"][catalog.targets.labelled()[splits["train"]]] if catalog.targets.names else splits["train"]
         if (
             not len(catalog.rows(VALIDATION))
@@ -57,7 +57,7 @@ class Selection(NamedTuple):
             and 2 * (trained | held_out)[own].sum() >= len(own)
         ):
             splits.update(train=own[trained[own]], validation=own[held_out[own]])
-        return cls(catalog, splits, trained, record.trained_groups)
+        return cls(catalog, splits, trained, manifest.trained_groups)
 
     def rows(self, split: str) -> np.ndarray:
         if split not in SPLITS:

@@ -76,18 +76,19 @@ def with_teacher(
     feed: TrainingFeed,
     execution: Execution,
     must_store: bool,
+    is_fast: bool,
 ) -> Taught:
     """Stored features take the teacher's place. A recipe's wish for them gives way where they cannot be had."""
     name, sets = method.taught_by()
     if os.path.exists(place := os.path.expanduser(name)):  # so that the run resumes from any folder
         method = method.replace(teacher=os.path.abspath(place))
     teacher, description = fit_teacher(teacher, spec.encoder)
-    spec = spec.replace(teacher=description)
+    spec = spec.replace(teacher=description.replace(is_fast=is_fast))
     if sets:
         store = FeatureStore.in_cache(execution.cache_dir, config.cache_size)
         own = execution._replace(device=host_device()) if execution.on_ipu else execution
-        if method.fast_teacher or execution.on_ipu:
-            own = own._replace(precision="float32", fastest=bool(method.fast_teacher), torch=TorchSettings())
+        if is_fast or execution.on_ipu:
+            own = own._replace(precision="float32", fastest=is_fast, torch=TorchSettings())
         try:
             return Taught(method, spec, teacher, with_stored_crops(feed, spec, teacher, sets, own, store))
         except UserError as obstacle:

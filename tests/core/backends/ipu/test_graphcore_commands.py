@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 import torch
 
-from maskwork.cli import main
+from maskwork.cli.graphcore import main
 from maskwork.core.weights.model_file import write_model_file
 from maskwork.jobs.prepare.prepare_job import load_job
 from tests import runs
@@ -63,11 +63,11 @@ def test_pretraining(machine, wandb, imagenet, capsys, flags, instances):
     import popdist
 
     steps = [] if "--epochs 1" in flags else ["--max_steps", "2", "--sharded", "--gradient_accumulation_count", "1"]
-    words = ["pretrain", *f"{flags} --data_path {imagenet} {NARROW} {FEW}".split(), *steps]
+    words = [*f"{flags} --data_path {imagenet} {NARROW} {FEW}".split(), *steps]
     if instances:
-        assert popdist.poprun(lambda: main(words), instances, replicas=16, ipus_per_replica=4) == [0] * 4
+        assert popdist.poprun(lambda: main("pretrain", words), instances, replicas=16, ipus_per_replica=4) == [0] * 4
     else:
-        assert main(words) == 0
+        assert main("pretrain", words) == 0
     found = figures(capsys.readouterr().out)
     assert len(found["throughput"]) == len(found["loss"]) == 1 and 0.5 < found["loss"][0] < 3
     assert wandb.init.call_count == ("--wandb" in flags)
@@ -75,10 +75,10 @@ def test_pretraining(machine, wandb, imagenet, capsys, flags, instances):
 
 
 @pytest.mark.parametrize("flags", ["", TRACKED])
-def test_finetuning_gets_graphcores_recipe(machine, wandb, imagenet, tmp_path, cli, flags):
+def test_finetuning_gets_graphcores_recipe(machine, wandb, imagenet, tmp_path, script, flags):
     save_as_graphcore(tmp_path / "pod64/checkpoint.pth", small_weights("mae", **DEEP))
     line = f"--finetune pod64/checkpoint.pth --data_path {imagenet} {flags} {FEW} --input_size 32 --max_steps 2"
-    status, shown, notices = cli("finetune", *line.split())
+    status, shown, notices = script("finetune", *line.split())
     assert status == 0 and "the recipe vit_base_finetune" in notices and figures(shown)["loss"]
     (stored,) = tmp_path.glob("runs/vit_base_finetune*/config.yaml")
     assert {"layer_decay: 0.65", "replica: 4", "device: ipu"} <= set(stored.read_text().splitlines())
@@ -97,33 +97,33 @@ def test_off_the_ipu_large_weights_get_the_papers_recipe_and_tiny_ones_the_lapto
 
 
 @pytest.mark.parametrize("flags", ["", TRACKED])
-def test_validation_takes_the_classes_in_sorted_order(machine, wandb, imagenet, tmp_path, cli, flags):
+def test_validation_takes_the_classes_in_sorted_order(machine, wandb, imagenet, tmp_path, script, flags):
     weights = small_weights("classifier", **DEEP)
     weights.tensors.update({"head.weight": torch.zeros(2, 104), "head.bias": torch.tensor([1.0, 0.0])})
     save_as_graphcore(tmp_path / "finetuned/checkpoint.pth", weights)
     line = f"--eval --resume finetuned/checkpoint.pth --batch_size 16 --data_path {imagenet} {flags} --num_workers 0"
-    status, shown, notices = cli("finetune", *line.split())
+    status, shown, notices = script("finetune", *line.split())
     assert status == 0 and "the data's order" in notices and machine.compiled
     assert "45.5" in shown or "45.45" in shown, "always the first class, which has 5 of the 11"
     assert figures(shown)["loss"] == [pytest.approx(0.3133 + 6 / 11, abs=2e-3)] and figures(shown)["throughput"]
     runs.make_pictures(tmp_path / "three/validation/a", 1)
-    status, _, error = cli("finetune", *line.replace(str(imagenet), "three").split())
+    status, _, error = script("finetune", *line.replace(str(imagenet), "three").split())
     assert status == 2 and "2" in error.splitlines()[-1]
 
 
 @pytest.mark.parametrize("device", ["ipu_model", "cpu"])
 @pytest.mark.parametrize(("command", "recipe"), [("pretrain", "mae_tiny_ipu"), ("finetune", "finetune_tiny_ipu")])
-def test_the_patterns_find_the_logged_figures(machine, tmp_path, cli, command, recipe, device):
+def test_the_patterns_find_the_logged_figures(machine, tmp_path, script, command, recipe, device):
     small = f"--embed_dim 24 --max_steps 3 --print_freq 1 --num_workers 0 --log plain --device {device}"
     small += " --precision float32" if device == "cpu" else ""  # torch 2.0 has no float16 there
-    shown = cli(command, "--config", recipe, "--output", tmp_path, *small.split())[1]
+    shown = script(command, "--config", recipe, "--output", tmp_path, *small.split())[1]
     records = runs.records(tmp_path)[1:]
     for log in (shown, (tmp_path / "plain").read_text()):
         assert figures(log)["loss"] == pytest.approx([record["loss"] for record in records], abs=1e-4)
         assert figures(log)["throughput"] == pytest.approx([record["samples_per_s"] for record in records], abs=1)
 
 
-def test_a_runs_folder_stands_for_its_checkpoint_pth(plain_run, cli):
+def test_a_runs_folder_stands_for_its_checkpoint_pth(plain_run, script):
     line = ["finetune", "--eval", "--generated_data", "--json", "--device", "cpu", "--resume"]
-    by_file, by_folder = (cli(*line, plain_run("classifier") / name) for name in ("checkpoint.pth", "."))
+    by_file, by_folder = (script(*line, plain_run("classifier") / name) for name in ("checkpoint.pth", "."))
     assert by_file[0] == 0 and json.loads(by_file[1]) == json.loads(by_folder[1])

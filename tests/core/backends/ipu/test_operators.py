@@ -36,7 +36,7 @@ FORMS = {
     "contrast, grey, three views, two sets": {**CONTRAST, "in_chans": 1, "views_per_sample": 3, "batch_size": 4},
     "classifier, pairs": CLASSIFIER,
     "classifier, balanced": {**CLASSIFIER, "balance": True},
-    "classifier, odd batch, resized": {**CLASSIFIER, "batch_size": 3, "global_pool": False, **RESIZED},
+    "classifier, odd batch, resized": {**CLASSIFIER, "batch_size": 3, "pool": "cls", **RESIZED},
     "classifier, levels": {**CLASSIFIER, "pool": "levels"},
     "segmenter, resized": {**SEGMENTER, **RESIZED},
     "classifier, video": {**CLASSIFIER, "frames": [4], "rotary": True, "mixup": 0, "cutmix": 0, "drop_path": 0},

@@ -197,7 +197,7 @@ def test_muon_is_refused_by_name(machine, tmp_path):
 def test_several_labels_give_the_cpus_losses_and_pass_the_audit(machine, tmp_path, size):
     make_pictures(tmp_path, 14)
     (tmp_path / "list.csv").write_text("".join(f"{n}.jpg,{['a|b', 'b', 'c|a'][n % 3]}\n" for n in range(14)))
-    job = {**CLASSIFIER, **STRAIGHT, "batch_size": size, "multi_label": True, "max_steps": 2}
+    job = {**CLASSIFIER, **STRAIGHT, "batch_size": size, "target": "labels", "max_steps": 2}
     job.update(data_path=tmp_path / "list.csv", generated_data=False)
     ipu, cpu = train(tmp_path / "ipu", job), on_cpu(tmp_path / "cpu", job)
     assert losses(tmp_path / "ipu") == pytest.approx(losses(tmp_path / "cpu"), rel=2e-4) and ipu["map"] == cpu["map"]

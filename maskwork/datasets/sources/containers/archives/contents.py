@@ -18,8 +18,8 @@ from maskwork.datasets.sources.names import NAME_ARRAYS, Names
 from maskwork.datasets.targets.columns import Column
 from maskwork.errors import UserError
 from maskwork.files import file_identity
+from maskwork.upgrade.indexes import CACHE
 
-VERSION = 2
 MAX_MEMBERS = 2_000_000
 STORED, IN_ZIP, DEFLATED_IN_ZIP = range(3)
 SPAN = ("offset", "size", "form", "whole_size", "checksum")
@@ -109,7 +109,7 @@ def cached(path: Path, index: Path, scan: Callable[[], Contents]) -> Contents:
     stamp = file_identity(os.path.realpath(path))
     with contextlib.suppress(ValueError, KeyError, TypeError, OSError):
         wanted = {**NAME_ARRAYS, "spans": "int64", "codes": "int32", "like_masks": "bool"}
-        header, arrays = read_archive(index, VERSION, wanted)
+        header, arrays = read_archive(index, CACHE, wanted)
         spans, like_masks = arrays.pop("spans").reshape(-1, len(SPAN)), arrays.pop("like_masks")
         folders, *columns = columns_from(header["columns"], arrays.pop("codes"), len(spans))
         names, books = Names.from_arrays(**arrays), Books(*header["books"])
@@ -121,5 +121,5 @@ def cached(path: Path, index: Path, scan: Callable[[], Contents]) -> Contents:
     header = {"stamp": stamp, "columns": described, "books": found.books, "texts": found[-3:]}
     arrays = {**found.names.to_arrays(), "spans": found.spans.ravel(), "codes": codes, "like_masks": found.like_masks}
     with contextlib.suppress(OSError):  # it then only costs another scan
-        write_archive(index, VERSION, header, arrays)
+        write_archive(index, CACHE, header, arrays)
     return found

@@ -87,7 +87,7 @@ def contents_of(path: Path, how: Reading, labelled: bool, scan: Scan = scan_tree
     columns = [value for name, value in how.layout if name.endswith("_column")]
     key = (
         os.path.realpath(path),
-        how.layout.path_column if is_table else (columns, labelled, how.reader, how.layout.has_masks),
+        how.layout.path_column if is_table else (columns, labelled, scan.__name__, how.layout.has_masks),
     )
     name = f"members-{hashlib.sha256(os.fsencode(repr(key))).hexdigest()[:32]}"
     if is_table:

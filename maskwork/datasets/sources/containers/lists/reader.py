@@ -37,9 +37,7 @@ def list_rows(path: Path, how: Reading) -> Listing:
     if how.layout.path_column:
         column = column_number("path_column", how.layout.path_column, header, len(table.ratings), str(path))
     else:
-        able = (
-            _id_columns(leading, header, paths) if isinstance(paths, Ids) else _path_columns(table, header, how.reader)
-        )
+        able = _id_columns(leading, header, paths) if isinstance(paths, Ids) else _path_columns(table, header)
         if how.layout.has_masks:
             able = [at for at in able if not has_mask_word(f"{header[at : at + 1]} {table.first.cells[at]}")] or able
         if len(able) > 1:
@@ -140,15 +138,15 @@ def _is_like_path(cell: str) -> bool:
     return bool(re.search(r"\.[A-Za-z][A-Za-z0-9]{1,3}$|\S[/\\]\S*\d", cell[-256:])) and not cell.startswith("#")
 
 
-def _path_columns(table: Table, header: Sequence[str], reader: int) -> list[int]:
+def _path_columns(table: Table, header: Sequence[str]) -> list[int]:
     """Those that could be meant."""
     headings = [plain_heading(cell) if _rating(table, at) else "" for at, cell in enumerate(header)]
     best = [at for at, rating in enumerate(table.ratings) if rating == max(table.ratings)]
     headed = [headings.index(name) for name in PATH_HEADINGS if name in headings]
-    if headed and reader > 1:  # a bare file name may stand beside a path under some other heading
+    if headed:  # a bare file name may stand beside a path under some other heading
         same_file = [at for at in best if table.first.cells[at].endswith(table.first.cells[headed[0]])]
         return [next((at for at in headed if at in best), same_file[0] if same_file else headed[0])]
-    return best if reader > 1 and len({table.first.cells[at] for at in best}) > 1 else best[:1]
+    return best if len({table.first.cells[at] for at in best}) > 1 else best[:1]
 
 
 def _id_columns(rows: Sequence[Row], header: Sequence[str], ids: Ids) -> list[int]:

@@ -9,8 +9,9 @@ import pytest
 import maskwork
 from maskwork.config.schema.training import LayoutSettings
 from maskwork.datasets.sources.containers.options import Reading
-from maskwork.datasets.sources.splitting.division import open_splits
+from maskwork.datasets.sources.splitting.division import as_split
 from maskwork.errors import UserError
+from maskwork.upgrade.readers import first, recovered, second
 from tests import runs
 from tests.datasets.sources.cases import picture, write, write_parquet
 
@@ -24,6 +25,11 @@ RUNS = {
 }
 
 
+def as_read(version, data, several=False, share=0.1):
+    how = Reading(layout=LayoutSettings(target="labels" if several else None))
+    return as_split((first if version == 1 else second).read_catalog(data, how, bool(share)), share).splits()
+
+
 def restored(name, data, tmp_path):
     run = shutil.copytree(FIXTURES / name, tmp_path / "run")
     text = (run / "config.yaml").read_text()
@@ -34,8 +40,7 @@ def restored(name, data, tmp_path):
 @pytest.mark.parametrize("case", READINGS)
 def test_data_is_read_as_each_release_read_it(case, cases):
     version, name, kind = case.split()
-    how = Reading(layout=LayoutSettings(multi_label=kind == "labels"), reader=int(version))
-    train, validation = open_splits(cases / name, how, labelled=kind != "pretrain")
+    train, validation = as_read(int(version), cases / name, kind == "labels", None if kind == "pretrain" else 0.1)
     assert f"{train.fingerprint} {validation and validation.fingerprint}" == READINGS[case]
 
 
@@ -43,7 +48,7 @@ def test_data_is_read_as_each_release_read_it(case, cases):
 def test_a_heading_without_ascii_letters_was_never_that_of_the_labels(version, cases, tmp_path):
     rows = (f"{cases}/lists/i/{n}.png,{'ab'[n % 2]},{n}" for n in range(8))
     data = write(tmp_path / "list.csv", ["path,kind,备注", *rows])
-    assert open_splits(data, Reading(reader=version), labelled=True).train.targets.names == ["a", "b"]
+    assert as_read(version, data).train.targets.names == ["a", "b"]
 
 
 @pytest.mark.parametrize(
@@ -55,8 +60,7 @@ def test_a_heading_without_ascii_letters_was_never_that_of_the_labels(version, c
 )
 def test_a_parquet_column_was_read_by_its_type(columns, several, classes, tmp_path):
     data = write_parquet(tmp_path / "a.parquet", {"image": list(map(picture, range(8))), **columns})
-    how = Reading(layout=LayoutSettings(multi_label=several), reader=2)
-    assert open_splits(data, how, labelled=True).train.targets.names == classes
+    assert as_read(2, data, several).train.targets.names == classes
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -69,11 +73,18 @@ def test_a_run_is_scored_on_what_it_held_out_and_resumes(name, cases, tmp_path, 
         assert [result[key] for key in keys] == pytest.approx([summary[key] for key in keys])
     assert cli("report", run)[0] == 0
     status, _, notices = cli("finetune", "--output", run, "--resume")
-    assert status == 0 and ("decoded JPEG files" in notices) == ("called-test" in name)
+    assert status == 0 and ("decoded JPEG files" in notices) == ("v1" in name)
     exact = {"abs": 2e-3 if "called-test" in name else 2e-5}
     assert runs.losses(run) == pytest.approx(runs.losses(FIXTURES / name), **exact)
     assert cli("finetune", "--output", run, "--resume", "--max_steps", 5)[0] == 0
     assert [maskwork.evaluate(run, place)["count"] for place in (data, moved)] == [summary["count"]] * 2
+
+
+def test_format_1_took_the_first_column_that_named_files(cases, tmp_path):
+    rows = (f"{cases}/lists/i/{n}.png,{cases}/lists/i/{n + 8}.png,{'ab'[n % 2]}" for n in range(8))
+    plain = write(tmp_path / "plain.csv", ["a,label", *(f"{cases}/lists/i/{n}.png,{'ab'[n % 2]}" for n in range(8))])
+    data, then = write(tmp_path / "list.csv", ["a,path,label", *rows]), as_read(1, plain).train
+    assert recovered(data, Reading(), 0.1, then.fingerprint).splits().train.name(0) == then.name(0)
 
 
 def test_where_the_data_has_changed_nothing_is_called_held_out(cases, tmp_path):
@@ -83,4 +94,4 @@ def test_where_the_data_has_changed_nothing_is_called_held_out(cases, tmp_path):
         (data / f"control/{n}.jpg").unlink()
     with pytest.raises(UserError, match=r"has changed since.*--split all"):
         maskwork.evaluate(run, data)
-    assert maskwork.evaluate(run, data, split="all")["count"] == 20
+    assert maskwork.evaluate(run, data, split="all", find_splits=False)["count"] == 20

@@ -19,10 +19,10 @@ from maskwork.datasets.sources.containers.archives.zips import zip_members
 from maskwork.datasets.sources.containers.listing import Books, Listing, places_of
 from maskwork.datasets.sources.containers.options import Reading
 from maskwork.datasets.sources.names import PARQUET, TAR, Names, kind_of, pictures_among
-from maskwork.datasets.sources.reading.earlier.second_tables import as_text, labels_and_splits
 from maskwork.datasets.sources.reading.folder_layout import read_layout
 from maskwork.datasets.sources.split_names import TRAIN, UNUSED, named_split
 from maskwork.datasets.targets.columns import LABEL_HEADINGS, PATH_HEADINGS, Column, class_name
+from maskwork.upgrade.readers.second_tables import as_text, labels_and_splits
 
 _MOST_FIELDS = 8
 
@@ -53,7 +53,9 @@ def _contents(path: Path, how: Reading) -> Contents:
     from pyarrow.parquet import read_schema
 
     kinds = list(map(str, read_schema(path).types))
-    table = part._replace(columns=[as_text(c, kinds[c.number - 1], how.layout.multi_label) for c in part.columns])
+    table = part._replace(
+        columns=[as_text(c, kinds[c.number - 1], how.layout.target == "labels") for c in part.columns]
+    )
     labels, splits = labels_and_splits(reader.list_archives(path, [""], [table], False), how.layout)
     return part._replace(columns=_columns(labels, [TRAIN] * len(part.names) if splits is None else splits.tolist()))
 

@@ -11,18 +11,20 @@ import numpy as np
 from maskwork.datasets.sources.containers.any_container import list_data
 from maskwork.datasets.sources.containers.listing import Listing
 from maskwork.datasets.sources.containers.options import Reading
+from maskwork.datasets.sources.names import LABEL_FILE, LABEL_TABLE
 from maskwork.datasets.sources.reading.catalog import Catalog
-from maskwork.datasets.sources.reading.earlier import second_archives, second_tables
 from maskwork.datasets.sources.reading.folder_layout import read_layout
 from maskwork.datasets.sources.split_names import TEST, TRAIN, VALIDATION
 from maskwork.datasets.targets.classes import Classes
 from maskwork.datasets.targets.columns import LABEL_HEADINGS, class_name
 from maskwork.datasets.targets.label_sets import LabelSets, Sets
+from maskwork.upgrade.readers import second_archives, second_tables
 
 
 def read_catalog(data: Any, how: Reading, labelled: bool) -> Catalog:
+    how = how._replace(ignored=(LABEL_FILE, LABEL_TABLE))
     listing, layout = list_data(data, how, labelled, second_archives.list_archives), how.layout
-    several = layout.multi_label
+    several = layout.target == "labels"
     if listing.books.unit == "item":
         classes, splits = _of_a_dataset(listing, layout.label_column, several), listing.splits
     elif listing.splits is not None:  # a pack, or archives

@@ -27,7 +27,7 @@ def labels_and_splits(listing: Listing, layout: LayoutSettings) -> tuple[Column,
     roles = find_roles(listing, layout, ascii_heading)
     label = roles.named[0] if len(roles.named) == 1 else roles.headed
     flags = [c for c in roles.others if c.heading and all(value.lower() in ANSWERS for value in c.values)]
-    flags = roles.named if len(roles.named) > 1 else flags if layout.multi_label and not label else []
+    flags = roles.named if len(roles.named) > 1 else flags if layout.target == "labels" and not label else []
     splits = splits_in_columns(listing, roles, ascii_heading) if roles.splits else None
     if len(flags) > 1:
         answers = zip(*(c.per_row([ANSWERS.get(value.lower(), False) for value in c.values], False) for c in flags))

@@ -1,4 +1,4 @@
-"""What a run trained on and held out, and how it read its data. Later commands ask this, and do not guess again."""
+"""The manifest: what a run read, and what it did with each sample. Later commands ask this, and do not guess again."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Iterator, NamedTuple
+from typing import Iterator, NamedTuple
 
 import numpy as np
 
@@ -15,10 +15,12 @@ from maskwork.datasets.sources.containers.listing import Listing
 from maskwork.datasets.sources.index_file import read_archive, write_archive
 from maskwork.datasets.sources.names import NAME_ARRAYS, Names
 from maskwork.datasets.sources.reading.catalog import Catalog
+from maskwork.datasets.sources.splitting.contents import Contents
 from maskwork.datasets.sources.splitting.copies import digests_of, sizes_of
+from maskwork.datasets.targets.base import Targets
 from maskwork.errors import UserError
+from maskwork.upgrade.indexes import MANIFEST
 
-VERSION = 1
 TRAINED, HELD_OUT, NOT_USED = range(3)
 _ARRAYS = {"roles": "uint8", "sizes": "int64", "digests": "int64", "earlier": "int64"}
 _MOST_HASHED_FILES, _MOST_HASHED_BYTES = 100_000, 2**30
@@ -33,15 +35,16 @@ class Roles(NamedTuple):
 
 
 @dataclass(frozen=True)
-class SampleRecord:
+class Manifest:
     """A sample is known again by its path, or else by its bytes. In large data, its name and size stand for those."""
 
     root: str  # what the names are relative to; empty for a Dataset
     variant: str
     whole: str  # the fingerprint of all samples and their labels
-    reader: int
+    listed: str  # as in the catalog
     label_columns: list[str]  # their headings
     trained_groups: list[str]
+    contents: Contents | None
     names: Names
     roles: np.ndarray
     sizes: np.ndarray  # empty where they were not looked at
@@ -49,7 +52,7 @@ class SampleRecord:
     earlier: np.ndarray  # the digests of what the starting weights were trained on
 
     @classmethod
-    def of(cls, catalog: Catalog, roles: np.ndarray, sizes: np.ndarray | None, reader: int) -> SampleRecord:
+    def of(cls, catalog: Catalog, roles: np.ndarray, sizes: np.ndarray | None) -> Manifest:
         listing, rows, nothing = catalog.listing, np.flatnonzero(roles != NOT_USED), np.zeros(0, np.int64)
         sizes, digests = nothing if sizes is None or not sizes.any() else sizes, nothing
         if len(sizes) and len(rows) <= _MOST_HASHED_FILES and sizes[rows].sum() <= _MOST_HASHED_BYTES:
@@ -57,22 +60,36 @@ class SampleRecord:
             digests[rows] = digests_of(listing, rows)
         groups = catalog.groups.take(np.flatnonzero(roles == TRAINED)).values if catalog.groups else []
         headings = [column.heading for column in catalog.label_columns if column.origin != "place"]
-        header = _root(listing), listing.store.variant, _whole(catalog), reader, headings, groups
-        return cls(*header, listing.names, roles, sizes, digests, nothing)
+        header = _root(listing), listing.store.variant, _whole(catalog), catalog.listed, headings, groups
+        return cls(*header, Contents.of(catalog), listing.names, roles, sizes, digests, nothing)
 
     @classmethod
-    def read(cls, path: Path) -> SampleRecord:
-        header, arrays = read_archive(path, VERSION, {**NAME_ARRAYS, **_ARRAYS})
+    def read(cls, path: Path) -> Manifest:
+        header, arrays = read_archive(path, MANIFEST, {**NAME_ARRAYS, **_ARRAYS})
         try:
             names = Names.from_arrays(**{name: arrays.pop(name) for name in NAME_ARRAYS})
-            del header["version"]
-            return cls(**{**header, **arrays}, names=names)
-        except (ValueError, TypeError) as error:
+            others = {name: header.pop(name) for name in [*header] if isinstance(header[name], np.ndarray)}
+            contents = header["contents"] and Contents.from_stored(header["contents"], others)
+            return cls(**{**header, **arrays, "contents": contents}, names=names)
+        except (ValueError, TypeError, KeyError) as error:
             raise UserError(f"{path} is damaged ({error}).") from None
 
     def write(self, path: Path) -> None:
-        header: dict[str, Any] = {name: value for name, value in vars(self).items() if name not in ("names", *_ARRAYS)}
-        write_archive(path, VERSION, header, {**self.names.to_arrays(), **{name: vars(self)[name] for name in _ARRAYS}})
+        assert self.contents
+        header = {name: value for name, value in vars(self).items() if name not in ("names", *_ARRAYS)}
+        header["contents"], arrays = self.contents.stored()
+        arrays.update(self.names.to_arrays(), **{name: getattr(self, name) for name in _ARRAYS})
+        write_archive(path, MANIFEST, header, arrays)
+
+    def catalog_in(self, listing: Listing, kind: type[Targets]) -> Catalog | None:
+        """The run's own, if this is the listing that it was read from, and its labels are of that kind."""
+        if self.contents and self.listed == listing.fingerprint():
+            return self.contents.catalog_in(listing, kind, self.listed)
+        return None
+
+    def has_samples_of(self, catalog: Catalog) -> bool:
+        """And no others, in the same order."""
+        return np.array_equal(self.names.keys, catalog.listing.names.keys)
 
     def identity(self, role: int) -> str:
         """Changes with the bytes of those samples, as far as they are known."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import unicodedata
 from typing import Any, Sequence
 
@@ -10,11 +11,12 @@ import numpy as np
 from maskwork.datasets.sources.containers.any_container import list_data
 from maskwork.datasets.sources.containers.listing import Listing, Place
 from maskwork.datasets.sources.containers.options import Reading
+from maskwork.datasets.sources.names import ARCHIVES, ARRAY, LABEL_FILE, LABEL_TABLE, LIST_SUFFIXES
 from maskwork.datasets.sources.reading.catalog import Catalog
-from maskwork.datasets.sources.reading.earlier.second_tables import ascii_heading
 from maskwork.datasets.sources.split_names import TRAIN, UNUSED, VALIDATION
 from maskwork.datasets.targets.classes import Classes
 from maskwork.datasets.targets.columns import Column, class_name
+from maskwork.upgrade.readers.second_tables import ascii_heading
 
 _SPLITS = {"train": TRAIN, "training": TRAIN, "validation": VALIDATION, "val": VALIDATION, "valid": VALIDATION}
 _SPLITS.update(test=UNUSED, testing=UNUSED)
@@ -22,10 +24,15 @@ _LABEL_HEADINGS = ("label", "labels", "class", "classname", "category", "target"
 _SPLIT_HEADINGS = ("split", "subset", "set", "partition")
 _NEVER_LABELS = ("", "id", "index", "unnamed0", "caption", "note", "notes", "comment")
 _SAMPLED_ROWS = 101
+_NOT_READ = (ARRAY, LABEL_FILE, LABEL_TABLE, *ARCHIVES)
 
 
-def read_catalog(data: Any, how: Reading) -> Catalog:
-    listing = list_data(data, how, labelled=False)
+def is_list(data: Any) -> bool:
+    return isinstance(data, (str, os.PathLike)) and os.fspath(data).lower().endswith(LIST_SUFFIXES)
+
+
+def read_catalog(data: Any, how: Reading, labelled: bool) -> Catalog:
+    listing = list_data(data, how._replace(ignored=_NOT_READ), labelled=False)
     if listing.splits is not None:  # a pack
         (folders,) = listing.columns or [Column("", [], listing.place_of - 1)]
         return Catalog(listing, Classes.sorted_by_name(folders.class_names, folders.codes), listing.splits)
