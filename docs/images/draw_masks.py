@@ -1,4 +1,4 @@
-"""Draw masks.png, the picture in library.md: `python docs/images/draw_masks.py`."""
+"""Draw masks.png, the image in library.md: `python docs/images/draw_masks.py`."""
 
 from __future__ import annotations
 
