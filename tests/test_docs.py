@@ -17,7 +17,7 @@ from tests.tasks.masks import shapes
 pytestmark = pytest.mark.docs
 
 PAGES = [runs.ROOT / "README.md", *sorted((runs.ROOT / "docs").rglob("*.md"))]
-RUN_BY_CI = ("./setup.sh pytest", "source .venv/bin/activate", "pip install .")  # .ci/run does these, or their like
+RUN_BY_CI = ("./setup.sh pytest", "source .venv/bin/activate")  # .ci/run does these, or their like
 SHORT = ["--max_steps", 2, "--global_batch_size", 8, "--batch_size", 4, "--generated_length", 16]
 SHORT_SCRIPTS = {
     "benchmarks/compare.py": ["--only", "loaders", "--rounds", 1],
@@ -33,6 +33,14 @@ SHORT_SCRIPTS = {
 
 def name_of(page):
     return page.relative_to(runs.ROOT).as_posix()
+
+
+def blocks_of(page):
+    return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def has_examples(page):
+    return any(language in ("bash", "python") for language, _ in blocks_of(page))
 
 
 @pytest.fixture(scope="module")
@@ -88,9 +96,9 @@ def shortened(words):
 
 
 def run_line(line):
-    words = shlex.split(line.replace("$seed", "0"), comments=True)
+    words = shlex.split(line, comments=True)
     words = words[1:] if words[:1] == ["./setup.sh"] and line not in RUN_BY_CI else words
-    if not words or words[0] in ("for", "done") or line in RUN_BY_CI:
+    if not words or line in RUN_BY_CI:
         return
     if words[0] == "python" and (script := re.fullmatch(r"train_(\w+)\.py", words[1])):
         words = ["maskwork", script[1], *words[2:]]
@@ -110,15 +118,14 @@ def run_line(line):
     assert process.returncode == 0, f"{line}\n{output}"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=name_of)
+@pytest.mark.parametrize("page", list(filter(has_examples, PAGES)), ids=name_of)
 def test_the_examples_run(page, belongings, tmp_path, monkeypatch):
     text, namespace = page.read_text(), {}
     monkeypatch.setattr(mask_head, "_FEWEST_STEPS", 10)
     monkeypatch.chdir(shutil.copytree(belongings, tmp_path / "work"))
     for made_by_the_page in set(re.findall(r"--output (runs/(?:mae|classifier))\s", text)):
         shutil.rmtree(made_by_the_page)
-    for language, code in re.findall(r"^```(\w+)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
-        assert language in ("bash", "python", "yaml", "console", "text", "json", "csv")
+    for language, code in blocks_of(page):
         if language == "python":
             exec(code, namespace)
         elif language == "yaml" and (name := re.match(r"# (\S+\.ya?ml)\n", code)):
@@ -126,6 +133,11 @@ def test_the_examples_run(page, belongings, tmp_path, monkeypatch):
         elif language == "bash":
             for line in code.replace("\\\n", " ").splitlines():
                 run_line(line.strip())
+
+
+def test_no_example_is_passed_over_for_its_language():
+    languages = {language for page in PAGES for language, _ in blocks_of(page)}
+    assert languages <= {"bash", "python", "yaml", "console", "text", "json", "csv"}
 
 
 def test_the_tour_names_files_that_exist():
