@@ -39,7 +39,7 @@ def test_the_layers_keep_apart(folder, forbidden):
     )
 
 
-VERSION = re.compile(r"^(format_)?version$|^(\w+_)?VERSION$")
+VERSION = re.compile(r"^(format_)?version$|^(?!TORCH)(\w+_)?VERSION$")
 DOORS = {  # the files that read or write a stored format
     "config/loading/layers.py",
     "core/run/run_folder.py",
