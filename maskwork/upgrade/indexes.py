@@ -22,7 +22,6 @@ def _pack_with_columns(pack: Record) -> None:
 def _manifest_without_contents(manifest: Record) -> None:
     """It had only the samples and their roles. Those of a run that an even earlier release began are `recovered`."""
     manifest["listed"] = "" if manifest.pop("reader") < 3 else "not known"
-    manifest["contents"] = None
 
 
 PACK = Format(3, {2: _pack_with_columns}, "version")

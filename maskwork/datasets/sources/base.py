@@ -80,7 +80,34 @@ def fingerprint(*parts: np.ndarray | str | list[str]) -> str:
     return digest.hexdigest()[:16]
 
 
-class Wrapped(Source):
+class Relayed(Source):
+    """Each sample is one of another source."""
+
+    @abstractmethod
+    def _find(self, index: int) -> tuple[Source, int]: ...
+
+    def name(self, index: int) -> str:
+        source, own = self._find(index)
+        return source.name(own)
+
+    def open(self, index: int) -> Picture | Video:
+        source, own = self._find(index)
+        return source.open(own)
+
+    def identity(self, index: int) -> str | None:
+        source, own = self._find(index)
+        return source.identity(own)
+
+    def encoded(self, index: int) -> bytes:
+        source, own = self._find(index)
+        return source.encoded(own)
+
+    def open_mask(self, index: int) -> Picture:
+        source, own = self._find(index)
+        return source.open_mask(own)
+
+
+class Wrapped(Relayed):
     """The samples of `source`, for a subclass to change something about."""
 
     def __init__(self, source: Source) -> None:
@@ -91,17 +118,8 @@ class Wrapped(Source):
     def __len__(self) -> int:
         return len(self._source)
 
-    def name(self, index: int) -> str:
-        return self._source.name(index)
-
-    def open(self, index: int) -> Picture | Video:
-        return self._source.open(index)
-
-    def identity(self, index: int) -> str | None:
-        return self._source.identity(index)
-
-    def open_mask(self, index: int) -> Picture:
-        return self._source.open_mask(index)
+    def _find(self, index: int) -> tuple[Source, int]:
+        return self._source, index
 
 
 class Subset(Wrapped):
@@ -117,20 +135,11 @@ class Subset(Wrapped):
     def __len__(self) -> int:
         return len(self._indices)
 
-    def name(self, index: int) -> str:
-        return self._source.name(int(self._indices[index]))
-
-    def open(self, index: int) -> Picture | Video:
-        return self._source.open(int(self._indices[index]))
-
-    def identity(self, index: int) -> str | None:
-        return self._source.identity(int(self._indices[index]))
-
-    def open_mask(self, index: int) -> Picture:
-        return self._source.open_mask(int(self._indices[index]))
+    def _find(self, index: int) -> tuple[Source, int]:
+        return self._source, int(self._indices[index])
 
 
-class Chained(Source):
+class Chained(Relayed):
     """One source after another, without labels."""
 
     def __init__(self, sources: Sequence[Source]) -> None:
@@ -144,18 +153,6 @@ class Chained(Source):
     def _find(self, index: int) -> tuple[Source, int]:
         which = int(self._starts.searchsorted(index, "right")) - 1
         return self._sources[which], int(index - self._starts[which])
-
-    def name(self, index: int) -> str:
-        source, own = self._find(index)
-        return source.name(own)
-
-    def open(self, index: int) -> Picture | Video:
-        source, own = self._find(index)
-        return source.open(own)
-
-    def encoded(self, index: int) -> bytes:
-        source, own = self._find(index)
-        return source.encoded(own)
 
 
 class Profiled(Wrapped):

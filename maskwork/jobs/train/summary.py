@@ -12,14 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from maskwork.config.schema.tasks import FinetuneConfig
+from maskwork.config.schema.tasks import VALIDATION_SHARE, FinetuneConfig
 from maskwork.config.schema.training import LayoutSettings
 from maskwork.core.backends.base import Backend
 from maskwork.core.run import run_folder
 from maskwork.core.run.trainer import Trainer
-from maskwork.datasets.sources.split_names import TRAIN, VALIDATION
-from maskwork.datasets.sources.splitting.division import check_names, labelled_rows
-from maskwork.datasets.sources.splitting.hold_out import hold_out
+from maskwork.datasets.sources.splitting.division import as_split
 from maskwork.errors import UserError
 from maskwork.jobs.prepare.job import Job
 from maskwork.notices import notices_off
@@ -86,13 +84,8 @@ def _has_labels_to_learn(job: Job) -> bool:
     names, division = job.splits.train.targets.names, job.division
     if division is None or not names:
         return bool(names)
-    catalog = division.catalog
     with contextlib.suppress(UserError), notices_off():
-        train, held = labelled_rows(catalog, catalog.rows(TRAIN), ""), catalog.rows(VALIDATION)
-        catalog.targets.take(train).check_learnable("")
-        if len(held):
-            check_names(catalog, labelled_rows(catalog, held, ""), names, "")
-        return bool(len(held) or hold_out(catalog, train, 0.1).any())
+        return bool(as_split(division.catalog, VALIDATION_SHARE))
     return False
 
 

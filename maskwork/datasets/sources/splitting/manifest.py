@@ -6,7 +6,7 @@ import functools
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Iterator, NamedTuple
+from typing import Any, Iterator, NamedTuple
 
 import numpy as np
 
@@ -15,13 +15,14 @@ from maskwork.datasets.sources.containers.listing import Listing
 from maskwork.datasets.sources.index_file import read_archive, write_archive
 from maskwork.datasets.sources.names import NAME_ARRAYS, Names
 from maskwork.datasets.sources.reading.catalog import Catalog
-from maskwork.datasets.sources.splitting.contents import Contents
+from maskwork.datasets.sources.splitting.contents import catalog_from, contents_of
 from maskwork.datasets.sources.splitting.copies import digests_of, sizes_of
 from maskwork.datasets.targets.base import Targets
 from maskwork.errors import UserError
 from maskwork.upgrade.indexes import MANIFEST
 
 TRAINED, HELD_OUT, NOT_USED = range(3)
+_HEADER = ("root", "variant", "whole", "listed", "label_columns", "trained_groups")
 _ARRAYS = {"roles": "uint8", "sizes": "int64", "digests": "int64", "earlier": "int64"}
 _MOST_HASHED_FILES, _MOST_HASHED_BYTES = 100_000, 2**30
 
@@ -44,7 +45,7 @@ class Manifest:
     listed: str  # as in the catalog
     label_columns: list[str]  # their headings
     trained_groups: list[str]
-    contents: Contents | None
+    contents: dict[str, Any]  # splits, groups, columns and labels
     names: Names
     roles: np.ndarray
     sizes: np.ndarray  # empty where they were not looked at
@@ -61,31 +62,30 @@ class Manifest:
         groups = catalog.groups.take(np.flatnonzero(roles == TRAINED)).values if catalog.groups else []
         headings = [column.heading for column in catalog.label_columns if column.origin != "place"]
         header = _root(listing), listing.store.variant, _whole(catalog), catalog.listed, headings, groups
-        return cls(*header, Contents.of(catalog), listing.names, roles, sizes, digests, nothing)
+        return cls(*header, contents_of(catalog), listing.names, roles, sizes, digests, nothing)
 
     @classmethod
     def read(cls, path: Path) -> Manifest:
-        header, arrays = read_archive(path, MANIFEST, {**NAME_ARRAYS, **_ARRAYS})
+        contents, arrays = read_archive(path, MANIFEST, {**NAME_ARRAYS, **_ARRAYS})
         try:
             names = Names.from_arrays(**{name: arrays.pop(name) for name in NAME_ARRAYS})
-            others = {name: header.pop(name) for name in [*header] if isinstance(header[name], np.ndarray)}
-            contents = header["contents"] and Contents.from_stored(header["contents"], others)
-            return cls(**{**header, **arrays, "contents": contents}, names=names)
-        except (ValueError, TypeError, KeyError) as error:
+            own: dict[str, Any] = {**arrays, **{name: contents.pop(name) for name in _HEADER}}
+            return cls(**own, contents=contents, names=names)
+        except (ValueError, KeyError) as error:
             raise UserError(f"{path} is damaged ({error}).") from None
 
     def write(self, path: Path) -> None:
-        assert self.contents
-        header = {name: value for name, value in vars(self).items() if name not in ("names", *_ARRAYS)}
-        header["contents"], arrays = self.contents.stored()
-        arrays.update(self.names.to_arrays(), **{name: getattr(self, name) for name in _ARRAYS})
+        header = {
+            **self.contents,
+            **self.names.to_arrays(),
+            **{name: vars(self)[name] for name in (*_HEADER, *_ARRAYS)},
+        }
+        arrays = {name: header.pop(name) for name, value in [*header.items()] if isinstance(value, np.ndarray)}
         write_archive(path, MANIFEST, header, arrays)
 
     def catalog_in(self, listing: Listing, kind: type[Targets]) -> Catalog | None:
-        """The run's own, if this is the listing that it was read from, and its labels are of that kind."""
-        if self.contents and self.listed == listing.fingerprint():
-            return self.contents.catalog_in(listing, kind, self.listed)
-        return None
+        """The run's own, if this is the listing that it was read from."""
+        return catalog_from(self.contents, listing, kind) if self.listed == listing.fingerprint() else None
 
     def has_samples_of(self, catalog: Catalog) -> bool:
         """And no others, in the same order."""
