@@ -3,28 +3,33 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import math
 import zlib
-from typing import Iterator, Mapping, Sequence
+from typing import ContextManager, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from maskwork.config.schema.tasks import FitSettings
+from maskwork.core.methods.adapted import features_of
+from maskwork.core.methods.pooled import level_blocks
 from maskwork.core.methods.segmenter import MaskHead, mask_loss
 from maskwork.core.models.spec import ModelSpec
 from maskwork.core.weights.model_file import Weights
+from maskwork.datasets.decode.base import Box
 from maskwork.datasets.draws import Draws
 from maskwork.datasets.sources.base import Source, sizes_in
 from maskwork.datasets.sources.splitting.folds import folds_of
 from maskwork.datasets.tiles.viewed import Viewed
 from maskwork.datasets.transforms.views import View, random_box
+from maskwork.errors import UserError
 from maskwork.geometry import IGNORED
 from maskwork.jobs.fit.head import Fitted, folds_for, gain_in
-from maskwork.jobs.fit.stored_views import StoredViews, stored_views
-from maskwork.jobs.models import views_of
+from maskwork.jobs.models import for_single_tiles, views_of
+from maskwork.jobs.use.features import Records, stored_records
 from maskwork.jobs.use.inference import Inference
 from maskwork.tasks import task_of
 from maskwork.tasks.scorer import Scorer
@@ -100,6 +105,23 @@ def fit_masks(
     return Fitted(tensors, trial[reads_both], validation, train.rows, folds, [], [], bad_files, computed, *shares)
 
 
+def _stored_views(inference: Inference, encoder: Weights, viewed: Viewed, split: str) -> ContextManager[list[Records]]:
+    """Each view's tokens `[rows, columns, features]` and pixels `[H, W, C]`. They leave room for another encoder's."""
+    encoder, inference = for_single_tiles(encoder), inference.exact() if encoder.spec.adapted else inference
+    known, size = encoder.spec.encoder, encoder.spec.encoder.input_size
+    shape = (*known.grid, len(level_blocks(known.depth)) * known.width)
+    dtype = np.dtype([("tokens", "f2", shape), ("pixels", known.profile.dtype, (*size, known.channels))])
+
+    def record_of(number: int, levels: Tensor) -> tuple[np.ndarray, ...]:
+        tokens = levels[0].T.half().reshape(shape)
+        if not math.isfinite(tokens.float().sum()):
+            raise UserError(f"Some features of {encoder.origin} are not finite. Try --precision float32.")
+        return tokens.numpy(), viewed.open(number).crop(Box(0, 0, *size), size)
+
+    sources, method = {f"Features of the {split} split": viewed}, functools.partial(features_of, is_dense=True)
+    return stored_records(inference, encoder, sources, method, dtype, record_of, share=0.5)
+
+
 class _Split:
     """Its views are those of evaluation. If they are few, training images also get some crops. None is mirrored,
     since a class may be the left one of two.
@@ -114,7 +136,7 @@ class _Split:
         source: Source,
         name: str,
     ) -> None:
-        self._spec, self._source, evaluation, sizes = spec, source, views_of(spec.encoder), sizes_in(source)
+        self._spec, evaluation, sizes = spec, views_of(spec.encoder), sizes_in(source)
         crops = 0 if spec.encoder.tile or name != "train" else min(_MOST_CROPS, _ENOUGH_VIEWS // len(source) - 1)
         found = []
         for index, size in enumerate(sizes):
@@ -126,31 +148,20 @@ class _Split:
         images, views, is_evaluated = zip(*found)
         self._images, self._is_evaluated = np.array(images), np.array(is_evaluated)
         viewed = Viewed(source, self._images, views)
-        self.stored: list[StoredViews] = [
-            stack.enter_context(
-                stored_views(
-                    inference.exact() if one.spec.adapted else inference, one, viewed, f"Features of the {name} split"
-                )
-            )
-            for one in encoders
-        ]
+        self.stored = [stack.enter_context(_stored_views(inference, one, viewed, name))[0] for one in encoders]
         unreadable = np.unique(self._images[~self.stored[-1].is_read])
         self.rows, self.bad_files = np.setdiff1d(self._images, unreadable), list(map(source.name, unreadable.tolist()))
         self._labels: list[bytes] = []
         self._has = np.zeros((len(views), IGNORED + 1), bool)  # for each view, its classes
-        for label in self._all_labels() if name == "train" else ():
-            self._has[len(self._labels)] = np.bincount(label.ravel(), minlength=IGNORED + 1)
+        open_mask = functools.lru_cache(maxsize=1)(source.open_mask)  # an image's views follow one another
+        for number, (index, view, _) in enumerate(found if name == "train" else ()):
+            label = view.of(open_mask(index), IGNORED)
+            self._has[number] = np.bincount(label.ravel(), minlength=IGNORED + 1)
             self._labels.append(zlib.compress(label.tobytes(), 1))
-
-    def _all_labels(self) -> Iterator[np.ndarray]:
-        for index in range(len(self._source)):
-            mask = self._source.open_mask(index)
-            own = range(*self._images.searchsorted([index, index + 1]))
-            yield from (self.stored[-1].viewed.views[number].of(mask, IGNORED) for number in own)
 
     def _get(self, number: int, encoders: int) -> tuple[Tensor, Tensor]:
         """The tokens of the last so many encoders, and the pixels."""
-        tokens, pixels = zip(*(stored.get(number) for stored in self.stored[-encoders:]))
+        tokens, pixels = zip(*(stored.get(number, "tokens", "pixels") for stored in self.stored[-encoders:]))
         return torch.cat(tokens, dim=-1) if encoders > 1 else tokens[0], pixels[-1]
 
     def head(self, images: np.ndarray, encoders: int, seed: int, device: str) -> MaskHead:
@@ -180,28 +191,23 @@ class _Split:
             torch.default_generator.manual_seed(seed)
             head = MaskHead(self._spec.encoder, tokens.shape[1], len(self._spec.outputs))
         deviations = tokens.std(0, unbiased=False)
-        head.tokens.centre, head.tokens.scale = (
-            tokens.mean(0),
-            1 / deviations.clamp(min=0.1 * deviations.median() + 1e-3),
-        )
+        head.tokens.centre = tokens.mean(0)
+        head.tokens.scale = 1 / deviations.clamp(min=0.1 * deviations.median() + 1e-3)
         return head
 
     def _window(self, number: int, encoders: int, generator: np.random.Generator) -> tuple[Tensor, Tensor, Tensor]:
         """Some patches of a view, with their pixels and labels. The head's work follows the pixels."""
         (tokens, pixels), side = self._get(number, encoders), self._spec.encoder.patch_size
         label = torch.frombuffer(bytearray(zlib.decompress(self._labels[number])), dtype=torch.uint8)
-        spans = []
-        for count in tokens.shape[:2]:  # a window may start outside, so that the edges are seen as often as the rest
-            first = int(
-                np.clip(generator.integers(-_WINDOW // 2, count - _WINDOW // 2 + 1), 0, max(0, count - _WINDOW))
-            )
-            spans.append((first, first + _WINDOW))
-        in_pixels = tuple(slice(first * side, end * side) for first, end in spans)
-        return tokens[tuple(slice(*span) for span in spans)], pixels[in_pixels], label.view(pixels.shape[:2])[in_pixels]
+        # A window may start outside, so that the edges are seen as often as the rest.
+        drawn = [(int(generator.integers(-_WINDOW // 2, n - _WINDOW // 2 + 1)), n) for n in tokens.shape[:2]]
+        starts = [max(0, min(start, count - _WINDOW)) for start, count in drawn]
+        in_patches, in_pixels = (tuple(slice(at * n, (at + _WINDOW) * n) for at in starts) for n in (1, side))
+        return tokens[in_patches], pixels[in_pixels], label.view(pixels.shape[:2])[in_pixels]
 
     @torch.no_grad()
     def score(self, head: MaskHead, images: np.ndarray, scorer: Scorer) -> None:
-        encoders = head.tokens.in_features // self.stored[-1].record["tokens"].shape[-1]
+        encoders = head.tokens.in_features // self.stored[-1].dtype["tokens"].shape[-1]
         for number in np.flatnonzero(np.isin(self._images, images) & self._is_evaluated).tolist():
             tokens, pixels = (one[None].to(head.out.weight.device) for one in self._get(number, encoders))
             scorer.add(self._images[number : number + 1], _logits(head, tokens, pixels).cpu())

@@ -7,7 +7,7 @@ import functools
 import logging
 import math
 import shutil
-from typing import Callable, Iterator
+from typing import Any, Callable, Iterator, Mapping, NamedTuple
 
 import numpy as np
 import torch
@@ -18,9 +18,10 @@ from maskwork.core.backends.pytorch.frozen.check import arithmetic_of
 from maskwork.core.measure.attentive import Tokens
 from maskwork.core.measure.ridge import in_parts
 from maskwork.core.methods.adapted import features_of
-from maskwork.core.methods.base import Method, Segment, Tensors
+from maskwork.core.methods.base import Method, Tensors
 from maskwork.core.methods.pooled import feature_parts
 from maskwork.core.methods.supervised import Supervised
+from maskwork.core.models.spec import ModelSpec
 from maskwork.core.weights.model_file import Weights, digest, with_prefix
 from maskwork.datasets.feature_store import FeatureStore, key_of, room_for
 from maskwork.datasets.feeds import EvaluationFeed
@@ -53,23 +54,22 @@ class Features:
         """Indices and their rows, in any order. With several processes, a sample may come twice."""
         inference, source, size = self._inference, self._source, 4 * self.width
         store = inference.store()
-        keys = keys_of(inference, self._encoder, source, "head" if self._for_head else "pooled")
+        keys = _keys(inference, self._encoder, source, "head" if self._for_head else "pooled")
         is_missing = np.ones(len(source), bool)
         for part in in_parts(np.arange(len(source))):
             if found := {at: data for at in part.tolist() if (key := keys[at]) and (data := store.get(key))}:
                 is_missing[list(found)] = False
                 rows = np.stack([np.frombuffer(data, np.float32) for data in found.values()])
                 yield np.array(list(found)), torch.from_numpy(rows)
-        missing = np.flatnonzero(np.any(inference.group.gather(is_missing), axis=0))
-        if not len(missing):
+        if not len(missing := _missing_anywhere(inference, is_missing)):
             return
-        feed, self.computed = feed_of(inference, self._encoder, source, missing), len(missing)
+        feed, self.computed = _feed(inference, self._encoder, source, missing), len(missing)
         keeps = any(keys) and room_for(len(source), size) <= store.limit and inference.group.local_rank == 0
-        keeps = keeps and _tries(lambda: store.make_room(room_for(len(missing), size)))
+        room = room_for(len(missing), size)
         method = build(self._encoder, functools.partial(features_of, is_dense=False) if self._for_head else None)
         for indices, values in map(OutputChunk.means, inference.chunks(method, feed, title)):
             rows = missing[indices.numpy()]
-            keeps = keeps and _tries(functools.partial(_keep, store, [keys[row] for row in rows], values.numpy()))
+            keeps, room = keeps and _kept(store, room, [keys[row] for row in rows], values.numpy()), 0
             yield rows, values
         self.bad_files = feed.bad_files.names()
 
@@ -117,71 +117,92 @@ def scored_from_features(
     return scorer, features.bad_files
 
 
+class Records(NamedTuple):
+    """A record on disk for each sample of a source, for outputs that are too large to hold in memory."""
+
+    store: FeatureStore
+    keys: list[str]
+    dtype: np.dtype
+    is_read: np.ndarray
+    bad_files: list[str]
+    computed: int  # samples that the store did not have
+
+    def get(self, index: int, *fields: str) -> list[Tensor]:
+        if (data := self.store.get(self.keys[index], mark_as_used=False)) is None:
+            raise RunFailed(f"Features in {self.store.folder} are damaged or gone. Run the same command again.")
+        return [torch.from_numpy(np.frombuffer(data, self.dtype)[field][0].copy()) for field in fields]
+
+
+@contextlib.contextmanager
+def stored_records(
+    inference: Inference,
+    encoder: Weights,
+    sources: Mapping[str, Source],
+    method: Callable[[ModelSpec], Method],
+    dtype: np.dtype,
+    record_of: Callable[[int, Tensor], tuple[Any, ...]],
+    share: float = 1.0,
+) -> Iterator[list[Records]]:
+    """For each source, by its title. `record_of` takes a sample's index and the `method`'s outputs for its clips.
+
+    Records that would take more than their `share` of the store are on disk only until the block ends.
+    """
+    store = inference.store()
+    known = {title: _keys(inference, encoder, source, str(dtype)) for title, source in sources.items()}
+    fits = room_for(sum(map(len, known.values())), dtype.itemsize) <= share * store.limit
+
+    def filled(title: str, source: Source) -> Records:
+        keys = [key or key_of(title, str(index)) for index, key in enumerate(known[title])]
+        is_read, feed = np.ones(len(keys), bool), None
+        if len(indices := missing[title]):
+            is_read[indices], feed = False, _feed(inference, encoder, source, indices)
+            for part in inference.chunks(build(encoder, method), feed, title):
+                for index, clips in zip(indices[part.indices[part.readable].numpy()], part.clips[part.readable]):
+                    store.put(keys[index], np.array(record_of(int(index), clips), dtype).tobytes())
+                    is_read[index] = True
+        return Records(store, keys, dtype, is_read, feed.bad_files.names() if feed else [], len(indices))
+
+    with contextlib.ExitStack() as stack:
+        if not (fits and all(map(any, known.values()))):
+            store = FeatureStore(stack.enter_context(scratch_folder(store.folder.parent)) / "features", 2**62)
+        missing = {
+            title: _missing_anywhere(inference, [not key or store.get(key) is None for key in keys])
+            for title, keys in known.items()
+        }
+        if needed := room_for(sum(map(len, missing.values())), dtype.itemsize):
+            _make_room(store, needed)
+        yield [filled(*named) for named in sources.items()]
+
+
 @contextlib.contextmanager
 def stored_tokens(
     inference: Inference, encoder: Weights, sources: dict[str, Source]
 ) -> Iterator[list[tuple[Outputs, Tokens]]]:
-    """For each source, by its title: the mean features, and the class token and the patches of all a sample's clips.
+    """For each source, by its title: the mean features, and the class token and the patches of all a sample's clips."""
+    known = encoder.spec.encoder
+    count = (inference.settings.num_clips if known.video else 1) * (known.class_token + math.prod(known.grid))
+    dtype = np.dtype([("mean", "f4", known.width), ("tokens", "f2", (count, known.width))])
 
-    Tokens stay on disk. Where the store cannot keep them, they are there only until the block ends.
-    """
-    known, store = encoder.spec.encoder, inference.store()
-    clips = inference.settings.num_clips if known.video else 1
-    count = clips * (known.class_token + math.prod(known.grid))
-    record = np.dtype([("mean", "f4", known.width), ("tokens", "f2", (count, known.width))])
-    keys = {title: keys_of(inference, encoder, source, "tokens") for title, source in sources.items()}
-    with contextlib.ExitStack() as stack:
-        if room_for(sum(map(len, keys.values())), record.itemsize) > store.limit or not all(map(any, keys.values())):
-            store = FeatureStore(stack.enter_context(scratch_folder(store.folder.parent)) / "features", 2**62)
-        names = {title: [key or key_of(title, str(at)) for at, key in enumerate(own)] for title, own in keys.items()}
-        missing = {title: np.flatnonzero([store.get(key) is None for key in own]) for title, own in names.items()}
-        make_room(store, room_for(sum(map(len, missing.values())), record.itemsize), "The attentive probe")
-        yield [_tokens(inference, encoder, sources[t], t, store, names[t], missing[t], record) for t in sources]
+    def record_of(index: int, clips: Tensor) -> tuple[np.ndarray, ...]:
+        first, patches = clips[:, : int(known.class_token)], clips[:, known.class_token + known.registers :]
+        return patches.mean(1).mean(0).numpy(), torch.cat([first, patches], dim=1).flatten(0, 1).numpy()
 
+    def opened(records: Records) -> tuple[Outputs, Tokens]:
+        indices = np.flatnonzero(records.is_read).tolist()
+        means = torch.stack([records.get(index, "mean")[0] for index in indices])
+        tokens = Tokens(lambda row: records.get(indices[row], "tokens")[0], len(indices))
+        return Outputs(means, torch.tensor(indices), records.bad_files), tokens
 
-def _tokens(
-    inference: Inference,
-    encoder: Weights,
-    source: Source,
-    title: str,
-    store: FeatureStore,
-    keys: list[str],
-    missing: np.ndarray,
-    record: np.dtype,
-) -> tuple[Outputs, Tokens]:
-    def read(index: int, field: str) -> Tensor:
-        if (data := store.get(keys[index], mark_as_used=False)) is None:
-            raise RunFailed(f"Tokens in {store.folder} are damaged or gone. Run the same command again.")
-        return torch.from_numpy(np.frombuffer(data, record)[field][0].copy())
-
-    is_read, bad_files = np.ones(len(source), bool), []
-    if len(missing):
-        method, feed = build(encoder, _AllTokens), feed_of(inference, encoder, source, missing)
-        for part in inference.chunks(method, feed, title):
-            patches, records = part.clips[:, :, method.encoder.prefix :], np.empty(len(part.indices), record)
-            with_class = torch.cat([part.clips[:, :, : int(encoder.spec.encoder.class_token)], patches], dim=2)
-            records["mean"], records["tokens"] = patches.mean(2).mean(1).numpy(), with_class.flatten(1, 2).numpy()
-            is_read[missing[part.indices.numpy()]] = part.readable.numpy()
-            for index, one in zip(missing[part.indices.numpy()], records):
-                if is_read[index]:
-                    store.put(keys[index], one.tobytes())
-        bad_files = feed.bad_files.names()
-    indices = np.flatnonzero(is_read)
-    means = torch.stack([read(index, "mean") for index in indices.tolist()])
-    return Outputs(means, torch.from_numpy(indices), bad_files), Tokens(
-        lambda row: read(indices[row], "tokens"), len(indices)
-    )
+    with stored_records(inference, encoder, sources, _AllTokens, dtype, record_of) as each:
+        yield list(map(opened, each))
 
 
 class _AllTokens(Method):
-    def segments(self) -> list[Segment]:
-        return [Segment("tokens", self._tokens, ("encoder",), 0)]
-
-    def _tokens(self, batch: Tensors, carried: Tensors) -> Tensors:
+    def _features(self, batch: Tensors, carried: Tensors) -> Tensors:
         return {"output": self.encoder(batch["pixels"])}
 
 
-def keys_of(inference: Inference, weights: Weights, source: Source, kind: str) -> list[str | None]:
+def _keys(inference: Inference, weights: Weights, source: Source, kind: str) -> list[str | None]:
     """The weights' digest covers their description, and so the view and the pixel profile."""
     execution = inference.execution
     how = f"{execution.device} {arithmetic_of(execution)} {inference.settings.num_clips}"
@@ -189,33 +210,35 @@ def keys_of(inference: Inference, weights: Weights, source: Source, kind: str) -
     return [(file := source.identity(index)) and key_of(model, file) for index in range(len(source))]
 
 
-def feed_of(inference: Inference, weights: Weights, source: Source, missing: np.ndarray) -> EvaluationFeed:
+def _missing_anywhere(inference: Inference, is_missing: np.ndarray | list[bool]) -> np.ndarray:
+    return np.flatnonzero(np.any(inference.group.gather(is_missing), axis=0))
+
+
+def _feed(inference: Inference, weights: Weights, source: Source, missing: np.ndarray) -> EvaluationFeed:
     feed = inference.feed(weights, Subset(source, missing))
     feed.bad_files.total = len(source)
     return feed
 
 
-def _keep(store: FeatureStore, keys: list[str | None], values: np.ndarray) -> None:
-    for key, row in zip(keys, values):
-        if key:
-            store.put(key, row.tobytes())
-
-
-def _tries(action: Callable[[], object]) -> bool:
+def _kept(store: FeatureStore, room: int, keys: list[str | None], values: np.ndarray) -> bool:
+    """Makes that much `room` first."""
     try:
-        action()
+        if room:
+            store.make_room(room)
+        for key, row in zip(keys, values):
+            if key:
+                store.put(key, row.tobytes())
     except OSError as error:
         log.warning("Features cannot be kept (%s), so they will be computed again. Give another --cache_dir.", error)
         return False
     return True
 
 
-def make_room(store: FeatureStore, needed: int, user: str) -> None:
+def _make_room(store: FeatureStore, needed: int) -> None:
     store.folder.mkdir(parents=True, exist_ok=True)
-    if needed:
-        store.make_room(needed)
+    store.make_room(needed)
     if needed > (free := shutil.disk_usage(store.folder).free):
         raise UserError(
-            f"{user} keeps {needed / 2**30:,.1f} GiB of tokens in {store.folder} while it runs, and "
+            f"The command keeps {needed / 2**30:,.1f} GiB of tokens in {store.folder} while it runs, and "
             f"{free / 2**30:,.1f} GiB are free. Give another --cache_dir."
         )
