@@ -69,11 +69,7 @@ class FeatureStore(NamedTuple):
     def make_room(self, wanted: int) -> None:
         """Remove the entries that were used longest ago, until so many more bytes would fit within the limit."""
         entries = []
-        beside = (f"{ADAPTED}/*/**/*.safetensors", "teachers/*")  # format 2 kept the second
-        for path in (
-            *self.folder.glob("*/*"),
-            *(one for pattern in beside for one in self.folder.parent.glob(pattern)),
-        ):
+        for path in (*self.folder.glob("*/*"), *self.folder.parent.glob(f"{ADAPTED}/*/**/*.safetensors")):
             with contextlib.suppress(OSError):
                 status = path.stat()
                 entries.append((status.st_mtime_ns, room_for(1, status.st_size - _CHECKSUM_BYTES), path))
