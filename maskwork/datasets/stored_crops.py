@@ -7,7 +7,7 @@ pays for few. The crops do not depend on the run's seed, so that other runs can 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Callable, NamedTuple
+from typing import Callable, NamedTuple
 
 import numpy as np
 import torch
@@ -35,17 +35,13 @@ class StoredBatches(MaskedBatches):
     """Without `ready` sets, as when speed or memory is measured, the batches have fresh crops and zeros for tokens."""
 
     sets: int
-    tokens: tuple[int, int]  # the count and width of a crop's tokens: any class token, then the patches
+    dtype: np.dtype  # of a crop's record: its `tokens`, with any class token first, and its `pixels`
     kept: int  # patches that the student sees
     store: FeatureStore
     ready: list[CropSet] = field(default_factory=list)
 
     def sets_in(self, epoch: int) -> int:
         return min(self.sets, 1 + epoch // EPOCHS_PER_SET)
-
-    def record_type(self, shape: Shape) -> np.dtype:
-        pixels = self.source.profile.dtype, (*shape.axes, self.source.profile.channels)
-        return np.dtype([("tokens", "f2", self.tokens), ("pixels", *pixels)])
 
     def crops(self, shape: Shape, number: int, samples: list[int]) -> Batch:
         """Those samples' crops in the set of that `number`."""
@@ -54,24 +50,22 @@ class StoredBatches(MaskedBatches):
 
     def _one_step(self, tickets: list[Ticket]) -> Batch:
         step = tickets[0].step
-        records = np.zeros(len(tickets), self.record_type(step.shape))
+        records = np.zeros(len(tickets), self.dtype)
         if self.ready:
             draws = self._draws(step, np.array([ticket.offset for ticket in tickets]))
             chosen = (draws.child("set").uniform() * self.sets_in(step.epoch)).astype(int)
             crops = [(self.ready[number], ticket.sample) for ticket, number in zip(tickets, chosen)]
             for row, (crop_set, sample) in enumerate(crops):
                 records[row] = np.frombuffer(self._read(crop_set.keys[sample].decode()), records.dtype)[0]
-            fields = {
-                name: np.array([getattr(own, name)[sample] for own, sample in crops]) for name in ("index", "bad")
-            }
-            fields["pixels"] = records["pixels"].copy()
+            index, bad = np.array([(own.index[sample], own.bad[sample]) for own, sample in crops]).T.copy()
+            fields = {"index": index, "bad": bad, "pixels": records["pixels"].copy()}
             fields.update(self.masks(tickets, Draws(self.seed, "step", tickets[0].number), draws))
             batch = {name: torch.from_numpy(values) for name, values in fields.items()}
             batch["pixels"] = batch["pixels"].movedim(-1, 1)
         else:
             batch = super()._one_step(tickets)
         ids = batch["ids_shuffle"].numpy()
-        first = self.tokens[0] - ids.shape[1]
+        first = records["tokens"].shape[1] - ids.shape[1]
         places = np.pad(ids[:, : self.kept] + first, ((0, 0), (first, 0)))
         return {**batch, "teacher_tokens": torch.from_numpy(records["tokens"][np.arange(len(ids))[:, None], places])}
 
@@ -90,14 +84,6 @@ class StoredFeed(TrainingFeed):
     collate: StoredBatches
     make_set: Callable[[int, Callable[[], object]], CropSet | None]
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "make_set"}  # it holds the teacher
-
-    def __copy__(self) -> StoredFeed:
-        twin = object.__new__(StoredFeed)
-        vars(twin).update(vars(self))
-        return twin
-
     def prepare(self, first: int, steps_per_call: int, stop: Callable[[], object] = bool) -> int:
         def needed(call: int) -> int:
             return self.collate.sets_in(self.step(call + steps_per_call - 1).epoch)
@@ -105,6 +91,5 @@ class StoredFeed(TrainingFeed):
         ready = self.collate.ready
         while len(ready) < needed(first) and (made := self.make_set(len(ready), stop)):
             ready.append(made)
-        return next(
-            (call for call in range(first, self.steps, steps_per_call) if needed(call) > len(ready)), self.steps
-        )
+        calls = range(first, self.steps, steps_per_call)
+        return next((call for call in calls if needed(call) > len(ready)), self.steps)
