@@ -26,18 +26,6 @@ from maskwork.errors import UserError
 log = logging.getLogger(__name__)
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-_STORAGE_TYPES = {
-    "DoubleStorage": torch.float64,
-    "FloatStorage": torch.float32,
-    "HalfStorage": torch.float16,
-    "BFloat16Storage": torch.bfloat16,
-    "LongStorage": torch.int64,
-    "IntStorage": torch.int32,
-    "ShortStorage": torch.int16,
-    "CharStorage": torch.int8,
-    "ByteStorage": torch.uint8,
-    "BoolStorage": torch.bool,
-}
 _USUAL_MODULES = ("argparse", "numpy", "torch", "pathlib", "_codecs")  # no cause for a notice
 
 
@@ -83,8 +71,9 @@ class _Unpickler(pickle.Unpickler):
         """Each answer is immutable or new, since a pickle can set attributes on it."""
         if (module, name) == ("collections", "OrderedDict"):
             return collections.OrderedDict
-        if module in ("torch", "torch.cuda") and name in _STORAGE_TYPES:
-            return _STORAGE_TYPES[name]
+        if module in ("torch", "torch.cuda") and not name.startswith("Q"):  # quantised storages are not read
+            with contextlib.suppress(KeyError):
+                return torch.serialization.StorageType(name).dtype
         if module == "torch._utils" and name in ("_rebuild_tensor", "_rebuild_tensor_v2"):
             return lambda storage, offset, shape, stride, *_: _Stored(storage[0], storage[1], offset, shape, stride)
         if module == "torch._utils" and name in ("_rebuild_parameter", "_rebuild_parameter_with_state"):
