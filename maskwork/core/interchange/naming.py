@@ -51,13 +51,13 @@ class Exported(NamedTuple):
     load: str
 
 
-def timm_naming(norm: str = "norm") -> Naming:
+def timm_naming(norm_after_pool: bool) -> Naming:
     """timm's names, which the research code shares, with those of MAE's decoder."""
     return Naming(
         {
             **{f"encoder.{part}": part for part in ("cls_token", "reg_token", "pos_embed", "patch_embed", "blocks")},
             **{f"decoder.{part}": f"decoder_{part}" for part in ("embed", "pos_embed", "blocks", "norm", "pred")},
-            "encoder.norm": norm,
+            "encoder.norm": "fc_norm" if norm_after_pool else "norm",
             "decoder.mask_token": "mask_token",
             "head": "head",
         }
@@ -178,6 +178,10 @@ def normalisation(encoder: Architecture) -> tuple[list[float], list[float]]:
         log.info("The export takes the files' bands %s, in that order.", " ".join(map(str, encoder.bands)))
     mean = [low + value * (high - low) for value, (low, high) in zip(encoder.mean, ranges)]
     return mean, [value * (high - low) for value, (low, high) in zip(encoder.std, ranges)]
+
+
+def not_gelu(origin: str, activation: str) -> UserError:
+    return UserError(f"{origin} has the activation {activation}, and maskwork builds only GELU. Use other weights.")
 
 
 def per_channel(values: Any, channels: int) -> list[float]:

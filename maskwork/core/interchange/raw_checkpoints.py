@@ -14,16 +14,8 @@ from typing import Any
 
 import torch
 
+from maskwork.core.interchange import naming
 from maskwork.core.interchange.folders import read_tensors
-from maskwork.core.interchange.naming import (
-    DINOV2_INPUT,
-    DINOV2_TABLE,
-    class_names,
-    per_channel,
-    registers_with_their_positions,
-    timm_naming,
-    to_ours,
-)
 from maskwork.core.methods.base import Tensors
 from maskwork.core.models.spec import Architecture, ModelSpec, Resizing, Stack
 from maskwork.core.weights.model_file import Weights, with_prefix
@@ -38,11 +30,7 @@ log = logging.getLogger(__name__)
 _TEACHERS = ("target_encoder", "ema_encoder", "teacher", "teacher_backbone")
 _ENTRIES = (*_TEACHERS, "model", "state_dict", "model_state_dict", "module", "net", "encoder", "backbone")
 _MARK = "patch_embed.proj.weight"
-_OTHER_NAMES = {
-    r"\.w12\.": ".fc1.",
-    r"\.w3\.": ".fc2.",
-    r"^blocks\.\d+\.(?=\d)": "blocks.",
-}
+_OTHER_NAMES = {r"\.w12\.": ".fc1.", r"\.w3\.": ".fc2.", r"^blocks\.\d+\.(?=\d)": "blocks."}
 _STANDARD_HEADS = {
     "heads": {192: 3, 384: 6, 768: 12, 1024: 16, 1280: 16, 1408: 16, 1536: 24, 1664: 16},
     "decoder_heads": {512: 16},
@@ -56,18 +44,8 @@ _VJEPA2_TABLES = [
     if (slices, side, width) != (8, 24, 1280)
 ]
 _VJEPA2_FILES = {"vitl": 256, "vith": 256, "vitg": 256, "vitg-384": 384}  # the released ones, with their input sizes
-_ENCODER_FACTS = (
-    "input_size",
-    "resizing",
-    "positions",
-    "norm_eps",
-    "gelu",
-    "mean",
-    "std",
-    "frames",
-    "frame_stride",
-    "fps",
-)
+_VIDEO_FACTS = ("frames", "frame_stride", "fps")
+_ENCODER_FACTS = ("input_size", "resizing", "positions", "norm_eps", "gelu", "mean", "std", *_VIDEO_FACTS)
 _MAE_FACTS = ("mask_ratio", "norm_pix_loss")
 _FACTS = (*_STANDARD_HEADS, *_ENCODER_FACTS, *_MAE_FACTS, "classes")
 
@@ -136,18 +114,17 @@ class _BareFile:
 
     def weights(self) -> Weights:
         spec = ModelSpec(method="encoder", encoder=self._encoder())
-        norm = "fc_norm" if "fc_norm.weight" in self.tensors and "norm.weight" not in self.tensors else "norm"
+        averages = "fc_norm.weight" in self.tensors and "norm.weight" not in self.tensors
         if any(name.startswith("decoder_blocks.") for name in self.tensors):
             mae = {name: self.facts[name] for name in _MAE_FACTS if name in self.facts}
             spec = spec.replace(method="mae", decoder=self._stack("decoder_", "decoder_heads"), **mae)
-        elif "head.weight" in self.tensors and (norm == "fc_norm" or spec.encoder.class_token):
-            classes = class_names(self.facts.get("classes"), self._shape("head.weight", 2)[0])
-            spec = spec.with_head(classes, "mean" if norm == "fc_norm" else "cls")
+        elif "head.weight" in self.tensors and (averages or spec.encoder.class_token):
+            classes = naming.class_names(self.facts.get("classes"), self._shape("head.weight", 2)[0])
+            spec = spec.with_head(classes, "mean" if averages else "cls")
         spare: tuple[str, ...] = ("head.",) if spec.decoder else ("head.", "decoder_", "mask_token")
         spare += ("pos_embed",) if spec.encoder.rotary else ()
-        weights = to_ours(
-            spec, self._with_one_row_before_the_patches(spec.encoder), timm_naming(norm), str(self.path), spare
-        )
+        tensors = self._with_one_row_before_the_patches(spec.encoder)
+        weights = naming.to_ours(spec, tensors, naming.timm_naming(averages), str(self.path), spare)
         self._log_assumptions(weights.spec)
         return weights
 
@@ -169,11 +146,9 @@ class _BareFile:
         table = self.tensors["pos_embed"]
         rows = self._rows_before_the_patches(table.shape[1])
         if rows > encoder.class_token and encoder.registers:
-            return registers_with_their_positions(self.tensors, encoder.class_token)
-        return {
-            **self.tensors,
-            "pos_embed": torch.nn.functional.pad(table, (0, 0, max(0, encoder.class_token - rows), 0)),
-        }
+            return naming.registers_with_their_positions(self.tensors, encoder.class_token)
+        padded = torch.nn.functional.pad(table, (0, 0, max(0, encoder.class_token - rows), 0))
+        return {**self.tensors, "pos_embed": padded}
 
     def _registers(self) -> int:
         return self._shape("reg_token", 3)[1] if "reg_token" in self.tensors else 0
@@ -186,15 +161,8 @@ class _BareFile:
         return "bicubic_offset" if layer_scale and mask_token is not None and mask_token.ndim == 2 else "bicubic"
 
     def _log_assumptions(self, spec: ModelSpec) -> None:
-        shown = (
-            "heads",
-            "gelu",
-            "norm_eps",
-            "mean",
-            "std",
-            *(("positions", "frames", "input_size") if spec.encoder.video else ()),
-            *(("resizing",) if spec.encoder.layer_scale else ()),
-        )
+        shown = ["heads", "gelu", "norm_eps", "mean", "std"]
+        shown += ["positions", "frames", "input_size"] * spec.encoder.video + ["resizing"] * spec.encoder.layer_scale
         assumed = {name: getattr(spec.encoder, name) for name in shown}
         if spec.decoder:
             assumed.update(decoder_heads=spec.decoder.heads, norm_pix_loss=spec.norm_pix_loss)
@@ -230,12 +198,13 @@ class _BareFile:
 
     def _encoder(self) -> Architecture:
         kernel = self._shape("patch_embed.proj.weight", 4, 5)
-        fields = {**dict(self._stack("", "heads")), "patch_size": kernel[-1], "registers": self._registers()}
+        fields: dict[str, Any] = {"patch_size": kernel[-1], "registers": self._registers()}
         if len(kernel) == 5:
             fields.update(self._video_fields(), tubelet_size=kernel[2], class_token=False)
+        fields.update(self._stack("", "heads"))
         fields.update({name: self.facts[name] for name in _ENCODER_FACTS if name in self.facts})
         for name, usual in (("mean", IMAGENET_MEAN), ("std", IMAGENET_STD)):
-            fields[name] = per_channel(fields.get(name, usual), kernel[1])
+            fields[name] = naming.per_channel(fields.get(name, usual), kernel[1])
         if isinstance(fields.get("input_size"), int):
             fields["input_size"] = (fields["input_size"],) * 2
         if not fields.get("positions", "").startswith("rotary"):
@@ -252,8 +221,8 @@ class _BareFile:
                 if side is None:
                     raise self._ask("its input size, and pos_embed fits no square one", '"input_size": [224, 320]')
                 fields["input_size"] = (side * kernel[-1],) * 2
-                if fields["layer_scale"] and fields["input_size"] == DINOV2_TABLE:
-                    fields.update(input_size=DINOV2_INPUT, table_size=DINOV2_TABLE)
+                if fields["layer_scale"] and fields["input_size"] == naming.DINOV2_TABLE:
+                    fields.update(input_size=naming.DINOV2_INPUT, table_size=naming.DINOV2_TABLE)
         return Architecture(**fields)
 
     def _video_fields(self) -> dict[str, Any]:
@@ -261,9 +230,7 @@ class _BareFile:
         table = self.tensors.get("pos_embed")
         released = _VJEPA2_FILES.get(self.path.stem)
         is_unused = released or table is None or not table.any() or tuple(table.shape) in _VJEPA2_TABLES
-        usual = (
-            "rotary_vjepa2" if is_unused else "fixed" if tuple(self._shape("pos_embed", 3)) in _VJEPA_TABLES else None
-        )
+        usual = "rotary_vjepa2" if is_unused else "fixed" if self._shape("pos_embed", 3) in _VJEPA_TABLES else None
         positions = self.facts.get("positions", usual)
         if positions is None:
             what = 'whether its positions are V-JEPA\'s ("fixed") or V-JEPA 2\'s ("rotary_vjepa2")'
@@ -276,13 +243,7 @@ class _BareFile:
             self.facts["heads"] = 22
         is_384 = re.search(r"(?<!\d)384(?!\d)", self.path.stem) or (table is not None and table.shape[1] % 24**2 == 0)
         side = released or (384 if is_384 else 256)
-        return {
-            "positions": positions,
-            "frames": 16,
-            "fps": 4.0,
-            "input_size": (side, side),
-            "heads": self._stack("", "heads").heads,
-        }
+        return {"positions": positions, "frames": 16, "fps": 4.0, "input_size": (side, side)}
 
 
 def _square_side(count: int) -> int | None:

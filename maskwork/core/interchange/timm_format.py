@@ -10,22 +10,9 @@ from typing import Any, Callable
 import torch
 from torch import nn
 
+from maskwork.core.interchange import naming
 from maskwork.core.interchange.folders import Folder
-from maskwork.core.interchange.naming import (
-    Exported,
-    at_input_size,
-    class_names,
-    floor_safe_ratio,
-    neutral_layer_scales,
-    normalisation,
-    own_notes,
-    per_channel,
-    registers_with_their_positions,
-    stored_profile,
-    timm_naming,
-    to_ours,
-    to_theirs,
-)
+from maskwork.core.interchange.naming import Exported
 from maskwork.core.methods.base import Tensors
 from maskwork.core.models.spec import Architecture, ModelSpec
 from maskwork.core.weights.model_file import Weights
@@ -60,12 +47,9 @@ def to_timm(weights: Weights) -> Exported:
     classifier = spec.method == "classifier"
     pool = "token" if classifier and spec.pool == "cls" else "avg"
     norm_after_pool = classifier and pool == "avg"
-    mean, std = normalisation(encoder)
-    notes: dict[str, Any] = {
-        "resizing": encoder.resizing,
-        **({"target": spec.target} if spec.target not in (None, "class") else {}),
-    }
-    notes.update({"multi_label": True} if spec.target == "labels" else {})
+    mean, std = naming.normalisation(encoder)
+    notes: dict[str, Any] = {"resizing": encoder.resizing, **({"target": spec.target} if classifier else {})}
+    first_layer = (1 + encoder.gated_mlp) * round(encoder.width * encoder.mlp_ratio)  # timm's ratio counts the gates
     config: dict[str, Any] = {
         "architecture": _GATED if encoder.gated_mlp else _PLAIN,
         "num_classes": len(spec.outputs),
@@ -74,13 +58,11 @@ def to_timm(weights: Weights) -> Exported:
         "model_args": {
             "img_size": encoder.input_size,
             "patch_size": encoder.patch_size,
-            **({"in_chans": encoder.channels} if encoder.channels != 3 else {}),
+            "in_chans": encoder.channels,
             "embed_dim": encoder.width,
             "depth": encoder.depth,
             "num_heads": encoder.heads,
-            "mlp_ratio": floor_safe_ratio(
-                encoder.width, (1 + encoder.gated_mlp) * round(encoder.width * encoder.mlp_ratio) / encoder.width
-            ),
+            "mlp_ratio": naming.floor_safe_ratio(encoder.width, first_layer / encoder.width),
             "class_token": encoder.class_token,
             "global_pool": pool,
             "fc_norm": norm_after_pool,
@@ -101,18 +83,17 @@ def to_timm(weights: Weights) -> Exported:
             "classifier": "head",
         },
         **({"label_names": spec.outputs} if classifier else {}),
-        **own_notes(encoder, **notes),
     }
-    tensors = dict(at_input_size(weights).tensors)
+    tensors = dict(naming.at_input_size(weights).tensors)
     if encoder.gated_mlp and not encoder.layer_scale:
-        tensors.update(neutral_layer_scales(encoder))
+        tensors.update(naming.neutral_layer_scales(encoder))
     if encoder.registers:  # timm's table has rows for them
         table, first = tensors["encoder.pos_embed"], int(encoder.class_token)
         zeros = torch.zeros_like(tensors["encoder.reg_token"])
         tensors["encoder.pos_embed"] = torch.cat([table[:, :first], zeros, table[:, first:]], dim=1)
     if encoder.norm_eps != _TIMM_EPS:
         tensors = _change_eps(tensors, encoder.norm_eps, _TIMM_EPS)
-        config.update(own_notes(encoder, **notes, norm_eps=encoder.norm_eps))
+        notes["norm_eps"] = encoder.norm_eps
         log.warning(
             "timm's norm epsilon is %g and this model's is %g, so the residual stream is rescaled to give the "
             "same outputs. To train further or to run in float16, use --format transformers, which needs no scaling.",
@@ -120,8 +101,8 @@ def to_timm(weights: Weights) -> Exported:
             encoder.norm_eps,
         )
     return Exported(
-        to_theirs(tensors, timm_naming("fc_norm" if norm_after_pool else "norm")),
-        {"config.json": config},
+        naming.to_theirs(tensors, naming.timm_naming(norm_after_pool)),
+        {"config.json": {**config, **naming.own_notes(encoder, **notes)}},
         "VisionTransformer",
         'timm.create_model("local-dir:{folder}", pretrained=True)',
     )
@@ -132,10 +113,13 @@ def from_timm(folder: Folder, config: dict[str, Any], read: Callable[[], Tensors
     model = _model_without_weights(folder.name, config, data)
     block, embedding = model.blocks[0], model.patch_embed
     gated = type(block.mlp).__name__ == "GluMlp" and not block.mlp.gate_last and isinstance(block.mlp.act, nn.SiLU)
-    gelu, tensors = _gelu_form(nn.GELU() if gated else block.mlp.act, folder.name), read()
+    if (activation := "GELU" if gated else type(block.mlp.act).__name__) not in ("GELU", "GELUTanh"):
+        raise naming.not_gelu(folder.name, activation)
+    tensors, notes = read(), config.get("maskwork", {})
     # timm saves a model that was made with in_chans under the config of its RGB original.
     channels = tensors.get("patch_embed.proj.weight", embedding.proj.weight).shape[1]
-    stated = {name: per_channel(data.get(name, model.pretrained_cfg[name]), channels) for name in ("mean", "std")}
+    processor = {**model.pretrained_cfg, **data}
+    stated = {name: naming.per_channel(processor[name], channels) for name in ("mean", "std")}
     encoder = Architecture(
         width=model.embed_dim,
         depth=len(model.blocks),
@@ -144,20 +128,19 @@ def from_timm(folder: Folder, config: dict[str, Any], read: Callable[[], Tensors
         gated_mlp=gated,
         layer_scale=hasattr(block.ls1, "gamma"),
         registers=model.num_reg_tokens,
-        resizing=config.get("maskwork", {}).get("resizing", "antialiased"),
+        resizing=notes.get("resizing", "antialiased"),
         patch_size=embedding.patch_size[0],
         input_size=embedding.img_size,
         class_token=model.cls_token is not None,
         norm_eps=block.norm1.eps,
-        gelu=gelu,
-        **{**stated, **stored_profile(config)},
+        gelu="tanh" if activation == "GELUTanh" or getattr(block.mlp.act, "approximate", None) == "tanh" else "erf",
+        **{**stated, **naming.stored_profile(config)},
     )
     spec = ModelSpec(method="encoder", encoder=encoder)
     norm_after_pool = isinstance(model.fc_norm, nn.LayerNorm)
     averages_patches = model.global_pool == "avg" and not getattr(model, "pool_include_prefix", False)
     if model.num_classes and (model.global_pool == "token" or (averages_patches and norm_after_pool)):
-        classes = class_names(config.get("label_names", data.get("label_names")), model.num_classes)
-        notes = config.get("maskwork", {})
+        classes = naming.class_names(config.get("label_names", data.get("label_names")), model.num_classes)
         target = notes.get("target", "labels" if notes.get("multi_label") else "class")
         spec = spec.with_head(classes, "mean" if averages_patches else "cls", target)
 
@@ -165,14 +148,12 @@ def from_timm(folder: Folder, config: dict[str, Any], read: Callable[[], Tensors
         tensors["pos_embed"] = nn.functional.pad(tensors["pos_embed"], (0, 0, 1, 0))
         log.info("Reading %s: the class token gets a position of zero.", folder.name)
     elif not model.no_embed_class:
-        tensors = registers_with_their_positions(tensors, encoder.class_token)
-    if trained_eps := config.get("maskwork", {}).get("norm_eps"):
+        tensors = naming.registers_with_their_positions(tensors, encoder.class_token)
+    if trained_eps := notes.get("norm_eps"):
         tensors = _change_eps(tensors, encoder.norm_eps, trained_eps)
         spec = spec.replace(encoder=encoder.replace(norm_eps=trained_eps))
-    naming = timm_naming("fc_norm" if norm_after_pool else "norm")
-    if block.attn.qkv.bias is None:
-        naming = naming._replace(zero=("qkv.bias",))
-    return to_ours(spec, tensors, naming, folder.name, spare=("head.", "attn_pool."))
+    names = naming.timm_naming(norm_after_pool)._replace(zero=("qkv.bias",) if block.attn.qkv.bias is None else ())
+    return naming.to_ours(spec, tensors, names, folder.name, spare=("head.", "attn_pool."))
 
 
 def _model_without_weights(origin: str, config: dict[str, Any], data: dict[str, Any]) -> Any:
@@ -198,10 +179,3 @@ def _model_without_weights(origin: str, config: dict[str, Any], data: dict[str, 
         ):
             return model
     raise UserError(f"{origin} is timm's {name}, which is not a plain vision transformer. Use a vit_* model.")
-
-
-def _gelu_form(activation: nn.Module, origin: str) -> Any:
-    kind = type(activation).__name__
-    if kind not in ("GELU", "GELUTanh"):
-        raise UserError(f"{origin} has the activation {kind}, and maskwork builds only GELU. Use other weights.")
-    return "tanh" if kind == "GELUTanh" or getattr(activation, "approximate", None) == "tanh" else "erf"

@@ -5,25 +5,9 @@ from __future__ import annotations
 import logging
 from typing import Any, Callable
 
+from maskwork.core.interchange import naming, transformers_names
 from maskwork.core.interchange.folders import Folder
-from maskwork.core.interchange.naming import (
-    DINOV2_INPUT,
-    DINOV2_TABLE,
-    at_input_size,
-    class_names,
-    per_channel,
-    stored_profile,
-    to_ours,
-)
-from maskwork.core.interchange.transformers_names import (
-    GELU_FORMS,
-    PROBLEM_TYPES,
-    SETTINGS,
-    dinov2_hidden_width,
-    dinov2_naming,
-    vit_naming,
-    vjepa2_naming,
-)
+from maskwork.core.interchange.transformers_names import GELU_FORMS, PROBLEM_TYPES, SETTINGS
 from maskwork.core.methods.base import Tensors
 from maskwork.core.models.spec import Architecture, ModelSpec, Stack
 from maskwork.core.weights.model_file import Weights
@@ -84,14 +68,6 @@ def from_transformers(folder: Folder, config: dict[str, Any], read: Callable[[],
 
     base = "vit." if kind == "vit_mae" else f"{kind}."  # a model with a head holds its encoder under this name
     prefix = base if any(name.startswith(base) for name in tensors) else ""
-    averages = kind == "beit" and config["use_mean_pooling"]
-    if kind.startswith("dinov2"):
-        naming = dinov2_naming(prefix, spec.encoder.gated_mlp, tensors)
-    else:
-        naming = vjepa2_naming(prefix) if kind == "vjepa2" else vit_naming(prefix, kind == "beit", averages, tensors)
-    if not config["qkv_bias"]:
-        naming = naming._replace(zero=tuple(f"{part}.bias" for part in naming.block["attn.qkv"]))
-
     if kind == "vit_mae" and any(name.startswith("decoder.") for name in tensors):
         width, depth, heads = (config[f"decoder_{SETTINGS[name]}"] for name in ("width", "depth", "heads"))
         decoder = Stack(width=width, depth=depth, heads=heads, mlp_ratio=config["decoder_intermediate_size"] / width)
@@ -99,14 +75,15 @@ def from_transformers(folder: Folder, config: dict[str, Any], read: Callable[[],
             method="mae", decoder=decoder, mask_ratio=config["mask_ratio"], norm_pix_loss=config["norm_pix_loss"]
         )
     elif kind in ("vit", "beit") and "classifier.weight" in tensors:  # the other kinds pool in ways that we do not
-        classes = class_names(config.get("id2label"), len(tensors["classifier.weight"]))
+        classes = naming.class_names(config.get("id2label"), len(tensors["classifier.weight"]))
         target = next((name for name, kind in PROBLEM_TYPES.items() if kind == config.get("problem_type")), "class")
-        spec = spec.with_head(classes, "mean" if averages else "cls", target)
-    spare = ("classifier.", "decoder.", "pooler.", *(prefix + part for part in ("pooler.dense.", "predictor.")))
+        spec = spec.with_head(classes, "mean" if kind == "beit" and config["use_mean_pooling"] else "cls", target)
+    spare: tuple[str, ...] = ("classifier.", "decoder.", "pooler.", f"{prefix}pooler.dense.", f"{prefix}predictor.")
     unused = ("mask_token", *(["register_tokens"] if config.get("num_register_tokens") == 0 else []))
-    weights = to_ours(spec, tensors, naming, folder.name, (*spare, *(f"{prefix}embeddings.{name}" for name in unused)))
+    spare += tuple(f"{prefix}embeddings.{name}" for name in unused)
+    weights = naming.to_ours(spec, tensors, transformers_names.naming_of(config, prefix, tensors), folder.name, spare)
     size = config.get("maskwork", {}).get("input_size")
-    return at_input_size(weights, size) if size else weights
+    return naming.at_input_size(weights, size) if size else weights
 
 
 def _pair(size: Any) -> tuple[int, ...]:
@@ -115,17 +92,12 @@ def _pair(size: Any) -> tuple[int, ...]:
 
 def _encoder(folder: Folder, config: dict[str, Any]) -> Architecture:
     kind, width = config["model_type"], config["hidden_size"]
-    if config["hidden_act"] not in GELU_FORMS:
-        raise UserError(
-            f"{folder.name} has the activation {config['hidden_act']}, and maskwork builds only GELU. "
-            "Use other weights."
-        )
+    if not (gelu := GELU_FORMS.get(config["hidden_act"])):
+        raise naming.not_gelu(folder.name, config["hidden_act"])
     fields = {ours: config[theirs] for ours, theirs in SETTINGS.items()}
-    channels = config.get("in_chans" if kind == "vjepa2" else "num_channels", 3)
-    fields.update(
-        stored_profile(config) or _normalisation(folder, kind, channels), gelu=GELU_FORMS[config["hidden_act"]]
-    )
-    fields.update(patch_size=_pair(config["patch_size"])[0], class_token="jepa" not in kind)
+    channels = config.get(transformers_names.channels_key(kind), 3)
+    fields.update(naming.stored_profile(config) or _normalisation(folder, kind, channels))
+    fields.update(patch_size=_pair(config["patch_size"])[0], gelu=gelu, class_token="jepa" not in kind)
     if kind.startswith("dinov2"):
         return Architecture(**fields, **_dinov2_fields(folder, config))
     if kind != "vjepa2":
@@ -146,9 +118,8 @@ def _encoder(folder: Folder, config: dict[str, Any]) -> Architecture:
 def _dinov2_fields(folder: Folder, config: dict[str, Any]) -> dict[str, Any]:
     """Its table is for 518 px, and its processor crops to 224."""
     width, gated, table = config["hidden_size"], config["use_swiglu_ffn"], _pair(config["image_size"])
-    crop = folder.json("preprocessor_config.json").get("crop_size") or (
-        DINOV2_INPUT if table == DINOV2_TABLE else table
-    )
+    usual = naming.DINOV2_INPUT if table == naming.DINOV2_TABLE else table
+    crop = folder.json("preprocessor_config.json").get("crop_size") or usual
     size = (crop["height"], crop["width"]) if isinstance(crop, dict) else _pair(crop)
     has_registers = config["model_type"] != "dinov2"
     return {
@@ -156,7 +127,7 @@ def _dinov2_fields(folder: Folder, config: dict[str, Any]) -> dict[str, Any]:
         "table_size": None if size == table else table,
         "resizing": "antialiased" if has_registers else "bicubic",
         "registers": config["num_register_tokens"] if has_registers else 0,
-        "mlp_ratio": dinov2_hidden_width(width, config["mlp_ratio"], gated) / width,
+        "mlp_ratio": transformers_names.dinov2_hidden_width(width, config["mlp_ratio"], gated) / width,
         "gated_mlp": gated,
         "layer_scale": True,
     }
@@ -173,4 +144,5 @@ def _normalisation(folder: Folder, kind: str, channels: int) -> dict[str, Any]:
     elif "image_mean" not in processor:
         log.warning("%s does not say how to normalise pixels, so mean %s and std %s are assumed.", folder.name, *usual)
     top = 255 * (processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1)
-    return {name: [one / top for one in per_channel(value, channels)] for name, value in (("mean", mean), ("std", std))}
+    mean, std = ([one / top for one in naming.per_channel(values, channels)] for values in (mean, std))
+    return {"mean": mean, "std": std}
