@@ -46,7 +46,9 @@ class TokenRanks:
             keys &= ~self._number  # past 32,768 tokens, the number takes bits from the rank
             keys |= np.arange(tokens, dtype=np.uint32)
 
-    def select(self, region: np.ndarray, budget: int) -> Selection:
+    def select(self, region: np.ndarray, budget: int | None, most: int | None = None) -> Selection:
+        """Without a `budget`, rows are cut to the shortest. Either way they keep no more than `most`."""
+        budget = min(budget or int(lengths(region).min()), most or region.shape[-1])
         shape = (*region.shape[:-1], budget)
         indices, valid = np.empty(shape, np.int64), np.empty(shape, bool)
         for rows in _chunks(region):
@@ -70,10 +72,6 @@ def _chunks(array: np.ndarray) -> list[slice]:
 def lengths(region: np.ndarray) -> np.ndarray:
     """Tokens per block, summed in the narrowest type that holds them, which is the fastest."""
     return region.view(np.uint8).sum(axis=-1, dtype=np.min_scalar_type(region.shape[-1]))
-
-
-def shortest(region: np.ndarray) -> int:
-    return int(lengths(region).min())
 
 
 def choose_budget(name: str, given: int | None, trial: np.ndarray) -> int:

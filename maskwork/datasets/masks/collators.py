@@ -40,15 +40,8 @@ class _MaskCollator:
     def _result(self, batch: Sequence[Any], fields: Mapping[str, np.ndarray], configs: int) -> tuple[Any, ...]:
         """The collated batch, then for each kind of field a list of `[B, K]` tensors."""
         kinds = ["context", "target"] + (["context_valid", "target_valid"] if self.static else [])
-        lists = (
-            [
-                torch.from_numpy(np.ascontiguousarray(block))
-                for config in range(configs)
-                for block in fields[f"{kind}_{config}"].swapaxes(0, 1)
-            ]
-            for kind in kinds
-        )
-        return (default_collate(list(batch)), *lists)
+        blocks = ([block for n in range(configs) for block in fields[f"{kind}_{n}"].swapaxes(0, 1)] for kind in kinds)
+        return (default_collate(list(batch)), *([torch.from_numpy(one).contiguous() for one in own] for own in blocks))
 
     def _check_budgets(self, settings: Mapping[str, Any]) -> None:
         for name in ("context_budget", "target_budget"):
@@ -83,16 +76,9 @@ class MultiBlockMaskCollator(_MaskCollator):
         super().__init__(seed, start, static)
         budgets = {"context_budget": context_budget, "target_budget": target_budget}
         self._check_budgets(budgets)
+        grid = _patch_grid("input_size", input_size, patch_size)
         self.masker = MultiBlockMasker(
-            _patch_grid("input_size", input_size, patch_size),
-            enc_mask_scale=enc_mask_scale,
-            pred_mask_scale=pred_mask_scale,
-            aspect_ratio=aspect_ratio,
-            nenc=nenc,
-            npred=npred,
-            min_keep=min_keep,
-            allow_overlap=allow_overlap,
-            **budgets,
+            grid, enc_mask_scale, pred_mask_scale, aspect_ratio, nenc, npred, min_keep, allow_overlap, **budgets
         )
 
     def __call__(self, batch: Sequence[Any]) -> tuple[Any, ...]:

@@ -10,7 +10,7 @@ import numpy as np
 from maskwork.datasets.arguments import Sides, interval, sides, whole
 from maskwork.datasets.draws import Draws
 from maskwork.datasets.masks.blocks import BlockShape, Layout, Regions, rectangles
-from maskwork.datasets.masks.budgets import TokenRanks, batch_fields, choose_budget, shortest
+from maskwork.datasets.masks.budgets import TokenRanks, batch_fields, choose_budget
 from maskwork.errors import UserError
 
 
@@ -20,7 +20,6 @@ class MultiBlockMasker(Layout):
     def __init__(
         self,
         grid: Sides,
-        *,
         enc_mask_scale: Sequence[float],
         pred_mask_scale: Sequence[float],
         aspect_ratio: Sequence[float],
@@ -47,13 +46,9 @@ class MultiBlockMasker(Layout):
 
     def __call__(self, step_draws: Draws, sample_draws: Draws, static: bool = True) -> dict[str, np.ndarray]:
         """The batch's mask fields. Without `static`, rows are cut to the batch's shortest instead of to the budgets."""
-        context, target = self.draw(step_draws, sample_draws)
-        ranks = TokenRanks(sample_draws, math.prod(self.grid))
-        return batch_fields(
-            0,
-            ranks.select(context, self.context_budget if static else shortest(context)),
-            ranks.select(target, self.target_budget if static else shortest(target)),
-        )
+        regions, ranks = self.draw(step_draws, sample_draws), TokenRanks(sample_draws, math.prod(self.grid))
+        budgets = (self.context_budget, self.target_budget) if static else (None, None)
+        return batch_fields(0, *map(ranks.select, regions, budgets))
 
     def sizes(self, draws: Draws) -> np.ndarray:
         return np.hstack([self.context_shape.draw(draws.child("context")), self.target_shape.draw(draws)])

@@ -12,7 +12,7 @@ from maskwork.config.schema.values import MaskConfig
 from maskwork.datasets.arguments import Sides, sides
 from maskwork.datasets.draws import Draws
 from maskwork.datasets.masks.blocks import BlockShape, Layout, Regions, between, rectangles, spans
-from maskwork.datasets.masks.budgets import Selection, TokenRanks, batch_fields, choose_budget, shortest
+from maskwork.datasets.masks.budgets import Selection, TokenRanks, batch_fields, choose_budget
 from maskwork.errors import UserError
 
 
@@ -69,7 +69,6 @@ class Tubes(Layout):
         self.shape = BlockShape(grid[1:], config.spatial_scale, config.aspect_ratio)
         self.places_shape = (config.num_blocks, 3)
         self.context_slices = int(self._slices(config.max_temporal_keep))
-        self.max_keep = config.max_keep or self.tokens
         if self._slices(config.temporal_scale[1]) == grid[0] and (self.shape.possible() == grid[1:]).all(axis=1).any():
             raise UserError(
                 f"One block can fill the whole grid of {'x'.join(map(str, grid))} tokens and leave no context. "
@@ -84,17 +83,13 @@ class Tubes(Layout):
             self.budgets = [self.tokens - 1] * 2
 
     def __call__(self, step_draws: Draws, sample_draws: Draws, static: bool) -> tuple[Selection, Selection]:
-        regions = self.draw(step_draws, sample_draws)
-        context_budget, target_budget = self.budgets if static else map(shortest, regions)
-        ranks = TokenRanks(sample_draws, self.tokens)
-        context = ranks.select(regions.context, min(context_budget, self.max_keep))
-        target = ranks.select(regions.target, target_budget)
-        if self.config.full_complement:
-            rest = context.complement(self.tokens)
-            target = ranks.select(rest, target_budget if static else shortest(rest))
+        regions, ranks = self.draw(step_draws, sample_draws), TokenRanks(sample_draws, self.tokens)
+        context_budget, target_budget = self.budgets if static else (None, None)
+        context = ranks.select(regions.context, context_budget, self.config.max_keep)
+        hidden = context.complement(self.tokens) if self.config.full_complement else regions.target
+        target = ranks.select(hidden, target_budget)
         if self.config.pred_full_complement:
-            rest = target.complement(self.tokens)
-            context = ranks.select(rest, context_budget if static else shortest(rest))
+            context = ranks.select(target.complement(self.tokens), context_budget)
         return (target, context) if self.config.inv_block else (context, target)
 
     def sizes(self, draws: Draws) -> np.ndarray:
