@@ -43,26 +43,10 @@ def shape_table(
     return [(h, w, max(1, math.floor(round(pixels / (h * w), 2)))) for h, w in sorted(sizes)]
 
 
-def grown_range(
-    min_size: Size, max_size: Size, increases: int, min_factor: float, max_factor: float
-) -> tuple[Size, Size]:
-    """The range after each bound has grown `increases` times by its factor."""
-
-    def grow(size: Size, name: str, factor: float) -> Size:
-        if not 0 <= factor < math.inf:
-            raise UserError(f"{name} must be 0 or more, not {factor!r}.")
-        height, width = size
-        for _ in range(increases):
-            height, width = height + math.floor(height * factor), width + math.floor(width * factor)
-        return height, width
-
-    low, high = grow(min_size, "min_scale_inc_factor", min_factor), grow(max_size, "max_scale_inc_factor", max_factor)
-    if increases and (low[0] > high[0] or low[1] > high[1]):
-        raise UserError(
-            f"After {increases} increase(s) the smallest size, {low}, passes the largest, {high}. "
-            "Lower min_scale_inc_factor or raise max_scale_inc_factor."
-        )
-    return low, high
+def _grown(size: Size, name: str, factor: float) -> Size:
+    if not 0 <= factor < math.inf:
+        raise UserError(f"{name} must be 0 or more, not {factor!r}.")
+    return size[0] + math.floor(size[0] * factor), size[1] + math.floor(size[1] * factor)
 
 
 def _snap(side: float, divisor: int) -> int:
@@ -75,11 +59,18 @@ class GrowingScales:
     """A table of scales to start with, and another for each of the `epochs` at which the range grows."""
 
     def __init__(
-        self, smallest: Size, largest: Size, epochs: Iterable[int], min_factor: float, max_factor: float, **table: Any
+        self, low: Size, high: Size, epochs: Iterable[int], min_factor: float, max_factor: float, **table: Any
     ) -> None:
-        self._epochs = sorted(set(epochs))
-        ranges = (grown_range(smallest, largest, n, min_factor, max_factor) for n in range(len(self._epochs) + 1))
-        self.tables = [shape_table(min_size=low, max_size=high, **table) for low, high in ranges]
+        self._epochs, self.tables = sorted(set(epochs)), []
+        for increases in range(len(self._epochs) + 1):
+            if increases and (low[0] > high[0] or low[1] > high[1]):
+                raise UserError(
+                    f"After {increases} increase(s) the smallest size, {low}, passes the largest, {high}. "
+                    "Lower min_scale_inc_factor or raise max_scale_inc_factor."
+                )
+            self.tables.append(shape_table(min_size=low, max_size=high, **table))
+            low = _grown(low, "min_scale_inc_factor", min_factor)
+            high = _grown(high, "max_scale_inc_factor", max_factor)
 
     def stage(self, epoch: int) -> int:
         """Which table that epoch takes."""

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
-from maskwork.datasets.samplers.multiscale import MultiScaleBatchSampler, grown_range, shape_table
+from maskwork.datasets.samplers.multiscale import GrowingScales, MultiScaleBatchSampler, shape_table
 from maskwork.datasets.samplers.order import EpochOrder
 from maskwork.datasets.samplers.views import AspectViewBatchSampler, ratio_probabilities, round_to_multiple
 from maskwork.errors import UserError
@@ -55,8 +55,8 @@ def test_an_epoch_is_shuffled_repeated_and_cut():
     ],
 )
 def test_square_shape_tables(base, low, high, divisor, batch, growth, expected):
-    low, high = grown_range((low, low), (high, high), 1, growth, growth)
-    table = shape_table(base=base, batch_size=batch, min_size=low, max_size=high, max_n_scales=5, check_scale=divisor)
+    sizes = {"base": base, "batch_size": batch, "max_n_scales": 5, "check_scale": divisor}
+    table = GrowingScales((low, low), (high, high), [40], growth, growth, **sizes).tables[1]
     assert table == [(side, side, size) for side, size in expected.items()]
 
 
