@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 from dataclasses import dataclass
@@ -37,6 +38,14 @@ class Ticket(NamedTuple):
     offset: int  # in the step's global batch
     sample: int  # a source's index times the clips per video, plus the clip
     partner: tuple[int, int] | None = None  # the offset and sample to mix with, if it is not in the same micro-batch
+
+
+class Wanted(NamedTuple):
+    file: int  # the source's index
+    clip: int
+    shape: Shape
+    crop_draws: list[float]
+    draws: Callable[[], Draws]  # the sample's, which few need
 
 
 class Loaded(NamedTuple):
@@ -101,33 +110,24 @@ class TrainingBatches:
         crop_draws, clips = draws.child("crop").uniform(CROP_DRAWS).tolist(), self.views.clips.per_video
         loaded, used, bad = [], np.array(samples) // clips, np.full(len(samples), -1)
         for row, sample in enumerate(samples):
-            (index, clip), own = divmod(sample, clips), functools.partial(draws.rows, slice(row, row + 1))
+            own = functools.partial(draws.rows, slice(row, row + 1))
+            wanted = Wanted(*divmod(sample, clips), shape, crop_draws[row], own)
             seen: tuple[np.ndarray, View | None]
             try:
-                seen = self._seen(index, shape, crop_draws[row], own, clip)
+                seen = self._seen(wanted)
             except BadFile:
-                bad[row] = index
-                seen, used[row] = self._replacement(shape, crop_draws[row], own)
+                bad[row] = wanted.file
+                seen, used[row] = self._replacement(wanted)
             loaded.append(seen)
         pixels = self._augmented([pixels for pixels, _ in loaded], draws)
         return Loaded(stack_pixels(pixels), used, bad, [view for _, view in loaded])
 
-    def _seen(
-        self, index: int, shape: Shape, crop_draws: list[float], draws: Callable[[], Draws], clip: int = 0
-    ) -> tuple[np.ndarray, View]:
-        return self._one_view(index, self.source.open(index), self.views, shape, crop_draws, draws, clip)
+    def _seen(self, wanted: Wanted) -> tuple[np.ndarray, View]:
+        return self._one_view(wanted, self.source.open(wanted.file), self.views)
 
-    def _one_view(
-        self,
-        index: int,
-        item: Picture | Video,
-        views: TrainingViews,
-        shape: Shape,
-        crop_draws: list[float],
-        draws: Callable[[], Draws],
-        clip: int = 0,
-    ) -> tuple[np.ndarray, View]:
+    def _one_view(self, wanted: Wanted, item: Picture | Video, views: TrainingViews) -> tuple[np.ndarray, View]:
         """An empty tile is drawn again, except for a few, since a model meets those too."""
+        index, clip, shape, crop_draws, draws = wanted
         view = views.choose(item, shape, crop_draws, clip)
         pixels = view.of(item)
         can_move = views.zoom and view.box[2:] != (item.height, item.width)
@@ -138,16 +138,12 @@ class TrainingBatches:
             pixels = view.of(item)
         return pixels, view
 
-    def _replacement(
-        self, shape: Shape, crop_draws: list[float], draws: Callable[[], Draws]
-    ) -> tuple[tuple[np.ndarray, View | None], int]:
-        for u in draws().child("replace").uniform(_REPLACEMENT_TRIES)[0]:
+    def _replacement(self, wanted: Wanted) -> tuple[tuple[np.ndarray, View | None], int]:
+        for u in wanted.draws().child("replace").uniform(_REPLACEMENT_TRIES)[0]:
             index = int(u * len(self.source))
-            try:
-                return self._seen(index, shape, crop_draws, draws), index
-            except BadFile:
-                continue
-        return (self._blank(shape), None), -1
+            with contextlib.suppress(BadFile):
+                return self._seen(wanted._replace(file=index, clip=0)), index
+        return (self._blank(wanted.shape), None), -1
 
 
 @dataclass

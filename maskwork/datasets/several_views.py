@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Callable, Mapping, Sequence, cast
+from typing import Any, Mapping, cast
 
 import numpy as np
 
-from maskwork.datasets.batches import Loaded, MaskedBatches, Ticket
+from maskwork.datasets.batches import Loaded, MaskedBatches, Ticket, Wanted
 from maskwork.datasets.decode.base import Picture
 from maskwork.datasets.decode.resize_floats import Levels
 from maskwork.datasets.draws import Draws
@@ -39,9 +39,7 @@ class ViewBatches(MaskedBatches):
 
     count: int
 
-    def fields(
-        self, tickets: list[Ticket], loaded: Loaded, step_draws: Draws, draws: Draws
-    ) -> Mapping[str, np.ndarray]:
+    def fields(self, tickets: list[Ticket], loaded: Loaded, step_draws: Draws, draws: Draws) -> Mapping[str, Any]:
         masker = cast(ViewMasker, self.maskers[tickets[0].step.shape.axes])
         return masker(step_draws, draws.child("mask"), loaded.pixels.movedim(2, -1).numpy())
 
@@ -52,15 +50,13 @@ class ViewBatches(MaskedBatches):
     def _blank(self, shape: Shape) -> np.ndarray:
         return np.stack([super()._blank(shape)] * self.count)
 
-    def _seen(
-        self, index: int, shape: Shape, crop_draws: list[float], draws: Callable[[], Draws], clip: int = 0
-    ) -> tuple[np.ndarray, View]:
-        item = cast(Picture, self.source.open(index))
+    def _seen(self, wanted: Wanted) -> tuple[np.ndarray, View]:
+        item, shape = cast(Picture, self.source.open(wanted.file)), wanted.shape
         if zoom := self.views.zoom:
-            as_it_is, tile = TrainingViews(hflip=0, zoom=1), Shape(*tile_size(shape[:2], zoom), 0, 1)
-            item = Levels(self._one_view(index, item, as_it_is, tile, crop_draws, draws)[0])
-        drawn: Sequence[list[float]] = draws().child("views").uniform(self.count, CROP_DRAWS)[0].tolist()
+            tile = wanted._replace(shape=Shape(*tile_size(shape[:2], zoom), 0, 1))
+            item = Levels(self._one_view(tile, item, TrainingViews(hflip=0, zoom=1))[0])
+        drawn = wanted.draws().child("views").uniform(self.count, CROP_DRAWS)[0].tolist()
         views = [self.views._replace(zoom=0).choose(item, shape, own) for own in drawn]
-        if prepare := getattr(item, "prepare", None):  # which a picture has if it decodes only what a crop needs
+        if prepare := getattr(item, "prepare", None):  # which an image has if it decodes only what a crop needs
             prepare([(view.box, view.size) for view in views])
         return np.stack([view.of(item) for view in views]), views[0]
