@@ -17,29 +17,21 @@ def _sources(old: Architecture, new: Architecture) -> list[int] | None:
     return list(range(old.channels)) if old.channels == new.channels else None
 
 
-def _fitted(weights: Tensor, axis: int, old: Architecture, new: Architecture) -> Tensor:
+def _fitted(weights: Tensor, old: Architecture, new: Architecture) -> Tensor:
     if sources := _sources(old, new):
-        return weights.index_select(axis, torch.tensor(sources))
-    return weights.mean(axis, keepdim=True).repeat_interleave(new.channels, axis)
+        return weights.index_select(1, torch.tensor(sources))
+    return weights.mean(1, keepdim=True).repeat_interleave(new.channels, 1)
 
 
-def fit_channels(tensors: Tensors, old: Architecture, new: Architecture) -> Tensors:
-    """A picture whose channels are all alike gives about the tokens that it gave."""
-    return {
-        name: _fitted(tensor, 1, old, new) * (old.channels / new.channels)
-        if name.endswith("embed.proj.weight")
-        else tensor
-        for name, tensor in tensors.items()
-    }
-
-
-def fit_pixel_head(decoder: Tensors, old: Architecture, new: Architecture) -> Tensors:
-    return {
-        name: _fitted(tensor.unflatten(0, (-1, old.channels)), 1, old, new).flatten(0, 1)
-        if name.startswith("pred.")
-        else tensor
-        for name, tensor in decoder.items()
-    }
+def fit_channels(tensors: Tensors, old: Architecture, new: Architecture, predicts_pixels: bool = False) -> Tensors:
+    """An image whose channels are all alike gives about the tokens that it gave."""
+    fitted = dict(tensors)
+    for name, tensor in tensors.items():
+        if name.endswith("embed.proj.weight"):
+            fitted[name] = _fitted(tensor, old, new) * (old.channels / new.channels)
+        elif predicts_pixels and name.startswith("pred."):
+            fitted[name] = _fitted(tensor.unflatten(0, (-1, old.channels)), old, new).flatten(0, 1)
+    return fitted
 
 
 def channel_change(old: Architecture, new: Architecture) -> str:

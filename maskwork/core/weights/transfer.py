@@ -10,7 +10,7 @@ from maskwork.core.methods.base import Method, Tensors
 from maskwork.core.models.positions import resize_table
 from maskwork.core.models.spec import Architecture, ModelSpec
 from maskwork.core.models.vit import VisionTransformer
-from maskwork.core.weights.channels import channel_change, fit_channels, fit_pixel_head
+from maskwork.core.weights.channels import channel_change, fit_channels
 from maskwork.core.weights.model_file import Weights, load_strictly, with_prefix
 
 log = logging.getLogger(__name__)
@@ -37,10 +37,12 @@ def start_from(method: Method, weights: Weights, downstream: Weights) -> None:
     old, new = weights.spec, method.spec
     changes = []
 
-    def load(part: str, tensors: Tensors) -> None:
+    def load(part: str, tensors: Tensors | None = None) -> None:
+        tensors = with_prefix(weights.tensors, f"{part}.") if tensors is None else tensors
         if "pos_embed" in tensors:
             tensors = {**tensors, "pos_embed": fit_positions(tensors["pos_embed"], old.encoder, new.encoder)}
-        load_strictly(method.get_submodule(part), fit_channels(tensors, old.encoder, new.encoder), weights.origin)
+        tensors = fit_channels(tensors, old.encoder, new.encoder, method.predicts_pixels)
+        load_strictly(method.get_submodule(part), tensors, weights.origin)
 
     for part, module in method.named_children():
         if isinstance(module, VisionTransformer) and part not in method.borrowed:  # JEPA's teacher is one too
@@ -60,16 +62,15 @@ def start_from(method: Method, weights: Weights, downstream: Weights) -> None:
     if old.encoder.registers and not new.encoder.registers:
         changes.append("the register tokens are dropped")
     if old.teacher and new.teacher and old.teacher.digest == new.teacher.digest:
-        load("projection", with_prefix(weights.tensors, "projection."))
+        load("projection")
     if old.method == new.method and hasattr(method, "projector"):
-        load("projector", with_prefix(weights.tensors, "projector."))
+        load("projector")
     if new.decoder and (old.method, old.decoder, old.mask_configs) == (new.method, new.decoder, new.mask_configs):
-        decoder = with_prefix(weights.tensors, "decoder.")
-        load("decoder", fit_pixel_head(decoder, old.encoder, new.encoder) if method.predicts_pixels else decoder)
+        load("decoder")
     elif old.decoder or new.decoder:
         changes.append("the decoder is new" if new.decoder else "the decoder is dropped")
     if new.target and has_same_head(old, new):
-        load("head", with_prefix(weights.tensors, "head."))
+        load("head")
     elif old.target or new.target:
         changes.append("the head is new" if new.target else "the head is dropped")
     log.info("Starting from %s%s.", weights.origin, ": " + "; ".join(changes) if changes else "")
