@@ -25,15 +25,15 @@ def _blocks(box: Box, size: Size) -> Iterator[Box]:
 
 @dataclass
 class Blocks:
-    """`original` opens the file again, should a block be gone."""
+    """The entry `key` has the height, width and type. `original` opens the file again, should a block be gone."""
 
     store: FeatureStore
     key: str
+    resize: Callable[[np.ndarray, Size], np.ndarray]
+    original: Callable[[], Picture]
     height: int
     width: int
     dtype: str
-    resize: Callable[[np.ndarray, Size], np.ndarray]
-    original: Callable[[], Picture]
 
     @staticmethod
     def keep(store: FeatureStore, key: str, picture: Picture) -> None:
@@ -42,19 +42,6 @@ class Blocks:
             pixels = picture.crop(block, block[2:], True)
             store.put(key_of(key, str(block[:2])), pixels.tobytes())
         store.put(key, json.dumps([*size, pixels.dtype.name]).encode())
-
-    @classmethod
-    def found(
-        cls,
-        store: FeatureStore,
-        key: str,
-        resize: Callable[[np.ndarray, Size], np.ndarray],
-        original: Callable[[], Picture],
-    ) -> Blocks | None:
-        if (header := store.get(key, mark_as_used=False)) is None:
-            return None
-        height, width, dtype = json.loads(bytes(header))
-        return cls(store, key, height, width, dtype, resize, original)
 
     def touch(self) -> bool:
         """Mark all blocks as used. Says whether all are there."""

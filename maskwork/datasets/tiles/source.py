@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import logging
 import math
-from typing import Any, Callable, cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -94,8 +95,10 @@ class Tiled(Wrapped):
     def _in_blocks(self, index: int, is_mask: bool) -> Blocks | None:
         if self._store is None or (is_mask, index) in self._by_region or not (key := self._key(index, is_mask)):
             return None
-        original: Callable[[], Picture] = functools.partial(self._original, index, is_mask)
-        return Blocks.found(self._store, key, nearest if is_mask else resize_levels, original)
+        if (header := self._store.get(key, mark_as_used=False)) is None:
+            return None
+        original = functools.partial(self._original, index, is_mask)
+        return Blocks(self._store, key, nearest if is_mask else resize_levels, original, *json.loads(bytes(header)))
 
     def in_tiles(self, tile: Size) -> Source:
         """To draw from: each sample as often as a tile fits into it."""
