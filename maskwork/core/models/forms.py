@@ -48,6 +48,10 @@ class SelectByMatmul:
         return which.to(self.dtype) @ tokens.to(self.dtype)
 
 
+def selection(masking: str, precision: str) -> Select:
+    return SelectByMatmul(getattr(torch, precision)) if masking == "matmul" else select_by_gather
+
+
 def gelu_erf(x: Tensor) -> Tensor:
     return F.gelu(x)
 

@@ -11,7 +11,7 @@ import torch
 from maskwork.config.resolving.execution import Execution
 from maskwork.config.resolving.pipeline import Placement
 from maskwork.core.methods.base import Method, Segment
-from maskwork.core.models.forms import SelectByMatmul, matmul_attention, select_by_gather
+from maskwork.core.models.forms import matmul_attention, selection
 
 
 class Stage(NamedTuple):
@@ -35,7 +35,6 @@ def reserved_ipus(execution: Execution, replicas: int) -> int:
 
 def device_copy(method: Method, execution: Execution) -> Method:
     """PopTorch has no autocast, so in half precision the weights themselves are half."""
-    dtype, twin = getattr(torch, execution.precision), copy.deepcopy(method)
-    select = SelectByMatmul(dtype) if execution.masking == "matmul" else select_by_gather
-    twin.use_forms(select, matmul_attention, spell_out_gelu=True)
-    return twin.to(dtype)
+    twin = copy.deepcopy(method)
+    twin.use_forms(selection(execution.masking, execution.precision), matmul_attention, spell_out_gelu=True)
+    return twin.to(getattr(torch, execution.precision))

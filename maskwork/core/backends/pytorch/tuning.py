@@ -14,13 +14,7 @@ from maskwork.core.backends.pytorch.capabilities import HAS_STANCES, bfloat16_in
 from maskwork.core.methods.base import Method
 from maskwork.core.models.blocks import Block
 from maskwork.core.models.constants import hide_from_compiler
-from maskwork.core.models.forms import (
-    Attend,
-    SelectByMatmul,
-    fused_attention,
-    matmul_attention,
-    select_by_gather,
-)
+from maskwork.core.models.forms import Attend, fused_attention, matmul_attention, selection
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -45,8 +39,7 @@ def _best_attention(execution: Execution) -> Attend:
 def tune(method: Method, execution: Execution) -> None:
     config, best = execution.torch, _best_attention(execution)
     attend = {"auto": best, "fused": fused_attention, "matmul": matmul_attention}[config.attention]
-    select = SelectByMatmul(getattr(torch, execution.precision)) if execution.masking == "matmul" else select_by_gather
-    method.use_forms(select, attend)
+    method.use_forms(selection(execution.masking, execution.precision), attend)
     if config.activation_checkpointing:
         for block in method.modules():
             if isinstance(block, Block) and block.norm1.weight.requires_grad:
