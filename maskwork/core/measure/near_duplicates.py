@@ -78,9 +78,8 @@ def copies_of(originals: Tensor, others: Tensor) -> np.ndarray:
         distances = functools.reduce(torch.minimum, (torch.cdist(pose, candidates) for pose in poses)) / level
         usual = distances.kthvalue(min(_NEIGHBOURS, len(candidates) // 2 + 1), dim=1, keepdim=True).values
         contrast = part.flatten(2).std(2).mean(1, keepdim=True)
-        limit = torch.maximum(
-            _COPY * torch.minimum(usual, contrast), _SURELY * contrast
-        )  # its neighbours may be copies
+        # Its neighbours may be copies too.
+        limit = torch.maximum(_COPY * torch.minimum(usual, contrast), _SURELY * contrast)
         found |= (distances <= limit.clamp(min=_SAME)).any(0)
     is_copy[is_read.numpy()] = found.numpy()
     return is_copy

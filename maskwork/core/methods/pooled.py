@@ -96,13 +96,8 @@ class Pooled(Method):
         patches = tokens[:, self.encoder.prefix :]
         mean = patches.mean(1)
         deviation = ((patches - mean[:, None]).square().mean(1) + 1e-6).sqrt()
-        return [
-            *([tokens[:, 0]] if self.spec.encoder.class_token else []),
-            mean,
-            deviation,
-            patches.amax(1),
-            patches.amin(1),
-        ]
+        first = [tokens[:, 0]] if self.spec.encoder.class_token else []
+        return [*first, mean, deviation, patches.amax(1), patches.amin(1)]
 
     def _head(self, batch: Tensors, carried: Tensors) -> Tensors:
         return {"output": self.features(carried)}

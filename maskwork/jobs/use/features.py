@@ -166,7 +166,7 @@ def stored_records(
         if not (fits and all(map(any, known.values()))):
             store = FeatureStore(stack.enter_context(scratch_folder(store.folder.parent)) / "features", 2**62)
         missing = {
-            title: _missing_anywhere(inference, [not key or store.get(key) is None for key in keys])
+            title: _missing_anywhere(inference, np.array([not key or store.get(key) is None for key in keys]))
             for title, keys in known.items()
         }
         if needed := room_for(sum(map(len, missing.values())), dtype.itemsize):
@@ -210,7 +210,7 @@ def _keys(inference: Inference, weights: Weights, source: Source, kind: str) -> 
     return [(file := source.identity(index)) and key_of(model, file) for index in range(len(source))]
 
 
-def _missing_anywhere(inference: Inference, is_missing: np.ndarray | list[bool]) -> np.ndarray:
+def _missing_anywhere(inference: Inference, is_missing: np.ndarray) -> np.ndarray:
     return np.flatnonzero(np.any(inference.group.gather(is_missing), axis=0))
 
 

@@ -37,9 +37,8 @@ class OneGraph(Runner):
         self._loss, self._factor = self._sums[0].new_zeros(()), self._sums[0].new_ones(())
         self._add = compiled(self._add_gradients) if execution.torch.compile else self._add_gradients
         self._graphs: dict[torch.Size, tuple[torch.cuda.CUDAGraph, Tensors]] = {}
-        if (
-            execution.replays
-        ):  # shapes take turns in one pool, whose blocks are reused only on the stream that took them
+        # Shapes take turns in one pool, whose blocks are reused only on the stream that took them.
+        if execution.replays:
             self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
     @torch.no_grad()

@@ -75,11 +75,8 @@ class Masks(Targets):
             if coding.ignored and not ignored:
                 log.info("No mask has the value %s that --ignore_value names.", given)
             found, coding = found - ignored - {NOT_A_NUMBER}, coding._replace(ignored=tuple(sorted(ignored)))
-        if (
-            0 in found
-            and "0" not in cells.known
-            and all(files.is_assumed(row) for row in scans if 0 in scans[row].codes)
-        ):
+        with_zero = (row for row, scan in scans.items() if 0 in scan.codes)
+        if 0 in found and "0" not in cells.known and all(map(files.is_assumed, with_zero)):
             raise UserError(
                 "--missing_masks empty gives an image the class 0, but no mask has that value. Add masks that have "
                 "the value of the background, or give --missing_masks skip."
