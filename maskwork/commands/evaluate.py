@@ -6,18 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from maskwork.jobs.use.evaluate import evaluate_model
-from maskwork.tasks import task_named
 
 
-def evaluate(model: str | Path, data_path: Any = None, **settings: Any) -> dict[str, Any]:
+def evaluate(model: str | Path, data_path: Any = None, *, split: str | None = None, **settings: Any) -> dict[str, Any]:
     """A model's metrics on a `split` of `data_path`.
 
     By default that is the validation split, or else what the model's own run held out, or else the test split, or else
     all the data. Samples that the run was trained on are left out, unless `split` is "train" or "all".
     """
-    result = for_terminal(model, data_path, **settings)
-    return task_named(result["target"]).complete(result)
-
-
-def for_terminal(model: str | Path, data_path: Any = None, split: str | None = None, **settings: Any) -> dict[str, Any]:
     return evaluate_model(model, None, {**settings, "data_path": data_path}, split)

@@ -6,6 +6,7 @@ import contextlib
 import json
 import logging
 import os
+import shutil
 from pathlib import Path
 from typing import Any, Iterator
 
@@ -13,12 +14,15 @@ from maskwork.core.interchange import onnx_format
 from maskwork.core.interchange.naming import Exported
 from maskwork.core.interchange.timm_format import to_timm
 from maskwork.core.interchange.transformers_export import to_transformers
-from maskwork.core.weights.model_file import write_safetensors
+from maskwork.core.weights.model_file import Weights, write_safetensors
+from maskwork.datasets.targets.masks.codes import stored_values
 from maskwork.errors import UserError
 from maskwork.files import clear_leftovers, scratch_folder, write_json
 from maskwork.jobs.models import build, encoder_of, method_of, open_model
+from maskwork.jobs.use import onnx_scripts
 from maskwork.jobs.use.quantise import quantise_export, trial_samples
 from maskwork.tasks import task_of
+from maskwork.tasks.base import Task
 
 log = logging.getLogger(__name__)
 
@@ -64,8 +68,7 @@ def export(
     try:
         with _staged(folder) as staged:
             if format == "onnx":
-                facts = {"output": task.output, **task.onnx_facts(wanted.spec)} if task else {"output": "features"}
-                checked: dict[str, Any] = {"largest_difference": onnx_format.write_onnx(build(wanted), staged, facts)}
+                checked: dict[str, Any] = {"largest_difference": _write_onnx(staged, wanted, task)}
                 if samples:
                     checked["int8"] = quantise_export(staged / onnx_format.FILE, wanted.spec, *samples)
                 exported = Exported(wanted.tensors, {}, "InferenceSession", _LOAD_ONNX)
@@ -84,6 +87,23 @@ def export(
         "load": exported.load.format(folder=json.dumps(str(folder), ensure_ascii=False)[1:-1]),
         **checked,
     }
+
+
+def _write_onnx(folder: Path, weights: Weights, task: Task | None) -> float:
+    """With the script that runs it. Gives the largest difference between onnxruntime's outputs and ours."""
+    encoder, names, is_dense = weights.spec.encoder, weights.spec.outputs, bool(task and task.is_dense)
+    facts: dict[str, Any] = {"output": task.raw_output if task else "features"}
+    if task:
+        facts.update({"target": task.name, "classes" if task.raw_output == "logits" else "names": names})
+    if is_dense:
+        facts["mask_values"] = stored_values(names).tolist()
+    named = task.named_outputs if task and not is_dense else None
+    difference = onnx_format.write_onnx(build(weights), folder, facts, named)
+    for script in ("predict.py", *["tiles.py"] * bool(encoder.tile or is_dense)):
+        shutil.copyfile(Path(onnx_scripts.__file__).with_name(script), folder / script)
+    if encoder.video or not encoder.profile.is_photographic:
+        log.info("This model is not one of ordinary 8-bit images, so predict.py needs maskwork to read its files.")
+    return difference
 
 
 def _write(folder: Path, exported: Exported) -> None:

@@ -12,18 +12,12 @@ from maskwork.jobs.prepare.recipes import load_recipe, model_to_evaluate
 from maskwork.jobs.train.resume import stored_config
 from maskwork.jobs.train.training import train
 from maskwork.jobs.use.evaluate import evaluate_model
-from maskwork.tasks import task_named
 
 log = logging.getLogger(__name__)
 
 
 def finetune(config: str | Path | None = None, **settings: Any) -> dict[str, Any]:
     """Train a model on labels, and return the run's summary. `settings` are the flags of `maskwork finetune`."""
-    result = for_terminal(config, **settings)
-    return result if "status" in result else task_named(result["target"]).complete(result)
-
-
-def for_terminal(config: str | Path | None = None, **settings: Any) -> dict[str, Any]:
     problems = Problems()
     recipe = load_recipe("finetune", config or stored_config(settings), settings, problems)
     loaded = recipe.config

@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 from typing import Any, Callable, Iterator, Optional, Tuple
 
+import torch
 from torch import Tensor
 
 from maskwork.core.models.spec import ModelSpec
@@ -22,7 +23,7 @@ from maskwork.jobs.use.inference import Inference, OutputChunk
 from maskwork.jobs.use.predict_masks import AREAS, mask_paths, predicted_areas
 from maskwork.spreadsheets import write_csv
 from maskwork.tasks import task_of
-from maskwork.tasks.base import Task
+from maskwork.tasks.outputs import as_columns, as_line, as_record
 from maskwork.wording import printable
 
 UNREADABLE = "(unreadable)"
@@ -38,39 +39,15 @@ def predict(
     output: str | Path | None = None,
     all_classes: bool = False,
     split: str = "all",
+    each: Callable[[dict[str, Any]], None] | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
     """The prediction for each sample in `files`: a file, a folder, a list, several of them, or a Dataset.
 
-    With `output`, they go to that CSV file instead of the result. A classifier gives its `top` likeliest classes, or
-    with `all_classes` every class's probability. A model of masks gives each class's area and, if `output` is a
-    folder, writes the masks and `areas.csv` there.
+    They go into the result, or else to the CSV file `output`, or one by one to the function `each`. A classifier gives
+    its `top` likeliest classes, or with `all_classes` every class's probability. A model of masks gives each class's
+    area and, if `output` is a folder, writes the masks and `areas.csv` there.
     """
-    predictions: list[dict[str, Any]] = []
-    result = _predict(
-        lambda task, record: predictions.append(record), model, files, top, output, all_classes, split, **settings
-    )
-    return result if output is not None else {"predictions": predictions, **result}
-
-
-def for_terminal(model: str | Path, files: Any, **settings: Any) -> dict[str, Any]:
-    def show(task: Task, record: dict[str, Any]) -> None:
-        print(printable(f"{record['path']}: {task.line(record)}"))
-
-    result = _predict(show, model, files, **settings)
-    return result if "output" in result else {"bad_files": result["bad_files"]}
-
-
-def _predict(
-    take: Callable[[Task, dict[str, Any]], None],
-    model: str | Path,
-    files: Any,
-    top: int = 5,
-    output: str | Path | None = None,
-    all_classes: bool = False,
-    split: str = "all",
-    **settings: Any,
-) -> dict[str, Any]:
     if top < 1:
         raise UserError("top must be at least 1.")
     are_paths = isinstance(files, (list, tuple)) and all(map(_is_path, files))
@@ -87,16 +64,21 @@ def _predict(
         answers = predicted_areas(parts, feed, spec, source, mask_paths(source, folder) if folder else None)
     else:
         answers = _answers(parts, source)
-    if folder:
-        _write(folder / AREAS, answers, spec, source, all_classes)
-    elif target:
-        _write(target, answers, spec, source, all_classes)
+    result: dict[str, Any] = {"predictions": []}
+    if table := folder / AREAS if folder else target:
+        _write(table, answers, spec, source, all_classes)
+        result = {"output": str(folder or target)}
     else:
-        for path, found in answers:
-            if found is not None:
-                take(task, {"path": path, **task.record(spec, found, len(spec.outputs) if all_classes else top)})
-    counts = {"count": len(source) - len(feed.bad_files.indices), "bad_files": feed.bad_files.names()}
-    return {"output": str(folder or target), **counts} if folder or target else counts
+        take, top = each or result["predictions"].append, len(spec.outputs) if all_classes else top
+        for path, raw in answers:
+            if raw is not None:
+                take({"path": path, **as_record(task.named_outputs(raw), spec.outputs, top)})
+    return {**result, "count": len(source) - len(feed.bad_files.indices), "bad_files": feed.bad_files.names()}
+
+
+def for_terminal(model: str | Path, files: Any, **settings: Any) -> dict[str, Any]:
+    result = predict(model, files, each=lambda one: print(printable(f"{one.pop('path')}: {as_line(one)}")), **settings)
+    return result if "output" in result else {"bad_files": result["bad_files"]}
 
 
 def _is_path(place: Any) -> bool:
@@ -124,8 +106,11 @@ def _answers(parts: Iterator[OutputChunk], source: Source) -> Iterator[Answer]:
 
 
 def _write(target: Path, answers: Iterator[Answer], spec: ModelSpec, source: Source, all_classes: bool) -> None:
-    task, names = task_of(spec), itertools.chain(spec.outputs, map(source.name, range(len(source))))
-    header = task.csv_header(spec, all_classes)
+    def columns(raw: Tensor) -> list[tuple[Any, ...]]:
+        return list(zip(*as_columns(task_of(spec).named_outputs(raw), spec.outputs, all_classes)))
+
+    header = columns(torch.ones(len(spec.outputs)))[0]
     unreadable = [UNREADABLE, *[""] * (len(header) - 1)]
-    rows = ([path, *(unreadable if out is None else task.csv_cells(spec, out, all_classes))] for path, out in answers)
+    rows = ([path, *(unreadable if raw is None else columns(raw)[1])] for path, raw in answers)
+    names = itertools.chain(spec.outputs, map(source.name, range(len(source))))
     write_csv(target, ["path", *header], rows, all(map(str.isascii, names)))

@@ -12,6 +12,7 @@ _MODULES = {
     "MultiBlock3DMaskCollator": "masks.collators",
     "MultiBlockMaskCollator": "masks.collators",
     "MultiScaleBatchSampler": "samplers.multiscale",
+    "open_for_export": "for_exports",
     "round_to_multiple": "samplers.views",
 }
 __all__ = list(_MODULES)

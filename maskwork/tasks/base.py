@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from abc import ABC
-from typing import Any, ClassVar, Mapping, Sequence
+from typing import Any, ClassVar, Generic, Mapping, Sequence, TypeVar
 
 import numpy as np
 import torch
@@ -20,11 +19,15 @@ from maskwork.datasets.samplers.order import Balance
 from maskwork.datasets.targets.base import Targets
 from maskwork.errors import UserError
 from maskwork.geometry import Shape
-from maskwork.tasks.display import Metric, Plot, Table, show_number
+from maskwork.tasks.display import Metric, Plot, Table
 from maskwork.tasks.scorer import Scorer
 from maskwork.wording import pluralise
 
 Result = Mapping[str, Any]
+T = TypeVar("T", bound=Targets)
+
+# Defaults for labels that say where or how much: the model sees all of an image, with nothing blended in or erased.
+WHOLE_AND_UNMIXED = {"eval_view": "whole", "aa": None, "reprob": 0, "mixup": 0, "cutmix": 0, "mixup_prob": 1}
 
 
 def aimed_at(aim: Aim, rows: np.ndarray) -> tuple[Tensor, Tensor]:
@@ -33,7 +36,7 @@ def aimed_at(aim: Aim, rows: np.ndarray) -> tuple[Tensor, Tensor]:
     return values, torch.ones_like(values) if aim.known is None else torch.from_numpy(aim.known[rows]).float()
 
 
-class Task(ABC):
+class Task(Generic[T]):
     name: ClassVar[str]  # as in --target, and in model files
     noun: ClassVar[str] = "model"  # what a trained one is called
     targets: ClassVar[type[Targets]]  # reads, splits and loads the labels
@@ -42,8 +45,8 @@ class Task(ABC):
     metrics: ClassVar[Sequence[Metric]]
     compared_by: ClassVar[Sequence[str]]  # the metrics that the scorer can `measure`; the first is the usual one
     loss_title: ClassVar[str] = "loss"
-    output: ClassVar[str] = "values"  # its name in ONNX
-    agreement_meaning: ClassVar[str] = "1 less the mean difference, in standard deviations of the predictions"
+    summarised: ClassVar[Sequence[str]] = ()  # the keys of a result, beyond its metrics, that a run's summary keeps
+    raw_output: ClassVar[str] = "values"  # what the model itself gives, and its name in ONNX
     defaults: ClassVar[Mapping[str, Any]] = {}  # settings that win over a named recipe's
     unused_settings: ClassVar[Sequence[str]] = ()
 
@@ -54,10 +57,10 @@ class Task(ABC):
 
     # Training
 
-    def check_settings(self, settings: Settings) -> None:  # noqa: B027 - most tasks take any
+    def check_settings(self, settings: Settings) -> None:
         """Of any command that makes or runs such a model."""
 
-    def facts(self, train: Targets) -> dict[str, Any]:
+    def facts(self, train: T) -> dict[str, Any]:
         """What the model stores about its training labels."""
         return {}
 
@@ -65,27 +68,27 @@ class Task(ABC):
         """The label fields of a batch of one, for finding costs."""
         return dict.fromkeys(("label", "label_weight"), np.zeros((1, len(spec.outputs)), np.float32))
 
-    def chance_loss(self, train: Targets, smoothing: float, is_balanced: bool) -> float | None:
+    def chance_loss(self, train: T, smoothing: float, is_balanced: bool) -> float | None:
         """Of a model that ignores the samples."""
         return None
 
-    def balance(self, train: Targets, clips: int) -> tuple[Balance, dict[str, np.ndarray]]:
+    def balance(self, train: T, clips: int) -> tuple[Balance, dict[str, np.ndarray]]:
         """For --balance: how samples are drawn, and fields that every sample gets."""
         raise UserError(f"--balance draws classes equally often, and --target {self.name} has none. Leave it out.")
 
     # Fitting a head to frozen features
 
-    def aim(self, targets: Targets, spec: ModelSpec) -> Aim:
+    def aim(self, targets: T, spec: ModelSpec) -> Aim:
         """The labels, in the units of the head's outputs."""
         fields = targets.batch(np.arange(len(targets.labelled())))
         known = fields["label_weight"] > 0 if "label_weight" in fields else None
         return Aim(fields["label"].astype(np.float32).__getitem__, None if known is None or known.all() else known)
 
-    def sample_weights(self, targets: Targets, rows: np.ndarray) -> np.ndarray:
+    def sample_weights(self, targets: T, rows: np.ndarray) -> np.ndarray:
         """For --balance."""
         return np.ones(len(rows))
 
-    def calibration(self, outputs: Tensor, aim: Aim, targets: Targets, rows: np.ndarray) -> Calibration:
+    def calibration(self, outputs: Tensor, aim: Aim, targets: T, rows: np.ndarray) -> Calibration:
         """From the `outputs` for those rows of heads that had not seen them."""
         return slope(outputs, *aimed_at(aim, rows))
 
@@ -93,7 +96,7 @@ class Task(ABC):
         """For each sample, before calibration. They decide the shares of two encoders."""
         return squared_errors(outputs, aims, counts)
 
-    def fit_metric(self, targets: Targets) -> str:
+    def fit_metric(self, targets: T) -> str:
         return self.usual_metric(targets)
 
     # Metrics
@@ -101,7 +104,7 @@ class Task(ABC):
     def metric(self, key: str) -> Metric:
         return next(metric for metric in self.metrics if metric.key == key)
 
-    def usual_metric(self, targets: Targets) -> str:
+    def usual_metric(self, targets: T) -> str:
         return self.compared_by[0]
 
     def check_metric(self, setting: str, key: str, allowed: Sequence[str]) -> None:
@@ -115,12 +118,8 @@ class Task(ABC):
 
     def summary(self, result: Result) -> dict[str, Any]:
         """What a run's summary keeps of its last validation."""
-        keys = {"target", "count", "groups", *(m.key + end for m in self.metrics for end in ("", "_interval"))}
-        return {key: value for key, value in result.items() if key in keys}
-
-    def complete(self, result: dict[str, Any]) -> dict[str, Any]:
-        """With what only Python and --json get, since it can be large."""
-        return result
+        scores = [metric.key + end for metric in self.metrics for end in ("", "_interval")]
+        return {key: result[key] for key in ("target", "count", "groups", *scores, *self.summarised) if key in result}
 
     # Showing a result
 
@@ -141,35 +140,14 @@ class Task(ABC):
     def plots(self, result: Result) -> list[Plot]:
         return []
 
-    def caption(self, mistake: Result) -> str:
-        """What follows a sample's true label in the report."""
-        return f"predicted as {mistake['predicted']}"
+    # Predicting and exporting
 
-    # Predicting
+    def named_outputs(self, raw: Tensor) -> dict[str, Tensor]:
+        """What a prediction says, from the model's output for one sample. The first is the answer itself.
 
-    def csv_header(self, spec: ModelSpec, all_classes: bool) -> list[str]:
-        """The columns after the path."""
-        return list(spec.outputs)
-
-    def csv_cells(self, spec: ModelSpec, output: Tensor, all_classes: bool) -> list[str | float]:
-        return [float(f"{value:.7g}") for value in output.tolist()]
-
-    def record(self, spec: ModelSpec, output: Tensor, top: int) -> dict[str, Any]:
-        """A prediction in Python and in JSON."""
-        return {"values": dict(zip(spec.outputs, output.tolist()))}
-
-    def line(self, record: Result) -> str:
-        """The same on a terminal."""
-        return ", ".join(f"{name} {show_number(value)}" for name, value in record["values"].items())
-
-    # Exporting
-
-    def onnx_facts(self, spec: ModelSpec) -> dict[str, Any]:
-        return {"names": spec.outputs}
-
-    def agreement(self, outputs: Tensor, others: Tensor) -> float:
-        """Of two forms of a model on the same samples. 1 is complete."""
-        return 1 - float(((outputs - others).abs() / outputs.std(0, unbiased=False).clamp(min=1e-12)).mean())
+        `tasks/outputs.py` writes them down. They are also traced for ONNX, so only tensor operations may make them.
+        """
+        return {self.raw_output: raw}
 
     def for_libraries(self, weights: Weights) -> Weights:
         """With a head that timm and transformers can run."""

@@ -64,8 +64,10 @@ class ClassScores(Scorer):
             ranked = np.argsort(scores)[: np.count_nonzero(~np.isnan(scores))]
             yield Ranking(own[members], samples[members], scores[ranked], self._kept[rows[ranked]], weight)
 
-    def shared_details(self, columns: dict[str, list[Any]]) -> dict[str, Any]:
+    def shared_details(self, **more: list[Any]) -> dict[str, Any]:
+        """`more` has further values for each class."""
         totals, areas, curves = self.totals(), [], {}
+        columns = {"recall": shares(self.hits, totals), "precision": shares(self.hits, self.said), **more}
         plotted = set(
             np.argsort(-totals, kind="stable")[:_CURVES].tolist()
             if len(totals) != 2 or isinstance(self.targets, LabelSets)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple, Sequence
+from typing import Any, Mapping, NamedTuple, Sequence
 
 
 class Metric(NamedTuple):
@@ -15,7 +15,7 @@ class Metric(NamedTuple):
     most: float = 1.0
 
     def show(self, value: float | None) -> str:
-        return "-" if value is None else f"{value:.1%}" if self.is_share else show_number(value)
+        return percent(value) if self.is_share else show_number(value)
 
     def show_span(self, interval: Sequence[float]) -> str:
         return " to ".join(map(self.show, interval))
@@ -41,6 +41,18 @@ class Plot(NamedTuple):
     y_title: str
     series: dict[str, Sequence[Sequence[float]]]  # points, by name
     joined: bool = False  # whether the points of a series make a line
+
+
+def breakdown(title: str, header: Sequence[str], parts: Mapping[str, Any], metrics: Sequence[Metric]) -> Table:
+    """A row for each class or column. `header` has the titles of its name and its count."""
+    titles, rows = list(header), [[name, f"{own['count']:,}"] for name, own in parts.items()]
+    for metric in metrics:
+        interval = f"{metric.key}_interval"
+        has_interval = any(interval in own for own in parts.values())
+        titles += [metric.title, *["95% interval"] * has_interval]
+        for row, own in zip(rows, parts.values()):
+            row += [metric.show(own.get(metric.key)), *[metric.show_span(own.get(interval) or ())] * has_interval]
+    return Table(title, titles, rows)
 
 
 def percent(value: float | None) -> str:

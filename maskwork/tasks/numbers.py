@@ -15,15 +15,15 @@ from maskwork.core.methods.regressor import Regressor, scale_of
 from maskwork.core.models.spec import ModelSpec
 from maskwork.core.weights.model_file import Weights
 from maskwork.datasets.sources.base import Source
-from maskwork.datasets.targets.base import Targets
 from maskwork.datasets.targets.numbers import Numbers
-from maskwork.tasks.base import Result, Task
-from maskwork.tasks.display import Metric, Plot, Table, show_number
+from maskwork.tasks.base import WHOLE_AND_UNMIXED, Result, Task
+from maskwork.tasks.display import Metric, Plot, Table, breakdown, show_number
 from maskwork.tasks.scorer import Scorer
 
 MAE = Metric("mean_absolute_error", "mean absolute error", higher_is_better=False, is_share=False, most=math.inf)
 RMSE = Metric("rmse", "RMSE", higher_is_better=False, is_share=False, most=math.inf)
 R2 = Metric("r2", "R²", is_share=False, least=-math.inf)
+_OF_THE_MEAN = MAE._replace(key="mean_predictor_error", title="error of the mean")
 _PLOTTED_COLUMNS, _PLOTTED_POINTS = 8, 1000
 
 
@@ -77,12 +77,9 @@ class NumberScores(Scorer):
         truth, known, predicted = self._truth[indices], self._known[indices], self._predicted[indices]
         own_means = (truth * known).sum(0) / np.maximum(known.sum(0), 1)
         columns = {m.key: _per_column(m.key, predicted - truth, truth, known) for m in (MAE, RMSE, R2)}
-        columns["mean_predictor_error"] = _per_column(
-            MAE.key, self.spec.target_facts.get("mean", own_means) - truth, truth, known
-        )
-        beaten = [
-            name for name, own, usual in zip(names, columns[MAE.key], columns["mean_predictor_error"]) if own >= usual
-        ]
+        means = self.spec.target_facts.get("mean", own_means)
+        columns[_OF_THE_MEAN.key] = _per_column(MAE.key, means - truth, truth, known)
+        beaten = [name for name, own, usual in zip(names, columns[MAE.key], columns[_OF_THE_MEAN.key]) if own >= usual]
         distances = np.nan_to_num(np.abs(predicted - truth) * known / scale_of(self.spec)[1]).max(1)
         shown = np.linspace(0, len(indices) - 1, min(len(indices), _PLOTTED_POINTS)).astype(int)
         return {
@@ -104,7 +101,7 @@ class NumberScores(Scorer):
         }
 
 
-class NumberTask(Task):
+class NumberTask(Task[Numbers]):
     name = "number"
     noun = "regressor"
     targets = Numbers
@@ -112,53 +109,32 @@ class NumberTask(Task):
     scorer = NumberScores
     metrics = (MAE, RMSE, R2)
     compared_by = (MAE.key, RMSE.key, R2.key)
-    loss_title = "mean absolute error"
+    loss_title = MAE.title
+    summarised = (_OF_THE_MEAN.key,)
     # A crop changes a count or a size, a flip changes a position or an angle, and brightness may be the label itself.
-    defaults = {  # noqa: RUF012 - a Mapping in the base class
-        "eval_view": "whole",
-        "crop_scale": (1, 1),
-        "crop_ratio": (1, 1),
-        "hflip": 0,
-        "aa": None,
-        "color_jitter": None,
-        "reprob": 0,
-        "mixup": 0,
-        "cutmix": 0,
-        "mixup_prob": 1,
-    }
+    defaults = dict(WHOLE_AND_UNMIXED, crop_scale=(1, 1), crop_ratio=(1, 1), hflip=0, color_jitter=None)  # noqa: RUF012
     unused_settings = ("smoothing", "temperature", "uncertain", "nb_classes")
 
-    def facts(self, train: Targets) -> dict[str, Any]:
-        assert isinstance(train, Numbers)
+    def facts(self, train: Numbers) -> dict[str, Any]:
         columns = [
             column[~np.isnan(column)] if not np.isnan(column).all() else np.zeros(1) for column in train.values.T
         ]
         return {"mean": [float(c.mean()) for c in columns], "std": [float(c.std()) or 1.0 for c in columns]}
 
-    def chance_loss(self, train: Targets, smoothing: float, is_balanced: bool) -> float | None:
-        assert isinstance(train, Numbers)
+    def chance_loss(self, train: Numbers, smoothing: float, is_balanced: bool) -> float | None:
         return float(np.nanmean(np.abs(train.values - self.facts(train)["mean"])))
 
-    def aim(self, targets: Targets, spec: ModelSpec) -> Aim:
-        assert isinstance(targets, Numbers)
+    def aim(self, targets: Numbers, spec: ModelSpec) -> Aim:
         mean, std = scale_of(spec)
         values = np.nan_to_num((targets.values - mean) / std).astype(np.float32)
         return super().aim(targets, spec)._replace(values=values.__getitem__)
 
-    def summary(self, result: Result) -> dict[str, Any]:
-        return {**super().summary(result), "mean_predictor_error": result["mean_predictor_error"]}
-
     def headline(self, result: Result) -> str:
-        usual = show_number(result["mean_predictor_error"])
+        usual = show_number(result[_OF_THE_MEAN.key])
         return f"{super().headline(result)} Always predicting the mean has an error of {usual}."
 
     def tables(self, result: Result) -> list[Table]:
-        titles = {**{metric.key: metric.title for metric in self.metrics}, "mean_predictor_error": "error of the mean"}
-        rows = [
-            [name, f"{own['count']:,}", *(show_number(own[key]) for key in titles)]
-            for name, own in result["per_column"].items()
-        ]
-        return [Table("Columns", ["column", "count", *titles.values()], rows)]
+        return [breakdown("Columns", ["column", "count"], result["per_column"], [*self.metrics, _OF_THE_MEAN])]
 
     def plots(self, result: Result) -> list[Plot]:
         return [

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from typing import Any
 
 import numpy as np
@@ -17,18 +16,15 @@ from maskwork.core.methods.classifier import Classifier
 from maskwork.core.models.spec import ModelSpec
 from maskwork.datasets.samplers.order import Balance
 from maskwork.datasets.sources.base import Source
-from maskwork.datasets.targets.base import Targets
 from maskwork.datasets.targets.classes import Classes
 from maskwork.geometry import Shape
 from maskwork.tasks.base import Result
-from maskwork.tasks.class_scores import ClassScores, shares
+from maskwork.tasks.class_scores import ClassScores
 from maskwork.tasks.classification import AUC, BALANCED_ACCURACY, MACRO_F1, Classification, entropy
 from maskwork.tasks.display import Metric, Table
-
-log = logging.getLogger(__name__)
+from maskwork.tasks.outputs import PROBABILITIES, PROBABILITY
 
 TOP1 = Metric("top1", "top-1")
-MAX_DENSE_CLASSES = 19_999
 _MOST_IN_A_MATRIX, _CONFUSIONS_LISTED = 20, 20
 _HEAVIEST = 50  # that a sample of a rare class counts
 _UNEVEN = 3  # the commonest class over the rarest
@@ -53,13 +49,12 @@ class OneLabelScores(ClassScores):
 
     def details(self) -> dict[str, Any]:
         totals, count = self.totals(), int(self.read.sum())
-        columns = {"top1": shares(self.hits, totals), "precision": shares(self.hits, self.said)}
         pairs = np.stack([self.targets.numbers, self._likeliest])[:, self.read]
         details = {
             **self.with_interval(TOP1),
             "top5": int(self._in_top5.sum()) / count,
             **self.with_interval(BALANCED_ACCURACY),
-            **self.shared_details(columns),
+            **self.shared_details(),
             "confusion_cells": np.vstack(np.unique(pairs, axis=1, return_counts=True)).T.tolist(),
             "mistakes": [
                 self.mistake(index, self.names[self._likeliest[index]], probability=float(self.confidence[index]))
@@ -81,7 +76,7 @@ class OneLabelScores(ClassScores):
         return wrong[np.argsort(order[wrong], kind="stable")[: self.listed]].tolist()
 
 
-class ClassTask(Classification):
+class ClassTask(Classification[Classes]):
     name = "class"
     targets = Classes
     method = Classifier
@@ -94,43 +89,38 @@ class ClassTask(Classification):
     def example_fields(self, spec: ModelSpec, shape: Shape) -> dict[str, np.ndarray]:
         return {"label": np.zeros(1, np.int64)}
 
-    def chance_loss(self, train: Targets, smoothing: float, is_balanced: bool) -> float | None:
-        assert isinstance(train, Classes)
+    def chance_loss(self, train: Classes, smoothing: float, is_balanced: bool) -> float | None:
         sizes = np.ones(len(train.names)) if is_balanced else train.sizes()
         return float(entropy(sizes / sizes.sum() * (1 - smoothing) + smoothing / len(sizes)).sum())
 
-    def balance(self, train: Targets, clips: int) -> tuple[Balance, dict[str, np.ndarray]]:
+    def balance(self, train: Classes, clips: int) -> tuple[Balance, dict[str, np.ndarray]]:
         """Training takes a margin off each logit, so that a class of few samples has to win by more.
 
         A few samples, drawn often, are soon learned by heart, and new ones then fall just short. The margin fades as a
         class grows. It stays under 2.9, the least lead that a smoothing of 0.1 allows, or a rare class could
         always win.
         """
-        assert isinstance(train, Classes)
         margins = np.where(train.sizes(), 2 / (1 + train.sizes() / 100), 0).astype(np.float32)
         return super().balance(train, clips)[0], {"margins": margins}
 
-    def aim(self, targets: Targets, spec: ModelSpec) -> Aim:
-        assert isinstance(targets, Classes)
+    def aim(self, targets: Classes, spec: ModelSpec) -> Aim:
         return Aim(lambda rows: (targets.numbers[rows, None] == np.arange(len(spec.outputs))).astype(np.float32))
 
-    def sample_weights(self, targets: Targets, rows: np.ndarray) -> np.ndarray:
-        assert isinstance(targets, Classes)
+    def sample_weights(self, targets: Classes, rows: np.ndarray) -> np.ndarray:
         _, classes, sizes = np.unique(targets.numbers[rows], return_inverse=True, return_counts=True)
         return np.minimum(sizes.mean() / sizes, _HEAVIEST)[classes]
 
-    def calibration(self, outputs: Tensor, aim: Aim, targets: Targets, rows: np.ndarray) -> Calibration:
+    def calibration(self, outputs: Tensor, aim: Aim, targets: Classes, rows: np.ndarray) -> Calibration:
         return temperature(outputs, torch.from_numpy(targets.batch(rows)["label"]))
 
     def fit_errors(self, outputs: Tensor, aims: Tensor, counts: Tensor) -> Tensor:
         return cross_entropies(outputs, aims, counts)
 
-    def fit_metric(self, targets: Targets) -> str:
+    def fit_metric(self, targets: Classes) -> str:
         return BALANCED_ACCURACY.key
 
-    def usual_metric(self, targets: Targets) -> str:
+    def usual_metric(self, targets: Classes) -> str:
         """Top-1, unless the classes are so uneven that it would hide the rare ones."""
-        assert isinstance(targets, Classes)
         sizes = targets.sizes()[targets.sizes() > 0]
         return BALANCED_ACCURACY.key if sizes.max() >= _UNEVEN * sizes.min() else TOP1.key
 
@@ -138,30 +128,12 @@ class ClassTask(Classification):
         count = result.get("nb_classes", len(result.get("classes", ())))
         return [metric for metric in super().shown_metrics(result) if metric.key != "top5" or count > 5]
 
-    def complete(self, result: dict[str, Any]) -> dict[str, Any]:
-        """`confusion[i][j]` counts the samples of class i that were taken for class j."""
-        if (count := len(result["classes"])) > MAX_DENSE_CLASSES:
-            log.info("With %d classes `confusion` is null. `confusion_cells` has its cells that are not zero.", count)
-            return {**result, "confusion": None}
-        return {**result, "confusion": _matrix(result)}
-
     def tables(self, result: Result) -> list[Table]:
-        return [self.class_table(result, {"top1": "top-1", "precision": "precision"}), _confusions(result)]
+        return [*super().tables(result), _confusions(result)]
 
-    def answer(self, logits: Tensor) -> tuple[list[int], float, Tensor]:
-        each = logits.softmax(0)
-        return [int(each.argmax())], float(each.max()), each
-
-    def record(self, spec: ModelSpec, output: Tensor, top: int) -> dict[str, Any]:
-        (name,), probabilities = self.likeliest(spec, output, top)
-        return {"class": name, "probabilities": probabilities}
-
-
-def _matrix(result: Result) -> list[list[int]]:
-    matrix = [[0] * len(result["classes"]) for _ in result["classes"]]
-    for label, predicted, samples in result["confusion_cells"]:
-        matrix[label][predicted] = samples
-    return matrix
+    def named_outputs(self, raw: Tensor) -> dict[str, Tensor]:
+        each = raw.softmax(0)
+        return {"class": each.argmax(0), PROBABILITY: each.max(), PROBABILITIES: each}
 
 
 def _confusions(result: Result) -> Table:
@@ -170,7 +142,9 @@ def _confusions(result: Result) -> Table:
         pairs = sorted(((n, i, j) for i, j, n in result["confusion_cells"] if i != j), reverse=True)
         rows = [[names[i], names[j], f"{n:,}"] for n, i, j in pairs[:_CONFUSIONS_LISTED]]
         return Table("The commonest confusions", ["true class", "taken for", "samples"], rows)
-    matrix = _matrix(result)
+    matrix = [[0] * len(names) for _ in names]
+    for label, predicted, samples in result["confusion_cells"]:
+        matrix[label][predicted] = samples
     shades = [
         [0, *(n / max(1, sum(row)) * (1 if i == j else -1) for j, n in enumerate(row))] for i, row in enumerate(matrix)
     ]

@@ -15,12 +15,12 @@ from maskwork.core.measure.ridge import Aim
 from maskwork.core.methods.classifier import MultiLabelClassifier
 from maskwork.core.models.spec import ModelSpec
 from maskwork.datasets.sources.base import Source
-from maskwork.datasets.targets.base import Targets
 from maskwork.datasets.targets.label_sets import LabelSets
-from maskwork.tasks.base import Result, aimed_at
+from maskwork.tasks.base import aimed_at
 from maskwork.tasks.class_scores import ClassScores, shares
 from maskwork.tasks.classification import AUC, BALANCED_ACCURACY, MACRO_F1, Classification, entropy
-from maskwork.tasks.display import Metric, Table
+from maskwork.tasks.display import Metric
+from maskwork.tasks.outputs import PROBABILITIES, PROBABILITY
 from maskwork.tasks.scorer import mean_of_known
 
 EXACT_MATCH, MAP = Metric("exact_match", "exact match"), Metric("map", "mAP")
@@ -71,12 +71,11 @@ class LabelsScores(ClassScores):
         specificities = shares(self._known - totals - (self.said - self.hits), self._known - totals)
         balanced = [(a + b) / 2 for a, b in zip(recalls, specificities) if a is not None and b is not None]
         precisions = [ranking and ranking.precision() for ranking in self.rankings(self.read)]
-        columns = {"recall": recalls, "precision": shares(self.hits, self.said), "average_precision": precisions}
         return {
             "map": mean_of_known(precisions),
             **self.with_interval(EXACT_MATCH),
             "balanced_accuracy": mean_of_known(balanced),
-            **self.shared_details(columns),
+            **self.shared_details(average_precision=precisions),
             "mistakes": [
                 self.mistake(index, "|".join(self.names[c] for c in said), probability=float(self.confidence[index]))
                 for index, said in self._said_of_worst.items()
@@ -84,31 +83,23 @@ class LabelsScores(ClassScores):
         }
 
 
-class LabelsTask(Classification):
+class LabelsTask(Classification[LabelSets]):
     name = "labels"
     targets = LabelSets
     method = MultiLabelClassifier
     scorer = LabelsScores
     metrics = (EXACT_MATCH, MAP, BALANCED_ACCURACY, MACRO_F1, AUC)
     compared_by = (MAP.key, EXACT_MATCH.key)
+    class_metrics = (Metric("average_precision", "average precision"), *Classification.class_metrics)
     unused_settings = ("temperature",)
     loss_title = "binary cross-entropy"
 
-    def chance_loss(self, train: Targets, smoothing: float, is_balanced: bool) -> float | None:
-        assert isinstance(train, LabelSets)
+    def chance_loss(self, train: LabelSets, smoothing: float, is_balanced: bool) -> float | None:
         shares = train.sizes() / len(train.numbers) * (1 - smoothing) + smoothing / max(2, len(train.names))
         return None if is_balanced else float((entropy(shares) + entropy(1 - shares)).mean())
 
-    def calibration(self, outputs: Tensor, aim: Aim, targets: Targets, rows: np.ndarray) -> Calibration:
+    def calibration(self, outputs: Tensor, aim: Aim, targets: LabelSets, rows: np.ndarray) -> Calibration:
         return platt(outputs, *aimed_at(aim, rows))
 
-    def tables(self, result: Result) -> list[Table]:
-        titles = {"average_precision": "average precision", "recall": "recall", "precision": "precision"}
-        return [self.class_table(result, titles)]
-
-    def answer(self, logits: Tensor) -> tuple[list[int], float, Tensor]:
-        return (logits > 0).nonzero()[:, 0].tolist(), float(_all_right(logits)), logits.sigmoid()
-
-    def record(self, spec: ModelSpec, output: Tensor, top: int) -> dict[str, Any]:
-        names, probabilities = self.likeliest(spec, output, top)
-        return {"labels": names, "probabilities": probabilities}
+    def named_outputs(self, raw: Tensor) -> dict[str, Tensor]:
+        return {"labels": raw > 0, PROBABILITY: _all_right(raw), PROBABILITIES: raw.sigmoid()}

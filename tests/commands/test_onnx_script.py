@@ -36,16 +36,8 @@ PROFILES = {
     "colour": {"input_size": (12, 20)},
     "whole": {"input_size": (12, 20), "eval_view": "whole"},
     "grey": channels(1),
-    "four channels": channels(4),
-    "bands": channels(2, bands=(2, 0)),
     "range of 8 bits": {"pixel_range": ((10, 200), (0, 255), (50, 100))},
-    "high byte": {"pixel_depth": "high_byte"},
-    "high byte, grey": channels(1, pixel_depth="high_byte"),
-    "by type": {"pixel_depth": "by_type"},
-    "deep": {"pixel_depth": "deep", "pixel_range": ((100, 3000), (0, 4000), (-500, 60000))},
-    "deep, grey": channels(1, pixel_depth="deep", pixel_range=((-1000, 3000),)),
     "deep, bands": channels(2, pixel_depth="deep", pixel_range=((0, 4000), (200, 2000)), bands=(3, 1)),
-    "any": {"pixel_depth": "any", "pixel_range": ((20, 220),) * 3},
 }
 WITHOUT_MASKWORK = """
 import runpy, sys
@@ -55,10 +47,10 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
-def exported(folder, method="encoder", multi_label=False, **changes):
+def exported(folder, method="encoder", several=False, **changes):
     """The model's encoder and file, and the script as a module."""
     weights = small_weights(method, **{"depth": 1, **changes})
-    if multi_label:
+    if several:
         weights = weights._replace(spec=weights.spec.replace(target="labels"))
         weights.tensors["head.bias"] = torch.tensor([2.0, -3.0, 2.0])
     write_model_file(folder / "ours.safetensors", weights)
@@ -130,6 +122,14 @@ def files(tmp_path_factory):
         "deep_alpha.tif": tiff(deep_rgba, photometric="rgb", extrasamples=["unassalpha"]),
         "infrared.tif": tiff(deep_rgba, photometric="rgb", extrasamples=["unspecified"]),
         "planar.tif": tiff(stack[:3], photometric="rgb", planarconfig="separate", compression="lzw", byteorder=">"),
+        "plain.tif": tiff(rgb, compression="lzw"),
+        "plain_grey.tif": tiff(rgb[:, :, 0]),
+        "infrared_8.tif": tiff(rgba, photometric="rgb", extrasamples=["unspecified"]),
+        "signed.tif": tiff(rgb[:, :, 0].astype(np.int8)),
+        "ycbcr.tif": tiff(rgb, photometric="ycbcr", subsampling=(1, 1)),
+        "one_entry_8.tif": tiff(np.moveaxis(rgb, 2, 0), imagej=True, truncate=True, metadata={"axes": "CYX"}),
+        "plain.ppm": encode(picture, "PPM"),
+        "deep.ppm": b"P6 53 37 4095\n" + deep.astype(">u2").tobytes(),
         "zstd.tif": tiff(rgb, compression="zstd"),
         "big_endian.tif": tiff(rgb, bigtiff=True, byteorder=">"),
         "pages.tif": tiff(stack, photometric="minisblack"),
@@ -154,7 +154,7 @@ def files(tmp_path_factory):
 
 
 @pytest.mark.parametrize("profile", PROFILES)
-def test_a_picture_has_maskworks_pixels_or_both_refuse_its_bands(profile, files, tmp_path):
+def test_an_image_has_maskworks_pixels_or_both_refuse_its_bands(profile, files, tmp_path):
     encoder, _, script = exported(tmp_path, **PROFILES[profile])
     compared = 0
     for path in sorted(files.iterdir()):
@@ -170,35 +170,21 @@ def test_a_picture_has_maskworks_pixels_or_both_refuse_its_bands(profile, files,
     assert compared >= 5
 
 
-def test_what_the_script_cannot_read_alike_is_refused_with_its_cause(tmp_path):
-    script, grey = exported(tmp_path)[2], np.arange(600, dtype=np.uint16).reshape(20, 30)
-    pydicom = pytest.importorskip("pydicom")
-    syntaxes = [uid.encode() for uid in (pydicom.uid.ExplicitVRLittleEndian, pydicom.uid.JPEGLSLossless)]
-    causes = [
-        (tiff(grey, photometric="miniswhite"), "MINISWHITE"),
-        (tiff(np.dstack([grey] * 4), photometric="separated"), "SEPARATED"),
-        (b"P6 2 2 4095\n" + bytes(24), "PPM"),
-        (dicom(grey, PhotometricInterpretation="PALETTE COLOR"), "PALETTE COLOR"),
-        (dicom(grey, ModalityLUTSequence=[pydicom.Dataset()]), "ModalityLUTSequence"),
-        (dicom(grey).replace(b"\x14\0" + syntaxes[0] + b"\0", b"\x16\0" + syntaxes[1]), "JPEG-LS"),
-        (npy(np.zeros(5)), "two or three axes"),
-        (encode(noise(64, 64))[:-900], "truncated"),
-        (b"no image", "known format"),
-    ]
-    for content, cause in causes:
+def test_a_damaged_file_is_refused_with_its_cause(tmp_path):
+    script = exported(tmp_path)[2]
+    causes = {npy(np.zeros(5)): "two or three axes", encode(noise(64, 64))[:-900]: "truncated", b"text": "known format"}
+    for content, cause in causes.items():
         (tmp_path / "odd").write_bytes(content)
-        with pytest.raises(ValueError, match=f"Cannot use .*odd: .*{cause}"):
+        with pytest.raises(ValueError, match=f"^Cannot read [^:]*odd: .*{cause}"):
             script.preprocess(tmp_path / "odd")
 
 
-def write_video(path, ticks=range(70), codec="libx264", **settings):
+def write_video(path, ticks=range(70)):
     """A drifting texture, so that no two frames are alike."""
     texture = np.asarray(scene(32, 480))
     with av.open(str(path), "w") as container:
-        stream = container.add_stream(codec, rate=25, options={"g": "12"})
+        stream = container.add_stream("libx264", rate=25, options={"g": "12"})
         stream.height, stream.width, stream.pix_fmt = 32, 48, "yuv420p"
-        for name, value in settings.items():
-            setattr(stream.codec_context, name, value)
         for number, tick in enumerate(ticks):
             frame = av.VideoFrame.from_ndarray(texture[:, 4 * number : 4 * number + 48].copy(), "rgb24")
             frame.pts, frame.time_base = tick, Fraction(1, 25)
@@ -210,15 +196,9 @@ def write_video(path, ticks=range(70), codec="libx264", **settings):
 @pytest.fixture(scope="module")
 def videos(tmp_path_factory):
     folder = tmp_path_factory.mktemp("videos")
-    for name, codec in {"a.mp4": "libx264", "a.mkv": "libx264", "a.ts": "libx264", "a.avi": "mpeg4"}.items():
-        write_video(folder / name, codec=codec)
+    write_video(folder / "a.mp4")
     write_video(folder / "short.mp4", range(9))
     write_video(folder / "slowing.mp4", [*range(40), *range(40, 160, 3)])
-    write_video(folder / "full_range.mp4", color_range=2, colorspace=1)
-    upright = (folder / "a.mp4").read_bytes()
-    matrix = upright.index(b"tkhd") + 44
-    quarter_turn = np.array([0, 2**16, 0, -(2**16), 0, 0, 0, 0, 2**30], ">i4").tobytes()
-    (folder / "turned.mp4").write_bytes(upright[:matrix] + quarter_turn + upright[matrix + 36 :])
     return folder
 
 
@@ -233,44 +213,32 @@ def test_a_video_has_maskworks_middle_clip(changes, videos, tmp_path):
     np.save(tmp_path / "mask.npy", np.zeros((20, 27)))
     assert_same(script.preprocess(tmp_path), pixels_of(encoder, FrameFiles(list(map(str, frames)))), encoder, "folder")
     scene(20, 28).save(frames[0])
-    with pytest.raises(ValueError, match="another size"):
+    with pytest.raises(ValueError, match="Give all frames one size"):
         script.preprocess(tmp_path)
-
-
-def test_video_that_the_script_cannot_read_alike_is_refused(videos, tmp_path):
-    script = exported(tmp_path, **VIDEO, fps=6)[2]
-    causes = {write_video(tmp_path / "hdr.mp4", color_trc=16): "HDR", write_video(tmp_path / "a.h264"): "timestamps"}
-    for name in ("a.mp4", "a.mkv", "a.avi"):
-        (tmp_path / name).write_bytes((videos / name).read_bytes()[:-300])
-        causes[tmp_path / name] = "truncated"
-    for path, cause in causes.items():
-        with pytest.raises(ValueError, match=f"{path.name}: .*{cause}"):
-            script.preprocess(path)
 
 
 def test_without_maskwork_and_torch_it_prints_the_answers_of_predict(files, tmp_path):
     _, model, script = exported(tmp_path, "classifier")
-    paths = [str(files / name) for name in ("cut_out.png", "turned.jpg", "gaps.npy")]
-    words = [sys.executable, "-c", WITHOUT_MASKWORK, script.__file__, "absent.jpg", *paths]
+    paths = [str(files / name) for name in ("cut_out.png", "turned.jpg", "plain.tif")]
+    words = [sys.executable, "-c", WITHOUT_MASKWORK, script.__file__, "absent.jpg", *paths, files / "dim.tif"]
     done = subprocess.run(words, capture_output=True, encoding="utf-8", env={**os.environ, "PYTHONUTF8": "1"})
-    assert done.returncode == 1 and done.stderr.count("Cannot use") == 1 and "absent.jpg" in done.stderr
+    absent, deep = (line for line in done.stderr.splitlines() if line.startswith("Cannot use"))
+    assert done.returncode == 1 and "absent.jpg" in absent and "maskwork" not in absent
+    assert "dim.tif: its depth, bands" in deep and "Install maskwork" in deep
     assert list(map(json.loads, done.stdout.splitlines())) == [
         {
             "path": wanted["path"],
             "class": wanted["class"],
-            "probability": pytest.approx(wanted["probabilities"][wanted["class"]], abs=1e-4),
+            "probability": pytest.approx(wanted["probability"], abs=1e-4),
         }
         for wanted in maskwork.predict(model, paths)["predictions"]
     ]
-    assert sorted(path.name for path in (tmp_path / "portable").glob("*.*")) == [
-        "model.json",
-        "model.onnx",
-        "predict.py",
-    ]
+    written = sorted(path.name for path in (tmp_path / "portable").glob("*.*"))
+    assert written == ["answer.onnx", "model.json", "model.onnx", "predict.py"]
 
 
 def test_several_labels_are_those_of_predict(files, tmp_path):
-    _, model, script = exported(tmp_path, "classifier", multi_label=True)
+    _, model, script = exported(tmp_path, "classifier", several=True)
     for name in ("cut_out.png", "turned.jpg", "dim.tif"):
         found, (wanted,) = script.predict(files / name), maskwork.predict(model, files / name)["predictions"]
         assert found["labels"] == wanted["labels"] == ["daisy", "tulip"]

@@ -43,8 +43,8 @@ def test_evaluate(made, cli):
         cli("evaluate", made / "classifier", "--data_path", made / "data", "--batch_size", 4, "--json")[1]
     )
     assert (result["top1"], result["count"]) == (10 / 11, 11)
-    assert result["confusion"] == [[6, 0], [1, 4]]
-    assert result["per_class"]["red"] == {"count": 5, "top1": 0.8, "precision": 1.0}
+    assert result["confusion_cells"] == [[0, 0, 6], [1, 0, 1], [1, 1, 4]]
+    assert result["per_class"]["red"] == {"count": 5, "recall": 0.8, "precision": 1.0}
     assert [mistake["path"] for mistake in result["mistakes"]] == [str(made / "data/validation/red/0.jpg")]
     assert MARKUP in cli("evaluate", made / "classifier", "--data_path", made / "data")[1]
     assert "90.9%" in cli("finetune", "--eval", "--resume", made / "classifier", "--data_path", made / "data")[1]
@@ -54,7 +54,7 @@ def test_evaluate(made, cli):
 def test_a_class_that_validation_lacks_shifts_nothing(made, tmp_path):
     data = shutil.copytree(made / "data", tmp_path / "data")
     shutil.rmtree(data / "validation" / MARKUP)
-    assert maskwork.evaluate(made / "classifier", data)["confusion"] == [[0, 0], [1, 4]]
+    assert maskwork.evaluate(made / "classifier", data)["confusion_cells"] == [[1, 0, 1], [1, 1, 4]]
 
 
 def test_evaluate_uses_the_runs_own_held_out_samples(tmp_path):
@@ -144,6 +144,16 @@ def test_a_report_is_self_contained_and_keeps_text_as_text(made, cli, tmp_path):
     assert sum(tag == "svg" for tag, _ in tags) == 10
     assert MARKUP in texts and "max_steps" in texts and "seed" not in texts
     assert "not a run folder" in cli("report", tmp_path)[2]
+
+
+def test_a_report_has_the_recall_that_an_earlier_run_called_top1_and_names_a_damaged_run(cli, tmp_path):
+    run = shutil.copytree(runs.ROOT / "tests/fixtures/runs-v3/fit-class", tmp_path / "run")
+    stored = json.loads((run / "validation.json").read_text())
+    stored["per_class"]["red"]["top1"] = 0.123
+    (run / "validation.json").write_text(json.dumps(stored))
+    assert cli("report", run)[0] == 0 and "<td>12.3%</td>" in (run / "report.html").read_text()
+    (run / "validation.json").write_text(json.dumps({**stored, "mistakes": [{}]}))
+    assert "A JSON file of run is not as maskwork wrote it" in cli("report", run)[2]
 
 
 @pytest.mark.parametrize(

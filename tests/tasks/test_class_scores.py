@@ -11,7 +11,7 @@ from maskwork.core.measure.intervals import Measure, difference_interval, score_
 from maskwork.datasets.sources.generated import GeneratedImages, class_names
 from maskwork.datasets.targets.classes import Classes
 from maskwork.datasets.targets.label_sets import LabelSets, Sets
-from maskwork.tasks import TASKS, class_scores
+from maskwork.tasks import class_scores
 from tests.tasks.scoring import scorer_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:y_pred contains classes")
@@ -53,7 +53,9 @@ def test_one_label(seed, classes):
         stats.binomtest(right, 298).proportion_ci(method="wilson"), abs=1e-6
     )
     wanted = metrics.confusion_matrix(labels, said, labels=range(classes))
-    assert TASKS["class"].complete(result)["confusion"] == wanted.tolist()
+    assert result["confusion_cells"] == [[i, j, wanted[i, j]] for i, j in zip(*wanted.nonzero())]
+    recalls = [own["recall"] for own in result["per_class"].values() if own["count"]]
+    assert recalls == pytest.approx(metrics.recall_score(labels, said, labels=sorted(set(labels)), average=None))
 
 
 def several_labels(seed, count=400):

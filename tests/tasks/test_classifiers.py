@@ -183,5 +183,5 @@ def test_many_classes_cost_no_matrix(tmp_path, cli):
     assert (tmp_path / "validation.json").stat().st_size < 2 * 2**20
     assert "worst of 21,000 classes" in cli("evaluate", tmp_path, "--generated_data")[1]
     result = maskwork.evaluate(tmp_path, generated_data=True)
-    assert result["confusion"] is None and sum(cell[2] for cell in result["confusion_cells"]) == 32
+    assert sum(cell[2] for cell in result["confusion_cells"]) == 32
     assert cli("report", tmp_path)[0] == 0

@@ -1,6 +1,6 @@
 """A kind of target that the package knows nothing of: an angle, where 359 lies beside 1."""
 
-import json
+import runpy
 
 import numpy as np
 import pytest
@@ -13,7 +13,7 @@ from maskwork.core.methods.supervised import Supervised
 from maskwork.datasets.targets.numbers import Numbers
 from maskwork.tasks import TASKS
 from maskwork.tasks.base import Task
-from maskwork.tasks.display import Metric, Table
+from maskwork.tasks.display import Metric
 from maskwork.tasks.scorer import Scorer
 from tests import runs
 from tests.datasets.sources.cases import write
@@ -46,7 +46,7 @@ class AngleScores(Scorer):
         return Measure.mean_of(self.errors[indices])
 
     def details(self):
-        return {**self.with_interval(ERROR), "worst": self.errors.max()}
+        return self.with_interval(ERROR)
 
 
 class AngleTask(Task):
@@ -54,8 +54,8 @@ class AngleTask(Task):
     metrics, compared_by = [ERROR], [ERROR.key]
     defaults = {"hflip": 0, "mixup": 0}
 
-    def tables(self, result):
-        return [Table("Angles", ["at worst"], [[ERROR.show(result["worst"])]])]
+    def named_outputs(self, raw):
+        return {"degrees": (raw[0] / raw.norm()).acos() * raw[1].sign() * 180 / np.pi, "unsure": raw.norm() < 0.1}
 
 
 def test_it_trains_resumes_and_is_evaluated_compared_predicted_reported_and_exported(monkeypatch, tmp_path, cli):
@@ -66,11 +66,7 @@ def test_it_trains_resumes_and_is_evaluated_compared_predicted_reported_and_expo
             tmp_path / f"{n}.png"
         )
     data = write(tmp_path / "list.csv", ["path,angle", *(f"{n}.png,{angle}" for n, angle in enumerate(angles))])
-    plain = {
-        name: value
-        for name, value in runs.settings_of("classifier", data_path=data).items()
-        if name not in runs.FULL_AUGMENTATION
-    }
+    plain = {k: v for k, v in runs.settings_of("classifier", data_path=data).items() if k not in runs.FULL_AUGMENTATION}
     run, idle, settings = tmp_path / "run", tmp_path / "idle", {**plain, "target": "angle", "validation_share": 0.25}
     maskwork.finetune(**{**settings, "max_steps": 0}, output=idle)
     summary = maskwork.finetune(**{**settings, "max_steps": 40}, lr=5e-3, checkpoint_steps=20, output=run)
@@ -80,13 +76,18 @@ def test_it_trains_resumes_and_is_evaluated_compared_predicted_reported_and_expo
     (run / "checkpoints/step-00000040.safetensors").unlink()
     assert "Best degrees off" in cli("finetune", "--output", run, "--resume")[1] and runs.losses(run) == unbroken
 
-    assert "at worst" in cli("evaluate", run, "--data_path", data)[1]
+    assert "Degrees off" in cli("evaluate", run, "--data_path", data)[1]
     assert "is better than" in cli("compare", idle, run, "--data_path", data)[1]
-    assert maskwork.predict(run, tmp_path / "0.png")["predictions"][0]["values"]["cos"] > 0.5
     assert cli("report", idle, run, "--output", tmp_path / "r.html")[0] == 0
-    assert all(text in (tmp_path / "r.html").read_text() for text in ("at worst", "is better than"))
+    assert "is better than" in (tmp_path / "r.html").read_text()
     assert maskwork.export(run, "onnx", tmp_path / "onnx")["largest_difference"] < 1e-4
-    assert json.loads((tmp_path / "onnx/model.json").read_text())["names"] == ["cos", "sin"]
+    file = str(tmp_path / "12.png")
+    answer = runpy.run_path(str(tmp_path / "onnx/predict.py"))["predict"](file)
+    assert answer == {"degrees": pytest.approx(90, abs=45), "unsure": False}
+    assert maskwork.predict(run, file)["predictions"] == [pytest.approx({"path": file, **answer}, abs=0.01)]
+    assert cli("predict", run, file)[1].endswith(", unsure False\n")
+    maskwork.predict(run, file, output=tmp_path / "out.csv")
+    assert (tmp_path / "out.csv").read_text().startswith('"path","degrees","unsure"')
 
     assert maskwork.fit(runs.TEACHER, data, target="angle", output=tmp_path / "fit")["score"] < 10
 

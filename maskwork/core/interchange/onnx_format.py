@@ -1,15 +1,14 @@
 """ONNX: a whole model from pixels of 0 to 255, for any batch size, checked against onnxruntime as it is written.
 
-Beside it go its facts, and a script that makes those pixels from a file.
+Beside it go its facts, and a small graph from its output to the named outputs of a prediction.
 """
 
 from __future__ import annotations
 
 import inspect
-import shutil
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -21,18 +20,26 @@ from maskwork.files import write_json
 from maskwork.lazy import is_installed
 
 FILE = "model.onnx"
-_SCRIPTS = Path(__file__).with_name("onnx_scripts")
 _OPSET = 17
 _TOLERANCE = 1e-3  # as a share of the largest output, or of 1
+_FACTS = {"input_size", "bands", "pixel_range", "pixel_depth", "eval_view", "tile", "frames", "frame_stride", "fps"}
 
 
-class _FromPixels(nn.Module):
-    def __init__(self, method: Method) -> None:
+class _Graph(nn.Module):
+    """A function as a module, which holds the weights that it uses."""
+
+    def __init__(self, function: Callable[[Tensor], Any], method: Method | None = None) -> None:
         super().__init__()
-        self.method = method
+        self.forward, self.method = function, method
 
-    def forward(self, pixels: Tensor) -> Tensor:
-        return self.method({"pixels": pixels})
+    def write(self, path: Path, example: Tensor, names: list[str], **options: Any) -> None:
+        """`names` are those of the input, and then of the outputs."""
+        if "dynamo" in inspect.signature(torch.onnx.export).parameters:
+            options["dynamo"] = False  # the tracing exporter is the one that every supported torch has
+        options.update(input_names=names[:1], output_names=names[1:], opset_version=_OPSET)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of sizes that become constants, as all but the batch's should
+            torch.onnx.export(self.eval(), (example,), str(path), **options)
 
 
 def require_onnx() -> None:
@@ -41,8 +48,12 @@ def require_onnx() -> None:
 
 
 @torch.no_grad()
-def write_onnx(method: Method, folder: Path, facts: dict[str, Any]) -> float:
-    """`facts` name the `output`, and say what it means.
+def write_onnx(
+    method: Method, folder: Path, facts: dict[str, Any], named: Callable[[Tensor], Mapping[str, Tensor]] | None = None
+) -> float:
+    """`facts` name the `output`, and say what it means. `named` gives a prediction's outputs from one sample's.
+
+    That has a graph of its own, because the outputs of an image's tiles are averaged in between.
 
     Returns the largest difference between onnxruntime's outputs and ours, on batches of other sizes.
     """
@@ -51,40 +62,19 @@ def write_onnx(method: Method, folder: Path, facts: dict[str, Any]) -> float:
     encoder, generator = method.spec.encoder, torch.Generator().manual_seed(0)
     shape = (encoder.channels, *([encoder.frames] if encoder.video else []), *encoder.input_size)
     traced, *others = (255 * torch.rand(count, *shape, generator=generator) for count in (2, 1, 3))
-    model, output = _FromPixels(method).eval(), facts["output"]
-    wanted = [model(pixels) for pixels in others]
+    model, names = _Graph(lambda pixels: method({"pixels": pixels}), method), ["pixels", facts["output"]]
+    wanted = torch.cat([model(pixels) for pixels in others])
     method.use_forms(select_by_gather, matmul_attention)
-    # The tracing exporter is the one that every supported torch has.
-    options: dict[str, Any] = {"dynamo": False} if "dynamo" in inspect.signature(torch.onnx.export).parameters else {}
     folder.mkdir()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of sizes that become constants, as all but the batch's should
-        axes = {name: {0: "batch"} for name in ("pixels", output)}
-        torch.onnx.export(
-            model,
-            (traced,),
-            str(folder / FILE),
-            input_names=["pixels"],
-            output_names=[output],
-            dynamic_axes=axes,
-            opset_version=_OPSET,
-            **options,
-        )
+    model.write(folder / FILE, traced, names, dynamic_axes={name: {0: "batch"} for name in names})
+    if named:
+        answer = _Graph(lambda raw: tuple(named(raw).values()))
+        answer.write(folder / "answer.onnx", wanted[0], ["raw", *named(wanted[0])])
     session = onnxruntime.InferenceSession(str(folder / FILE), providers=["CPUExecutionProvider"])
     found = torch.cat([torch.from_numpy(session.run(None, {"pixels": pixels.numpy()})[0]) for pixels in others])
-    difference = float((found - torch.cat(wanted)).abs().max())
+    difference = float((found - wanted).abs().max())
     if not difference <= _TOLERANCE * max(1.0, float(found.abs().max())):
         raise RunFailed(f"onnxruntime's outputs differ from the model's by {difference:.2g}, so nothing was written.")
-    write_json(
-        folder / "model.json",
-        {
-            **facts,
-            "resize_to_cover": encoder.resized_size,
-            "channels": encoder.channels,
-            **encoder.model_dump(include={"input_size", "bands", "pixel_range", "pixel_depth", "eval_view", "tile"}),
-            **(encoder.model_dump(include={"frames", "frame_stride", "fps"}) if encoder.video else {}),
-        },
-    )
-    for script in ("predict.py", *["video.py"] * encoder.video, *["tiles.py"] * bool(encoder.tile or method.is_dense)):
-        shutil.copyfile(_SCRIPTS / script, folder / script)
+    sizes = {"resize_to_cover": encoder.resized_size, "channels": encoder.channels}
+    write_json(folder / "model.json", {**facts, **sizes, **encoder.model_dump(include=_FACTS)})
     return difference

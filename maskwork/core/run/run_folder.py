@@ -101,6 +101,9 @@ def read_validation(run: Path) -> dict[str, Any]:
     if "confusion" in record:
         rows = record.pop("confusion")
         record["confusion_cells"] = [[i, j, n] for i, row in enumerate(rows) for j, n in enumerate(row) if n]
+    for own in record.get("per_class", {}).values():
+        if "top1" in own:
+            own["recall"] = own.pop("top1")
     if record and record["format_version"] < 3:
         record["target"] = "labels" if "map" in record else "class"
         if outcomes := record.get("outcomes"):

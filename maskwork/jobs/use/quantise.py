@@ -9,6 +9,7 @@ from typing import Any, Iterator
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from maskwork.config.schema.training import LayoutSettings
 from maskwork.core.interchange.onnx_int8 import quantise
@@ -49,24 +50,26 @@ def trial_samples(model: str | Path, spec: ModelSpec, data: Any) -> tuple[Source
 
 def quantise_export(file: Path, spec: ModelSpec, samples: Source, kind: str) -> dict[str, Any]:
     most = _DENSE_SAMPLES if spec.target and task_of(spec).is_dense else _SAMPLES
-    before, after = quantise(file, _pixels(EvaluationFeed(samples, views_of(spec.encoder), 1.0), most))
-    outputs = torch.from_numpy(before.outputs), torch.from_numpy(after.outputs)
-    if spec.target:
-        agreement, meaning = task_of(spec).agreement(*outputs), task_of(spec).agreement_meaning
-    else:
-        agreement, meaning = float(torch.cosine_similarity(*outputs).mean()), "the cosine of their features"
+    figures, before, after = quantise(file, _pixels(EvaluationFeed(samples, views_of(spec.encoder), 1.0), most))
+    agreement, meaning = _agreement(spec, torch.from_numpy(before), torch.from_numpy(after))
     if not agreement >= 0.95:
         log.warning("The quantised model differs much from the original. Export without --quantize.")
-    return {
-        "bytes": after.size,
-        "float32_bytes": before.size,
-        "milliseconds": after.milliseconds,
-        "float32_milliseconds": before.milliseconds,
-        "agreement": agreement,
-        "agreement_meaning": meaning,
-        "count": len(after.outputs),
-        "samples": kind,
-    }
+    return {**figures, "agreement": agreement, "agreement_meaning": meaning, "count": len(after), "samples": kind}
+
+
+def _agreement(spec: ModelSpec, before: Tensor, after: Tensor) -> tuple[float, str]:
+    """Of two forms of a model on the same samples, and what that figure is. 1 is complete."""
+    if not spec.target:
+        return float(torch.cosine_similarity(before, after).mean()), "the cosine of their features"
+    if (task := task_of(spec)).is_dense:
+        is_same = before.max(1).indices == after.max(1).indices
+        return float(is_same.float().mean()), "the share of the pixels with the same class"
+    answer = next(iter(task.named_outputs(before[0])))
+    before, after = (torch.stack([task.named_outputs(raw)[answer] for raw in own]) for own in (before, after))
+    if not before.is_floating_point():
+        return float(np.mean(list(map(torch.equal, before, after)))), "the share with the same answer"
+    difference = (before - after).abs() / before.std(0, unbiased=False).clamp(min=1e-12)
+    return 1 - float(difference.mean()), "1 less the mean difference, in standard deviations of the predictions"
 
 
 def _pixels(feed: EvaluationFeed, most: int) -> Iterator[np.ndarray]:

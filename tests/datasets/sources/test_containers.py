@@ -74,7 +74,7 @@ def test_every_form_trains_evaluates_and_embeds_as_the_folder_does(form, forms, 
         runs.train("classifier", tmp_path / name, data_path=forms[name], num_workers=int(name == form))
         embed(tmp_path / name, forms[name], tmp_path / "f.npz")
         result = maskwork.evaluate(tmp_path / name, forms[name])
-        found.append((np.load(tmp_path / "f.npz")["features"].tolist(), result["classes"], result["confusion"]))
+        found.append((np.load(tmp_path / "f.npz")["features"].tolist(), result["classes"], result["confusion_cells"]))
     runs.assert_identical(tmp_path / "folder", tmp_path / form)
     assert found[0] == found[1] and len(found[0][0]) == 35
 

@@ -139,7 +139,7 @@ def test_pretrained_weights_are_fine_tuned_and_evaluated_anywhere(machine, tmp_p
     train(tmp_path / "mae", MAE, **HALF, max_steps=1)
     summary = train(tmp_path / "tuned", CLASSIFIER, **STRAIGHT, finetune=str(tmp_path / "mae"), max_steps=1)
     ipu, cpu = (evaluate(tmp_path / "tuned", generated_data=True, device=d, num_workers=0) for d in ("ipu", "cpu"))
-    assert ipu["confusion"] == cpu["confusion"] and ipu["count"] == summary["count"]
+    assert ipu["confusion_cells"] == cpu["confusion_cells"] and ipu["count"] == summary["count"]
     assert [ipu for _, ipu in machine.compiled[-1].trace.stages] == [0, 1]
 
 

@@ -1,0 +1,28 @@
+"""Decoding for the script of an ONNX export. Exported folders call this by name, so its arguments must not change."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Mapping, Sequence
+
+import numpy as np
+
+from maskwork.datasets.decode.base import Box
+from maskwork.datasets.sources.base import Profiled
+from maskwork.datasets.sources.splitting.select_splits import open_files
+from maskwork.datasets.tiles.source import Tiled
+from maskwork.datasets.transforms.clips import Clips
+from maskwork.datasets.transforms.views import View
+from maskwork.geometry import Size
+from maskwork.pixels import Profile
+
+
+def open_for_export(path: str, facts: Mapping[str, Any]) -> tuple[Size, Callable[[Sequence[int], Size], np.ndarray]]:
+    """A file as `predict` reads it for the model whose `model.json` holds `facts`; of a video, the middle clip.
+
+    Gives its upright size, and a function that resizes a box (top, left, height, width) to `[(frames,) *size, C]`.
+    """
+    bands, ranges = tuple(facts["bands"] or ()), tuple(map(tuple, facts["pixel_range"] or ()))
+    profile, length = Profile(facts["channels"], bands or None, ranges or None, facts["pixel_depth"]), facts["frames"]
+    item: Any = (Tiled if facts["tile"] else Profiled)(open_files([path], video=bool(length)), profile).open(0)
+    frames = Clips(facts["frame_stride"], facts["fps"]).frames(item, length, 0, 0.5) if length else ()
+    return (item.height, item.width), lambda box, size: View(Box(*box), size, frames=frames, exact=True).of(item)
