@@ -24,5 +24,11 @@ def _with_a_target(record: Record) -> None:
         outcomes.update(metric=metric, values=values, strata=strata, groups=None)
 
 
+def _with_recall(record: Record) -> None:
+    for own in record.get("per_class", {}).values():
+        if "top1" in own:
+            own["recall"] = own.pop("top1")
+
+
 SUMMARY = Format(1)
-VALIDATION = Format(3, {1: _with_confusion_cells, 2: _with_a_target})
+VALIDATION = Format(4, {1: _with_confusion_cells, 2: _with_a_target, 3: _with_recall})
