@@ -9,6 +9,7 @@ import time
 import numpy as np
 import pytest
 import torch
+import torchvision
 from PIL import Image
 
 import maskwork
@@ -20,6 +21,7 @@ from maskwork.datasets import batches
 from maskwork.datasets.decode import images
 from maskwork.datasets.decode.jpeg.picture import JpegPicture
 from maskwork.datasets.masks.mae import RandomMasker
+from maskwork.geometry import IMAGENET_MEAN, IMAGENET_STD
 from maskwork.jobs import models
 from maskwork.jobs.use.reconstruction import fill_in
 from tests import runs
@@ -36,6 +38,17 @@ def made(tmp_path_factory):
     gentle = {"aa": None, "mixup": 0, "cutmix": 0, "lr": 0.01, "max_steps": 20}
     runs.train("classifier", root / "classifier", data_path=data, finetune=root / "mae", **gentle)
     return root
+
+
+def test_embed_takes_another_input_size(made):
+    encoder, _ = maskwork.load_encoder(made / "classifier")
+    image = made / "data/validation/red/0.jpg"
+    small = maskwork.embed(made / "classifier", image, input_size=[16, 24], eval_view="whole")["features"]
+    pixels = torch.tensor(np.array(Image.open(image).resize((24, 16), Image.BICUBIC))).movedim(2, 0) / 255
+    wanted = encoder(torchvision.transforms.functional.normalize(pixels, IMAGENET_MEAN, IMAGENET_STD)[None])
+    np.testing.assert_allclose(small, wanted.detach(), atol=0.02)
+    with pytest.raises(maskwork.UserError, match="Try --input_size 16 16"):
+        maskwork.embed(made / "classifier", image, input_size=17)
 
 
 def test_evaluate(made, cli, script):

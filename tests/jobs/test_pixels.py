@@ -19,6 +19,7 @@ from maskwork.commands.reconstruct import reconstruct
 from maskwork.datasets.decode import raster
 from maskwork.errors import UserError
 from maskwork.jobs.models import open_model
+from maskwork.jobs.prepare.prepare_job import load_job
 from tests import runs
 from tests.core.interchange.small import transformers_class
 from tests.datasets.sample_files import scene, tiff, whole
@@ -219,6 +220,12 @@ def test_a_run_of_format_1_resumes_with_its_own_rule_only(tmp_path):
             maskwork.pretrain(output=run, resume=True, **change)
     maskwork.pretrain(output=run, resume=True)
     assert open_model(run).spec.encoder.pixel_depth == "high_byte"
+
+
+def test_a_new_run_from_such_a_model_measures_the_range(tmp_path):
+    data = save(tmp_path, [ramp(0, 4095, np.uint16)] * 8)
+    job = load_job("pretrain", None, {"init_from": V1, "data_path": data})
+    assert job.spec.encoder.pixel_depth == "deep" and whole(job.splits.train.open(0)).max() == 255
 
 
 def test_a_deep_file_among_8_bit_ones_is_scaled_by_its_own_values(tmp_path, caplog):

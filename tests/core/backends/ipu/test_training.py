@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import maskwork
 from maskwork.commands.evaluate import evaluate
 from maskwork.core.run.checkpoints import list_checkpoints, newest_checkpoint, read_checkpoint
 from maskwork.errors import RunFailed, UserError
@@ -284,3 +285,18 @@ def test_fit_computes_its_features_on_the_ipu_and_fine_tuning_goes_on_there(mach
     train(tmp_path / "a", job, gradient_accumulation_count=3)
     on_cpu(tmp_path / "b", job, gradient_accumulation_count=3)
     assert losses(tmp_path / "a") == pytest.approx(losses(tmp_path / "b"), abs=1e-2)
+
+
+def test_predict_embed_and_probe_give_the_cpus_results(machine, tmp_path):
+    data = as_list(tmp_path / "list.csv", coloured(tmp_path, 13, 6))
+    fit(data, run := tmp_path / "run", device="cpu")
+    on_ipu = {"device": "ipu", "precision": "float32", "pipeline": [2, 1], "batch_size": 2, "replica": 2}
+
+    def results(**how):
+        found = maskwork.predict(run, data, **how)["predictions"]
+        features = maskwork.embed(run, data, input_size=18, **how)["features"]
+        probed = maskwork.probe(run, data, **how)["knn_top1"]
+        return [one["path"] for one in found], [*(one["probability"] for one in found), *features.ravel(), probed]
+
+    ipu, cpu = results(**on_ipu), results(device="cpu")
+    assert ipu[0] == cpu[0] and ipu[1] == pytest.approx(cpu[1], abs=1e-3) and len(machine.compiled) >= 3
