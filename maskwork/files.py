@@ -5,14 +5,12 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
-import math
 import os
 import shutil
 import uuid
 from pathlib import Path
 from typing import Any, Iterable, Iterator
 
-import charset_normalizer
 import filelock
 
 from maskwork.errors import UserError
@@ -21,8 +19,8 @@ log = logging.getLogger(__name__)
 
 PARTIAL_SUFFIX = ".partial"
 _IN_USE = "lock"
-_TRIES = 5
 _BLOCK = 2**20
+_ENCODINGS = ["utf-8", "windows-1252"]  # in the order in which they are tried
 
 
 @contextlib.contextmanager
@@ -30,31 +28,25 @@ def scratch_folder(beside: Path) -> Iterator[Path]:
     """A hidden folder in `beside`, for the length of the block. If the process is killed, the next one clears it."""
     beside.mkdir(parents=True, exist_ok=True)
     clear_leftovers(beside, "[0-9a-f]" * 32)  # other programs have partial files too
+    folder = beside / f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
     with contextlib.ExitStack() as stack:
-        for tries_left in reversed(range(_TRIES)):
-            folder = beside / f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
-            stack.callback(shutil.rmtree, folder, ignore_errors=True)
-            folder.mkdir()
-            try:
-                with contextlib.suppress(NotImplementedError):
-                    stack.enter_context(filelock.FileLock(folder / _IN_USE, timeout=0))
-                (folder / "work").mkdir()
-                break
-            except (filelock.Timeout, FileNotFoundError):  # another process took it for a leftover before it was locked
-                if not tries_left:
-                    raise
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        folder.mkdir()
+        with contextlib.suppress(NotImplementedError):
+            stack.enter_context(filelock.FileLock(folder / _IN_USE))
+        (folder / "work").mkdir()
         yield folder / "work"
 
 
 def clear_leftovers(folder: Path, pattern: str = "*") -> None:
-    """Remove what killed processes were writing in `folder`. A living one holds the lock of its scratch folder."""
+    """Remove what killed processes were writing in `folder`. A living one locks its scratch folder before it works."""
     for leftover in folder.glob(f".{pattern}{PARTIAL_SUFFIX}"):
         with contextlib.suppress(OSError, NotImplementedError):  # a lock's timeout is the first
-            if leftover.is_dir():
+            if not leftover.is_dir():
+                leftover.unlink()
+            elif any(entry.name != _IN_USE for entry in leftover.iterdir()):
                 with filelock.FileLock(leftover / _IN_USE, timeout=0):
                     shutil.rmtree(leftover)
-            else:
-                leftover.unlink()
 
 
 @contextlib.contextmanager
@@ -78,7 +70,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def read_text(path: Path, max_bytes: int) -> str:
-    """Decode UTF-8, UTF-16 or Windows-1252 text, with or without a byte-order mark. Lines end in a bare newline."""
+    """As `decode_text` gives it."""
     try:
         with open(path, "rb") as file:
             # In blocks, since one read reserves all that it is asked for. A pipe does not state its size.
@@ -93,13 +85,19 @@ def read_text(path: Path, max_bytes: int) -> str:
 
 
 def decode_text(data: bytes, name: str) -> str:
-    # The library's own ranking is by what looks like language, and takes some UTF-8 for Windows-1252. The right
-    # reading is the one with the fewest characters beyond ASCII.
-    encodings = ["utf_16", "utf_16_le", "utf_16_be"] if b"\0" in data else ["utf_8", "cp1252"]
-    readings = charset_normalizer.from_bytes(data, cp_isolation=encodings, threshold=math.inf)
-    text = min(map(str, readings), key=lambda text: len(text) - len(text.encode("ascii", "ignore")), default="\0")
+    """UTF-8, Windows-1252, or what a byte-order mark says. Lines end in a bare newline."""
+    if data.isascii():  # as the recipes are, so most commands save the tenth of a second that the import takes
+        text = data.decode()
+    else:
+        from bs4.dammit import UnicodeDammit
+
+        found = UnicodeDammit(data, user_encodings=_ENCODINGS)
+        stated = found.detector.sniffed_encoding
+        if found.original_encoding not in ([stated] if stated else _ENCODINGS) or found.contains_replacement_characters:
+            raise UserError(f"{name} is not a text file, or its encoding is unknown. Save it as UTF-8 text.")
+        text = found.unicode_markup or ""
     if "\0" in text:
-        raise UserError(f"{name} is not a text file. Save it as UTF-8 text.")
+        raise UserError(f"{name} is not a text file, or is UTF-16 without a byte-order mark. Save it as UTF-8 text.")
     return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
 
 

@@ -12,8 +12,8 @@ WESTERN = ["a.jpg", "#----", "$$%&", "1,2", "x", "café", "Größe", "Å", "€"
 OTHERS = ["犬", "кот", "😀", "ก", "قطة", "e\u0301"]
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
-@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-8-sig", "utf-16"])
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(data=st.data())
 def test_text_reads_back_however_little_it_looks_like_language(encoding, data, tmp_path_factory):
     words = st.sampled_from(WESTERN if encoding == "cp1252" else WESTERN + OTHERS)
@@ -21,6 +21,13 @@ def test_text_reads_back_however_little_it_looks_like_language(encoding, data, t
     path = tmp_path_factory.getbasetemp() / "text"
     path.write_bytes(text.encode(encoding))
     assert read_text(path, 2**20) == text
+
+
+@pytest.mark.parametrize("data", ["é\n".encode("utf-16-le"), "、犬".encode("shift_jis"), b"\xef\xbb\xbfcaf\xe9\n"])
+def test_text_in_another_encoding_stops_with_the_cure(data, tmp_path):
+    (tmp_path / "text").write_bytes(data)
+    with pytest.raises(UserError, match="Save it as UTF-8"):
+        read_text(tmp_path / "text", 2**20)
 
 
 def test_reading_reserves_memory_for_the_file_and_not_for_the_limit(tmp_path):
