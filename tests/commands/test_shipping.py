@@ -43,7 +43,7 @@ def test_folders_lists_and_files_get_a_row_each_even_if_unreadable(saved, tmp_pa
     status, _, notices = cli("predict", model, *places, "--output", tmp_path / "out.csv", "--all_classes")
     header, *rows = rows_of(tmp_path / "out.csv")
     assert (
-        status == 0 and "1.jpg" in notices and header == ["path", "label", "probability", "'=1+1", "'007", "pâquerette"]
+        status == 0 and "1.jpg" in notices and header == ["path", "label", "probability", "'=1+1", "007", "pâquerette"]
     )
     assert [row[0] for row in rows] == [str(folder / f"{n}.jpg") for n in (0, 1, 2, 2, 0)]
     assert rows[1][1:] == ["(unreadable)", "", "", "", ""]
@@ -56,11 +56,10 @@ def test_folders_lists_and_files_get_a_row_each_even_if_unreadable(saved, tmp_pa
     assert maskwork.predict(model, [np.zeros((20, 20, 3), np.uint8)] * 2)["count"] == 2
 
 
-def test_names_that_a_spreadsheet_would_change_are_marked():
-    changed = ["=A1", "+x", "-x", "@x", " =x", "'x", "007", "1e5", "3-4", "1/2", "1.50", "12:30", "5%", "TRUE", "SEPT2"]
-    changed += ["1-Mar", "2024-01-02", "123456789012345"]
-    assert [as_text(name) for name in changed] == [f"'{name}" for name in changed]
-    plain = ["cat", "0", "42", "7up", "may", "2024/001.jpg", "/data/1.png", "a=b", ""]
+def test_only_formulas_are_guarded_from_a_spreadsheet():
+    formulas = ["=A1", "+x", "-x", "@x", " =x", "\t=x", "\uff1dx"]
+    assert [as_text(name) for name in formulas] == [f"'{name}" for name in formulas]
+    plain = ["cat", "007", "1e5", "3-4", "TRUE", "SEPT2", "'x", "/data/1.png", "a=b", ""]
     assert list(map(as_text, plain)) == plain
 
 
