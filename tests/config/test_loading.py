@@ -49,8 +49,7 @@ def test_every_recipe_resolves_and_survives_being_stored(name, tmp_path):
         TEXT.encode("cp1252"),
         TEXT.replace("\n", "\r\n").encode("utf-16"),
         TEXT.replace("\n", "\r").encode(),
-        TEXT.replace("  -", "\t-").replace(": ", ":\t").encode(),
-        TEXT.replace(" ", "\u00a0").replace("\n", " \t\n\n").encode(),
+        TEXT.replace(" ", "\u00a0").replace("\n", " \n\n").encode(),
     ],
 )
 def test_a_file_reads_the_same_however_it_was_saved(saved, tmp_path):
@@ -61,7 +60,7 @@ def test_a_file_reads_the_same_however_it_was_saved(saved, tmp_path):
 
 
 def test_a_tab_in_quotes_is_part_of_the_value_and_long_blanks_are_no_burden(tmp_path):
-    (tmp_path / "c.yml").write_text(f'wandb_run_name:\t"a\tb"\t# c\nlog: a{" " * 300_000}b\n')
+    (tmp_path / "c.yml").write_text(f'wandb_run_name: "a\tb" # c\nlog: a{" " * 300_000}b\n')
     config = load(tmp_path / "c.yml")
     assert (config.wandb_run_name, len(config.log)) == ("a\tb", 300_002)
 
@@ -76,6 +75,8 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         ("- a", "name: value"),
         ("seed: 1\nseed: 2", "line 2: seed is set twice"),
         ('data_path: "C:\\Users\\me"', "single quotes"),
+        ("input_size:\n\t- 32", "line 2 .*not tabs"),
+        ("seed: 1\t# c", "line 1 .*not tabs"),
         ("extends: c.yml", "extends itself"),
         ("a: {seed: 1}\nb: {seed: 2}", "c.yml:a"),
         ("seed: !!python/object/apply:os.getcwd []", "not valid YAML"),

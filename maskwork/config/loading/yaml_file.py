@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -45,9 +44,7 @@ def _check_tree(root: yaml.Node, path: Path) -> None:
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    text = read_text(path, MAX_BYTES).replace("\N{NO-BREAK SPACE}", " ")
-    # YAML forbids tabs between values, and people type them all the same. Those in quotes are part of the value.
-    text = re.sub(r"""("[^"\n]*"|'[^'\n]*')|\t""", lambda found: found[1] or "    ", text)
+    text = read_text(path, MAX_BYTES).replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
     try:
         loader = _Loader(text)
         root = loader.get_single_node()
@@ -58,6 +55,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = " Put Windows paths in single quotes." if "double-quoted" in (error.context or "") else ""
+        hint += " Use spaces, not tabs." if "'\\t'" in (error.problem or "") else ""
         raise UserError(f"{path}{line} is not valid YAML: {error.problem}.{hint}") from None
     except UserError:
         raise
