@@ -56,6 +56,12 @@ def test_ways_of_writing_the_same_list(text, write, tmp_path):
     assert listed(open_all(write(text)), tmp_path) == EXPECTED
 
 
+def test_other_separators_in_a_title_or_a_cell_do_not_mislead(write, tmp_path):
+    assert listed(open_all(write("# a; b\nim/a.jpg,cat\nim/é.png\n")), tmp_path)[0] == ("im/a.jpg", "cat")
+    make_files(tmp_path, ["5.jpg", "7.jpg"])
+    assert [name for name, _ in listed(open_all(write("id;age\n7;1,5\n5;2,7\n")), tmp_path)] == ["7.jpg", "5.jpg"]
+
+
 @pytest.mark.parametrize("header", ["", "path,label,split\n"])
 def test_the_split_column(header, write, tmp_path):
     path = write(header + "im/a.jpg,x,train\nim/é.png,y,Train\nim/b c.jpg,y,val\ngone.jpg,z,test\n")

@@ -1,4 +1,4 @@
-"""Tables that lie among the pictures and label them: Hugging Face's `metadata` files and Roboflow's `_classes.csv`."""
+"""Tables that lie among the images and label them: Hugging Face's `metadata` files and Roboflow's `_classes.csv`."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ import posixpath
 import unicodedata
 from typing import Any, Callable, Iterable, Sequence
 
-from maskwork.datasets.sources.containers.lists.table import MAX_BYTES, split_rows
+from maskwork.datasets.sources.containers.archives.parquet import parquet_records
+from maskwork.datasets.sources.containers.lists.table import MAX_BYTES, find_table
 from maskwork.datasets.targets.columns import PATH_HEADINGS, Column, cell_text, plain_heading
 from maskwork.errors import UserError
 from maskwork.files import decode_text
-from maskwork.lazy import is_installed
 from maskwork.wording import pluralise
 
 
@@ -28,7 +28,7 @@ def read_label_tables(
     for table, read in tables:
         try:
             records = _records(table, read(MAX_BYTES + 1))
-        except UserError as error:  # the pictures may not need it
+        except UserError as error:  # the images may not need it
             notes.append(f"{error} Until then, that table is not read.")
             continue
         if not records or (key := _path_key(records[0])) is None:
@@ -66,24 +66,16 @@ def _records(name: str, data: bytes) -> list[dict[str, Any]]:
     if len(data) > MAX_BYTES:
         raise UserError(f"{name} is larger than the limit of {MAX_BYTES >> 20} MiB.")
     if name.endswith(".parquet"):
-        if not is_installed("pyarrow"):
-            raise UserError(f"{name} needs pyarrow. Install it with `pip install 'maskwork[parquet]'`.")
-        from maskwork.datasets.sources.containers.archives.parquet import parquet_records
-
         return parquet_records(io.BytesIO(data), name, len(data))
     text = decode_text(data, name)
     if name.endswith(".jsonl"):
         return [_json_record(line, f"{name}, line {at}") for at, line in enumerate(text.split("\n"), 1) if line.strip()]
-    for delimiter in ",;\t":
-        lines = split_rows(text, delimiter, name)
-        header, rows = next(lines, None), list(lines)
-        if header and _path_key(header.cells):
-            if wide := next((row for row in rows if any(row.cells[len(header.cells) :])), None):
-                raise UserError(
-                    f"{name}, line {wide.line}: there are more cells than headings. Put quotes around them."
-                )
-            return [dict(zip(header.cells, row.cells + [""] * len(header.cells))) for row in rows]
-    return []
+    if not (table := find_table(text, name, lambda cell: 2 if _path_key([cell]) else 0)):
+        return []
+    header, rows = table.first.cells, list(table.rest())
+    if wide := next((row for row in rows if any(row.cells[len(header) :])), None):
+        raise UserError(f"{name}, line {wide.line}: there are more cells than headings. Put quotes around them.")
+    return [dict(zip(header, row.cells + [""] * len(header))) for row in rows]
 
 
 def _json_record(line: str, where: str) -> dict[str, Any]:

@@ -98,20 +98,19 @@ def _find(path: Path, how: Reading) -> tuple[Table, Paths]:
     if not os.path.isdir(root):
         raise UserError(f"image_root {root} is not a folder.")
     paths = Paths(root, how.video)
-    table = find_table(text, path, paths.rate)
-    leading = [table.first, *itertools.islice(table.rest(), _SAMPLED_ROWS)] if table else []
-    if not any(paths.rate(cell) > 1 for row in leading for cell in row.cells):
-        ids = Ids(root, how.video, None if given else usual_folders(path), how.cache_dir)
-        if (by_ids := find_table(text, path, ids.rate)) and max(by_ids.ratings) > 1:
-            example = ids.name(by_ids.first.cells[by_ids.ratings.index(2)])
-            log.info("The list's names are matched to files such as %s.", os.path.join(root, example))
-            return by_ids, ids
-    if table is None:
-        raise UserError(
-            f"{path} names no {'videos' if how.video else 'images'}. Give one path per row, then its label. If it has "
-            "ids, give the folder of their files as --image_root."
-        )
-    return table, paths
+    if table := find_table(text, path, paths.rate):
+        return table, paths
+    ids = Ids(root, how.video, None if given else usual_folders(path), how.cache_dir)
+    if (table := find_table(text, path, ids.rate)) and 2 in table.ratings:
+        example = ids.name(table.first.cells[table.ratings.index(2)])
+        log.info("The list's names are matched to files such as %s.", os.path.join(root, example))
+        return table, ids
+    if table := find_table(text, path, lambda cell: 2 * paths.rate(cell)):  # whose first files are missing
+        return table, paths
+    raise UserError(
+        f"{path} names no {'videos' if how.video else 'images'}. Give one path per row, then its label. If it has "
+        "ids, give the folder of their files as --image_root."
+    )
 
 
 def _rating(table: Table, column: int) -> int:
