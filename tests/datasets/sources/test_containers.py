@@ -161,16 +161,34 @@ def test_a_changed_container_is_read_again_and_a_damaged_one_is_refused(tmp_path
 
 def test_what_cannot_be_read_in_place_can_be_packed(tmp_path):
     members = {"a/1.jpg": PICTURE, "b/2.jpg": PICTURE}
-    for path in (
-        write_tar(tmp_path / "a.tar.gz", members, "w:gz"),
-        write_zip(tmp_path / "a.zip", members, zipfile.ZIP_LZMA),
-    ):
-        for output in ("first", "second"):
-            with pytest.raises(UserError, match="maskwork pack"):
-                open_all(path)
-            packed = pack(str(path), str(tmp_path / f"{output}-{path.suffix}"))["output"]
-            assert labels(packed) == ["a", "b"] and whole(open_all(packed).open(1)).shape == (48, 64, 3)
+    path = write_tar(tmp_path / "a.tar.gz", members, "w:gz")
+    for output in ("first", "second"):
+        with pytest.raises(UserError, match="maskwork pack"):
+            open_all(path)
+        packed = pack(str(path), str(tmp_path / output))["output"]
+        assert labels(packed) == ["a", "b"] and whole(open_all(packed).open(1)).shape == (48, 64, 3)
+    os.truncate(path, path.stat().st_size - 20)
+    with pytest.raises(UserError, match=r"a\.tar\.gz is damaged or cut short"):
+        pack(str(path), str(tmp_path / "third"))
     assert not list(tmp_path.glob(".*"))
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_a_zip_is_read_in_place_however_it_is_compressed(method, tmp_path):
+    assert open_all(write_zip(tmp_path / "a.zip", {"1.jpg": PICTURE}, method)).encoded(0) == PICTURE
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp437"])
+def test_zip_names_from_macos_and_windows(encoding, tmp_path):
+    name = "café".encode(encoding)
+    path = write_zip(tmp_path / "a.zip", {f"{'Q' * len(name)}/1.jpg": b"", "tea/1.jpg": b""})
+    path.write_bytes(path.read_bytes().replace(b"Q" * len(name), name))
+    assert labels(path) == ["café", "tea"]
+
+
+def test_a_metadata_file_may_have_a_title(tmp_path):
+    table = "My images, 2024;\r\n;\r\nfile_name;label\r\n1.jpg;café\r\n".encode("cp1252")
+    assert labels(write_zip(tmp_path / "a.zip", {"1.jpg": PICTURE, "metadata.csv": table})) == ["café"]
 
 
 def test_too_many_members_are_refused(forms, tmp_path, monkeypatch):

@@ -38,25 +38,29 @@ def test_parquet_whose_rows_repeat_one_large_value(large, tmp_path):
     refused(lambda: open_all(tmp_path / "a.parquet", Reading(cache_dir=tmp_path)), "1,000 times its size", tmp_path)
 
 
-@pytest.mark.parametrize("kind", [tarfile.REGTYPE, tarfile.GNUTYPE_LONGNAME, tarfile.XHDTYPE])
-@pytest.mark.parametrize(("size", "message"), [(3 * 10**9, "limit of 2 GB"), (10**9, "1,000 times")])
-@pytest.mark.parametrize("module", [gzip, bz2])
-def test_a_compressed_tar_with_a_huge_member(module, size, message, kind, tmp_path):
+def test_a_compressed_tar_that_holds_too_much(tmp_path):
     member = tarfile.TarInfo("a.png")
-    member.size, member.type = size, kind
-    path = write(tmp_path / "a.tar.gz", module.compress(member.tobuf(tarfile.GNU_FORMAT) + bytes(2**20)))
-    refused(lambda: pack(str(path), str(tmp_path / "pack")), message, tmp_path)
+    member.size = 10**9
+    path = write(tmp_path / "a.tar.bz2", bz2.compress(member.tobuf()) + bz2.compress(bytes(10**6)) * 1000)
+    refused(lambda: pack(str(path), str(tmp_path / "pack")), "1,000 times", tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("stated", "message"), [(3 * 10**9, "limit of 2 GB"), (10**9, "1,000 times"), (100, "checksum")]
-)
+@pytest.mark.parametrize("kind", [tarfile.GNUTYPE_LONGNAME, tarfile.XHDTYPE])
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+def test_a_tar_with_a_huge_header(compress, kind, tmp_path):
+    member = tarfile.TarInfo("a.png")
+    member.size, member.type = 10**9, kind
+    path = write(tmp_path / "a.tar", compress(member.tobuf(tarfile.GNU_FORMAT) + bytes(2**16)))
+    refused(lambda: pack(str(path), str(tmp_path / "pack")), "limit of 16 MiB", tmp_path)
+
+
+@pytest.mark.parametrize(("stated", "message"), [(10**9, "1,000 times"), (100, "checksum")])
 def test_a_bzip2_zip_whatever_size_it_states(stated, message, tmp_path):
     block = bz2.compress(bytes(2**24))
     data = bytearray(write_zip(tmp_path / "a.zip", {"a.png": block * 40}, zipfile.ZIP_STORED).read_bytes())
     entry = data.rindex(b"PK\1\2")
     data[entry + 10 : entry + 12], data[entry + 24 : entry + 28] = struct.pack("<H", 12), struct.pack("<I", stated)
-    refused(lambda: pack(str(write(tmp_path / "a.zip", bytes(data))), str(tmp_path / "pack")), message, tmp_path)
+    refused(lambda: open_all(write(tmp_path / "a.zip", bytes(data))).encoded(0), message, tmp_path)
 
 
 def test_deep_folders_cost_a_look_at_each(tmp_path, monkeypatch):

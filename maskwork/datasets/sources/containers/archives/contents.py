@@ -11,7 +11,6 @@ from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
 
-from maskwork.datasets.decode.base import MAX_FILE_BYTES
 from maskwork.datasets.sources.containers.listing import Books
 from maskwork.datasets.sources.index_file import read_archive, write_archive
 from maskwork.datasets.sources.names import NAME_ARRAYS, Names
@@ -21,7 +20,7 @@ from maskwork.files import file_identity
 
 VERSION = 2
 MAX_MEMBERS = 2_000_000
-STORED, IN_ZIP, DEFLATED_IN_ZIP = range(3)
+STORED, IN_ZIP, DEFLATED_IN_ZIP, BZIP2_IN_ZIP, LZMA_IN_ZIP = range(5)
 SPAN = ("offset", "size", "form", "whole_size", "checksum")
 _MOST_EXPANSION, _ALWAYS_ALLOWED = 1000, 2**25
 
@@ -32,7 +31,7 @@ class Members(NamedTuple):
     names: list[str]
     spans: np.ndarray  # int64, with a column for each of SPAN
     others: Books  # the members that have no bytes to give
-    is_copied: bool = False  # whether the spans are in a copy, since the bytes cannot be read where they lie
+    copy: str = ""  # the file that the spans are in, if the bytes cannot be read where they lie
 
 
 class Contents(NamedTuple):
@@ -69,14 +68,6 @@ class Expansion:
         self._path, self._total, self._limit = path, 0, _ALWAYS_ALLOWED + _MOST_EXPANSION * size
         self._into = into and next(folder for folder in into.parents if folder.is_dir())
         self._free = shutil.disk_usage(self._into).free if self._into else self._limit
-
-    def add_file(self, name: str, size: int) -> None:
-        if size > MAX_FILE_BYTES:
-            raise UserError(
-                f"{name} in {self._path} is larger than the limit of {MAX_FILE_BYTES // 10**9} GB for a file. "
-                "Take it out of the archive."
-            )
-        self.add(size)
 
     def add(self, size: int) -> None:
         self._total += size

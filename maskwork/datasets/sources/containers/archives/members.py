@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bz2
+import lzma
 import os
 import struct
 import zlib
@@ -10,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from maskwork.datasets.decode.base import MAX_FILE_BYTES, BadFile, Picture, failing_as
-from maskwork.datasets.sources.containers.archives.contents import DEFLATED_IN_ZIP, STORED
+from maskwork.datasets.sources.containers.archives.contents import BZIP2_IN_ZIP, DEFLATED_IN_ZIP, LZMA_IN_ZIP, STORED
 from maskwork.files import file_identity
 
 _ZIP_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field, which follow it
@@ -59,11 +61,20 @@ class ArchivedFiles:
         data = read_span(self.files[self.which[row]], offset, size, path, form != STORED)
         if form == STORED or not whole_size:
             return data[: size if form == STORED else 0]
-        import imagecodecs  # whose libdeflate is several times as fast as zlib
-
         with failing_as(path):
-            if form == DEFLATED_IN_ZIP:
-                data = bytes(imagecodecs.deflate_decode(data, raw=True, out=whole_size))
-            if getattr(imagecodecs, "deflate_crc32", zlib.crc32)(data) != checksum:
-                raise ValueError("it does not match its checksum")
-        return data
+            return _unzipped(data, form, whole_size, checksum)
+
+
+def _unzipped(data: bytes, form: int, size: int, checksum: int) -> bytes:
+    """No more is unpacked than `size`. zipfile would unpack all of a block, and a few bytes can hold gigabytes."""
+    import imagecodecs  # whose libdeflate is several times as fast as zlib
+
+    if form == DEFLATED_IN_ZIP:
+        data = bytes(imagecodecs.deflate_decode(data, raw=True, out=size))
+    elif form == BZIP2_IN_ZIP:
+        data = bz2.BZ2Decompressor().decompress(data, size)
+    elif form == LZMA_IN_ZIP:  # an .lzma file has the same five bytes of settings, and then its size
+        data = lzma.LZMADecompressor(lzma.FORMAT_ALONE).decompress(data[4:9] + b"\xff" * 8 + data[9:], size)
+    if getattr(imagecodecs, "deflate_crc32", zlib.crc32)(data) != checksum:
+        raise ValueError("it does not match its checksum")
+    return data

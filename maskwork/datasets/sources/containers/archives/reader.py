@@ -44,22 +44,21 @@ Scan = Callable[[Path, Reading, bool, "Path | None"], Contents]
 
 def scan_tree(path: Path, how: Reading, labelled: bool, copy: Path | None) -> Contents:
     is_tar = kind_of(path.name) == TAR
-    members = tar_members(path, copy) if is_tar else zip_members(path, copy)
+    members = tar_members(path, copy) if is_tar else zip_members(path)
     kinds = kinds_of_paths(members.names)
-    tree = Tree(str(path), Names.of(members.names), kinds, reader_of(members, path, copy))
+    tree = Tree(str(path), Names.of(members.names), kinds, reader_of(members, path))
     pictures = are_pictures_or_masks(kinds, members.names) if how.layout.has_masks else are_pictures(kinds)
     found = sort_files(tree, pictures, how.layout, labelled, is_shard=is_tar)
     names = [members.names[file] for file in np.flatnonzero(found.is_sample).tolist()]
     folders = Column.of("", (name.rpartition("/")[0] for name in names))
     books, like_masks = found.books.plus(members.others), like_masks_in(names, folders.codes)
-    texts = found.warnings, found.note, str(copy) if members.is_copied else ""
+    texts = found.warnings, found.note, members.copy
     spans = members.spans[found.is_sample]
     return Contents(Names.of(_made_unique(names)), spans, found.columns, books, like_masks, folders, *texts)
 
 
-def reader_of(members: Members, path: Path, copy: Path | None) -> Callable[[int, int], bytes]:
-    file = str(copy if members.is_copied else path)
-    store = ArchivedFiles("", [file], np.zeros(len(members.names), np.int32), members.spans)
+def reader_of(members: Members, path: Path) -> Callable[[int, int], bytes]:
+    store = ArchivedFiles("", [members.copy or str(path)], np.zeros(len(members.names), np.int32), members.spans)
 
     def read(member: int, most: int) -> bytes:
         if members.spans[member, SPAN.index("whole_size")] > most:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import bisect
-import contextlib
+import io
 import lzma
 import posixpath
-import shutil
 import tarfile
 import zlib
 from pathlib import Path
-from typing import Callable, Iterator
+from typing import Any
 
 from maskwork.datasets.sources.containers.archives.contents import Expansion, Members, as_spans, check_members
 from maskwork.datasets.sources.containers.listing import Books
@@ -18,64 +17,55 @@ from maskwork.errors import UserError
 from maskwork.files import atomic_path
 
 _MOST_LINKS = 8  # in a chain
+_MOST_HEADER_BYTES = 2**24
+_BLOCK = 2**20
+
+
+class _Header(tarfile.TarInfo):
+    @classmethod
+    def frombuf(cls, *arguments: Any) -> _Header:
+        """tarfile reads the text of a long name at once, whatever its size."""
+        member = super().frombuf(*arguments)
+        if not member.isreg() and member.size > _MOST_HEADER_BYTES:
+            raise OverflowError(f"a header is larger than the limit of {_MOST_HEADER_BYTES >> 20} MiB")
+        return member
 
 
 def tar_members(path: Path, copy: Path | None, follow_links: bool = True) -> Members:
-    """A compressed one needs a `copy`."""
-    with open(path, "rb") as file:
-        is_compressed = file.read(6).startswith((b"\x1f\x8b", b"BZh", b"\xfd7zXZ"))
-    if is_compressed and copy is None:
+    """A compressed one is unpacked to a plain one at `copy`."""
+    try:
+        with tarfile.open(path, tarinfo=_Header) as tar:
+            plain = path if isinstance(tar.fileobj, io.BufferedReader) else _unpacked(tar.fileobj, path, copy)
+        with open(plain, "rb") as file, tarfile.open(fileobj=file, mode="r:", tarinfo=_Header) as tar:
+            members = _members(tar, path, follow_links)
+            file.seek(tar.offset)
+            if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile stops quietly at a bad header
+                raise EOFError("its end marker is missing")
+        return members._replace(copy="" if plain == path else str(plain))
+    except (tarfile.TarError, EOFError, OverflowError, zlib.error, lzma.LZMAError) as error:
+        raise UserError(f"{path} is damaged or cut short ({str(error).partition(':')[0]}). Copy it again.") from None
+
+
+def _unpacked(stream: Any, path: Path, copy: Path | None) -> Path:
+    if copy is None:
         raise UserError(
             f"{path} is compressed, so it cannot be read at random. `maskwork pack {path} --output PACK` makes a copy "
             "to train on."
         )
-    try:
-        with _copying(path, copy) if is_compressed and copy else _in_place(path) as (tar, offset_of):
-            return _members(tar, offset_of, path, follow_links)._replace(is_copied=is_compressed)
-    except (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError) as error:
-        raise UserError(f"{path} is damaged or cut short ({error}). Copy it again.") from None
-
-
-@contextlib.contextmanager
-def _in_place(path: Path) -> Iterator[tuple[tarfile.TarFile, Callable[[tarfile.TarInfo], int]]]:
-    with tarfile.open(path, "r:") as tar:
-        yield tar, lambda member: member.offset_data
-        assert tar.fileobj
-        tar.fileobj.seek(tar.offset)
-        if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile stops quietly at a bad header
-            raise EOFError("its end marker is missing")
-
-
-@contextlib.contextmanager
-def _copying(path: Path, copy: Path) -> Iterator[tuple[tarfile.TarFile, Callable[[tarfile.TarInfo], int]]]:
     expansion = Expansion(path, path.stat().st_size, copy)
-
-    class Bounded(tarfile.TarInfo):
-        @classmethod
-        def frombuf(cls, *arguments: object) -> Bounded:
-            """Every header passes here, also those of long names, whose text tarfile reads at once."""
-            member = super().frombuf(*arguments)  # type: ignore[arg-type]
-            expansion.add_file(member.name, tarfile.BLOCKSIZE + member.size)
-            return member
-
-    # As a stream, tarfile would unpack each block of bzip2 or xz whole, however large it is.
-    with tarfile.open(path, "r:*", tarinfo=Bounded) as tar, atomic_path(copy) as partial, open(partial, "wb") as out:
-
-        def copied(member: tarfile.TarInfo) -> int:
-            expansion.add_file(member.name, member.size * ("size" in member.pax_headers))
-            offset, file = out.tell(), tar.extractfile(member)
-            assert file
-            shutil.copyfileobj(file, out)
-            return offset
-
-        yield tar, copied
+    stream.seek(0)
+    with atomic_path(copy) as partial, open(partial, "wb") as out:
+        while block := stream.read(_BLOCK):
+            expansion.add(len(block))
+            out.write(block)
+    return copy
 
 
 def _clean(name: str) -> str:
     return "/".join(part for part in name.split("/") if part not in ("", "."))
 
 
-def _members(tar: tarfile.TarFile, offset_of: Callable[[tarfile.TarInfo], int], path: Path, follow: bool) -> Members:
+def _members(tar: tarfile.TarFile, path: Path, follow: bool) -> Members:
     entries: list[tuple[str, tuple[int, int] | str]] = []  # a name, and its span or where it leads
     spans: dict[str, tuple[int, int]] = {}
     unread = []
@@ -84,7 +74,7 @@ def _members(tar: tarfile.TarFile, offset_of: Callable[[tarfile.TarInfo], int], 
         tar.members.clear()  # type: ignore[attr-defined]
         name = _clean(member.name)
         if member.isfile() and not member.issparse():
-            spans[name] = offset_of(member), member.size
+            spans[name] = member.offset_data, member.size
             entries.append((name, spans[name]))
         elif member.islnk() and _clean(member.linkname) in spans:
             spans[name] = spans[_clean(member.linkname)]

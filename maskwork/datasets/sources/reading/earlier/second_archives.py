@@ -64,8 +64,8 @@ def _columns(labels: Column, splits: Sequence[int]) -> list[Column]:
 
 def _scan(path: Path, how: Reading, labelled: bool, copy: Path | None) -> Contents:
     layout, is_tar = how.layout, kind_of(path.name) == TAR
-    members = tar_members(path, None, follow_links=False) if is_tar else zip_members(path, None)
-    files, read = {name: at for at, name in enumerate(members.names)}, reader.reader_of(members, path, None)
+    members = tar_members(path, None, follow_links=False) if is_tar else zip_members(path)
+    files, read = {name: at for at, name in enumerate(members.names)}, reader.reader_of(members, path)
     names = pictures_among(list(files))
     names = _one_picture_a_sample(names, layout.path_column) if is_tar else names
     classes, splits = _by_folders(names, layout.find_splits)
