@@ -156,9 +156,6 @@ HUGE = 3500 * 10**6
     ("start", "reason"),
     [
         (lambda: tags_for(GREY, Rows=50000, Columns=35000) + element(HUGE), "megapixels"),
-        (lambda: tags_for(GREY, Rows=1000, Columns=1000, NumberOfFrames=1750) + element(HUGE), "limit of 2 GB"),
-        (lambda: tags_for(GREY) + element(HUGE), "8 MB beside its pixels"),
-        (lambda: tags_for(GREY) + element(GREY.nbytes) + GREY.tobytes(), "8 MB beside its pixels"),
         (lambda: element(HUGE, group=9), "8 MB beside its pixels"),
         (bytes, "8 MB beside its pixels"),
     ],
@@ -166,6 +163,11 @@ HUGE = 3500 * 10**6
 def test_a_small_deflated_file_that_holds_gigabytes_is_refused(start, reason, little_memory):
     with pytest.raises(BadFile, match=reason):
         values_of(deflated(start(), HUGE // 10**6))
+
+
+def test_gigabytes_after_the_first_deflated_frame_are_never_inflated(little_memory):
+    start = tags_for(GREY) + element(GREY.nbytes) + GREY.tobytes()
+    assert np.array_equal(values_of(deflated(start, HUGE // 10**6))[:, :, 0], GREY)
 
 
 def test_a_deflated_file_of_countless_tags_is_refused(monkeypatch):

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import io
 import warnings
 from typing import Any
 
 import numpy as np
 
 from maskwork.datasets.decode.base import BadFile, failing_as
-from maskwork.datasets.decode.dicom.deflated import is_deflated, read_deflated
-from maskwork.datasets.decode.dicom.frames import check_frame_size, first_frame, frame_count, pixel_tools
+from maskwork.datasets.decode.dicom.deflated import read_file
+from maskwork.datasets.decode.dicom.frames import check_frame_size, first_frame, pixel_tools
 from maskwork.datasets.decode.raster import Raster
 from maskwork.lazy import is_installed
 
@@ -18,15 +17,9 @@ from maskwork.lazy import is_installed
 def read_dicom(data: bytes, name: str) -> Raster:
     if not is_installed("pydicom"):
         raise BadFile(f"Cannot read {name}: DICOM needs pydicom. Install it with `pip install 'maskwork[dicom]'`.")
-    import pydicom
-
     with failing_as(name), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # scanners break the standard in many harmless ways
-        if is_deflated(data):
-            file, frames = read_deflated(data, name)
-        else:
-            file = pydicom.dcmread(io.BytesIO(data))
-            frames = frame_count(file)
+        file, frames = read_file(data, name)
         if "Rows" not in file:
             raise ValueError("this DICOM file holds no image")
         bands, tools = file.SamplesPerPixel, pixel_tools()
