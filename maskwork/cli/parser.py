@@ -88,7 +88,9 @@ def _compare(parser: Parser) -> None:
     parser.add_argument(
         "--metric", help="such as top1, balanced_accuracy, map or rmse; auto is as for --best_by [auto]"
     )
-    _pooling(parser)
+    about = "what the head that is fitted to an encoder reads, as in fit; attentive takes that probe instead [levels]"
+    parser.add_argument("--pool", choices=["levels", "mean", "cls", "attentive"], help=about)
+    add_settings(parser, [InferenceSettings], (), everything=True)
 
 
 def _pooling(parser: Parser, attentive: bool = True) -> None:

@@ -15,12 +15,12 @@ def compare(
     *,
     split: str | None = None,
     metric: str = "auto",
-    pool: str = "mean",
+    pool: str = "levels",
     **settings: Any,
 ) -> dict[str, Any]:
     """Each model's `score` on the same samples, and its `difference` from the first, with 95% intervals.
 
-    A classifier is judged by its own predictions, and an encoder by its probe.
+    A model with a head is judged by its own predictions, and an encoder by the head that `fit` would give it.
     """
     several = [models] if isinstance(models, (str, os.PathLike)) else list(models)
     return compare_models(several, data_path, split, pool, metric, settings)

@@ -164,18 +164,21 @@ def test_compare_gives_a_lists_notices_once(split_list, cli):
     assert cli("compare", run, run, "--data_path", data)[2].count("Labels: the column 'label'.") == 1
 
 
-def test_encoders_are_compared_by_their_probes_and_the_report_shows_comparisons(split_list, plain_run, tmp_path, cli):
+def test_encoders_are_compared_by_fits_head_and_the_report_shows_comparisons(split_list, plain_run, tmp_path, cli):
     (data, run), page = split_list, tmp_path / "page.html"
     status, shown, _ = cli("compare", plain_run("mae"), run, "--data_path", data, "--json")
     models = json.loads(shown)["models"]
-    assert status == 0 and [model["judged_by"] for model in models] == ["linear probe", "classifier"]
-    assert models[0]["score"] == maskwork.probe(plain_run("mae"), data)["linear_top1"]
+    assert status == 0 and [model["judged_by"] for model in models] == ["fitted head", "classifier"]
+    fitted = maskwork.fit(plain_run("mae"), data, output=tmp_path / "fit")["output"]
+    assert models[0]["score"] == maskwork.evaluate(fitted, data)["top1"]
+    attentive = maskwork.compare([plain_run("mae"), run], data, pool="attentive")["models"][0]
+    assert attentive["judged_by"] == "attentive probe"
     assert cli("report", plain_run("mae"), run, shutil.copytree(run, tmp_path / "<twin>"), "--output", page)[0] == 0
     text = page.read_text()
     assert "&lt;twin&gt; differs from run by +0.0" in text and "<twin>" not in text
     assert text.count("<figcaption>Loss") == 2
     assert cli("report", plain_run("mae"), run, "--data_path", data, "--split", "test", "--output", page)[0] == 0
-    assert "linear probe" in page.read_text()
+    assert "fitted head" in page.read_text()
 
 
 def test_many_classes_cost_no_matrix(tmp_path, cli):

@@ -68,7 +68,7 @@ def report(
     names = [path.resolve().name for path in paths]
     names = names if len(set(names)) == len(names) else [str(path) for path in paths]
     found = list(map(_read_run, paths, names, itertools.cycle(COLOURS)))
-    asked = compare_models(runs, data_path, split, "mean", "auto", {}) if data_path else None
+    asked = compare_models(runs, data_path, split, "levels", "auto", {}) if data_path else None
     try:
         parts = {
             "Runs": sections.overview(found),

@@ -8,13 +8,21 @@ from typing import Any, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
+from maskwork.config.schema.tasks import FitConfig
 from maskwork.core.weights.model_file import Weights
+from maskwork.datasets.sources.base import Splits
+from maskwork.datasets.survey import Survey
 from maskwork.errors import UserError
+from maskwork.jobs.fit.adapting import beside, encoders_in
+from maskwork.jobs.fit.encoder import architecture_for, for_input
+from maskwork.jobs.fit.head import fit_linear
 from maskwork.jobs.models import open_model
-from maskwork.jobs.prepare.pixels import for_inference, seen_by
+from maskwork.jobs.prepare.pixels import for_inference, seen_by, tile_of
 from maskwork.jobs.training_record import TrainingRecord
 from maskwork.jobs.use.evaluate import run_and_score, scored_source
+from maskwork.jobs.use.features import without_head
 from maskwork.jobs.use.inference import Inference
+from maskwork.jobs.use.precision import settled
 from maskwork.jobs.use.probe import probe_encoder, probe_splits
 from maskwork.notices import notices_once
 from maskwork.tasks import task_named, task_of
@@ -22,6 +30,8 @@ from maskwork.tasks.comparison import compare_measures
 from maskwork.tasks.scorer import Scorer
 
 log = logging.getLogger(__name__)
+
+POOLS = ("levels", "mean", "cls", "attentive")
 
 
 class _Judged(NamedTuple):
@@ -45,14 +55,16 @@ def compare_models(
         )
     task = task_named(targets[0])
     task.check_metric("metric", metric, task.compared_by)
-    if pool != "mean" and all(weights.spec.target for weights in opened):
+    if pool not in POOLS:
+        raise UserError(f"pool cannot be {pool!r}: it is {' or '.join(POOLS)}.")
+    if pool != POOLS[0] and all(weights.spec.target for weights in opened):
         log.info("Not used, since all the models have heads: pool.")
     records = list(map(TrainingRecord.of, models))
-    leading = next((record for record in records if record.config), records[0])  # whose held-out samples probes take
+    leading = next((record for record in records if record.config), records[0])  # encoders take its held-out samples
     judged = [
         _by_its_head(inference, model, weights, record, data, split)
         if weights.spec.target
-        else _by_a_probe(inference, weights, leading, data, split, pool)
+        else _by_a_new_head(inference, weights, leading, data, split, pool)
         for model, weights, record in zip(models, opened, records)
     ]
     common, source = _common([one.scorer for one in judged]), judged[0].scorer.source
@@ -80,13 +92,26 @@ def _by_its_head(
     )
 
 
-def _by_a_probe(
+def _by_a_new_head(
     inference: Inference, weights: Weights, record: TrainingRecord, data: Any, split: str | None, pool: str
 ) -> _Judged:
-    splits, warnings = probe_splits(inference, weights, record, data, split)
-    train, held, scorers = probe_encoder(inference, weights, splits, pool)
-    probe = "attentive" if pool == "attentive" else "linear"
-    return _Judged(f"{probe} probe", scorers[probe], train.bad_files + held.bad_files, warnings)
+    """The one that `fit` would give it, unless the attentive probe is asked for."""
+    (train, held), warnings = probe_splits(inference, weights, record, data, split)
+    if pool == "attentive":
+        known, unknown, scorers = probe_encoder(inference, weights, Splits(train, held), pool)
+        return _Judged("attentive probe", scorers[pool], known.bad_files + unknown.bad_files, warnings)
+    config = FitConfig(**dict(inference.settings)).replace(data_path=data, pool=pool)
+    frozen, adapted = encoders_in(weights, "cls" if pool == "cls" else "mean")
+    old = frozen.spec.encoder
+    survey = Survey.of(train, bool(tile_of(config, old, old.video)))
+    frozen = for_input(frozen, architecture_for(old, train, survey, config, old.video, inference.store()), pool)
+    model = frozen._replace(spec=frozen.spec.with_head(train.targets.names, pool))
+    model = beside(model, adapted, survey, is_dense=False) if adapted else model
+    assert held is not None
+    sources = {"train": seen_by(frozen.spec.encoder, train), "validation": seen_by(frozen.spec.encoder, held)}
+    fitted = fit_linear(settled(inference, frozen, sources["train"]), without_head(model), model.spec, sources, config)
+    assert fitted.validation
+    return _Judged("fitted head", fitted.validation, fitted.bad_files, warnings)
 
 
 def _common(scorers: Sequence[Scorer]) -> list[np.ndarray]:
