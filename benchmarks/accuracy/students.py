@@ -23,7 +23,7 @@ from maskwork.core.backends.allocator import keep_freed_memory
 from maskwork.core.backends.pytorch.frozen.model import FrozenModel
 from maskwork.core.weights.model_file import write_model_file
 from maskwork.jobs import models
-from maskwork.jobs.fit.encoder import adapted
+from maskwork.jobs.fit.encoder import for_input
 
 TEACHER = "facebook/dinov2-small"
 ROADS = {
@@ -62,7 +62,7 @@ def teacher_at(side: int, options: argparse.Namespace) -> Point:
     if not record.exists():
         teacher = models.encoder_of(models.open_model(TEACHER))
         smaller = teacher.spec.encoder.replace(input_size=(side, side), table_size=None)
-        write_model_file(path, adapted(teacher, smaller, "mean"))
+        write_model_file(path, for_input(teacher, smaller, "mean"))
         probed = maskwork.probe(path, options.data, device="cpu", cache_dir=options.output / "cache")
         record.write_text(json.dumps(probed["linear_top1"]))
     return Point("the teacher", f"{side} px", 0, milliseconds(path), [100 * json.loads(record.read_text())])
