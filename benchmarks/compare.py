@@ -107,14 +107,17 @@ def embed(options: argparse.Namespace, scratch: Path) -> None:
 
 
 def accuracy(options: argparse.Namespace, scratch: Path) -> None:
-    recipes, folder = ("mae_tiny_fast", "mae_tiny"), options.keep or scratch
+    ways, folder = {"default": {}, "long": {"decode_ratio": 1, "epochs": 70}}, options.keep or scratch
     runs = [
-        [contestants.train_and_probe(name, options.flowers, folder / f"{name}-{seed}", seed=seed) for name in recipes]
+        [
+            contestants.train_and_probe("mae_tiny", options.flowers, folder / f"{name}-{seed}", seed=seed, **changes)
+            for name, changes in ways.items()
+        ]
         for seed in options.seeds
     ]
     fast, plain = (Timing([run[which][0] for run in runs], 0) for which in (0, 1))
     probes = [statistics.mean(run[which][1] for run in runs) for which in (0, 1)]
-    row(f"Seconds for `mae_tiny_fast` (probe {probes[0]:.1%}); `mae_tiny` ({probes[1]:.1%})", fast, plain)
+    row(f"Seconds for `mae_tiny` (probe {probes[0]:.1%}); all patches for 70 epochs ({probes[1]:.1%})", fast, plain)
 
 
 def main() -> None:

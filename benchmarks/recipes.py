@@ -1,4 +1,4 @@
-"""Whether each way to lighten a step earns its place: linear probes of mae_tiny_fast's variants after equal times.
+"""Whether each way to lighten a step earns its place: linear probes of mae_tiny's variants after equal times.
 
     python benchmarks/recipes.py flowers
 
@@ -19,11 +19,11 @@ from typing import Any
 from contestants import train_and_probe
 
 VARIANTS: dict[str, tuple[int, dict[str, Any]]] = {
-    "Neither change": (620, {"decode_ratio": 1, "decoder_depth": 2}),
-    "A third of the hidden patches": (860, {"decoder_depth": 2}),
-    "One decoder block": (780, {"decode_ratio": 1}),
-    "Both": (1040, {}),
-    "Both, and rising from 48 px": (1170, {"sampler": "rising", "rising_scales": [0.75]}),
+    "Neither change": (620, {"decode_ratio": 1}),
+    "A third of the hidden patches": (860, {}),
+    "One decoder block": (780, {"decode_ratio": 1, "decoder_depth": 1}),
+    "Both": (1040, {"decoder_depth": 1}),
+    "Both, and rising from 48 px": (1170, {"decoder_depth": 1, "sampler": "rising", "rising_scales": [0.75]}),
 }
 
 
@@ -40,8 +40,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(options.jobs, spawn) as pool:
         for seed in options.seeds:
             for name, (_, changes) in VARIANTS.items():
-                run = ("mae_tiny_fast", options.data, Path(scratch, f"{name}-{seed}"))
-                runs[name].append(pool.submit(train_and_probe, *run, seed=seed, max_steps=steps[name], **changes))
+                run = ("mae_tiny", options.data, Path(scratch, f"{name}-{seed}"))
+                settings = {"seed": seed, "max_steps": steps[name], "warmup_epochs": 3.75, **changes}
+                runs[name].append(pool.submit(train_and_probe, *run, **settings))
     print("| Variant | Steps | Seconds | Linear probe | Standard error |\n|---|---|---|---|---|")
     for name, futures in runs.items():
         seconds, probes = zip(*(future.result() for future in futures))

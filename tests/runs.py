@@ -26,6 +26,7 @@ SMALL = {
     "eval_every": 0,
 }
 DECODER = {"decoder_embed_dim": 16, "decoder_depth": 2, "decoder_num_heads": 2}
+WHOLE_MAE = {**DECODER, "decode_ratio": 1, "epochs": 70}  # as in fixtures/losses.json
 FULL_AUGMENTATION = {"mixup": 0.8, "cutmix": 1.0, "drop_path": 0.3, "aa": "rand-m9-mstd0.5-inc1", "reprob": 0.5}
 # Three blocks of width 16, with patches of 6, registers, layer scale and a gated MLP.
 TEACHER = str(ROOT / "tests/fixtures/teacher.safetensors")
@@ -33,23 +34,29 @@ STUDENT = {"config": "distill_tiny", "teacher": TEACHER, "patch_size": 8, "input
 
 # Every method and every sampler.
 KINDS = {
-    "mae": {"config": "mae_tiny", "mask_ratio": 0.75, "input_size": 32, **DECODER},
+    "mae": {"config": "mae_tiny", "mask_ratio": 0.75, "input_size": 32, **WHOLE_MAE},
     "multiscale": {
         "config": "mae_tiny_multiscale",
         "input_size": 32,
         "min_crop_size": 24,
         "max_crop_size": 40,
         "batch_multiple": 4,
-        **DECODER,
+        **WHOLE_MAE,
     },
-    "fast": {"config": "mae_tiny_fast", "input_size": 32, "sampler": "rising", "rising_scales": [0.5, 0.75], **DECODER},
+    "fast": {"config": "mae_tiny", "input_size": 32, "sampler": "rising", "rising_scales": [0.5, 0.75], **DECODER},
     "ijepa": {"config": "ijepa_tiny", **DECODER},
     "vjepa": {"config": "vjepa_tiny", "rotary": True, **DECODER},
     "views": {"config": "vjepa_tiny_views", **DECODER},
     "distill": {**STUDENT, "teacher_crops": 0, "optimizer": "adamw"},
     "stored": {**STUDENT, "optimizer": "muon", "lr": 1e-3},
     "contrast": {"config": "mae_tiny", "method": "contrast", "input_size": 32, "set_size": 2, "lr": 1e-3},
-    "classifier": {"config": "finetune_tiny", "input_size": 32, "clip_grad": 0.5, **FULL_AUGMENTATION},
+    "classifier": {
+        "config": "finetune_tiny",
+        "optimizer": "adamw",
+        "input_size": 32,
+        "clip_grad": 0.5,
+        **FULL_AUGMENTATION,
+    },
 }
 
 

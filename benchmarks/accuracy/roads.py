@@ -28,7 +28,7 @@ from maskwork.jobs.prepare.prepare_job import load_job
 QUIET = {"device": "cpu", "num_workers": 0, "eval_every": 0, "print_freq": 1000}
 PROBES = ("knn_top1", "linear_top1", "attentive_top1")
 MUON = {"optimizer": "muon", "lr": 4e-3}
-ADAMW_FOR_DISTILLING = {"optimizer": "adamw", "lr": 2e-3}
+ADAMW = {"optimizer": "adamw"}
 
 
 class Road(NamedTuple):
@@ -39,22 +39,22 @@ class Road(NamedTuple):
 
     @property
     def optimiser(self) -> str:
-        usual = "muon" if self.recipe == "distill_tiny" else "adamw"
+        usual = "adamw" if self.recipe == "mae_tiny" else "muon"
         return {"adamw": "AdamW", "muon": "Muon"}[self.changes.get("optimizer", usual)]
 
 
 ROADS = {
     "untrained": Road("mae_tiny", 0, {}),
-    "mae-short": Road("mae_tiny", 23, {}),
-    "mae-short-muon": Road("mae_tiny", 23, MUON),
-    "mae": Road("mae_tiny", 70, {}),
+    "mae": Road("mae_tiny", 24, {}),
+    "mae-muon": Road("mae_tiny", 24, MUON),
+    "mae-long": Road("mae_tiny", 70, {}),
     "distill-shortest": Road("distill_tiny", 2, {"warmup_epochs": 0.5}),
-    "distill-short-adamw": Road("distill_tiny", 6, ADAMW_FOR_DISTILLING),
+    "distill-short-adamw": Road("distill_tiny", 6, ADAMW),
     "distill-short": Road("distill_tiny", 6, {}),
     "distill": Road("distill_tiny", 50, {}),
     "scratch": Road("finetune_tiny", 18, {}),
+    "mae-tuned-adamw": Road("finetune_tiny", 18, ADAMW, "mae"),
     "mae-tuned": Road("finetune_tiny", 18, {}, "mae"),
-    "mae-tuned-muon": Road("finetune_tiny", 18, MUON, "mae"),
 }
 
 

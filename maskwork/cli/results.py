@@ -58,6 +58,7 @@ def _training(result: Result) -> Iterator[str]:
         metric, last = _task(result).metric(result["best_by"]), result.get(result["best_by"])
         beside = "" if last is None else f", against {metric.show(last)} at the last"
         where = f" Those weights are in {os.path.join(result['output'], 'best.safetensors')}."
+        where += " They were chosen by that score, so it is too high: judge them on a test split."
         is_last = result["best_step"] == result["steps"]
         if result["best_step"] == 0 and not is_last:
             where = f" That is the fitted head: fine-tuning did not improve on it here.{where}"

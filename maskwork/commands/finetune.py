@@ -8,7 +8,7 @@ from typing import Any
 
 from maskwork.config.schema.tasks import EvaluateConfig, FinetuneConfig
 from maskwork.errors import Problems, UserError
-from maskwork.jobs.prepare.recipes import load_recipe, model_to_evaluate
+from maskwork.jobs.prepare.recipes import load_recipe
 from maskwork.jobs.train.resume import stored_config
 from maskwork.jobs.train.training import train
 from maskwork.jobs.use.evaluate import evaluate_model
@@ -30,11 +30,11 @@ def for_terminal(config: str | Path | None = None, **settings: Any) -> dict[str,
     if not (isinstance(loaded, FinetuneConfig) and loaded.eval):
         return train(recipe, problems, settings)
     problems.raise_any()
-    model = model_to_evaluate(loaded)
+    model = loaded.resume if isinstance(loaded.resume, str) else loaded.output if loaded.resume else loaded.finetune
     if not model:
         raise UserError("--eval needs a classifier: give --resume CHECKPOINT or --finetune MODEL.")
     used = {*EvaluateConfig.model_fields, "eval", "resume", "finetune", "output", "print_freq", "half"}
     if unused := [name for name in settings if name not in used]:
         log.info("Not used with --eval: %s.", ", ".join(unused))
     given = loaded.model_dump(include=set(EvaluateConfig.model_fields), exclude_unset=True)
-    return evaluate_model(model, recipe.start, given, print_freq=loaded.print_freq)
+    return evaluate_model(model, None if loaded.resume else recipe.start, given, print_freq=loaded.print_freq)

@@ -1,4 +1,4 @@
-# A slice of DINOv2-S with an eighth of its weights, distilled in minutes on a laptop.
+# The default for --teacher: a slice of DINOv2-S with an eighth of its weights, distilled in minutes on a laptop.
 task: pretrain
 method: distill
 teacher: facebook/dinov2-small

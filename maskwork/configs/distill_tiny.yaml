@@ -1,4 +1,4 @@
-# A very small student of DINOv2, in minutes on a laptop. It gains from what the teacher learned in its own pre-training.
+# A student of DINOv2 from random weights, with a sixth of distill_slim's size and a lower accuracy.
 task: pretrain
 method: distill
 teacher: facebook/dinov2-small

@@ -78,7 +78,7 @@ class RandomlyMasked(MethodConfig):
 class Mae(RandomlyMasked):
     """MAE"""
 
-    norm_pix_loss: bool = setting(False, "predict each patch with its own mean and variance taken out")
+    norm_pix_loss: bool = setting(True, "predict each patch with its own mean and variance taken out")
     decode_ratio: values.PositiveShare = setting(1.0, "the share of the hidden patches that is decoded")
 
     stored_as = "mae"

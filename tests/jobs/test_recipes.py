@@ -46,10 +46,39 @@ def test_a_recipe_that_contradicts_the_weights_gets_a_warning(saved, caplog):
 
 
 def test_the_tiny_recipes_own_weights_keep_the_tiny_recipes(tmp_path):
-    maskwork.pretrain("mae_tiny_fast", **ANY_DATA, max_steps=0, output=tmp_path)
+    maskwork.pretrain("mae_tiny", **ANY_DATA, max_steps=0, output=tmp_path)
     for task, flag, recipe in (("pretrain", "init_from", "mae_tiny"), ("finetune", "finetune", "finetune_tiny")):
         given = {**ANY_DATA, flag: str(tmp_path)}
         assert load_job(task, None, given).stored_settings() == load_job(task, recipe, given).stored_settings()
+
+
+def test_a_teacher_alone_gives_a_slice_or_else_random_weights(saved, caplog):
+    wide = saved("encoder", width=192, depth=6, heads=3, patch_size=14, input_size=(28, 28))
+    sliced, random = (load_job("pretrain", None, {**ANY_DATA, "teacher": one}) for one in (wide, runs.TEACHER))
+    assert sliced.sliced_from and sliced.spec.encoder.sizes == random.spec.encoder.sizes == (192, 6, 3)
+    assert not (random.sliced_from or random.config.slice_teacher) and "starts from random weights" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("changes", "optimizer", "rate"),
+    [
+        ({}, "muon", 4e-3),
+        ({"optimizer": "adamw"}, "adamw", 1e-3),
+        ({"device": "ipu"}, "adamw", 1e-3),
+        ({"device": "ipu", "lr": 3e-3}, "adamw", 3e-3),
+    ],
+)
+def test_adamw_replaces_a_recipes_muon_at_its_own_rate(changes, optimizer, rate):
+    schedule = load_job("finetune", None, {**ANY_DATA, **changes}, needs_hardware=False).schedule
+    assert (schedule.optimizer, schedule.peak_lr) == (optimizer, pytest.approx(rate))
+
+
+def test_finetuning_validates_on_the_way_at_a_small_cost(tmp_path):
+    given = {"data_path": runs.make_classes(tmp_path, train=40), "device": "cpu", "epochs": 30}
+    job = load_job("finetune", None, given)
+    count = (job.feed.steps - 1) // job.config.eval_every
+    assert 3 <= count < 10 and count * len(job.splits.validation) <= 0.1 * job.feed.steps * job.execution.batch.total
+    assert load_job("finetune", None, {**given, "eval_every": 0}).config.eval_every == 0
 
 
 def test_finetuning_takes_the_weights_own_input_and_a_gentle_rate(saved):

@@ -112,7 +112,7 @@ def overview(runs: Sequence[Run]) -> str:
         "loss",
         "scored samples",
         *(metric.title for metric in metrics),
-        *(["best"] if has_best else []),
+        *(["best of its validations (optimistic)"] if has_best else []),
     ]
     warnings = [
         f'<p class="warning">{run.heading()}: {_text(text)}</p>'

@@ -11,7 +11,14 @@ from maskwork.errors import Problems
 # The values that an entry of configs.yml has there when it does not say.
 _BOTH = {"device": "ipu", "precision": "float32", "half_accumulation": True}
 DEFAULTS: dict[str, dict[str, Any]] = {
-    "pretrain": {**_BOTH, "epochs": 1, "warmup_epochs": 40, "batch_size": 1, "gradient_accumulation_count": 128},
+    "pretrain": {
+        **_BOTH,
+        "epochs": 1,
+        "warmup_epochs": 40,
+        "batch_size": 1,
+        "gradient_accumulation_count": 128,
+        "norm_pix_loss": False,
+    },
     "finetune": {
         **_BOTH,
         "model": "vit_large_patch16",

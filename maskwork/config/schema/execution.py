@@ -18,7 +18,7 @@ class RunSettings(Settings):
     checkpoint_steps: Optional[Count] = setting(None, "steps between checkpoints")
     saveckp_freq: Optional[Count] = setting(None, "epochs between checkpoints; with neither, every ten minutes")
     keep_checkpoints: int = setting(2, "how many of the newest checkpoints to keep", ge=2)
-    eval_every: int = setting(0, "steps between validations, or between checks of the features; 0 for none", ge=0)
+    eval_every: int = setting(0, "steps between validations (up to ten if not given) or checks; 0 for none", ge=0)
     log: Optional[str] = setting(None, "a file in the run folder that gets a copy of the messages")
     tensorboard: bool = setting(False, "also log to TensorBoard, in the run folder")
     wandb: bool = setting(False, "also log to Weights & Biases")

@@ -45,6 +45,8 @@ def fit_starting_head(job: Job, method: Method) -> None:
         log.info("That head may have seen the validation samples, so it is fitted again without them.")
     else:
         log.info("First a head is fitted to the frozen encoder's features, as by `maskwork fit`.")
+        if job.spec.pool == "levels" and not method.is_dense:
+            log.info("It exports to ONNX. For timm or transformers, give --pool cls or --pool mean instead.")
     train = job.splits.train
     if len(train) > _MOST_SAMPLES:
         train = Subset(train, np.sort(Draws(job.config.seed, "head").permutation(len(train))[0][:_MOST_SAMPLES]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 from typing import Any, Mapping
 
@@ -17,6 +18,7 @@ from maskwork.core.optim.schedule import resolve_schedule
 from maskwork.core.run.checkpoints import Checkpoint
 from maskwork.core.weights.model_file import Weights
 from maskwork.core.weights.slicing import as_slice_of
+from maskwork.datasets.planner import StepPlan
 from maskwork.datasets.sources.splitting.division import Division
 from maskwork.datasets.transforms.augment import check_policy
 from maskwork.errors import Problems
@@ -28,7 +30,7 @@ from maskwork.jobs.prepare.costs import balanced
 from maskwork.jobs.prepare.data import Data, open_data
 from maskwork.jobs.prepare.job import Job
 from maskwork.jobs.prepare.pixel_warnings import warn_of_view
-from maskwork.jobs.prepare.recipes import inherit_from_weights, load_recipe, mention_contradictions
+from maskwork.jobs.prepare.recipes import inherit_from_weights, load_recipe, mention_contradictions, with_adamw
 from maskwork.jobs.prepare.settings import of_other_methods
 from maskwork.jobs.prepare.teaching.student import sizes_of_slice
 from maskwork.jobs.prepare.teaching.teacher import open_teacher, with_teacher
@@ -59,6 +61,8 @@ def prepare_job(
     if start and not suits_the_weights:
         mention_contradictions(config, start, overrides)
     config = inherit_from_weights(config, start)
+    if machine.device.startswith("ipu") and "optimizer" not in overrides:
+        config = with_adamw(config, overrides)
     method, teacher = config.part(METHODS[config.method]), None
     if taught := method.taught_by():
         with problems.collect():
@@ -66,7 +70,10 @@ def prepare_job(
     sizes, sound = _sizes(config, method, start, overrides, problems)
     is_sliced = isinstance(method, Distill) and method.slice_teacher and not start
     if teacher and is_sliced:
-        sizes = sizes_of_slice(sizes, teacher.spec.encoder, overrides, problems)
+        if sliced := sizes_of_slice(sizes, teacher.spec.encoder, overrides, problems):
+            sizes = sliced
+        else:
+            config, is_sliced = config.replace(slice_teacher=False), False
     execution = resolve_execution(config, sizes.depths, machine, problems)
     if execution.on_ipu and config.optimizer == "muon":
         problems.add("PopTorch has no Muon, so an IPU cannot use it. Give --optimizer adamw.")
@@ -95,7 +102,7 @@ def prepare_job(
         spec = spec.replace(encoder=as_slice_of(spec.encoder, teacher.spec.encoder))
     warn_of_view(data.survey, spec.encoder, is_evaluated=bool(spec.target), can_grow=division is None)
     schedule = resolve_schedule(config, execution.batch.total, **method.optimisation())
-    config = _with_checks(config, method, plan.steps)
+    config = _with_checks(config, method, plan, data, len(drawn), execution.on_ipu)
     decided = config.replace(**data.decided)
     feed = feeding.training_feed(decided, method, spec, drawn, plan, execution, maskers, constants)
     if teacher and isinstance(method, Distill):
@@ -166,10 +173,17 @@ def _head(config: Config, data: Data, start: Weights | None) -> dict[str, Any]:
     return {"target": task.name, "outputs": targets.names, "target_facts": facts}
 
 
-def _with_checks(config: Config, method: MethodConfig, steps: int) -> Config:
-    if not method.may_collapse or "eval_every" in config.model_fields_set or config.synthetic_data:
+def _with_checks(config: Config, method: MethodConfig, plan: StepPlan, data: Data, drawn: int, on_ipu: bool) -> Config:
+    """A sample is validated in a third of the time that it is trained in, so validating takes about a thirtieth of a
+    run. An IPU also loads another graph each time. `drawn` counts the training samples by their tiles.
+    """
+    steps, (train, held) = plan.steps, data.splits
+    if "eval_every" in config.model_fields_set or config.synthetic_data:
         return config
-    return config.replace(eval_every=min(steps, max(100, min(steps // 4, 5000))))
+    if isinstance(config, FinetuneConfig):
+        batches = len(held or ()) * config.num_clips * drawn / len(train) / plan.menu.batch
+        return config.replace(eval_every=math.ceil(max(steps / 10, 10 * batches, 1000 if on_ipu else 10)))
+    return config.replace(eval_every=min(steps, max(100, min(steps // 4, 5000)))) if method.may_collapse else config
 
 
 def _sizes(

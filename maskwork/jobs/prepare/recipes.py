@@ -5,12 +5,15 @@ from __future__ import annotations
 import contextlib
 import logging
 import shlex
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Dict, Mapping, NamedTuple, Optional, Tuple
+from typing import Any, Callable, Dict, Mapping, NamedTuple, Sequence
 
-from maskwork.config.loading.layers import DEFAULT_RECIPES
+from maskwork.config.loading.layers import RECIPES, read_config
+from maskwork.config.loading.yaml_file import read_yaml
 from maskwork.config.resolving.sizes import DECODER_SIZES
-from maskwork.config.schema.tasks import DEFAULT_ENCODER, Config, FinetuneConfig, FitConfig
+from maskwork.config.schema.tasks import DEFAULT_ENCODER, STARTING_WEIGHTS, Config, FinetuneConfig, FitConfig
 from maskwork.config.schema.training import LayoutSettings
 from maskwork.core.backends import choose_device
 from maskwork.core.models.spec import Architecture
@@ -21,27 +24,177 @@ from maskwork.datasets.survey import Survey
 from maskwork.errors import Problems, UserError
 from maskwork.jobs.fit.encoder import usual_shape
 from maskwork.jobs.methods import METHODS
-from maskwork.jobs.models import method_of, open_model, settings_of, to_train_from
+from maskwork.jobs.models import open_model, settings_of, to_train_from
 from maskwork.jobs.prepare import adaptation
 from maskwork.jobs.prepare.pixels import tile_of
-from maskwork.jobs.prepare.settings import load_config, methods_for, reading_of
+from maskwork.jobs.prepare.settings import load_config, methods_for, reading_of, schemas
 from maskwork.jobs.training_record import TrainingRecord
 from maskwork.notices import notices_off
 
 log = logging.getLogger(__name__)
 
-_BATCH_SETTINGS = {"global_batch_size", "gradient_accumulation_count"}
-_ALTERNATIVES = ({"group_column", "group_pattern"}, {"target", "multi_label"})
-_STEPS_IN_AN_EPOCH = 32  # the fewest, where the batch is chosen for the data
-_USUAL_BATCH, _SMALL_BATCH = 32, 16
-_CONTINUING, _FITTED, _FITTED_MASKS = "mae_continue", "finetune_fitted", "finetune_masks"
-_EXAMPLE_STARTS = {_CONTINUING: "facebook/vit-mae-base", adaptation.RECIPE: DEFAULT_ENCODER}
-_FEW_LABELS = 20_000  # up to which released weights get the recipe for a fitted head
-_TINY_ENCODER, _TINY_DECODER_WIDTH = (96, 4, 3), 64
-_TINY_INPUTS = ((8, (64, 64)), (8, (32, 32)), (4, (28, 28)))  # the patch and the input of each tiny recipe
-_TRAINED_FOR = ("input_size", *DECODER_SIZES, "norm_pix_loss")
+Values = Dict[str, Any]
 
-Choice = Tuple[Optional[str], Dict[str, Any]]  # a recipe, and settings on top of it
+_BATCH_SETTINGS = {"global_batch_size", "gradient_accumulation_count"}
+_STEPS_IN_AN_EPOCH = 32  # the fewest, where the batch is chosen for the data
+_FILLS_PIPELINE = 7  # micro-batches, on four IPUs
+_FEW_LABELS, _POD_BATCH = 20_000, 8192
+_TINY_DECODER_WIDTH = 64
+_EXAMPLE_STARTS = {"mae_continue": "facebook/vit-mae-base", adaptation.RECIPE: DEFAULT_ENCODER}
+_TRAINED_FOR = ("input_size", *DECODER_SIZES, "norm_pix_loss")
+_ADAMW_SHARE = {"pretrain": 1 / 2, "finetune": 1 / 4}  # of Muon's best rate; docs/results.md has the trials
+
+
+@dataclass
+class _Case:
+    """What is known before a recipe is chosen. A fault in it is reported later, when the job is prepared."""
+
+    given: Config
+    start: Weights | None
+    typed: Mapping[str, Any]
+
+    @property
+    def encoder(self) -> Architecture:
+        assert self.start
+        return self.start.spec.encoder
+
+    @cached_property
+    def device(self) -> str:
+        with contextlib.suppress(UserError):
+            return choose_device(self.given) if self.given.device == "auto" else self.given.device
+        return "cpu"
+
+    @cached_property
+    def train(self) -> Source | None:
+        return _training_split(self.given, self.encoder.video)
+
+    @cached_property
+    def target(self) -> str:
+        """The kind of labels or, in pre-training, the method. A new decoder would wreck a good encoder, so one that
+        has none is adapted instead.
+        """
+        if isinstance(self.given, FinetuneConfig):
+            return self.given.target_name
+        if "teacher" in self.typed and "method" not in self.typed:
+            return "distill"
+        if "method" in self.typed or not self.start:
+            return self.given.method
+        suited = {name: entry for name, entry in methods_for("pretrain").items() if entry.video == self.encoder.video}
+        own = (name for name, entry in suited.items() if entry.stored_as == self.start.spec.method)
+        return next(own, next(name for name, entry in suited.items() if entry.video or entry.adapts))
+
+    @cached_property
+    def weights(self) -> set[str]:
+        """The table's words that hold for them."""
+        if not (start := self.start):
+            return {"none"}
+        spec, has_12_blocks = start.spec, self.encoder.depth == 12 and not self.encoder.video
+        is_small = _is_small(self.encoder) and not start.is_foreign
+        words = {
+            "fitted": _has_fitted_head(start),
+            "released": start.is_foreign or spec.adapted_from,
+            "small": is_small and not spec.adapted_from,
+            "tiny MAE": is_small and spec.norm_pix_loss and spec.decoder and spec.decoder.width == _TINY_DECODER_WIDTH,
+            "12 blocks": has_12_blocks,
+            "MAE of 12": has_12_blocks and spec.method == "mae",
+        }
+        return {word for word, holds in words.items() if holds}
+
+    def suits(self, row: _Row) -> bool:
+        """The data is opened only for a row that needs it."""
+        return (
+            row.command == self.given.task
+            and row.weights in ("", *self.weights)
+            and row.target in ("", self.target)
+            and (row.labels != "few" or 0 < len(self.train or ()) <= _FEW_LABELS)
+            and (row.hardware != "pod" or (self.device == "ipu" and self._fills_a_pod()))
+        )
+
+    def _fills_a_pod(self) -> bool:
+        return bool(_BATCH_SETTINGS & self.typed.keys()) or not self.train or len(self.train) >= _POD_BATCH
+
+
+def _own_input(case: _Case) -> Values:
+    return {"input_size": case.encoder.input_size}
+
+
+def _method(case: _Case) -> Values:
+    return {"method": case.target, **({"mask_ratio": 0.5} if case.target == "distill" else {})}
+
+
+def _batch(case: _Case, usual: int = 32, most: int = 1024) -> Values:
+    if _BATCH_SETTINGS & case.typed.keys():
+        return {}
+    samples = usual if tile_of(case.given, case.encoder) else len(case.train or ()) or usual
+    batch = 2 ** (min(most, samples, max(usual, samples // _STEPS_IN_AN_EPOCH)).bit_length() - 1)
+    micro = case.given.micro_batch or 1
+    return {"global_batch_size": -(-batch // micro) * micro}
+
+
+def _data_shape(case: _Case) -> Values:
+    if not case.train or tile_of(case.given, case.encoder):
+        return {}
+    return {"input_size": usual_shape(Survey.of(case.train), case.encoder, case.given.has_masks)}
+
+
+def _adapting(case: _Case) -> Values:
+    if not case.start or case.encoder.video:
+        return {}
+    given, own = case.given, read_yaml(RECIPES / f"{adaptation.RECIPE}.yaml")
+    recipe = given.replace(global_batch_size=own["global_batch_size"], max_steps=own["max_steps"])
+    samples = len(case.train) if case.train and not given.tile else None
+    length = adaptation.length_for(recipe, case.device, samples, given.replica or 1)
+    if _BATCH_SETTINGS & case.typed.keys():
+        length = {"max_steps": length["max_steps"]}
+    if "epochs" in case.typed:
+        del length["max_steps"]
+    return {"input_size": adaptation.input_size_for(case.encoder.replace(**_data_shape(case)), case.device), **length}
+
+
+def _from_a_fitted_head(case: _Case) -> Values:
+    """Classes count the same, as they did for that head. Its sure answers are softened, or little would be learned."""
+    of_classes = {"balance": True, "temperature": 2.5} if case.target == "class" else {}
+    if "start_shuffling_from_epoch" in case.typed:  # which balanced draws would overrule
+        of_classes.pop("balance", None)
+    return {**of_classes, **_batch(case, usual=16)}
+
+
+def _fit_head(case: _Case) -> Values:
+    return {"fit_head": True} if case.train else {}
+
+
+class _Row(NamedTuple):
+    command: str
+    weights: str
+    target: str
+    labels: str
+    hardware: str
+    recipe: str
+    fillers: Sequence[Callable[[_Case], Values]] = ()  # of what the recipe leaves to the weights and the data
+
+
+# The first row that suits is taken, and an empty cell suits anything. A pod is IPUs, with data for Graphcore's batch.
+# fmt: off
+_TABLE = [_Row(*row) for row in (
+    # command    weights      target      labels hardware recipe
+    ("pretrain", "none",      "distill",  "",    "",      "distill_slim"),
+    ("pretrain", "none",      "",         "",    "",      "mae_tiny"),
+    ("pretrain", "small",     "distill",  "",    "",      "distill_tiny",      [_own_input]),
+    ("pretrain", "",          "contrast", "",    "",      "contrast_continue", [_adapting]),
+    ("pretrain", "tiny MAE",  "",         "",    "",      "mae_tiny",          [_own_input]),
+    ("pretrain", "",          "",         "",    "",      "mae_continue",      [_method, partial(_batch, most=4096)]),
+    ("finetune", "none",      "",         "",    "",      "finetune_tiny"),
+    ("finetune", "fitted",    "mask",     "",    "",      "finetune_masks"),
+    ("finetune", "fitted",    "",         "",    "",      "finetune_fitted",   [_from_a_fitted_head]),
+    ("finetune", "small",     "",         "",    "",      "finetune_tiny",     [partial(_batch, most=32)]),
+    ("finetune", "released",  "mask",     "few", "",      "finetune_masks",    [_data_shape]),
+    ("finetune", "MAE of 12", "",         "",    "pod",   "vit_base_finetune", [_own_input]),
+    ("finetune", "released",  "",         "few", "",      "finetune_fitted",   [_from_a_fitted_head, _data_shape]),
+    ("finetune", "12 blocks", "",         "",    "pod",   "vit_base_finetune", [_own_input]),
+    ("finetune", "released",  "",         "",    "",      "finetune_base",     [_own_input, _fit_head, _batch]),
+    ("finetune", "",          "",         "",    "",      "finetune_base",     [_own_input, _batch]),
+)]
+# fmt: on
 
 
 class Recipe(NamedTuple):
@@ -53,40 +206,65 @@ class Recipe(NamedTuple):
 def load_recipe(
     task: str | None, source: str | Path | None, overrides: Mapping[str, Any], problems: Problems
 ) -> Recipe:
-    start: Weights | None = None
-    chosen: dict[str, Any] = {}
-    if source in (None, adaptation.RECIPE):
-        with notices_off():  # the user's own settings are looked at twice, and mistakes in them are reported later
-            given = load_config(task, source, overrides, Problems())
+    start, chosen = None, {}
+    if source is None or source == adaptation.RECIPE:
+        with notices_off():  # mistakes are reported by the second reading
+            given = read_config(schemas(), task, source, overrides, Problems())
         with contextlib.suppress(UserError):
-            start = open_model(origin) if (origin := _weights_of(given)) else None
-        choose = _for_finetuning if isinstance(given, FinetuneConfig) else _for_pretraining
-        is_named = source is not None
-        source, chosen = (_to_adapt if is_named else choose)(given, start and to_train_from(start), overrides)
-        decided = {*overrides, *(["input_size"] if given.tile and "tile" in overrides else [])}
-        chosen = {name: value for name, value in chosen.items() if name not in decided}
-        flags = " ".join(_as_words(name, value) for name, value in chosen.items())
-        if is_named and flags:
-            log.info("For these weights, this data and this hardware, %s gets %s", source, flags)
-        elif source and not is_named:
-            log.info("No --config is given, so these weights get the recipe %s%s.", source, flags and f", with {flags}")
-    config = load_config(task, source, {**chosen, **overrides}, problems)
-    if source in _EXAMPLE_STARTS and not _weights_of(config):
+            start = open_model(origin) if (origin := getattr(given, STARTING_WEIGHTS[given.task])) else None
+        source, chosen = _choose(given, start and to_train_from(start), overrides, is_named=source is not None)
+    wants_adamw = overrides.get("optimizer") == "adamw"  # put in afterwards, to see whether it replaces Muon
+    others = {name: value for name, value in overrides.items() if not (wants_adamw and name == "optimizer")}
+    config = load_config(task, source, {**chosen, **others}, problems)
+    if source in _EXAMPLE_STARTS and not getattr(config, "init_from", None):
         example = _EXAMPLE_STARTS[str(source)]
         problems.add(f"{source} goes on from trained weights. Name them, as in --init_from {example}.")
-    return Recipe(config, Path(str(source or DEFAULT_RECIPES[config.task]).rpartition(":")[2]).stem, start)
+    name = Path(str(source).rpartition(":")[2]).stem
+    return Recipe(with_adamw(config, overrides) if wants_adamw else config, name, start)
 
 
-def model_to_evaluate(config: FinetuneConfig) -> str | None:
-    return config.resume if isinstance(config.resume, str) else config.output if config.resume else config.finetune
+def _choose(given: Config, start: Weights | None, typed: Mapping[str, Any], is_named: bool) -> tuple[str, Values]:
+    """A recipe, and settings on top of it."""
+    read = _as_it_read(start, given, typed) if start and given.task == "finetune" else {}
+    case = _Case(given.replace(**read), start, typed)
+    row = next(row for row in _TABLE if (row.recipe == adaptation.RECIPE if is_named else case.suits(row)))
+    chosen = {**{name: value for fill in row.fillers for name, value in fill(case).items()}, **read}
+    if start and given.task == "finetune" and case.device == "ipu" and row.hardware != "pod":
+        batch = given.global_batch_size if "global_batch_size" in typed else chosen.get("global_batch_size")
+        chosen.update(_over_ipus(case, batch or 1))
+    decided = {*typed, *(["input_size"] if given.tile and "tile" in typed else [])}
+    chosen = {name: value for name, value in chosen.items() if name not in decided}
+    flags = " ".join(_as_words(name, value) for name, value in chosen.items())
+    if is_named and flags:
+        log.info("For these weights, this data and this hardware, %s gets %s", row.recipe, flags)
+    elif not is_named and (start or row.target):
+        log.info("No --config is given, so these weights get the recipe %s%s.", row.recipe, flags and f", with {flags}")
+    return row.recipe, chosen
+
+
+def _over_ipus(case: _Case, batch: int) -> Values:
+    """A large encoder does not train on one. Where the batch would not fill a pipeline, the IPUs take turns."""
+    if _is_small(case.encoder) or case.typed.keys() & {"pipeline", "ipus", "gradient_accumulation_count"}:
+        return {}
+    count = batch // ((case.given.micro_batch or 1) * (case.given.replica or 1))
+    return {"pipeline": "auto", "batch_size": 1, **({"sharded": True} if count < _FILLS_PIPELINE else {})}
+
+
+def with_adamw(config: Config, overrides: Mapping[str, Any]) -> Config:
+    """In place of a recipe's Muon, at a rate that suits it unless the user gave one."""
+    if config.optimizer != "muon":
+        return config
+    rate = "blr" if config.lr is None else "lr"
+    share = 1 if overrides.keys() & {"lr", "blr"} else _ADAMW_SHARE[config.task]
+    log.info("AdamW takes the place of Muon, with --%s %g.", rate, getattr(config, rate) * share)
+    return config.replace(optimizer="adamw", **{rate: getattr(config, rate) * share})
 
 
 def inherit_from_weights(config: Config, start: Weights | None) -> Config:
-    """Where a configuration is silent about the method's targets, the starting weights decide."""
+    """Where a configuration is silent about the method's targets or the head's features, the weights decide."""
     own = _method_settings(config, start) if start else {}
-    if start and isinstance(config, FinetuneConfig) and "global_pool" not in config.model_fields_set:
-        is_fitted = start.spec.pool == "levels" or TrainingRecord.of(start.origin).is_fitted
-        own.update({"pool": start.spec.pool} if is_fitted else {})
+    if start and isinstance(config, FinetuneConfig) and (config.fit_head or _has_fitted_head(start)):
+        own["pool"] = start.spec.pool if _has_fitted_head(start) else FitConfig().pool
     return config.replace(**{name: value for name, value in own.items() if name not in config.model_fields_set})
 
 
@@ -108,7 +286,7 @@ def mention_contradictions(config: Config, start: Weights, overrides: Mapping[st
         )
 
 
-def _method_settings(config: Config, start: Weights) -> dict[str, Any]:
+def _method_settings(config: Config, start: Weights) -> Values:
     entry = METHODS[config.method]
     return entry.settings_in(start.spec) if entry.stored_as == start.spec.method else {}
 
@@ -129,161 +307,35 @@ def _is_small(encoder: Architecture) -> bool:
     return encoder.width * encoder.depth <= 192 * 6
 
 
-def _is_of_a_tiny_recipe(weights: Weights) -> bool:
-    spec, encoder = weights.spec, weights.spec.encoder
-    if method_of(weights).reconstructs and not (
-        spec.norm_pix_loss and spec.decoder and spec.decoder.width == _TINY_DECODER_WIDTH
-    ):
-        return False
-    has_sizes = encoder.sizes == _TINY_ENCODER and (encoder.patch_size, encoder.input_size) in _TINY_INPUTS
-    return has_sizes and not weights.is_foreign
+def _has_fitted_head(start: Weights) -> bool:
+    return start.spec.pool == "levels" or TrainingRecord.of(start.origin).is_fitted
 
 
-def _weights_of(config: Config) -> str | None:
-    if not isinstance(config, FinetuneConfig):
-        return config.init_from
-    return model_to_evaluate(config) if config.eval else config.finetune
-
-
-def _for_pretraining(given: Config, start: Weights | None, overrides: Mapping[str, Any]) -> Choice:
-    is_taught = METHODS[given.method]().taught_by() or ("teacher" in overrides and "method" not in overrides)
-    if is_taught and (start is None or (_is_small(start.spec.encoder) and not start.is_foreign)):
-        return "distill_tiny", {"input_size": start.spec.encoder.input_size} if start else {}
-    if start is None:
-        return None, {}
-    video = start.spec.encoder.video
-    suited = [name for name, entry in methods_for("pretrain").items() if entry.video == video]
-    # A new decoder would wreck a good encoder, so one that has none is adapted instead.
-    others = (name for name in suited if video or METHODS[name].adapts)
-    method = next((name for name in suited if METHODS[name].stored_as == start.spec.method), next(others))
-    if not is_taught and METHODS[given.method if "method" in overrides else method].adapts:
-        return _to_adapt(given, start, overrides)
-    if _is_of_a_tiny_recipe(start):
-        return None, {}
-    chosen = _batch_for(given, video, overrides, most=4096)
-    if is_taught:
-        return _CONTINUING, {"method": "distill", "mask_ratio": 0.5, **chosen}
-    return _CONTINUING, chosen if method == given.method else {"method": method, **chosen}
-
-
-def _to_adapt(given: Config, start: Weights | None, overrides: Mapping[str, Any]) -> Choice:
-    if start is None or start.spec.encoder.video:
-        return adaptation.RECIPE, {}
-    bearing = {name: value for name, value in overrides.items() if name in ("set_size", "device_iterations")}
-    recipe = load_config("pretrain", adaptation.RECIPE, bearing, Problems())
-    encoder, device, train = start.spec.encoder, _device_of(given), _training_split(given, video=False)
-    if train and not tile_of(given, encoder):
-        encoder = encoder.replace(input_size=usual_shape(Survey.of(train), encoder))
-    length = adaptation.length_for(recipe, device, len(train) if train and not given.tile else None, given.replica or 1)
-    if _BATCH_SETTINGS & overrides.keys():
-        length = {"max_steps": length["max_steps"]}
-    if "epochs" in overrides:
-        del length["max_steps"]
-    return adaptation.RECIPE, {"input_size": adaptation.input_size_for(encoder, device), **length}
-
-
-def _device_of(given: Config) -> str:
-    """A fault is reported when the job is prepared."""
-    with contextlib.suppress(UserError):
-        return choose_device(given) if given.device == "auto" else given.device
-    return "cpu"
-
-
-def _for_finetuning(given: Config, start: Weights | None, overrides: Mapping[str, Any]) -> Choice:
-    """Graphcore's own on its hardware, as in its application. Elsewhere the paper's, with a batch for the data."""
-    if start is None:
-        return None, {}
-    encoder = start.spec.encoder
-    if (record := TrainingRecord.of(start.origin)).is_fitted or start.spec.pool == "levels":
-        read = _as_it_read(record, given, overrides, encoder.video)
-        recipe, more = _from_a_fitted_head(given.replace(**read), encoder, overrides)
-        return recipe, {**more, **read}
-    is_released = start.is_foreign or bool(start.spec.adapted_from)
-    if _is_small(encoder) and not is_released:
-        batch = _batch_for(given, encoder.video, overrides, most=_USUAL_BATCH)
-        return ("finetune_tiny", batch) if batch.get("global_batch_size", _USUAL_BATCH) < _USUAL_BATCH else (None, {})
-    size = {} if encoder.input_size == (224, 224) else {"input_size": encoder.input_size}
-    if _device_of(given) == "ipu" and encoder.depth == 12 and not encoder.video:
-        return "vit_base_finetune", {**size, **_accumulation_for(given, "vit_base_finetune", overrides)}
-    train = _training_split(given, encoder.video)
-    if is_released and train and len(train) <= _FEW_LABELS:
-        recipe, more = _from_a_fitted_head(given, encoder, overrides, train)
-        if not ("input_size" in overrides or given.tile):
-            more["input_size"] = usual_shape(Survey.of(train), encoder, given.has_masks)
-        if _has_trained_class_token(start) and not (given.has_masks or overrides.keys() & {"global_pool", "cls_token"}):
-            more["pool"] = "cls"
-        return recipe, more
-    head = {"fit_head": True} if is_released and train else {}
-    return "finetune_base", {**size, **head, **_batch_for(given, encoder.video, overrides, 1024, train)}
-
-
-def _from_a_fitted_head(
-    given: Config, encoder: Architecture, overrides: Mapping[str, Any], train: Source | None = None
-) -> Choice:
-    """Classes count the same, as they did for that head. Its sure answers are softened, or little would be learned."""
-    if given.has_masks:
-        return _FITTED_MASKS, {}
-    of_classes = {"balance": True, "temperature": 2.5} if given.target_name == "class" else {}
-    if "start_shuffling_from_epoch" in overrides:  # which balanced draws would overrule
-        of_classes.pop("balance", None)
-    given = given.replace(tile=tile_of(given, encoder))
-    return _FITTED, {**of_classes, **_batch_for(given, encoder.video, overrides, 1024, train, _SMALL_BATCH)}
-
-
-def _has_trained_class_token(weights: Weights) -> bool:
-    spec = weights.spec
-    return spec.encoder.class_token and (spec.pool == "cls" if spec.target else not method_of(weights).reconstructs)
-
-
-def _as_it_read(record: TrainingRecord, given: Config, overrides: Mapping[str, Any], video: bool) -> dict[str, Any]:
+def _as_it_read(start: Weights, given: Config, typed: Mapping[str, Any]) -> Values:
     """A fitted run's target, and how it read its data. Other data is read with those of its columns that it has."""
+    record, grouping = TrainingRecord.of(start.origin), {"group_column", "group_pattern"}
     if not isinstance(fitted := record.config, FitConfig):
         return {}
-    decided = {*overrides, *(name for pair in _ALTERNATIVES if overrides.keys() & pair for name in pair)}
+    decided = {*typed, *(grouping if typed.keys() & grouping else ())}
 
-    def own(*names: str) -> dict[str, Any]:
-        values = {name: getattr(fitted, name) for name in (*names, "target", "multi_label", "balance")}
+    def own(*names: str) -> Values:
+        values = {name: getattr(fitted, name) for name in (*names, "target", "balance")}
         return {n: v for n, v in values.items() if n not in decided and v != FitConfig.model_fields[n].default}
 
     if not (given.data_path or given.generated_data or given.synthetic_data):
         return own(*LayoutSettings.model_fields, "data_path", "generated_data")
     if record.is_at(given.data_path):
         return own(*LayoutSettings.model_fields)
-    tries = (own(*names) for names in record.for_other_data())
+    tries, video = (own(*names) for names in record.for_other_data()), start.spec.encoder.video
     return next((read for read in tries if read == own() or _training_split(given.replace(**read), video)), own())
 
 
 def _training_split(given: Config, video: bool) -> Source | None:
     """None where that cannot be told here. The cause is reported when the data is opened for the run."""
     with contextlib.suppress(UserError), notices_off():
-        if given.data_path and not getattr(given, "eval", False):
-            labels: dict[str, Any] = {}
+        if given.data_path:
+            labels: Values = {}
             if isinstance(given, FinetuneConfig):
                 labels = {"labelled": True, "validation_share": given.validation_share}
             return divide(given.data_path, reading_of(given, video), **labels).splits().train
     return None
-
-
-def _batch_for(
-    given: Config,
-    video: bool,
-    overrides: Mapping[str, Any],
-    most: int,
-    train: Source | None = None,
-    usual: int = _USUAL_BATCH,
-) -> dict[str, Any]:
-    if _BATCH_SETTINGS & overrides.keys() or getattr(given, "eval", False):
-        return {}
-    samples = usual if given.tile else len(train or _training_split(given, video) or ()) or usual
-    batch = 2 ** (min(most, samples, max(usual, samples // _STEPS_IN_AN_EPOCH)).bit_length() - 1)
-    micro = given.micro_batch or 1
-    return {"global_batch_size": -(-batch // micro) * micro}
-
-
-def _accumulation_for(given: Config, recipe: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Less than the recipe's, where the data would not fill one of its batches."""
-    with notices_off():
-        config = load_config(given.task, recipe, overrides, Problems())
-    fits = len(_training_split(given, False) or ()) // ((config.micro_batch or 1) * (config.replica or 1))
-    is_less = 0 < fits < (config.gradient_accumulation_count or 0) and not _BATCH_SETTINGS & overrides.keys()
-    return {"gradient_accumulation_count": fits} if is_less else {}

@@ -10,6 +10,7 @@ from maskwork.config.schema.tasks import EvaluateConfig
 from maskwork.config.schema.training import LayoutSettings
 from maskwork.core.backends import choose_device, open_backend
 from maskwork.core.run.failures import explaining_failures
+from maskwork.core.run.run_folder import BEST
 from maskwork.core.weights.model_file import Weights
 from maskwork.datasets.sources.base import Source
 from maskwork.datasets.sources.generated import generated_splits
@@ -93,7 +94,12 @@ def scored_source(
     """The samples that a model with a head is scored on, and warnings."""
     names = weights.spec.outputs
     unnamed = weights.is_foreign and names == tuple(map(str, range(len(names))))
-    return record.select(data, given, weights.spec).scored(split, names, unnamed)
+    selection = record.select(data, given, weights.spec)
+    source, warnings = selection.scored(split, names, unnamed)
+    is_validation = split in (None, "validation") and len(selection.splits["validation"]) and record.is_at(data)
+    if is_validation and Path(weights.origin).name == BEST:
+        warnings.append(f"The score is too high: {weights.origin} was chosen as the best on these same samples.")
+    return source, warnings
 
 
 def _generated(config: EvaluateConfig, weights: Weights, split: str | None) -> Source:

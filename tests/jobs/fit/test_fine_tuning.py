@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import maskwork
+from maskwork.errors import UserError
 from maskwork.jobs.models import open_model
 from maskwork.jobs.training_record import TrainingRecord
 from tests import runs
@@ -32,6 +33,10 @@ def test_the_fitted_head_is_the_first_candidate_for_the_best_weights(data, tmp_p
     assert status == 0 and "That is the fitted head" in out
     assert [record["step"] for record in runs.records(tmp_path / "run", "evaluations.jsonl")] == [0, 3]
     torch.testing.assert_close(open_model(tmp_path / "run/best.safetensors").tensors, runs.weights(tmp_path / "fit"))
+    assert "so it is too high" in out
+    assert (
+        "chosen as the best" in maskwork.evaluate(tmp_path / "run/best.safetensors", data / "split.csv")["warnings"][0]
+    )
 
 
 def test_a_head_that_saw_the_held_out_labels_is_fitted_again(data, tmp_path, caplog):
@@ -43,14 +48,19 @@ def test_a_head_that_saw_the_held_out_labels_is_fitted_again(data, tmp_path, cap
     assert maskwork.evaluate(tmp_path / "run", data / "unsplit.csv")["count"] == summary["count"]
 
 
-def test_released_weights_get_a_fitted_head_and_can_still_be_exported(data, plain_run, tmp_path, caplog):
+def test_released_weights_get_a_fitted_head_that_reads_what_fit_reads(data, plain_run, tmp_path, caplog):
     caplog.set_level(logging.INFO)
     released = maskwork.export(plain_run("mae"), "timm", tmp_path / "released")["output"]
     maskwork.finetune(finetune=released, data_path=data / "split.csv", output=tmp_path / "run", max_steps=2, **QUICK)
     assert "the recipe finetune_fitted, with --balance --temperature 2.5 --global_batch_size 16" in caplog.text
     assert "First a head is fitted" in caplog.text and "contradicts" not in caplog.text
     assert runs.records(tmp_path / "run", "evaluations.jsonl")[0]["top1"] > 0.9
-    assert maskwork.export(tmp_path / "run", "timm", tmp_path / "timm")["kind"] == "classifier"
+    assert open_model(tmp_path / "run").spec.pool == "levels"
+    with pytest.raises(UserError, match="--pool cls"):
+        maskwork.export(tmp_path / "run", "timm", tmp_path / "timm")
+    settings = {"data_path": data / "split.csv", "output": tmp_path / "cls", "max_steps": 0, **QUICK}
+    maskwork.finetune(finetune=released, pool="cls", **settings)
+    assert maskwork.export(tmp_path / "cls", "timm", tmp_path / "timm")["kind"] == "classifier"
 
 
 def test_released_weights_still_take_one_training_group_and_an_unshuffled_order(data, tmp_path):

@@ -24,28 +24,34 @@ log = logging.getLogger(__name__)
 _SAMPLE_TOKENS = 8192
 
 
-def sizes_of_slice(student: Sizes, teacher: Architecture, overrides: Collection[str], problems: Problems) -> Sizes:
-    """The teacher wins over a recipe, but contradicting it directly is a mistake."""
+def sizes_of_slice(
+    student: Sizes, teacher: Architecture, overrides: Collection[str], problems: Problems
+) -> Sizes | None:
+    """None where no slice can be made. That is a mistake only if the user asked for one directly."""
+    faults = []
     head, hidden = teacher.width // teacher.heads, round(teacher.width * teacher.mlp_ratio)
-    cure = "or start from random weights with --no_slice_teacher"
+    is_asked = "slice_teacher" in overrides
+    cure = "or start from random weights with --no_slice_teacher" if is_asked else "or it starts from random weights"
     sizes = [
         ("embed_dim", student.embed_dim, teacher.width),
         ("depth", student.depth, teacher.depth),
         ("embed_dim times mlp_ratio", round(student.embed_dim * student.mlp_ratio), hidden),
     ]
     if larger := [f"{name} is {own}, and the teacher's {most}" for name, own, most in sizes if own > most]:
-        problems.add(f"A slice cannot be larger than its teacher: {'; '.join(larger)}. Make it smaller, {cure}.")
+        faults.append(f"A slice cannot be larger than its teacher: {'; '.join(larger)}. Make it smaller, {cure}.")
     elif student.embed_dim != student.num_heads * head:
         heads = max(1, round(student.embed_dim / head))
-        problems.add(
+        faults.append(
             f"A slice has its teacher's heads, which are {head} wide. Give --embed_dim {heads * head} --num_heads "
             f"{heads}, {cure}."
         )
     inherited: dict[str, Any] = {"gelu_type": teacher.gelu, **({"rotary": teacher.rotary} if teacher.video else {})}
     for name, value in inherited.items():
         if name in overrides and getattr(student, name) != value:
-            problems.add(f"A slice has its teacher's {name}, which is {value}. Leave it out, {cure}.")
-    return student._replace(**inherited)
+            faults.append(f"A slice has its teacher's {name}, which is {value}. Leave it out, {cure}.")
+    for fault in faults:
+        (problems.add if is_asked else log.warning)(fault)
+    return None if faults else student._replace(**inherited)
 
 
 def slice_student(job: Job, method: Method) -> None:

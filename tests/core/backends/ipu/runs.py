@@ -28,6 +28,7 @@ _COMMON = {
     "epochs": 4,
     "warmup_epochs": 1,
     "start_lr": 1e-3,
+    "optimizer": "adamw",
     "lr": 1e-2,
     "num_workers": 0,
     "print_freq": 1,
@@ -40,7 +41,6 @@ DISTILL = {
     "task": "pretrain",
     "method": "distill",
     "teacher": TEACHER,
-    "optimizer": "adamw",
     "teacher_crops": 0,
 }
 CONTRAST = {**_COMMON, "task": "pretrain", "method": "contrast", "set_size": 2, "projector_lr_scale": 3}

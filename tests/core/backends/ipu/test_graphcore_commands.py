@@ -11,12 +11,15 @@ from unittest import mock
 import pytest
 import torch
 
+import maskwork
 from maskwork.cli import main
 from maskwork.core.weights.model_file import write_model_file
+from maskwork.jobs.fit import mask_head
 from maskwork.jobs.prepare.prepare_job import load_job
 from tests import runs
 from tests.core.interchange.small import small_weights
 from tests.core.interchange.test_raw_checkpoints import research_names
+from tests.tasks.masks import shapes
 
 pytestmark = pytest.mark.slow
 PATTERNS = {"throughput": r"throughput:?[ \t]*(\d+)", "loss": r"loss:?[ \t]*([e\d\.\-\+]+)"}
@@ -82,6 +85,19 @@ def test_finetuning_gets_graphcores_recipe(machine, wandb, imagenet, tmp_path, c
     assert status == 0 and "the recipe vit_base_finetune" in notices and figures(shown)["loss"]
     (stored,) = tmp_path.glob("runs/vit_base_finetune*/config.yaml")
     assert {"layer_decay: 0.65", "replica: 4", "device: ipu"} <= set(stored.read_text().splitlines())
+
+
+@pytest.mark.parametrize(("target", "recipe"), [("class", "finetune_fitted"), ("mask", "finetune_masks")])
+def test_few_labels_get_a_fitted_head_over_four_ipus(machine, tmp_path, cli, monkeypatch, target, recipe):
+    monkeypatch.setattr(mask_head, "_FEWEST_STEPS", 10)
+    write_model_file(tmp_path / "own.safetensors", small_weights("encoder", **DEEP))
+    released = maskwork.export(tmp_path / "own.safetensors", "timm", tmp_path / "released")["output"]
+    data = tmp_path / "data"
+    data = shapes.folders(data, 8) if target == "mask" else runs.make_classes(data, train=45, validation=None)
+    line = f"--finetune {released} --data_path {data} --target {target} --max_steps 1 --num_workers 0"
+    status, _, notices = cli("finetune", *line.split())
+    assert status == 0 and f"the recipe {recipe}" in notices
+    assert {ipu for _, ipu in machine.compiled[1].trace.stages} == {0, 1, 2, 3}
 
 
 def test_off_the_ipu_large_weights_get_the_papers_recipe_and_tiny_ones_the_laptops(imagenet, tmp_path, plain_run):
