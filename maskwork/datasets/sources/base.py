@@ -80,11 +80,20 @@ def fingerprint(*parts: np.ndarray | str | list[str]) -> str:
     return digest.hexdigest()[:16]
 
 
-class Relayed(Source):
-    """Each sample is one of another source."""
+class Wrapped(Source):
+    """The samples of `source`, for a subclass to change something about."""
 
-    @abstractmethod
-    def _find(self, index: int) -> tuple[Source, int]: ...
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self.targets, self.groups = source.targets, source.groups
+        self.fingerprint, self.profile = source.fingerprint, source.profile
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def _find(self, index: int) -> tuple[Source, int]:
+        """The source that has the sample, and its index there."""
+        return self._source, index
 
     def name(self, index: int) -> str:
         source, own = self._find(index)
@@ -107,21 +116,6 @@ class Relayed(Source):
         return source.open_mask(own)
 
 
-class Wrapped(Relayed):
-    """The samples of `source`, for a subclass to change something about."""
-
-    def __init__(self, source: Source) -> None:
-        self._source = source
-        self.targets, self.groups = source.targets, source.groups
-        self.fingerprint, self.profile = source.fingerprint, source.profile
-
-    def __len__(self) -> int:
-        return len(self._source)
-
-    def _find(self, index: int) -> tuple[Source, int]:
-        return self._source, index
-
-
 class Subset(Wrapped):
     """Those samples of `source`, in that order."""
 
@@ -139,7 +133,7 @@ class Subset(Wrapped):
         return self._source, int(self._indices[index])
 
 
-class Chained(Relayed):
+class Chained(Wrapped):
     """One source after another, without labels."""
 
     def __init__(self, sources: Sequence[Source]) -> None:

@@ -37,23 +37,6 @@ class Store(Protocol):
         """Changes whenever they do. None where that cannot be told."""
 
 
-class _SomeRows:
-    def __init__(self, store: Store, rows: np.ndarray) -> None:
-        self._store, self._rows, self.root, self.variant = store, rows, store.root, store.variant
-
-    def open(self, row: int, path: str) -> Picture | Video:
-        return self._store.open(self._rows[row], path)
-
-    def read(self, row: int, path: str, most: int | None = None) -> bytes:
-        return self._store.read(self._rows[row], path, most)
-
-    def size(self, row: int, path: str) -> int:
-        return self._store.size(self._rows[row], path)
-
-    def identity(self, row: int, path: str) -> str | None:
-        return self._store.identity(self._rows[row], path)
-
-
 class Books(NamedTuple):
     """Every file or row that was found is a sample, or is counted under a reason."""
 
@@ -100,7 +83,16 @@ class Listing:
     hint: str = ""  # how to get labels, if there are none and the usual advice would not do
     splits: np.ndarray | None = None  # where the container states them
     settings: dict[str, Any] = field(default_factory=dict)  # that a pack was made with
-    kept: np.ndarray | None = None  # the container's own rows, once some are left out
+    kept: np.ndarray | None = None  # the store's own rows, once some are left out
+
+    @classmethod
+    def flat(cls, origin: str, store: Store, names: Names, **more: Any) -> Listing:
+        """Of files whose folders mean nothing."""
+        return cls(origin, store, names, Books("file", len(names)), [()], np.zeros(len(names), np.int32), **more)
+
+    def only_files(self) -> Listing:
+        """Without the cells and folders, which a loader's workers do not need."""
+        return Listing(self.origin, self.store, self.names, self.books, [], np.zeros(0, np.int32), kept=self.kept)
 
     def __len__(self) -> int:
         return len(self.names)
@@ -108,6 +100,10 @@ class Listing:
     def path(self, row: int) -> str:
         name = self.names[row]
         return os.path.join(self.store.root, name) if name else self.store.root
+
+    def at(self, row: int) -> tuple[int, str]:
+        """What the store knows a sample by."""
+        return row if self.kept is None else int(self.kept[row]), self.path(row)
 
     def where(self, row: int) -> str:
         return self.path(row) if self.lines is None else f"{self.origin}, line {self.lines[row]}"
@@ -118,7 +114,6 @@ class Listing:
         like_masks, lines, splits = (None if a is None else a[rows] for a in (self.like_masks, self.lines, self.splits))
         return replace(
             self,
-            store=_SomeRows(self.store, rows),
             names=self.names.take(rows),
             books=self.books.with_files(reason, self.names, chosen),
             places=[self.places[place] for place in used],

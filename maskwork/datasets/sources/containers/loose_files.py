@@ -8,10 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Sequence
 
-import numpy as np
-
 from maskwork.datasets.decode.base import BadFile, Picture, Video, failing_as
-from maskwork.datasets.sources.containers.listing import Books, Listing
+from maskwork.datasets.sources.containers.listing import Listing
 from maskwork.datasets.sources.names import ARRAY, IMAGE, VIDEO, Names, kind_of, natural_order, pictures_among
 from maskwork.errors import UserError
 from maskwork.files import file_identity
@@ -89,5 +87,4 @@ def list_files(paths: Sequence[str], video: bool) -> Listing:
         elif kind_of(path) in ((IMAGE, ARRAY) if video else (VIDEO,)):
             found, wanted = ("an image", "videos") if video else ("a video", "images")
             raise UserError(f"{path} is {found}, but this model takes {wanted}. Give {wanted}, or use another model.")
-    names, books = Names.of(map(os.path.expanduser, paths)), Books("file", len(paths))
-    return Listing(paths[0], LooseFiles("", video), names, books, [()], np.zeros(len(paths), np.int32))
+    return Listing.flat(paths[0], LooseFiles("", video), Names.of(map(os.path.expanduser, paths)))

@@ -13,7 +13,7 @@ from maskwork.config.schema.training import LayoutSettings
 from maskwork.datasets.decode.base import BadFile, Picture
 from maskwork.datasets.sources.containers.archives.contents import columns_from
 from maskwork.datasets.sources.containers.archives.members import read_span
-from maskwork.datasets.sources.containers.listing import Books, Listing
+from maskwork.datasets.sources.containers.listing import Listing
 from maskwork.datasets.sources.index_file import read_archive
 from maskwork.datasets.sources.names import NAME_ARRAYS, Names
 from maskwork.datasets.sources.split_names import TEST
@@ -80,15 +80,10 @@ def list_pack(path: Path) -> Listing:
         file = path / shard["name"]
         if not os.path.isfile(file) or os.path.getsize(file) != shard["bytes"]:
             raise UserError(f"The shard {file} is missing or has the wrong size. {_CURE}")
-    store = PackedFiles(str(path), header["variant"], header, arrays["shards"], arrays["offsets"], arrays["sizes"])
-    books, nowhere, stamp = (
-        Books("file", len(names)),
-        np.zeros(len(names), np.int32),
-        str(file_identity(path / INDEX_NAME)),
-    )
-    return Listing(
-        str(path), store, names, books, [()], nowhere, columns, stamp=stamp, splits=arrays["splits"], settings=settings
-    )
+    splits, *spans = (arrays[name] for name in ("splits", "shards", "offsets", "sizes"))
+    store = PackedFiles(str(path), header["variant"], header, *spans)
+    stamp = str(file_identity(path / INDEX_NAME))
+    return Listing.flat(str(path), store, names, columns=columns, stamp=stamp, splits=splits, settings=settings)
 
 
 def _check_index(header: dict[str, Any], arrays: dict[str, np.ndarray], count: int) -> None:

@@ -50,9 +50,9 @@ def prepare_samples(
 
 
 def _prepare(catalog: Catalog, row: int, short_side: int | None) -> PackedSample:
-    path = catalog.path(row)
+    own, path = catalog.listing.at(row)
     try:
-        data = catalog.listing.store.read(row, path)
+        data = catalog.listing.store.read(own, path)
         picture = decode_picture(data, path)
         whole = Box(0, 0, picture.height, picture.width)
         scale = short_side / min(whole.height, whole.width) if short_side else 1

@@ -37,19 +37,16 @@ class Catalog:
 
     def source(self, rows: np.ndarray, names: Sequence[str] | None = None) -> Source:
         """Those rows, with their labels matched to `names`."""
-        targets = self.targets.take(rows)
-        return _CatalogSource(self, rows, targets if names is None else targets.with_names(names))
+        return _CatalogSource(self, rows, names)
 
 
 class _CatalogSource(Source):
-    def __init__(self, catalog: Catalog, rows: np.ndarray, targets: Targets) -> None:
-        listing = catalog.listing
-        self._files = Listing(listing.origin, listing.store, listing.names, listing.books, [], rows[:0])  # no cells
-        self._rows, self.targets = rows, targets
+    def __init__(self, catalog: Catalog, rows: np.ndarray, names: Sequence[str] | None) -> None:
+        files, targets = catalog.listing.only_files(), catalog.targets.take(rows)
+        self._files, self._store, self._rows = files, files.store, rows
+        self.targets = targets = targets if names is None else targets.with_names(names)
         self.groups = catalog.groups.codes[rows] if catalog.groups else None
-        self.fingerprint = fingerprint(
-            listing.names.keys[rows], targets.identity(), targets.names, listing.store.variant
-        )
+        self.fingerprint = fingerprint(files.names.keys[rows], targets.identity(), targets.names, files.store.variant)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -58,13 +55,11 @@ class _CatalogSource(Source):
         return self._files.path(self._rows[index])
 
     def open(self, index: int) -> Picture | Video:
-        row = self._rows[index]
-        return self._files.store.open(row, self._files.path(row))
+        return self._store.open(*self._files.at(self._rows[index]))
 
     def identity(self, index: int) -> str | None:
-        row = self._rows[index]
-        return self._files.store.identity(row, self._files.path(row))
+        return self._store.identity(*self._files.at(self._rows[index]))
 
     def encoded(self, index: int) -> bytes:
-        row, store = self._rows[index], self._files.store
-        return store.read(row, self._files.path(row)) if store.size(row, self._files.path(row)) else b""
+        file = self._files.at(self._rows[index])
+        return self._store.read(*file) if self._store.size(*file) else b""

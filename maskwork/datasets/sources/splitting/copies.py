@@ -32,7 +32,8 @@ class Copies(NamedTuple):
 def sizes_of(listing: Listing, rows: np.ndarray) -> np.ndarray:
     root, names = os.path.join(listing.store.root, ""), listing.names.take(rows)
     paths = (name if name.startswith("/") else root + name for name in names)
-    return np.fromiter(map(listing.store.size, rows.tolist(), paths), np.int64, len(rows))
+    own = rows if listing.kept is None else listing.kept[rows]
+    return np.fromiter(map(listing.store.size, own.tolist(), paths), np.int64, len(rows))
 
 
 def digests_of(listing: Listing, rows: np.ndarray, most: int | None = None) -> np.ndarray:
@@ -40,7 +41,7 @@ def digests_of(listing: Listing, rows: np.ndarray, most: int | None = None) -> n
     digests = np.zeros(len(rows), np.int64)
     for at, row in enumerate(rows.tolist()):
         with contextlib.suppress(BadFile):
-            data = listing.store.read(row, listing.path(row), most)[:most]
+            data = listing.store.read(*listing.at(row), most)[:most]
             digests[at] = int.from_bytes(hashlib.sha256(data).digest()[:8], "little", signed=True)
     return digests
 

@@ -12,7 +12,7 @@ import numpy as np
 from maskwork.datasets.decode.images import tiled_tiff_at
 from maskwork.datasets.decode.mask_images import MaskImage, as_mask
 from maskwork.datasets.feature_store import key_of
-from maskwork.datasets.sources.containers.listing import Books, Listing
+from maskwork.datasets.sources.containers.listing import Listing
 from maskwork.datasets.sources.containers.loose_files import LooseFiles
 from maskwork.datasets.sources.containers.options import Reading
 from maskwork.datasets.sources.containers.torch_dataset import DatasetItems
@@ -43,7 +43,7 @@ class ListedMasks:
     def open(self, row: int) -> MaskImage:
         if (own := int(self.rows[row])) < 0:
             return MaskImage.of(np.broadcast_to(np.uint8(0), (*self.image_size(row), 1)))
-        store, path = self.masks.store, self.masks.path(own)
+        store, (own, path) = self.masks.store, self.masks.at(own)
         if isinstance(store, DatasetItems):
             return as_mask(store.mask(own), self.name(row))
         return as_mask(path if os.path.isfile(path) else store.read(own, path), self.name(row))
@@ -52,13 +52,12 @@ class ListedMasks:
         return bool(self.rows[row] < 0)
 
     def image_size(self, row: int) -> Size:
-        path = self.images.path(row)
-        image = tiled_tiff_at(path) or self.images.store.open(row, path)
+        image = tiled_tiff_at(self.images.path(row)) or self.images.store.open(*self.images.at(row))
         return image.height, image.width
 
     def identity(self, row: int) -> str | None:
-        own, image = int(self.rows[row]), self.images.store.identity(row, self.images.path(row))
-        mask = "empty" if own < 0 else self.masks.store.identity(own, self.masks.path(own))
+        own, image = int(self.rows[row]), self.images.store.identity(*self.images.at(row))
+        mask = "empty" if own < 0 else self.masks.store.identity(*self.masks.at(own))
         return image and mask and image + mask
 
 
@@ -96,6 +95,4 @@ def _check_none_is_mislaid(found: Paired, lacks: np.ndarray) -> None:
 
 
 def loose_masks(root: str, names: Names) -> Listing:
-    return Listing(
-        root, LooseFiles(root, False), names, Books("file", len(names)), [()], np.zeros(len(names), np.int32)
-    )
+    return Listing.flat(root, LooseFiles(root, False), names)

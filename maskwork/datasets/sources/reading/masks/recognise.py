@@ -86,7 +86,7 @@ def are_flat(listing: Listing, rows: np.ndarray, strictly: bool = False) -> bool
     votes = []
     for row in _glanced_at(rows):
         with contextlib.suppress(BadFile):
-            picture = listing.store.open(row, listing.path(row))
+            picture = listing.store.open(*listing.at(row))
             size = picture.height, picture.width
             values = picture.values if hasattr(picture, "values") else picture.crop(Box(0, 0, *size), size)  # type: ignore[call-arg]
             lines = values[:: 1 + len(values) // 64]
