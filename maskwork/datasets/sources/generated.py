@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Sequence
 
 import numpy as np
@@ -13,7 +12,7 @@ from maskwork.datasets.decode.base import Box, Picture, Video
 from maskwork.datasets.decode.mask_images import MaskImage
 from maskwork.datasets.decode.resize import resize
 from maskwork.datasets.draws import Draws
-from maskwork.datasets.sources.base import Source, Splits, Wrapped
+from maskwork.datasets.sources.base import Source, Splits
 from maskwork.datasets.targets.base import Targets
 from maskwork.datasets.targets.cells import LabelCells
 from maskwork.datasets.targets.classes import Classes
@@ -29,12 +28,10 @@ _VALIDATION = 1024
 
 
 class _Generated(Source):
-    targets: Classes
-
     def __init__(self, length: int, classes: Sequence[str], split: str, seed: int = 0) -> None:
         self.targets = Classes(list(classes), np.arange(length, dtype=np.int32) % len(classes))
         self.fingerprint = f"{type(self).__name__}-{split}-{length}-{len(classes)}-{seed}"
-        self._length, self._split, self._seed = length, split, seed
+        self._length, self._class_count, self._split, self._seed = length, len(classes), split, seed
 
     def __len__(self) -> int:
         return self._length
@@ -50,14 +47,14 @@ class GeneratedImages(_Generated):
     """Waves between two colours. A class has its own pair of colours and its own pattern: rows, columns or rings."""
 
     def open(self, index: int) -> Picture:
-        label, u = int(self.targets.numbers[index]), self._draws(index).uniform(11)[0].astype(np.float32)
+        label, u = int(index) % self._class_count, self._draws(index).uniform(11)[0].astype(np.float32)
         colours = 195 * Draws("class colours", label).uniform(2, 3)[0] + 60 * u[5:].reshape(2, 3)
         return ArrayPicture((colours[0] + self._wave(label, u) * (colours[1] - colours[0])).astype(np.uint8))
 
-    def mask(self, index: int) -> np.ndarray:
+    def mask(self, index: int) -> MaskImage:
         """The crests of the waves have the class's number plus one, and the rest has 0."""
-        label, u = int(self.targets.numbers[index]), self._draws(index).uniform(11)[0].astype(np.float32)
-        return (self._wave(label, u) > 0.5) * np.int32(label + 1)
+        label, u = int(index) % self._class_count, self._draws(index).uniform(11)[0].astype(np.float32)
+        return MaskImage.of((self._wave(label, u) > 0.5) * np.int32(label + 1))
 
     @staticmethod
     def _wave(label: int, u: np.ndarray) -> np.ndarray:
@@ -65,36 +62,6 @@ class GeneratedImages(_Generated):
         tilt = (u[0] - 0.5) * 0.6
         distance = (y + tilt * x, x + tilt * y, np.hypot(y - u[1], x - u[2]))[label % 3]
         return (0.5 + 0.5 * np.sin(2 * np.pi * ((1 + 1.5 * u[3]) * distance + u[4])))[:, :, None]
-
-
-class _GeneratedMasks:
-    cache: Path | None = None
-
-    def __init__(self, images: GeneratedImages) -> None:
-        self._images, self.has = images, np.ones(len(images), bool)
-
-    def name(self, row: int) -> str:
-        return self._images.name(row)
-
-    def open(self, row: int) -> MaskImage:
-        return MaskImage.of(self._images.mask(row))
-
-    def is_assumed(self, row: int) -> bool:
-        return False
-
-    def image_size(self, row: int) -> Size:
-        return _SIDE, _SIDE
-
-    def identity(self, row: int) -> None:
-        return None
-
-    def targets(self) -> Masks:
-        """Each class is taken to have half of its image, which saves looking at them all."""
-        labels, names = self._images.targets.numbers, list(map(str, range(len(self._images.targets.names) + 1)))
-        if len(names) > IGNORED:
-            raise UserError(f"Generated masks can have at most {IGNORED - 1} classes. Lower --generated_classes.")
-        halves = (np.arange(len(names)) == labels[:, None] + 1) | (np.arange(len(names)) == 0)
-        return Masks(names, self, np.arange(len(labels)), halves * np.float32(_SIDE**2 / 2), labels)
 
 
 class _DriftingTexture:
@@ -130,35 +97,32 @@ class GeneratedVideos(_Generated):
     """Noisy textures that drift at random speeds. The label is the direction, which no single frame reveals."""
 
     def open(self, index: int) -> Video:
-        return _DriftingTexture(int(self.targets.numbers[index]), self._draws(index))
+        return _DriftingTexture(int(index) % self._class_count, self._draws(index))
 
 
 def class_names(count: int) -> list[str]:
     return [f"class_{label:0{len(str(count - 1))}}" for label in range(count)]
 
 
-class _Relabelled(Wrapped):
-    """With other targets, which are read as if a list had the class numbers in a column `class`."""
-
-    def __init__(self, source: _Generated, kind: type[Targets]) -> None:
-        super().__init__(source)
-        if kind is Masks and isinstance(source, GeneratedImages):
-            self.targets = _GeneratedMasks(source).targets()
-            return
-        column = Column("class", list(map(str, range(len(source.targets.names)))), source.targets.numbers)
-        splits = np.zeros(len(source), np.uint8)
-        cells = LabelCells("Generated data", LayoutSettings(), (), splits, source.name, [column], None, None, [])
-        with notices_off():
-            self.targets = kind.read(cells)
-
-    def open_mask(self, index: int) -> Picture:
-        return Source.open_mask(self, index)
+def _relabelled(source: _Generated, kind: type[Targets]) -> Targets:
+    """As if a list had the class numbers in a column `class`. A mask is taken to be half of its class."""
+    count = len(source.targets.names)
+    labels, names = np.arange(len(source), dtype=np.int32) % count, list(map(str, range(count + 1)))
+    if kind is Masks and isinstance(source, GeneratedImages):
+        if count >= IGNORED:
+            raise UserError(f"Generated masks can have at most {IGNORED - 1} classes. Lower --generated_classes.")
+        halves = (np.arange(count + 1) == labels[:, None] + 1) | (np.arange(count + 1) == 0)
+        return Masks(names, source, np.arange(len(labels)), halves * np.float32(_SIDE**2 / 2), labels)
+    columns, splits = [Column("class", names[:-1], labels)], np.zeros(len(source), np.uint8)
+    cells = LabelCells("Generated data", LayoutSettings(), (), splits, source.name, columns, None, None, [])
+    with notices_off():
+        return kind.read(cells)
 
 
 def generated_splits(length: int, video: bool, classes: int | None = None, targets: type[Targets] = Classes) -> Splits:
     """`classes` applies to images; videos always have the eight directions."""
     kind, names = (GeneratedVideos, list(DIRECTIONS)) if video else (GeneratedImages, class_names(classes or 8))
     train, validation = kind(length, names, "train"), kind(min(4 * length, _VALIDATION), names, "validation")
-    if targets is Classes:
-        return Splits(train, validation)
-    return Splits(_Relabelled(train, targets), _Relabelled(validation, targets))
+    if targets is not Classes:
+        train.targets, validation.targets = _relabelled(train, targets), _relabelled(validation, targets)
+    return Splits(train, validation)

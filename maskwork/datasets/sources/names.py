@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import re
@@ -138,3 +139,8 @@ class Names:
     def take(self, rows: np.ndarray | slice) -> Names:
         """Some of the names, sharing the text."""
         return Names(self.text, self.starts[rows], self.lengths[rows], self.keys[rows])
+
+    def real_paths(self, root: str) -> Iterator[str]:
+        """Through links to folders, but not those to files."""
+        real = functools.lru_cache(maxsize=None)(os.path.realpath)
+        return (f"{real(folder)}/{file}" for folder, file in (os.path.split(os.path.join(root, name)) for name in self))

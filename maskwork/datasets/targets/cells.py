@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Callable, Collection, Sequence
 
 import numpy as np
@@ -14,7 +15,7 @@ from maskwork.errors import UserError
 from maskwork.wording import abbreviate, pluralise
 
 if TYPE_CHECKING:
-    from maskwork.datasets.targets.masks.scan import MaskFiles
+    from maskwork.datasets.sources.reading.masks.files import MaskFiles
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +43,7 @@ class LabelCells:
     others: list[Column]
     used: list[Column] = field(default_factory=list)
     masks: MaskFiles | None = None  # where masks are the target
+    cache_dir: str | Path | None = None  # for what is found in them
 
     def one_column(self) -> Column:
         column = next(iter(self.named), None) or self.headed or self.folders

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Callable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -27,8 +27,8 @@ from maskwork.errors import UserError
 from maskwork.wording import abbreviate, pluralise
 
 if TYPE_CHECKING:
+    from maskwork.datasets.sources.reading.masks.files import MaskFiles
     from maskwork.datasets.sources.splitting.manifest import Manifest
-    from maskwork.datasets.targets.masks.scan import MaskFiles
 
 log = logging.getLogger(__name__)
 
@@ -47,17 +47,16 @@ def read_catalog(data: Any, how: Reading, labelled: bool = True, manifest: Manif
         return stored
     listed, masks = listing.fingerprint(), None
     if how.layout.has_masks:
-        from maskwork.datasets.sources.reading.masks.find import paired  # which imports torch
+        from maskwork.datasets.sources.reading.masks.find import paired, without_masks  # which imports torch
 
-        found = paired(listing, data, how, labelled)
-        listing, masks = found.images, found.files if labelled else None
+        if labelled:
+            listing, masks = paired(listing, data, how)
+        else:
+            listing = without_masks(listing, how)
     return replace(catalog_of(listing, how, masks), listed=listed)
 
 
-def catalog_of(
-    listing: Listing, how: Reading, masks: Callable[[np.ndarray, Reading], MaskFiles] | None = None
-) -> Catalog:
-    """`masks` takes the splits."""
+def catalog_of(listing: Listing, how: Reading, masks: MaskFiles | None = None) -> Catalog:
     how = how._replace(layout=_with_own_settings(listing, how.layout))
     mask = ""
     if (
@@ -75,11 +74,10 @@ def catalog_of(
         log.info(
             "Splits: the list has no column for them, so its files' folders decide. --no_find_splits turns that off."
         )
-    cells = _label_cells(listing, roles, splits, how)
+    cells = replace(_label_cells(listing, roles, splits, how), masks=masks, cache_dir=how.cache_dir)
     targets: Targets = Classes.none(len(listing))
     is_repeat, unlabelled, fault = np.zeros(len(listing), bool), "", ""
     try:
-        cells.masks = masks(splits, how) if masks else None
         targets, is_repeat = _with_repeats(how.targets.read(cells), listing, cells)
         unlabelled = _HOW_TO_MASK if masks else ""
     except NoLabels as error:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Iterator, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -103,8 +102,8 @@ class Manifest:
         order = np.argsort(-self.roles.astype(int), kind="stable")  # so that a path which was trained on counts so
         names, known = self.names.take(order), self.roles[order].tolist()
         if self.root or _root(listing):
-            by_path = dict(zip(_real_paths(self.root, names), known))
-            roles[:] = [by_path.get(path, NOT_USED) for path in _real_paths(_root(listing), listing.names.take(rows))]
+            by_path = dict(zip(names.real_paths(self.root), known))
+            roles[:] = [by_path.get(path, NOT_USED) for path in listing.names.take(rows).real_paths(_root(listing))]
         # A path that was held out may have been given to a file that was trained on, as when files are renumbered.
         rest = np.flatnonzero(roles != TRAINED if len(self.digests) else roles == NOT_USED)
         sizes = sizes_of(listing, rows[rest])
@@ -136,8 +135,3 @@ def _root(listing: Listing) -> str:
 
 def _whole(catalog: Catalog) -> str:
     return fingerprint(catalog.listing.names.keys, catalog.targets.identity())
-
-
-def _real_paths(root: str, names: Names) -> Iterator[str]:
-    real = functools.lru_cache(maxsize=None)(os.path.realpath)
-    return (f"{real(folder)}/{file}" for folder, file in (os.path.split(os.path.join(root, name)) for name in names))

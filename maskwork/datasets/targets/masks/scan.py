@@ -9,7 +9,7 @@ import logging
 import time
 import zlib
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -18,8 +18,11 @@ from maskwork.datasets.decode.mask_images import MaskImage
 from maskwork.datasets.feature_store import key_of
 from maskwork.datasets.targets.masks.codes import NOT_A_NUMBER, Coding, colour_codes, name_of
 from maskwork.errors import UserError
-from maskwork.files import write_text
-from maskwork.geometry import IGNORED, Size
+from maskwork.files import cache_folder, write_text
+from maskwork.geometry import IGNORED
+
+if TYPE_CHECKING:
+    from maskwork.datasets.sources.reading.masks.files import MaskFiles
 
 log = logging.getLogger(__name__)
 
@@ -31,25 +34,6 @@ _PHOTOGRAPH_VALUES = 64
 _SECONDS_BETWEEN_LINES = 10
 
 
-class MaskFiles(Protocol):
-    """Where the mask of each sample is."""
-
-    has: np.ndarray  # for each sample, whether it has one
-    cache: Path | None  # a file for what is found in them
-
-    def name(self, row: int) -> str: ...
-
-    def open(self, row: int) -> MaskImage: ...
-
-    def image_size(self, row: int) -> Size: ...
-
-    def is_assumed(self, row: int) -> bool:
-        """Whether it is missing, and is taken to be all 0."""
-
-    def identity(self, row: int) -> str | None:
-        """Changes whenever the mask or its image does. None where that cannot be told."""
-
-
 class Scan(NamedTuple):
     codes: list[int]
     counts: list[int]
@@ -57,12 +41,13 @@ class Scan(NamedTuple):
     checksum: int
 
 
-def scan_masks(files: MaskFiles, coding: Coding) -> dict[int, Scan]:
+def scan_masks(files: MaskFiles, rows: list[int], coding: Coding, cache_dir: str | Path | None) -> dict[int, Scan]:
     """By row. Raises UserError for the first mask that cannot be used."""
+    cache = cache_folder(cache_dir) / f"masks-{key_of(files.images.origin, files.masks.origin)}.json"
     known: dict[str, list] = {}
     with contextlib.suppress(OSError, ValueError):
-        known = json.loads(files.cache.read_bytes()) if files.cache else {}
-    scans, kept, rows, said = {}, {}, np.flatnonzero(files.has).tolist(), time.monotonic()
+        known = json.loads(cache.read_bytes())
+    scans, kept, said = {}, {}, time.monotonic()
     for done, row in enumerate(rows):
         key = (identity := files.identity(row)) and key_of(_VERSION, identity, repr(coding))
         scans[row] = Scan(*known[key]) if key and key in known else _scan(files, row, coding)
@@ -71,14 +56,14 @@ def scan_masks(files: MaskFiles, coding: Coding) -> dict[int, Scan]:
         if time.monotonic() - said > _SECONDS_BETWEEN_LINES:
             log.info("Checking the masks: %s of %s.", f"{done:,}", f"{len(rows):,}")
             said = time.monotonic()
-    if files.cache and kept.keys() != known.keys():
+    if kept.keys() != known.keys():
         with contextlib.suppress(OSError):  # it then only costs another scan
-            write_text(files.cache, json.dumps(kept))
+            write_text(cache, json.dumps(kept))
     return scans
 
 
 def _scan(files: MaskFiles, row: int, coding: Coding) -> Scan:
-    mask, name = files.open(row), files.name(row)
+    mask, name = files.mask(row), files.name(row)
     _check_size(files, row, mask)
     counts: collections.Counter[int] = collections.Counter()
     inner: collections.Counter[int] = collections.Counter()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from dataclasses import dataclass, replace
-from typing import Any, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Mapping, Sequence
 
 import numpy as np
 
@@ -13,10 +13,14 @@ from maskwork.datasets.decode.mask_images import MaskImage, nearest
 from maskwork.datasets.targets.base import Targets
 from maskwork.datasets.targets.cells import LabelCells, NoLabels
 from maskwork.datasets.targets.masks.codes import NOT_A_NUMBER, TRANSPARENT, Coding, code_of, name_of
-from maskwork.datasets.targets.masks.scan import MAX_CLASSES, MaskFiles, Scan, scan_masks
+from maskwork.datasets.targets.masks.scan import MAX_CLASSES, Scan, scan_masks
 from maskwork.errors import UserError
 from maskwork.geometry import IGNORED, Size
 from maskwork.wording import abbreviate, pluralise
+
+if TYPE_CHECKING:
+    from maskwork.datasets.sources.generated import GeneratedImages
+    from maskwork.datasets.sources.reading.masks.files import MaskFiles
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +55,7 @@ class Mask:
 @dataclass
 class Masks(Targets):
     names: list[str]
-    files: MaskFiles
+    files: MaskFiles | GeneratedImages
     rows: np.ndarray  # among the files
     pixels: np.ndarray  # float32 `[samples, names]`: how many each class has
     checksums: np.ndarray
@@ -64,7 +68,8 @@ class Masks(Targets):
             raise NoLabels("Its masks were not asked for.")
         layout, given = cells.layout, cells.layout.ignore_value
         coding = Coding(() if given in (None, _NOTHING) else (code_of(str(given)),), layout.mask_threshold)
-        scans = scan_masks(files, coding if coding.threshold is not None else Coding())
+        rows, count = files.labelled_rows(cells.splits, layout.missing_masks), len(files.rows)
+        scans = scan_masks(files, rows, coding if coding.threshold is not None else Coding(), cells.cache_dir)
         if _goes_by_colour(list(scans.values()), set(map(code_of, cells.known))):
             coding = coding._replace(by_colour=True)
             scans = {row: scan._replace(codes=scan.colours or scan.codes, colours=None) for row, scan in scans.items()}
@@ -75,8 +80,7 @@ class Masks(Targets):
             if coding.ignored and not ignored:
                 log.info("No mask has the value %s that --ignore_value names.", given)
             found, coding = found - ignored - {NOT_A_NUMBER}, coding._replace(ignored=tuple(sorted(ignored)))
-        with_zero = (row for row, scan in scans.items() if 0 in scan.codes)
-        if 0 in found and "0" not in cells.known and all(map(files.is_assumed, with_zero)):
+        if 0 in found and "0" not in cells.known and (files.rows[_rows_with(0, scans)] < 0).all():
             raise UserError(
                 "--missing_masks empty gives an image the class 0, but no mask has that value. Add masks that have "
                 "the value of the background, or give --missing_masks skip."
@@ -91,7 +95,7 @@ class Masks(Targets):
                 f"The masks of {cells.origin} have {len(codes):,} different values, and the limit is {MAX_CLASSES} "
                 "classes. If each object has its own number, give --mask_threshold 1."
             )
-        pixels, checksums = np.zeros((len(files.has), len(codes) + 1), np.float32), np.zeros(len(files.has), np.uint32)
+        pixels, checksums = np.zeros((count, len(codes) + 1), np.float32), np.zeros(count, np.uint32)
         column = {code: at for at, code in enumerate(codes)}
         for row, scan in scans.items():
             np.add.at(pixels[row], [column.get(code, -1) for code in scan.codes], scan.counts)
@@ -101,7 +105,7 @@ class Masks(Targets):
 
     def open(self, index: int) -> Mask:
         row = int(self.rows[index])
-        return Mask(self.files.open(row), self.coding, self.names, self.files.name(row))
+        return Mask(self.files.mask(row), self.coding, self.names, self.files.name(row))
 
     def file_identity(self, index: int) -> str | None:
         """Changes whenever what `open` gives does."""
@@ -150,6 +154,10 @@ class Masks(Targets):
             )
 
 
+def _rows_with(code: int, scans: Mapping[int, Scan]) -> list[int]:
+    return [row for row, scan in scans.items() if code in scan.codes]
+
+
 def _goes_by_colour(scans: Sequence[Scan], known: set[int]) -> bool:
     """A palette's indices are the classes if they mean the same in all files. Programs that make files smaller
     choose a palette for each, and then only the colours do.
@@ -166,7 +174,7 @@ def _goes_by_colour(scans: Sequence[Scan], known: set[int]) -> bool:
 def _ask_about_twins(new: set[int], scans: Mapping[int, Scan], files: MaskFiles) -> None:
     """One class that was saved in two ways never has both its values in one mask."""
     for twins in filter(new.issuperset, _USUALLY_THE_SAME):
-        rows = [{row for row, scan in scans.items() if code in scan.codes} for code in twins]
+        rows = [set(_rows_with(code, scans)) for code in twins]
         if rows[0].isdisjoint(rows[1]):
             first, second = (f"{name_of(code)} (as in {files.name(min(own))})" for code, own in zip(twins, rows))
             raise UserError(
@@ -181,7 +189,7 @@ def _ask_about_ignoring(found: set[int], scans: Mapping[int, Scan], files: MaskF
     for code in found.intersection(_USUALLY_IGNORED) - set(map(code_of, known)):
         others = found - {code}
         if len(others) > 1 and min(others) >= 0 and max(others) < min(250, 2 * len(others) + 10):
-            rows = [row for row, scan in scans.items() if code in scan.codes]
+            rows = _rows_with(code, scans)
             is_alone = code == 255 and others == {0, 1} and not any(1 in scans[row].codes for row in rows)
             raise UserError(
                 f"The masks have the values {abbreviate(list(map(str, sorted(others))))}, and also {code} (in "

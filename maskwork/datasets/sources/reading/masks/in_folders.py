@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import logging
-import os
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -17,7 +14,7 @@ from maskwork.datasets.sources.containers.loose_files import existing
 from maskwork.datasets.sources.containers.options import Reading
 from maskwork.datasets.sources.mask_names import has_mask_word
 from maskwork.datasets.sources.names import are_pictures
-from maskwork.datasets.sources.reading.masks.files import HOW_TO_GIVE_MASKS, Paired, loose_masks
+from maskwork.datasets.sources.reading.masks.files import HOW_TO_GIVE_MASKS, MaskFiles, loose_masks
 from maskwork.datasets.sources.reading.masks.pairs import ending_in, masks_among, pair_up
 from maskwork.errors import UserError
 from maskwork.wording import pluralise
@@ -25,11 +22,11 @@ from maskwork.wording import pluralise
 log = logging.getLogger(__name__)
 
 
-def by_name(listing: Listing, data: Any, how: Reading) -> Paired:
+def by_name(listing: Listing, how: Reading) -> MaskFiles:
     ending, root = how.layout.mask_column or "", how.layout.mask_root
     if root:
         masks = _folder(existing(root), how)
-        files, among = _whole_paths(listing), _whole_paths(masks)
+        files, among = (list(one.names.real_paths(one.store.root)) for one in (listing, masks))
         is_mask = np.array(list(map(set(among).__contains__, files)))
         is_mask = _named_as_masks(listing, ending) if is_mask.all() else is_mask | _in_mask_folders(listing)
         own = set(itertools.compress(files, ~is_mask))
@@ -51,18 +48,11 @@ def by_name(listing: Listing, data: Any, how: Reading) -> Paired:
         )
     if len(spare := np.setdiff1d(np.arange(len(masks)), rows)):
         log.warning("Not used: %s without an image, such as %s.", pluralise(len(spare), "mask"), masks.path(spare[0]))
-    return Paired(images, masks, rows)
+    return MaskFiles(images, masks, rows)
 
 
 def _named_as_masks(listing: Listing, ending: str) -> np.ndarray:
     return masks_among(listing) | (ending_in(list(listing.names), ending) if ending else False)
-
-
-def _whole_paths(listing: Listing) -> list[str]:
-    """Through links to folders, but not those to files."""
-    real = functools.lru_cache(None)(os.path.realpath)
-    parts = (os.path.split(listing.path(row)) for row in range(len(listing)))
-    return [os.path.join(real(folder), name) for folder, name in parts]
 
 
 def _in_mask_folders(listing: Listing) -> np.ndarray:
