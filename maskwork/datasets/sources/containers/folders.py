@@ -7,13 +7,13 @@ import logging
 import os
 import re
 from pathlib import Path
-from typing import Callable, NamedTuple
+from typing import Callable, Collection
 
 import numpy as np
 
 from maskwork.datasets.sources.base import fingerprint
 from maskwork.datasets.sources.containers.index import FileIndex
-from maskwork.datasets.sources.containers.listing import Books, Listing, Place
+from maskwork.datasets.sources.containers.listing import Books, Listing
 from maskwork.datasets.sources.containers.loose_files import LooseFiles
 from maskwork.datasets.sources.containers.options import Reading
 from maskwork.datasets.sources.containers.trees import HIDDEN, Sorted, Tree, count_the_rest, sort_files
@@ -31,33 +31,20 @@ from maskwork.errors import UserError
 log = logging.getLogger(__name__)
 
 
-class _Samples(NamedTuple):
-    """Samples in runs, each of which lies in one folder."""
-
-    names: Names
-    places: list[Place]  # per run, the folders that lead to it from the root
-    counts: list[int]
-    chosen: np.ndarray  # among the index's files: the samples, or their first frames
-
-
 def list_folder(root: Path, index: FileIndex, how: Reading, labelled: bool) -> Listing:
     pictures = are_pictures(index.kinds)
     if how.layout.has_masks:
         pictures = are_pictures_or_masks(index.kinds, index.names)
     if not (how.video or pictures.any()):
         pictures = _dicom_without_suffixes(root, index)
-    samples = _videos_and_scenes(index, pictures) if how.video else _files(index, pictures)
-    if not samples.counts:
+    names, chosen, scenes = _videos_and_scenes(index, pictures) if how.video else (index.names, pictures, set())
+    if not chosen.any():
         raise _nothing_found(root, index, how.video)
-    tree = _tree(root, index)
-    if how.video:  # a folder of frames stands in the place of its first file
-        lengths = tree.names.lengths.copy()
-        lengths[samples.chosen] = samples.names.lengths
-        tree = tree._replace(names=Names(tree.names.text, tree.names.starts, lengths, tree.names.keys))
-    found = sort_files(tree, samples.chosen, how.layout, labelled and not how.video, is_shard=False)
+    tree = _tree(root, index)._replace(names=names)
+    found = sort_files(tree, chosen, how.layout, labelled and not how.video, is_shard=False)
     for warning in found.warnings:
         log.warning("%s", warning)
-    return _listing(root, index, samples if how.video else _files(index, found.is_sample), found, how.video)
+    return _listing(root, index, names, found, how.video, scenes)
 
 
 def list_class_folders(root: Path, index: FileIndex, is_valid_file: Callable[[str], bool] | None) -> Listing:
@@ -71,7 +58,7 @@ def list_class_folders(root: Path, index: FileIndex, is_valid_file: Callable[[st
     if not chosen.any():
         raise _nothing_found(root, index, video=False)
     books = count_the_rest(Books("file", len(chosen)), _tree(root, index), ~chosen)
-    return _listing(root, index, _files(index, chosen), Sorted(chosen, [], books, []), video=False)
+    return _listing(root, index, index.names, Sorted(chosen, [], books, []), video=False)
 
 
 def files_beside(root: Path, index: FileIndex, archives: np.ndarray) -> Books:
@@ -97,17 +84,21 @@ def _with_litter(books: Books, index: FileIndex) -> Books:
     return books.plus(Books("file", count).with_others(HIDDEN, count, example))
 
 
-def _listing(root: Path, index: FileIndex, samples: _Samples, found: Sorted, video: bool) -> Listing:
-    lists = np.flatnonzero(index.kinds == LIST)[:1].tolist()
+def _listing(
+    root: Path, index: FileIndex, names: Names, found: Sorted, video: bool, scenes: Collection[str] = ()
+) -> Listing:
+    """A folder that is one of the `scenes` is a sample, and lies in the folder above."""
+    counts, lists = _per_folder(index, found.is_sample), np.flatnonzero(index.kinds == LIST)[:1].tolist()
+    prefixes = [folder.prefix for folder, count in zip(index.folders, counts) if count]
     return Listing(
         str(root),
         LooseFiles(str(root), video),
-        samples.names,
+        names if found.is_sample.all() else names.take(found.is_sample),
         _with_litter(found.books, index),
-        samples.places,
-        np.arange(len(samples.counts), dtype=np.int32).repeat(samples.counts),
+        [tuple(prefix.split("/")[: -2 if prefix in scenes else -1]) for prefix in prefixes],
+        np.arange(len(prefixes), dtype=np.int32).repeat(counts[counts > 0]),
         found.columns,
-        None if video else index.like_masks[samples.chosen],
+        None if video else index.like_masks[found.is_sample],
         stamp=fingerprint(str([folder.stamp for folder in index.folders])),
         hint="".join(f"If {root / index.names[row]} has them, give that as --data_path." for row in lists),
     )
@@ -124,39 +115,24 @@ def _dicom_without_suffixes(root: Path, index: FileIndex) -> np.ndarray:
     return np.zeros_like(bare)
 
 
-def _files(index: FileIndex, chosen: np.ndarray) -> _Samples:
-    counts = _per_folder(index, chosen)
-    places = [tuple(folder.prefix.split("/")[:-1]) for folder, count in zip(index.folders, counts) if count]
-    return _Samples(
-        index.names.take(slice(None) if chosen.all() else chosen), places, counts[counts > 0].tolist(), chosen
-    )
+def _videos_and_scenes(index: FileIndex, is_image: np.ndarray) -> tuple[Names, np.ndarray, set[str]]:
+    """The names, which of them are samples, and the scenes' prefixes.
 
-
-def _videos_and_scenes(index: FileIndex, is_image: np.ndarray) -> _Samples:
-    """Video files, and scenes: folders with two or more images, no video, and no samples further down."""
-    is_video = index.kinds == VIDEO
-    frame_keys = _per_folder(index, np.where(is_image, index.names.keys, 0)).astype(np.uint32)
-    frame_counts, video_counts = _per_folder(index, is_image), _per_folder(index, is_video)
-    lengths, keys, chosen = index.names.lengths.copy(), index.names.keys.copy(), is_video.copy()
-    places, counts = [], []
-    start, last_used = len(index.names), None
+    A scene is a folder with two or more images, no video, and no samples further down. It takes the row of its first
+    file, whose name begins with the scene's.
+    """
+    chosen, lengths, keys = index.kinds == VIDEO, index.names.lengths.copy(), index.names.keys.copy()
+    frame_keys = _per_folder(index, np.where(is_image, keys, 0)).astype(np.uint32)
+    frame_counts, video_counts = _per_folder(index, is_image), _per_folder(index, chosen)
+    start, last_used, scenes = len(index.names), None, set()
     for i, folder in reversed(list(enumerate(index.folders))):  # backwards, so subfolders come before their parent
         start -= folder.file_count
-        place = tuple(folder.prefix.split("/")[:-1])
-        is_leaf = last_used is None or not last_used.startswith(folder.prefix)
         if video_counts[i]:
-            places.append(place)
-            counts.append(int(video_counts[i]))
-        elif frame_counts[i] > 1 and is_leaf:
-            # The scene takes the row of its first file, whose name begins with the scene's.
+            last_used = folder.prefix
+        elif frame_counts[i] > 1 and (last_used is None or not last_used.startswith(folder.prefix)):
             chosen[start], lengths[start], keys[start] = True, len(os.fsencode(folder.prefix[:-1])), frame_keys[i]
-            places.append(place[:-1])
-            counts.append(1)
-        else:
-            continue
-        last_used = folder.prefix
-    names = Names(index.names.text, index.names.starts, lengths, keys).take(chosen)
-    return _Samples(names, places[::-1], counts[::-1], chosen)
+            scenes.add(last_used := folder.prefix)
+    return Names(index.names.text, index.names.starts, lengths, keys), chosen, scenes
 
 
 def _per_folder(index: FileIndex, values: np.ndarray) -> np.ndarray:
