@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
 from typing import Callable, Sequence, TypeVar
 
 import numpy as np
 
 from maskwork.datasets.targets.cells import LabelCells
+from maskwork.wording import abbreviate
 
 _T = TypeVar("_T", bound="Targets")
+_L = TypeVar("_L", bound="Labels")
 
 
 class Targets(ABC):
@@ -76,3 +79,28 @@ class Targets(ABC):
     def with_repeats(self: _T, firsts: np.ndarray, where: Callable[[int], str]) -> tuple[_T, bool]:
         """For rows that name one file: `firsts` has each row's first such row. Also says if they were merged in it."""
         return self, False
+
+
+@dataclass
+class Labels(Targets):
+    """A sample has one number, which stands for a class or for a set of them."""
+
+    names: list[str]
+    numbers: np.ndarray  # -1 for no label
+
+    @abstractmethod
+    def sizes(self) -> np.ndarray:
+        """How many samples have each class."""
+
+    def labelled(self) -> np.ndarray:
+        return self.numbers >= 0
+
+    def take(self: _L, rows: np.ndarray) -> _L:
+        return replace(self, numbers=self.numbers[rows])
+
+    def describe(self) -> str:
+        named = [f"{name!r} ({size:,})" for name, size in zip(self.names, self.sizes().tolist())]
+        return f"Classes: {abbreviate(named)}." if named else "No classes."
+
+    def names_in_use(self) -> list[str]:
+        return [self.names[number] for number in np.flatnonzero(self.sizes()).tolist()]

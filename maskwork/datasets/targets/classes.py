@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import logging
 import re
-from dataclasses import dataclass
 from typing import Callable, Sequence
 
 import numpy as np
 
-from maskwork.datasets.targets.base import Targets
+from maskwork.datasets.targets.base import Labels
 from maskwork.datasets.targets.cells import ABSENT, BLANK, HOW_TO_LABEL, NO, YES, LabelCells
 from maskwork.datasets.targets.columns import Column, as_number, class_name, in_class_order
 from maskwork.datasets.targets.label_sets import as_list, as_vectors, looks_like_sets
 from maskwork.errors import UserError
-from maskwork.wording import abbreviate, pluralise
+from maskwork.wording import pluralise
 
 log = logging.getLogger(__name__)
 
@@ -25,10 +24,8 @@ _NAMES_A_QUANTITY = re.compile(
 )
 
 
-@dataclass
-class Classes(Targets):
-    names: list[str]
-    numbers: np.ndarray  # for each sample, its class's position in `names`, or -1
+class Classes(Labels):
+    """A sample's number is its class's position in `names`."""
 
     @classmethod
     def none(cls, count: int) -> Classes:
@@ -56,12 +53,6 @@ class Classes(Targets):
         _warn_of_odd_names(classes, column, cells)
         return cls(classes, column.per_row(_positions(names, classes), -1).astype(np.int32))
 
-    def labelled(self) -> np.ndarray:
-        return self.numbers >= 0
-
-    def take(self, rows: np.ndarray) -> Classes:
-        return Classes(self.names, self.numbers[rows])
-
     def batch(self, indices: np.ndarray) -> dict[str, np.ndarray]:
         return {"label": self.numbers[indices].astype(np.int64)}
 
@@ -83,13 +74,6 @@ class Classes(Targets):
 
     def sizes(self) -> np.ndarray:
         return np.bincount(self.numbers + 1, minlength=len(self.names) + 1)[1:]
-
-    def describe(self) -> str:
-        named = [f"{name!r} ({size:,})" for name, size in zip(self.names, self.sizes().tolist())]
-        return f"Classes: {abbreviate(named)}." if named else "No classes."
-
-    def names_in_use(self) -> list[str]:
-        return [self.names[number] for number in np.flatnonzero(self.sizes()).tolist()]
 
     def with_names(self, names: Sequence[str]) -> Classes:
         return Classes(list(names), np.array([*_positions(self.names, names), -1], np.int32)[self.numbers])

@@ -7,16 +7,16 @@ import itertools
 import json
 import logging
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Callable, Collection, Iterable, NamedTuple, Sequence
 
 import numpy as np
 
-from maskwork.datasets.targets.base import Targets
+from maskwork.datasets.targets.base import Labels
 from maskwork.datasets.targets.cells import ABSENT, BLANK, NO, STRAY, UNSURE, YES, LabelCells
 from maskwork.datasets.targets.columns import Column, as_number, cell_text, class_name, in_class_order
 from maskwork.errors import UserError
-from maskwork.wording import abbreviate, pluralise
+from maskwork.wording import pluralise
 
 log = logging.getLogger(__name__)
 
@@ -49,9 +49,7 @@ class Sets(NamedTuple):
 
 
 @dataclass
-class LabelSets(Targets):
-    names: list[str]
-    numbers: np.ndarray  # for each sample, its set, or -1
+class LabelSets(Labels):
     sets: Sets
     unsure: Sets | None = None  # for each set, the classes that count neither in the loss nor in the metrics
 
@@ -72,7 +70,10 @@ class LabelSets(Targets):
         parts = _split_cells(column, cells)
         filled = [value for value, names in enumerate(parts) if names]
         if (vectors := as_vectors([parts[value] or [] for value in filled], column, cells)) is not None:
-            return _from_vectors(vectors, filled, column, cells)
+            by_value = np.full((len(column.values) + 1, vectors.shape[1]), ABSENT, np.int8)
+            by_value[filled] = vectors
+            flags, classes = by_value[column.codes], [column.stands_for(str(at)) for at in range(vectors.shape[1])]
+            return _from_flags(flags, [column] * len(classes), flags[:, 0] != ABSENT, classes, cells, in_order=True)
         missing = cells.missing({name for names in parts for name in names or ()}) - {*column.class_names}
         if column.origin == "place":
             missing = set()
@@ -88,12 +89,6 @@ class LabelSets(Targets):
             )
         stated = column.class_names if set().union(*sets) <= set(column.class_names) else ()
         return cls.of(sets, np.where(has_label, column.codes, -1), stated)
-
-    def labelled(self) -> np.ndarray:
-        return self.numbers >= 0
-
-    def take(self, rows: np.ndarray) -> LabelSets:
-        return replace(self, numbers=self.numbers[rows])
 
     def pairs(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """A position in `indices`, and a class, for each class that each of those samples has."""
@@ -130,14 +125,6 @@ class LabelSets(Targets):
     def sizes(self) -> np.ndarray:
         return np.bincount(self.pairs(np.flatnonzero(self.labelled()))[1], minlength=len(self.names))
 
-    def describe(self) -> str:
-        return (
-            f"Classes: {abbreviate([f'{name!r} ({size:,})' for name, size in zip(self.names, self.sizes().tolist())])}."
-        )
-
-    def names_in_use(self) -> list[str]:
-        return [self.names[number] for number in np.flatnonzero(self.sizes()).tolist()]
-
     def with_names(self, names: Sequence[str]) -> LabelSets:
         sets, unsure = (one and Sets.of(one.named(self.names), names) for one in (self.sets, self.unsure))
         assert sets
@@ -170,13 +157,9 @@ def as_list(cell: str) -> list[str] | None:
     try:
         return [cell_text(item) for item in json.loads(cell)]
     except (ValueError, RecursionError):
-        bare = r"[^,]+" if "," in cell else r"\S+" if all(map(_is_number, cell[1:-1].split())) else r".+"
+        bare = r"[^,]+" if "," in cell else r"\S+" if None not in map(as_number, cell[1:-1].split()) else r".+"
         items = re.findall(rf"""\s*(?:'([^']*)'|"([^"]*)"|({bare}))""", cell[1:-1].strip())
         return [text for item in items if (text := "".join(item).strip())]
-
-
-def _is_number(cell: str) -> bool:
-    return as_number(cell) is not None
 
 
 def as_vectors(lists: Sequence[Sequence[str]], column: Column, cells: LabelCells) -> np.ndarray | None:
@@ -218,39 +201,25 @@ def _from_flag_columns(columns: list[Column], cells: LabelCells) -> LabelSets:
         if other not in columns and len(other.values) <= _FEW_ANSWERS and {NO, YES} <= set(cells.answers(other.values)):
             log.warning("The column %s is not taken for a label, since it has cells besides 0 and 1.", other.name)
     names = [class_name(column.heading) for column in columns]
-    return _from_flags(flags, has_label, names, (), cells, lambda: cells.first_cell(columns, flags == UNSURE))
-
-
-def _from_vectors(vectors: np.ndarray, filled: list[int], column: Column, cells: LabelCells) -> LabelSets:
-    by_value = np.full((len(column.values) + 1, vectors.shape[1]), ABSENT, np.int8)
-    by_value[filled] = vectors
-    flags, names = by_value[column.codes], [column.stands_for(str(at)) for at in range(vectors.shape[1])]
-
-    def first_unsure() -> str:
-        return cells.first_cell([column], (flags == UNSURE).any(1, keepdims=True))
-
-    return _from_flags(flags, flags[:, 0] != ABSENT, names, names, cells, first_unsure)
+    return _from_flags(flags, columns, has_label, names, cells, in_order=False)
 
 
 def _from_flags(
-    flags: np.ndarray,
-    has_label: np.ndarray,
-    names: list[str],
-    order: Sequence[str],
-    cells: LabelCells,
-    first_unsure: Callable[[], str],
+    flags: np.ndarray, columns: list[Column], has_label: np.ndarray, names: list[str], cells: LabelCells, in_order: bool
 ) -> LabelSets:
+    """`columns` has the one that each of `names` was read from. Unless those are `in_order`, they are sorted."""
     meaning, is_unsure = cells.layout.uncertain, flags == UNSURE
     if is_unsure.any():
+        count = pluralise(int(is_unsure.sum()), "cell")
         if meaning is None:
             raise UserError(
-                f"{first_unsure()}, which is neither 0 nor 1 ({pluralise(int(is_unsure.sum()), 'cell')} in all). Say "
-                "what that means with --uncertain positive, negative or ignore."
+                f"{cells.first_cell(columns, is_unsure)}, which is neither 0 nor 1 ({count} in all). Say what "
+                "that means with --uncertain positive, negative or ignore."
             )
-        log.info("Neither 0 nor 1: %s, with --uncertain %s.", pluralise(int(is_unsure.sum()), "cell"), meaning)
+        log.info("Neither 0 nor 1: %s, with --uncertain %s.", count, meaning)
     states = ((flags == YES) | (is_unsure & (meaning == "positive"))) + 2 * (is_unsure & (meaning == "ignore"))
     distinct, numbers = np.unique(states.astype(np.int8), axis=0, return_inverse=True)
-    classes, headings = in_class_order(names, order), np.array(names, object)
+    classes, headings = in_class_order(names, names if in_order else ()), np.array(names, object)
     sets, unsure = (Sets.of((headings[row == state] for row in distinct), classes) for state in (1, 2))
     numbers = np.where(has_label, numbers.reshape(-1), -1).astype(np.int32)
     return LabelSets(classes, numbers, sets, unsure if len(unsure.members) else None)
