@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
@@ -13,7 +14,6 @@ from maskwork.config.resolving.limits import usable_cores
 from maskwork.config.schema.training import LayoutSettings
 from maskwork.datasets.sources.packs.reader import PackedFiles, list_pack
 from maskwork.datasets.sources.packs.writer import write_pack
-from maskwork.datasets.sources.reading.catalog import Catalog
 from maskwork.datasets.sources.reading.read_catalog import read_catalog
 from maskwork.datasets.sources.split_names import TRAIN, VALIDATION
 from maskwork.errors import Problems, RunFailed, UserError
@@ -53,26 +53,18 @@ def pack(
             )
         problems.raise_any()
         given = {name: getattr(layout, name) for name in _KEPT if getattr(layout, name) is not None}
-        return _pack(catalog, {**catalog.listing.settings, **given}, folder, short_side, num_workers)
-
-
-def _pack(
-    catalog: Catalog, settings: dict[str, Any], folder: Path, short_side: int | None, num_workers: int | None
-) -> dict[str, Any]:
-    workers = usable_cores() if num_workers is None else max(num_workers, 1)
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    try:
-        with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as progress:
-            task = progress.add_task("Packing", total=len(catalog))
-            write_pack(catalog, settings, folder, short_side, workers, lambda count: progress.advance(task, count))
-    except OSError as error:
-        raise RunFailed(
-            f"Cannot write {folder}: {error.strerror}. Once that is put right, the same command goes on from here."
-        ) from None
-
-    store = list_pack(folder).store
-    assert isinstance(store, PackedFiles)
-    bad_rows = sorted(map(int, store.header["bad_files"]))
+        kept, workers = {**catalog.listing.settings, **given}, usable_cores() if num_workers is None else num_workers
+        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+        try:
+            with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as progress:
+                advance = functools.partial(progress.advance, progress.add_task("Packing", total=len(catalog)))
+                write_pack(catalog, kept, folder, short_side, max(workers, 1), advance)
+        except OSError as error:
+            raise RunFailed(
+                f"Cannot write {folder}: {error.strerror}. Once that is put right, the same command goes on from here."
+            ) from None
+    header = cast(PackedFiles, list_pack(folder).store).header
+    bad_rows = sorted(map(int, header["bad_files"]))
     return {
         "output": str(folder),
         "samples": len(catalog),
@@ -80,8 +72,8 @@ def _pack(
         "validation": len(catalog.rows(VALIDATION)),
         "classes": len(catalog.targets.names_in_use()),
         "short_side": short_side,
-        "shards": len(store.header["shards"]),
-        "bytes": sum(shard["bytes"] for shard in store.header["shards"]),
+        "shards": len(header["shards"]),
+        "bytes": sum(shard["bytes"] for shard in header["shards"]),
         "bad_count": len(bad_rows),
         "bad_files": [catalog.path(row) for row in bad_rows],
     }

@@ -6,11 +6,10 @@ import contextlib
 import io
 import json
 import logging
-import os
 import shutil
 import tarfile
 from pathlib import Path
-from typing import Any, Callable, Iterator, NamedTuple
+from typing import Any, Callable, Iterator
 
 import numpy as np
 
@@ -34,14 +33,6 @@ SHARD_BYTES = 2**29
 _SHARD_PREFIXES = {TRAIN: "train", VALIDATION: "validation", UNUSED: "other"}
 
 
-class _Shard(NamedTuple):
-    name: str
-    size: int
-    bad_files: dict[str, str]  # by row
-    offsets: np.ndarray
-    sizes: np.ndarray
-
-
 def write_pack(
     catalog: Catalog,
     settings: dict[str, Any],
@@ -61,20 +52,19 @@ def write_pack(
     with _claimed(output, origin) as work:
         if not (output / INDEX_NAME).exists():
             # Shards are shuffled for readers that stream them. The index restores the catalog's order.
-            order = np.lexsort((Draws("pack").bits(len(catalog))[0], groups))
-            shards: list[_Shard] = []
+            order, shards = np.lexsort((Draws("pack").bits(len(catalog))[0], groups)), {}
             for split, prefix in _SHARD_PREFIXES.items():
                 rows, number = order[groups[order] == split], 0
                 while len(rows):
                     path = output / f"{prefix}-{number:06d}.tar"
-                    if shard := _finished_shard(path, work, int(rows[0])):
-                        advance(len(shard.sizes))
+                    if receipt := _receipt_of(path, work, int(rows[0])):
+                        advance(len(receipt["sizes"]))
                     else:
                         samples = prepare_samples(catalog, rows[:SHARD_SAMPLES], short_side, num_workers)
                         with contextlib.closing(samples):
-                            shard = _write_shard(path, work, catalog, samples, advance)
-                    shards.append(shard)
-                    rows, number = rows[len(shard.sizes) :], number + 1
+                            receipt = _write_shard(path, catalog, samples, advance)
+                        write_archive(work / f"{path.stem}.npz", PACK, receipt)
+                    shards[path.name], rows, number = receipt, rows[len(receipt["sizes"]) :], number + 1
             _write_index(output, catalog, order, shards, {"variant": variant, "origin": origin, "settings": settings})
 
 
@@ -89,7 +79,7 @@ def _claimed(output: Path, origin: str) -> Iterator[Path]:
     work.mkdir(parents=True, exist_ok=True)
     with locked(work / "lock", output):
         _check_origin(plan, origin, output)
-        write_archive(plan, PACK, {"origin": origin}, {})
+        write_archive(plan, PACK, {"origin": origin})
         clear_leftovers(output)
         yield work
     shutil.rmtree(work)
@@ -103,9 +93,9 @@ def _check_origin(archive: Path, origin: str, output: Path) -> None:
 
 
 def _write_shard(
-    path: Path, work: Path, catalog: Catalog, samples: Iterator[PackedSample], advance: Callable[[int], None]
-) -> _Shard:
-    """Take samples until they end or the shard is full."""
+    path: Path, catalog: Catalog, samples: Iterator[PackedSample], advance: Callable[[int], None]
+) -> dict[str, Any]:
+    """Take samples until they end or the shard is full, and give its receipt."""
     rows, offsets, sizes, bad_files = [], [], [], {}
     labels = _classes(catalog).numbers
     with atomic_path(path) as partial, tarfile.open(partial, "w", format=tarfile.USTAR_FORMAT) as tar:
@@ -124,10 +114,8 @@ def _write_shard(
             advance(1)
             if tar.offset >= SHARD_BYTES:
                 break
-    shard = _Shard(path.name, path.stat().st_size, bad_files, np.array(offsets, np.int64), np.array(sizes, np.int64))
-    receipt = {"first_row": rows[0], "bytes": shard.size, "bad_files": bad_files}
-    write_archive(work / f"{path.stem}.npz", PACK, receipt, {"offsets": shard.offsets, "sizes": shard.sizes})
-    return shard
+    spans = {"offsets": np.array(offsets, np.int64), "sizes": np.array(sizes, np.int64)}
+    return {"first_row": rows[0], "bytes": path.stat().st_size, "bad_files": bad_files, **spans}
 
 
 def _classes(catalog: Catalog) -> Classes:
@@ -141,40 +129,28 @@ def _add(tar: tarfile.TarFile, name: str, data: bytes) -> None:
     tar.addfile(member, io.BytesIO(data))
 
 
-def _finished_shard(path: Path, work: Path, first_row: int) -> _Shard | None:
-    try:
-        header, arrays = read_archive(work / f"{path.stem}.npz", PACK, {"offsets": "int64", "sizes": "int64"})
-    except UserError:
-        return None
-    if header["first_row"] != first_row or not path.exists() or os.path.getsize(path) != header["bytes"]:
-        return None
-    return _Shard(path.name, header["bytes"], header["bad_files"], **arrays)
+def _receipt_of(shard: Path, work: Path, first_row: int) -> dict[str, Any] | None:
+    """If the shard was finished, and is still as it was then."""
+    with contextlib.suppress(UserError, OSError, KeyError):
+        receipt = read_archive(work / f"{shard.stem}.npz", PACK, {})[0]
+        if (receipt["first_row"], receipt["bytes"]) == (first_row, shard.stat().st_size):
+            return receipt
+    return None
 
 
 def _write_index(
-    output: Path, catalog: Catalog, order: np.ndarray, shards: list[_Shard], about: dict[str, Any]
+    output: Path, catalog: Catalog, order: np.ndarray, shards: dict[str, dict[str, Any]], about: dict[str, Any]
 ) -> None:
-    bad_files = {row: problem for shard in shards for row, problem in shard.bad_files.items()}
+    bad_files = {row: problem for receipt in shards.values() for row, problem in receipt["bad_files"].items()}
     if len(bad_files) == len(catalog):
-        for shard in shards:  # so that the same command tries again
-            (output / shard.name).unlink()
+        for name in shards:  # so that the same command tries again
+            (output / name).unlink()
         raise UserError(f"None of the {len(catalog)} files can be read. {next(iter(bad_files.values()))}")
-    columns, cells = column_arrays(catalog.listing.columns)
-    header = {
-        **about,
-        "classes": _classes(catalog).names,
-        "columns": columns,
-        "shards": [{"name": shard.name, "bytes": shard.size} for shard in shards],
-        "bad_files": bad_files,
-    }
-    position = np.argsort(order)
-    arrays = {
-        **catalog.listing.names.to_arrays(),
-        "labels": _classes(catalog).numbers,
-        "cells": cells,
-        "splits": catalog.splits,
-        "shards": np.arange(len(shards), dtype=np.int32).repeat([len(shard.sizes) for shard in shards])[position],
-        "offsets": np.concatenate([shard.offsets for shard in shards])[position],
-        "sizes": np.concatenate([shard.sizes for shard in shards])[position],
-    }
-    write_archive(output / INDEX_NAME, PACK, header, arrays)
+    (columns, cells), classes, position = column_arrays(catalog.listing.columns), _classes(catalog), np.argsort(order)
+    files = [{"name": name, "bytes": receipt["bytes"]} for name, receipt in shards.items()]
+    header = {**about, "classes": classes.names, "columns": columns, "shards": files, "bad_files": bad_files}
+    labels = {"labels": classes.numbers, "cells": cells, "splits": catalog.splits}
+    spans = {key: np.concatenate([one[key] for one in shards.values()])[position] for key in ("offsets", "sizes")}
+    counts = [len(receipt["sizes"]) for receipt in shards.values()]
+    spans["shards"] = np.arange(len(shards), dtype=np.int32).repeat(counts)[position]
+    write_archive(output / INDEX_NAME, PACK, header, catalog.listing.names.to_arrays(), labels, spans)

@@ -74,13 +74,8 @@ class Manifest:
             raise UserError(f"{path} is damaged ({error}).") from None
 
     def write(self, path: Path) -> None:
-        header = {
-            **self.contents,
-            **self.names.to_arrays(),
-            **{name: vars(self)[name] for name in (*_HEADER, *_ARRAYS)},
-        }
-        arrays = {name: header.pop(name) for name, value in [*header.items()] if isinstance(value, np.ndarray)}
-        write_archive(path, MANIFEST, header, arrays)
+        own = {name: vars(self)[name] for name in (*_HEADER, *_ARRAYS)}
+        write_archive(path, MANIFEST, self.contents, self.names.to_arrays(), own)
 
     def catalog_in(self, listing: Listing, kind: type[Targets]) -> Catalog | None:
         """The run's own, if this is the listing that it was read from."""
