@@ -26,7 +26,7 @@ from PIL import Image
 from maskwork.datasets.decode.base import Box
 from maskwork.datasets.sources.base import Source
 from maskwork.datasets.sources.containers.options import Reading
-from maskwork.datasets.sources.splitting.division import open_splits
+from maskwork.datasets.sources.splitting.division import divide
 
 LINKS_PER_FILE = 10_000  # file systems limit this
 ROUNDS = 100
@@ -56,7 +56,7 @@ def private_megabytes() -> float:
 def start(root: Path, cache: Path) -> tuple[float, float]:
     """Seconds to open the data, and the megabytes that stay in use."""
     memory, clock = private_megabytes(), time.perf_counter()
-    splits = open_splits(root, Reading(cache_dir=cache))
+    splits = divide(root, Reading(cache_dir=cache)).splits()
     seconds, memory = time.perf_counter() - clock, private_megabytes() - memory
     del splits
     return seconds, memory
@@ -64,7 +64,7 @@ def start(root: Path, cache: Path) -> tuple[float, float]:
 
 def worker_growth(root: Path, cache: Path) -> float:
     """Megabytes that a forked worker comes to own by looking up every sample's path and label."""
-    source = open_splits(root, Reading(cache_dir=cache)).train
+    source = divide(root, Reading(cache_dir=cache)).splits().train
     order = np.random.default_rng(0).permutation(len(source))
     context = multiprocessing.get_context("fork")
     growth = context.Value("d")
@@ -85,7 +85,7 @@ def worker_growth(root: Path, cache: Path) -> float:
 
 def read_rates(roots: list[Path], cache: Path, reads: int) -> list[float]:
     """Crops per second of processor time, taking turns so that drift affects every size alike."""
-    sources = [open_splits(root, Reading(cache_dir=cache)).train for root in roots]
+    sources = [divide(root, Reading(cache_dir=cache)).splits().train for root in roots]
     rng = np.random.default_rng(0)
 
     def rate(source: Source) -> float:

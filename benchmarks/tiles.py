@@ -20,7 +20,7 @@ import tifffile
 from PIL import Image
 
 from maskwork.datasets.decode.base import Box
-from maskwork.datasets.sources.splitting.select_splits import open_all
+from maskwork.datasets.sources.splitting.select_splits import open_files
 from maskwork.datasets.tiles.source import Tiled
 from maskwork.pixels import Profile
 
@@ -40,7 +40,7 @@ def loading(path: Path, side: int, count: int) -> str:
     """Both keep the file open, run in one thread, and take turns on the same places."""
     import zarr
 
-    ours = Tiled(open_all(path), Profile())
+    ours = Tiled(open_files([str(path)]), Profile())
     theirs = zarr.open(tifffile.imread(path, aszarr=True, maxworkers=1), mode="r")
     readers: list[Callable[[int, int], np.ndarray]] = [
         lambda top, left: ours.open(0).crop(Box(top, left, TILE, TILE), (TILE, TILE)),

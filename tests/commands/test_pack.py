@@ -16,11 +16,9 @@ from maskwork.datasets.sources.index_file import write_archive
 from maskwork.datasets.sources.packs import samples as pack_samples
 from maskwork.datasets.sources.packs import writer as pack_writer
 from maskwork.datasets.sources.packs.reader import INDEX_NAME, UNFINISHED_NAME
-from maskwork.datasets.sources.splitting.division import open_splits
-from maskwork.datasets.sources.splitting.select_splits import open_all
 from maskwork.errors import NewerFormat, RunFailed, UserError
 from maskwork.upgrade.indexes import PACK
-from tests.datasets.sample_files import difference, encode, listed, make_files, scene, whole
+from tests.datasets.sample_files import difference, encode, listed, make_files, open_all, open_splits, scene, whole
 
 NAMES = [f"train/{label}/{i}.{suffix}" for label in "aé" for i in range(2) for suffix in ("JPEG", "png")]
 NAMES += ["val/é/x.y.jpg", "test/1.jpg"]

@@ -8,6 +8,17 @@ import tifffile
 from PIL import Image
 
 from maskwork.datasets.decode.base import Box
+from maskwork.datasets.sources.containers.options import Reading
+from maskwork.datasets.sources.reading.read_catalog import read_catalog
+from maskwork.datasets.sources.splitting.division import divide
+
+
+def open_splits(data, how=None, **options):
+    return divide(data, how or Reading(), **options).splits()
+
+
+def open_all(data, how=None):
+    return read_catalog(data, how or Reading(), labelled=False).source()
 
 
 def scene(height=48, width=64, seed=0):

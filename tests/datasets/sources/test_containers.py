@@ -18,11 +18,9 @@ from maskwork.datasets.decode.base import BadFile
 from maskwork.datasets.sources.containers.archives import contents
 from maskwork.datasets.sources.containers.options import Reading
 from maskwork.datasets.sources.reading.read_catalog import read_catalog
-from maskwork.datasets.sources.splitting.division import open_splits
-from maskwork.datasets.sources.splitting.select_splits import open_all
 from maskwork.errors import UserError
 from tests import kill_runs, runs
-from tests.datasets.sample_files import encode, scene, whole
+from tests.datasets.sample_files import encode, open_all, open_splits, scene, whole
 from tests.datasets.sources.cases import write_parquet, write_tar, write_zip
 
 PICTURE = encode(scene())

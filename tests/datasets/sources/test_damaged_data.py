@@ -12,9 +12,8 @@ import pytest
 from maskwork.datasets.decode.base import BadFile
 from maskwork.datasets.sources.containers.options import Reading
 from maskwork.datasets.sources.packs.reader import INDEX_NAME
-from maskwork.datasets.sources.splitting.select_splits import open_all
 from maskwork.errors import UserError
-from tests.datasets.sample_files import listed, make_files, whole
+from tests.datasets.sample_files import listed, make_files, open_all, whole
 
 ROUNDS = 200
 

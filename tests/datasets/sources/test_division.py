@@ -9,10 +9,10 @@ from maskwork.datasets.decode.base import BadFile, Box
 from maskwork.datasets.sources.base import Subset
 from maskwork.datasets.sources.containers.options import Reading
 from maskwork.datasets.sources.reading.read_catalog import read_catalog
-from maskwork.datasets.sources.splitting.division import divide, open_splits
-from maskwork.datasets.sources.splitting.select_splits import Selection, open_all, open_files
+from maskwork.datasets.sources.splitting.division import divide
+from maskwork.datasets.sources.splitting.select_splits import Selection, open_files
 from maskwork.errors import UserError
-from tests.datasets.sample_files import encode, listed, make_files, scene, whole
+from tests.datasets.sample_files import encode, listed, make_files, open_all, open_splits, scene, whole
 
 UNSPLIT = [
     f"{name}/{i}.jpg" for name, count in {"ant": 40, "bee": 10, "cow": 2, "doe": 1}.items() for i in range(count)

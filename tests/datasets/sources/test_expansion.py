@@ -15,8 +15,8 @@ import pytest
 from maskwork.commands.pack import pack
 from maskwork.datasets.sources.containers.options import Reading
 from maskwork.datasets.sources.reading import folder_layout
-from maskwork.datasets.sources.splitting.select_splits import open_all
 from maskwork.errors import UserError
+from tests.datasets.sample_files import open_all
 from tests.datasets.sources.cases import picture, write, write_tar, write_zip
 
 

@@ -11,9 +11,10 @@ import pytest
 from maskwork.commands.pack import pack
 from maskwork.config.schema.training import LayoutSettings
 from maskwork.datasets.sources.reading.read_catalog import read_catalog
-from maskwork.datasets.sources.splitting.division import divide, open_splits
+from maskwork.datasets.sources.splitting.division import divide
 from maskwork.errors import UserError
 from maskwork.jobs.prepare.settings import reading_of
+from tests.datasets.sample_files import open_splits
 from tests.datasets.sources.cases import encoded, mask, picture, vector, write, write_parquet, write_tar, write_zip
 
 SEVERAL = {"target": "labels"}

@@ -11,10 +11,11 @@ import pytest
 from maskwork.commands.pack import pack
 from maskwork.datasets.sources.containers import fields
 from maskwork.datasets.sources.reading.read_catalog import read_catalog
-from maskwork.datasets.sources.splitting.division import divide, open_splits
+from maskwork.datasets.sources.splitting.division import divide
 from maskwork.datasets.sources.splitting.select_splits import Selection
 from maskwork.errors import UserError
 from maskwork.files import write_text
+from tests.datasets.sample_files import open_splits
 from tests.datasets.sources.cases import mask, picture, write, write_parquet, write_tar, write_zip
 from tests.datasets.sources.test_labels import SEVERAL, how, learned, listed
 

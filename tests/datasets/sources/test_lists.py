@@ -6,11 +6,9 @@ import pytest
 
 from maskwork.config.schema.training import LayoutSettings
 from maskwork.datasets.sources.containers.options import Reading
-from maskwork.datasets.sources.splitting.division import open_splits
-from maskwork.datasets.sources.splitting.select_splits import open_all
 from maskwork.datasets.targets.label_sets import LabelSets
 from maskwork.errors import UserError
-from tests.datasets.sample_files import listed, make_files
+from tests.datasets.sample_files import listed, make_files, open_all, open_splits
 
 EXPECTED = [("im/b c.jpg", "big dog"), ("im/é.png", "1"), ("im/a.jpg", "café")]
 PLAIN = "im/b c.jpg,big dog\nim/é.png,1\nim/a.jpg,café\n"

@@ -7,8 +7,7 @@ from PIL import Image
 
 from maskwork.datasets.decode.base import BadFile, Box
 from maskwork.datasets.sources.memory import MemoryCached
-from maskwork.datasets.sources.splitting.select_splits import open_all
-from tests.datasets.sample_files import make_files, noise, random_box, whole
+from tests.datasets.sample_files import make_files, noise, open_all, random_box, whole
 
 BOX = Box(5, 7, 30, 40)
 

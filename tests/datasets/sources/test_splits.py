@@ -8,9 +8,8 @@ from maskwork.config.schema.training import LayoutSettings
 from maskwork.datasets.sources.containers.options import Reading
 from maskwork.datasets.sources.reading.read_catalog import read_catalog
 from maskwork.datasets.sources.split_names import SPLIT_NAMES
-from maskwork.datasets.sources.splitting.division import open_splits
 from maskwork.errors import UserError
-from tests.datasets.sample_files import make_files
+from tests.datasets.sample_files import make_files, open_splits
 
 
 def rows(path, **layout):

@@ -35,9 +35,9 @@ class Catalog:
     def rows(self, split: int) -> np.ndarray:
         return np.flatnonzero(self.splits == split)
 
-    def source(self, rows: np.ndarray, names: Sequence[str] | None = None) -> Source:
-        """Those rows, with their labels matched to `names`."""
-        return _CatalogSource(self, rows, names)
+    def source(self, rows: np.ndarray | None = None, names: Sequence[str] | None = None) -> Source:
+        """Those rows or all, with their labels matched to `names`."""
+        return _CatalogSource(self, np.arange(len(self)) if rows is None else rows, names)
 
 
 class _CatalogSource(Source):

@@ -47,10 +47,6 @@ class Division(NamedTuple):
         return Manifest.of(self.catalog, roles, self.sizes)
 
 
-def open_splits(data: Any, how: Reading = _USUAL, **options: Any) -> Splits:
-    return divide(data, how, **options).splits()
-
-
 def divide(
     data: Any,
     how: Reading = _USUAL,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from pathlib import Path
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import Callable, NamedTuple, Sequence
 
 import numpy as np
 
@@ -14,11 +14,9 @@ from maskwork.datasets.sources.base import Source
 from maskwork.datasets.sources.containers.folders import list_class_folders
 from maskwork.datasets.sources.containers.index import index_files
 from maskwork.datasets.sources.containers.loose_files import existing, list_files
-from maskwork.datasets.sources.containers.options import Reading
 from maskwork.datasets.sources.reading.catalog import Catalog
 from maskwork.datasets.sources.reading.folder_layout import read_layout
 from maskwork.datasets.sources.reading.groups import leaking_columns
-from maskwork.datasets.sources.reading.read_catalog import read_catalog
 from maskwork.datasets.sources.split_names import SPLIT_NAMES, TRAIN, VALIDATION
 from maskwork.datasets.sources.splitting.division import check_names, labelled_rows
 from maskwork.datasets.sources.splitting.manifest import Manifest
@@ -27,8 +25,6 @@ from maskwork.errors import UserError
 from maskwork.wording import abbreviate, pluralise
 
 log = logging.getLogger(__name__)
-
-_USUAL = Reading()
 
 
 class Selection(NamedTuple):
@@ -148,18 +144,10 @@ class Selection(NamedTuple):
         return catalog.source(rows, names), warnings
 
 
-def open_all(data: Any, how: Reading = _USUAL) -> Source:
-    """Every sample of every split. A single image or video file works too."""
-    catalog = read_catalog(data, how, labelled=False)
-    return catalog.source(np.arange(len(catalog)))
-
-
 def open_files(paths: Sequence[str], *, video: bool = False) -> Source:
     """Those files in that order, without labels. With `video`, a folder of frames counts as a file."""
     listing = list_files([os.fspath(path) for path in paths], video)
-    return Catalog(listing, Classes.none(len(listing)), np.zeros(len(listing), np.uint8)).source(
-        np.arange(len(listing))
-    )
+    return Catalog(listing, Classes.none(len(listing)), np.zeros(len(listing), np.uint8)).source()
 
 
 def open_class_folders(
@@ -168,4 +156,4 @@ def open_class_folders(
     """As torchvision reads it: every top-level folder is a class, whatever its name, and they are sorted."""
     listing = list_class_folders(existing(root), index_files(existing(root), cache_dir), is_valid_file)
     classes = Classes.sorted_by_name(read_layout(listing.places, find_splits=False).classes, listing.place_of)
-    return Catalog(listing, classes, np.zeros(len(listing), np.uint8)).source(np.arange(len(listing)))
+    return Catalog(listing, classes, np.zeros(len(listing), np.uint8)).source()
