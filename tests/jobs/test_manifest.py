@@ -69,6 +69,14 @@ def test_later_commands_do_not_read_the_labels_again(cells, settings, tmp_path, 
     assert maskwork.evaluate(run, shutil.copytree(data.parent, tmp_path / "moved") / "list.csv")["count"] == 6
 
 
+def test_a_label_that_is_only_held_out_does_not_stop_a_run_from_resuming(tmp_path):
+    rows = [f"{write(tmp_path / f'{n}.png', picture(n)).name},{'ab'[n % 2]}|rare{n}" for n in range(20)]
+    data, how = write(tmp_path / "list.csv", ["path,label", *rows]), reading_of(LayoutSettings(target="labels"), False)
+    first = division.divide(data, how, labelled=True)
+    again = division.divide(data, how, labelled=True, manifest=first.manifest())
+    assert [source.fingerprint for source in again.splits()] == [source.fingerprint for source in first.splits()]
+
+
 def test_corrected_labels_and_other_columns_are_read(tmp_path):
     def listed(labels):
         rows = (f"{n}.png,{labels[n % 2]},{'ba'[n % 2]},{'train' if n < 16 else 'val'}" for n in range(21))

@@ -67,20 +67,21 @@ def divide(
         if validation_share != VALIDATION_SHARE:
             log.info("Not used where the data has a validation split: validation_share.")
     elif manifest and manifest.has_samples_of(catalog) and HELD_OUT in manifest.roles:
-        train, held = (np.flatnonzero(manifest.roles == role) for role in (TRAINED, HELD_OUT))
-        return _remove_leaks(_labelled(catalog, train, held, None), how, is_seeded=False)
+        whole = _labelled(catalog, held, None)  # the model has an output for a rare label that is only held out
+        train, held = (whole.train[manifest.roles[whole.train] == role] for role in (TRAINED, HELD_OUT))
+        return _remove_leaks(whole._replace(train=train, held=held), how, is_seeded=False)
     return divide_labelled(catalog, how, held, validation_share)
 
 
 def as_split(catalog: Catalog, share: float | None) -> Division:
     """With no search for leaks. Labels are required if there is a `share` to hold out."""
-    train, held = training_rows(catalog), catalog.rows(VALIDATION)
-    if share is None:
-        return Division(catalog, train, held, catalog.targets.take(train).names_in_use())
-    return _labelled(catalog, train, held, share)
+    if share is not None:
+        return _labelled(catalog, catalog.rows(VALIDATION), share)
+    train = _training_rows(catalog)
+    return Division(catalog, train, catalog.rows(VALIDATION), catalog.targets.take(train).names_in_use())
 
 
-def training_rows(catalog: Catalog) -> np.ndarray:
+def _training_rows(catalog: Catalog) -> np.ndarray:
     if not len(rows := catalog.rows(TRAIN)):
         raise UserError(
             f"{catalog.listing.origin} has no training split, only others ({catalog.path(0)}). "
@@ -93,14 +94,12 @@ def divide_labelled(
     catalog: Catalog, how: Reading, held: np.ndarray, share: float | None = VALIDATION_SHARE
 ) -> Division:
     """It trains on the training split, less the rows that are `held`. Without any, that `share` of it is held out."""
-    train = training_rows(catalog)
-    division = _labelled(catalog, train[~np.isin(train, held)] if len(held) else train, held, share)
-    return _remove_leaks(division, how, is_seeded=not len(held) and share is not None)
+    return _remove_leaks(_labelled(catalog, held, share), how, is_seeded=not len(held) and share is not None)
 
 
-def _labelled(catalog: Catalog, train: np.ndarray, held: np.ndarray, share: float | None) -> Division:
-    origin = catalog.listing.origin
-    train = labelled_rows(catalog, train, origin)
+def _labelled(catalog: Catalog, held: np.ndarray, share: float | None) -> Division:
+    origin, train = catalog.listing.origin, _training_rows(catalog)
+    train = labelled_rows(catalog, train[~np.isin(train, held)] if len(held) else train, origin)
     learned = catalog.targets.take(train)
     learned.check_learnable(origin)
     names = learned.names_in_use()
