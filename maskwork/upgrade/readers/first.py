@@ -1,4 +1,4 @@
-"""The reader of format 1: folders, lists and packs."""
+"""The reader of format 1: folders and lists. It read packs as format 2 did."""
 
 from __future__ import annotations
 
@@ -33,9 +33,6 @@ def is_list(data: Any) -> bool:
 
 def read_catalog(data: Any, how: Reading, labelled: bool) -> Catalog:
     listing = list_data(data, how._replace(ignored=_NOT_READ), labelled=False)
-    if listing.splits is not None:  # a pack
-        (folders,) = listing.columns or [Column("", [], listing.place_of - 1)]
-        return Catalog(listing, Classes.sorted_by_name(folders.class_names, folders.codes), listing.splits)
     if listing.lines is not None:
         return _from_columns(listing)
     tops = _split_folders(listing.places)
@@ -43,9 +40,8 @@ def read_catalog(data: Any, how: Reading, labelled: bool) -> Catalog:
     splits = [tops.get("".join(place[:1]), rest) for place in listing.places]
     inner = [place[1:] if "".join(place[:1]) in tops else place * (rest == TRAIN) for place in listing.places]
     names = [unicodedata.normalize("NFC", "".join(place[:1])) for place in inner]
-    return Catalog(
-        listing, Classes.sorted_by_name(names, listing.place_of), np.array(splits, np.uint8)[listing.place_of]
-    )
+    classes = Classes.sorted_by_name(names, listing.place_of)
+    return Catalog(listing, classes, np.array(splits, np.uint8)[listing.place_of])
 
 
 def _split_folders(places: Sequence[Place]) -> dict[str, int]:
@@ -68,13 +64,8 @@ def _from_columns(listing: Listing) -> Catalog:
             split = column
         elif not any(other.heading for other in listing.columns) or ascii_heading(column.heading) not in _NEVER_LABELS:
             others.append(column)
-    label = label or (others[0] if len(others) == 1 else None)
-    targets = (
-        Classes.sorted_by_name(list(map(class_name, label.values)), label.codes)
-        if label
-        else Classes.none(len(listing))
-    )
-    if split is None:
-        return Catalog(listing, targets, np.zeros(len(listing), np.uint8))
-    splits = split.per_row([_SPLITS.get(value.lower(), UNUSED) for value in split.values], TRAIN)
-    return Catalog(listing, targets, splits.astype(np.uint8))
+    empty = Column.of("", [""] * len(listing))
+    label, split = label or (others[0] if len(others) == 1 else empty), split or empty
+    classes = Classes.sorted_by_name(list(map(class_name, label.values)), label.codes)
+    splits = [TRAIN if split is empty else _SPLITS.get(value.lower(), UNUSED) for value in split.values]
+    return Catalog(listing, classes, split.per_row(splits, TRAIN).astype(np.uint8))

@@ -14,7 +14,6 @@ from maskwork.datasets.sources.containers.options import Reading
 from maskwork.datasets.sources.names import LABEL_FILE, LABEL_TABLE
 from maskwork.datasets.sources.reading.catalog import Catalog
 from maskwork.datasets.sources.reading.folder_layout import read_layout
-from maskwork.datasets.sources.split_names import TEST, TRAIN, VALIDATION
 from maskwork.datasets.targets.classes import Classes
 from maskwork.datasets.targets.columns import LABEL_HEADINGS, class_name
 from maskwork.datasets.targets.label_sets import LabelSets, Sets
@@ -24,30 +23,20 @@ from maskwork.upgrade.readers import second_archives, second_tables
 def read_catalog(data: Any, how: Reading, labelled: bool) -> Catalog:
     how = how._replace(ignored=(LABEL_FILE, LABEL_TABLE))
     listing, layout = list_data(data, how, labelled, second_archives.list_archives), how.layout
-    several = layout.target == "labels"
-    if listing.books.unit == "item":
-        classes, splits = _of_a_dataset(listing, layout.label_column, several), listing.splits
-    elif listing.splits is not None:  # a pack, or archives
-        folders = [
-            Classes.sorted_by_name(one.class_names, one.codes) for one in listing.columns if one.heading == "folder"
-        ]
-        classes, splits = folders[0] if folders else Classes.none(len(listing)), listing.splits
-    elif listing.lines is None:
+    several, splits = layout.target == "labels", listing.splits
+    if splits is None:
         found = read_layout(listing.places, layout.find_splits)
-        classes, splits = (
-            Classes.sorted_by_name(found.classes, listing.place_of),
-            np.array(found.splits)[listing.place_of],
-        )
+        classes, splits = Classes.sorted_by_name(found.classes, listing.place_of), found.splits_in(listing)
+        if listing.lines is not None:
+            labels, in_columns = second_tables.labels_and_splits(listing, layout)
+            classes = Classes.sorted_by_name(labels.values, labels.codes)
+            splits = splits if in_columns is None else in_columns
+    elif listing.books.unit == "item":
+        classes = _of_a_dataset(listing, layout.label_column, several)
+    elif folders := [column for column in listing.columns if column.heading == "folder"]:  # of a pack, or archives
+        classes = Classes.sorted_by_name(folders[0].class_names, folders[0].codes)
     else:
-        labels, splits = second_tables.labels_and_splits(listing, layout)
-        classes, found = (
-            Classes.sorted_by_name(labels.values, labels.codes),
-            read_layout(listing.places, layout.find_splits),
-        )
-        if splits is None:
-            splits = np.array(found.splits)[listing.place_of]
-            splits *= TRAIN in found.splits and bool({VALIDATION, TEST} & set(found.splits))
-    assert splits is not None
+        classes = Classes.none(len(listing))
     targets = _as_sets(classes, splits) if several and classes.names else classes
     return Catalog(listing, targets, splits.astype(np.uint8))
 

@@ -5,11 +5,14 @@ from __future__ import annotations
 import unicodedata
 from typing import Collection, NamedTuple, Sequence
 
-from maskwork.datasets.sources.containers.listing import Place, shared_folders
+import numpy as np
+
+from maskwork.datasets.sources.containers.listing import Listing, Place, shared_folders
 from maskwork.datasets.sources.split_names import (
     ALSO_CLASSES,
     SPLIT_NAMES,
     SPLIT_WORDS,
+    TEST,
     TRAIN,
     UNUSED,
     VALIDATION,
@@ -30,6 +33,11 @@ class FolderLayout(NamedTuple):
     splits: list[int]
     classes: list[str]  # empty for none
     note: str  # how the splits were found, unless that is obvious
+
+    def splits_in(self, listing: Listing) -> np.ndarray:
+        """For each row. A list's folders give splits only if a training split and another are among them."""
+        counts = listing.lines is None or (TRAIN in self.splits and bool({VALIDATION, TEST} & set(self.splits)))
+        return np.array(self.splits, np.uint8)[listing.place_of] * counts
 
 
 def read_layout(

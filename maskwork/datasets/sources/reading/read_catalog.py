@@ -18,7 +18,7 @@ from maskwork.datasets.sources.reading.folder_layout import read_layout
 from maskwork.datasets.sources.reading.groups import read_groups
 from maskwork.datasets.sources.reading.masks.recognise import find_masks
 from maskwork.datasets.sources.reading.roles import Roles, find_roles, splits_in_columns
-from maskwork.datasets.sources.split_names import TEST, TRAIN, VALIDATION, named_split
+from maskwork.datasets.sources.split_names import named_split
 from maskwork.datasets.targets.base import Targets
 from maskwork.datasets.targets.cells import HOW_TO_LABEL, LabelCells, NoLabels
 from maskwork.datasets.targets.classes import Classes
@@ -118,24 +118,17 @@ def _with_own_settings(listing: Listing, given: LayoutSettings) -> LayoutSetting
 
 
 def _with_folders(listing: Listing, how: Reading) -> tuple[Listing, np.ndarray]:
-    """The splits that folders give, and their classes as a column. A list's folders give splits only if both a
-    training split and another are among them, and they give no classes.
-    """
+    """The splits that folders give and, unless it is a list, their classes as a column."""
     if listing.splits is not None:
         return listing, listing.splits
     layout = read_layout(listing.places, how.layout.find_splits, unwrap=True, known=how.known)
-    splits = np.array(layout.splits, np.uint8)[listing.place_of]
-    if listing.lines is not None:
-        return listing, splits * (TRAIN in layout.splits and bool({VALIDATION, TEST} & set(layout.splits)))
-    if layout.note:
+    if listing.lines is None and layout.note:
         log.info("%s", layout.note)
-    if not (classes := in_class_order(layout.classes)):
-        return listing, splits
-    number = {name: at for at, name in enumerate(classes)}
-    codes = np.array([number.get(name, -1) for name in layout.classes], np.int32)[listing.place_of]
-    return replace(
-        listing, columns=[*listing.columns, Column.of_names("folder", classes, codes, origin="place")]
-    ), splits
+    if listing.lines is None and (classes := in_class_order(layout.classes)):
+        codes = Classes(layout.classes, listing.place_of).with_names(classes).numbers
+        folders = Column.of_names("folder", classes, codes, origin="place")
+        listing = replace(listing, columns=[*listing.columns, folders])
+    return listing, layout.splits_in(listing)
 
 
 def _label_cells(listing: Listing, roles: Roles, splits: np.ndarray, how: Reading) -> LabelCells:
