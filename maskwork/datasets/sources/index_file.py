@@ -17,7 +17,7 @@ from maskwork.upgrade.versions import Format
 def write_archive(path: Path, kind: Format, *records: Mapping[str, Any]) -> None:
     """What is no array goes into the header."""
     fields = [field for record in records for field in record.items()]
-    arrays = {name: value for name, value in fields if isinstance(value, np.ndarray)}
+    arrays: dict[str, Any] = {name: value for name, value in fields if isinstance(value, np.ndarray)}
     header = {name: value for name, value in fields if not isinstance(value, np.ndarray)}
     text = json.dumps(kind.stamped(header)).encode()
     with atomic_path(path) as partial, open(partial, "wb") as file:

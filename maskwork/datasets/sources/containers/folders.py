@@ -7,7 +7,6 @@ import logging
 import os
 import re
 from pathlib import Path
-from typing import Callable, Collection
 
 import numpy as np
 
@@ -16,16 +15,8 @@ from maskwork.datasets.sources.containers.index import FileIndex
 from maskwork.datasets.sources.containers.listing import Books, Listing
 from maskwork.datasets.sources.containers.loose_files import LooseFiles
 from maskwork.datasets.sources.containers.options import Reading
-from maskwork.datasets.sources.containers.trees import HIDDEN, Sorted, Tree, count_the_rest, sort_files
-from maskwork.datasets.sources.names import (
-    IMAGE,
-    LIST,
-    OTHER,
-    VIDEO,
-    Names,
-    are_pictures,
-    are_pictures_or_masks,
-)
+from maskwork.datasets.sources.containers.trees import HIDDEN, Tree, count_the_rest, sort_files
+from maskwork.datasets.sources.names import IMAGE, LIST, OTHER, VIDEO, Names, are_pictures, are_pictures_or_masks
 from maskwork.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -44,21 +35,21 @@ def list_folder(root: Path, index: FileIndex, how: Reading, labelled: bool) -> L
     found = sort_files(tree, chosen, how.layout, labelled and not how.video, is_shard=False)
     for warning in found.warnings:
         log.warning("%s", warning)
-    return _listing(root, index, names, found, how.video, scenes)
-
-
-def list_class_folders(root: Path, index: FileIndex, is_valid_file: Callable[[str], bool] | None) -> Listing:
-    """As torchvision does. `is_valid_file` gets each path, and replaces the test of its suffix."""
-    if is_valid_file is None:
-        chosen = index.kinds == IMAGE
-    else:
-        chosen = np.fromiter((bool(is_valid_file(os.path.join(root, name))) for name in index.names), bool)
-        if not chosen.any():
-            raise UserError(f"is_valid_file accepts none of the {len(chosen):,} files in {root}. Check the filter.")
-    if not chosen.any():
-        raise _nothing_found(root, index, video=False)
-    books = count_the_rest(Books("file", len(chosen)), _tree(root, index), ~chosen)
-    return _listing(root, index, index.names, Sorted(chosen, [], books, []), video=False)
+    counts, lists = _per_folder(index, found.is_sample), np.flatnonzero(index.kinds == LIST)[:1].tolist()
+    # A scene is itself a sample, and so lies in the folder above.
+    prefixes = [folder.prefix for folder, count in zip(index.folders, counts) if count]
+    return Listing(
+        str(root),
+        LooseFiles(str(root), how.video),
+        names if found.is_sample.all() else names.take(found.is_sample),
+        _with_litter(found.books, index),
+        [tuple(prefix.split("/")[: -2 if prefix in scenes else -1]) for prefix in prefixes],
+        np.arange(len(prefixes), dtype=np.int32).repeat(counts[counts > 0]),
+        found.columns,
+        None if how.video else index.like_masks[found.is_sample],
+        stamp=fingerprint(str([folder.stamp for folder in index.folders])),
+        hint="".join(f"If {root / index.names[row]} has them, give that as --data_path." for row in lists),
+    )
 
 
 def files_beside(root: Path, index: FileIndex, archives: np.ndarray) -> Books:
@@ -82,26 +73,6 @@ def _with_litter(books: Books, index: FileIndex) -> Books:
     count = sum(folder.litter_count for folder in index.folders)
     example = next((folder.prefix + folder.litter for folder in index.folders if folder.litter_count), "")
     return books.plus(Books("file", count).with_others(HIDDEN, count, example))
-
-
-def _listing(
-    root: Path, index: FileIndex, names: Names, found: Sorted, video: bool, scenes: Collection[str] = ()
-) -> Listing:
-    """A folder that is one of the `scenes` is a sample, and lies in the folder above."""
-    counts, lists = _per_folder(index, found.is_sample), np.flatnonzero(index.kinds == LIST)[:1].tolist()
-    prefixes = [folder.prefix for folder, count in zip(index.folders, counts) if count]
-    return Listing(
-        str(root),
-        LooseFiles(str(root), video),
-        names if found.is_sample.all() else names.take(found.is_sample),
-        _with_litter(found.books, index),
-        [tuple(prefix.split("/")[: -2 if prefix in scenes else -1]) for prefix in prefixes],
-        np.arange(len(prefixes), dtype=np.int32).repeat(counts[counts > 0]),
-        found.columns,
-        None if video else index.like_masks[found.is_sample],
-        stamp=fingerprint(str([folder.stamp for folder in index.folders])),
-        hint="".join(f"If {root / index.names[row]} has them, give that as --data_path." for row in lists),
-    )
 
 
 def _dicom_without_suffixes(root: Path, index: FileIndex) -> np.ndarray:

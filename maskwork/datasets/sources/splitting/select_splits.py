@@ -11,9 +11,11 @@ import numpy as np
 
 from maskwork.config.schema.tasks import SPLITS
 from maskwork.datasets.sources.base import Source
-from maskwork.datasets.sources.containers.folders import list_class_folders
+from maskwork.datasets.sources.containers.folders import list_folder
 from maskwork.datasets.sources.containers.index import index_files
 from maskwork.datasets.sources.containers.loose_files import existing, list_files
+from maskwork.datasets.sources.containers.options import Reading
+from maskwork.datasets.sources.names import IMAGE, OTHER, VIDEO
 from maskwork.datasets.sources.reading.catalog import Catalog
 from maskwork.datasets.sources.reading.folder_layout import read_layout
 from maskwork.datasets.sources.reading.groups import leaking_columns
@@ -154,6 +156,12 @@ def open_class_folders(
     root: str | Path, *, is_valid_file: Callable[[str], bool] | None = None, cache_dir: str | Path | None = None
 ) -> Source:
     """As torchvision reads it: every top-level folder is a class, whatever its name, and they are sorted."""
-    listing = list_class_folders(existing(root), index_files(existing(root), cache_dir), is_valid_file)
+    index = index_files(root := existing(root), cache_dir)
+    kinds = np.where(np.isin(index.kinds, (IMAGE, VIDEO)), index.kinds, OTHER)
+    if is_valid_file:
+        kinds[:] = [IMAGE if is_valid_file(os.path.join(root, name)) else OTHER for name in index.names]
+        if IMAGE not in kinds:
+            raise UserError(f"is_valid_file accepts none of the {len(kinds):,} files in {root}. Check the filter.")
+    listing = list_folder(root, index._replace(kinds=kinds), Reading(), labelled=False)
     classes = Classes.sorted_by_name(read_layout(listing.places, find_splits=False).classes, listing.place_of)
     return Catalog(listing, classes, np.zeros(len(listing), np.uint8)).source()
