@@ -21,7 +21,7 @@ from maskwork.datasets.sources.containers.torch_dataset import DatasetItems
 from maskwork.datasets.sources.mask_names import has_mask_word
 from maskwork.datasets.sources.names import ARRAY, IMAGE, Names, kind_of
 from maskwork.datasets.sources.reading.masks.files import MaskFiles, loose_masks
-from maskwork.datasets.sources.reading.masks.in_folders import by_name
+from maskwork.datasets.sources.reading.masks.pairs import by_name
 from maskwork.datasets.sources.reading.masks.recognise import are_flat, find_masks
 from maskwork.datasets.targets.columns import Column
 from maskwork.errors import UserError
