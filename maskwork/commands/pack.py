@@ -52,8 +52,9 @@ def pack(
                 data_path, reading_of(layout, video=False)._replace(cache_dir=cache_dir, scratch=scratch)
             )
         problems.raise_any()
-        given = {name: getattr(layout, name) for name in _KEPT if getattr(layout, name) is not None}
-        kept, workers = {**catalog.listing.settings, **given}, usable_cores() if num_workers is None else num_workers
+        layout = catalog.listing.with_own_settings(layout)
+        kept = {name: value for name, value in layout if name in _KEPT and value is not None}
+        workers = usable_cores() if num_workers is None else num_workers
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
         try:
             with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as progress:

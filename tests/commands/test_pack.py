@@ -76,6 +76,12 @@ def test_short_side_shrinks_upright_and_never_enlarges(tmp_path, out):
     assert open_all(tmp_path / "smaller").open(1).width == 32
 
 
+def test_a_pack_of_a_pack_can_have_other_groups(data, out, tmp_path):
+    pack(str(data), str(out), group_column="folder", label_column="folder", find_splits=False)
+    pack(str(out), str(tmp_path / "again"), group_pattern=r"([^/]*)$")
+    assert len(set(open_all(tmp_path / "again").groups)) == 6
+
+
 def test_bad_files_are_named_counted_and_keep_their_place(data, out, caplog):
     bad = data / "train/a/0.JPEG"
     bad.write_bytes(bad.read_bytes()[:-50])

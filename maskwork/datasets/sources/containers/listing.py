@@ -9,6 +9,7 @@ from typing import Any, Iterable, NamedTuple, Protocol, Sequence, Tuple
 
 import numpy as np
 
+from maskwork.config.schema.training import LayoutSettings
 from maskwork.datasets.decode.base import Picture, Video
 from maskwork.datasets.sources.base import fingerprint
 from maskwork.datasets.sources.mask_names import named_like_masks
@@ -107,6 +108,12 @@ class Listing:
 
     def where(self, row: int) -> str:
         return self.path(row) if self.lines is None else f"{self.origin}, line {self.lines[row]}"
+
+    def with_own_settings(self, given: LayoutSettings) -> LayoutSettings:
+        """A pack is read as it was when it was made, where the user does not say otherwise."""
+        has_groups = given.group_column or given.group_pattern
+        own = {name: value for name, value in self.settings.items() if not (has_groups and name.startswith("group"))}
+        return given.replace(**{name: value for name, value in own.items() if getattr(given, name) is None})
 
     def without(self, chosen: np.ndarray, reason: str) -> Listing:
         rows = np.flatnonzero(~chosen)

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from maskwork.config.schema.training import LayoutSettings
 from maskwork.datasets.sources.containers.any_container import list_data
 from maskwork.datasets.sources.containers.listing import Listing
 from maskwork.datasets.sources.containers.options import Reading
@@ -57,7 +56,7 @@ def read_catalog(data: Any, how: Reading, labelled: bool = True, manifest: Manif
 
 
 def catalog_of(listing: Listing, how: Reading, masks: MaskFiles | None = None) -> Catalog:
-    how = how._replace(layout=_with_own_settings(listing, how.layout))
+    how = how._replace(layout=listing.with_own_settings(how.layout))
     mask = ""
     if (
         how.layout.mask_files != "keep"
@@ -102,18 +101,6 @@ def catalog_of(listing: Listing, how: Reading, masks: MaskFiles | None = None) -
         log.info("Columns that are not used: %s.", abbreviate([listing.columns[at].name for at in spare]))
     return Catalog(
         listing, targets, splits, groups, cells.used, [listing.columns[at] for at in spare], unlabelled, fault
-    )
-
-
-def _with_own_settings(listing: Listing, given: LayoutSettings) -> LayoutSettings:
-    """A pack is read as it was when it was made, where the user does not say otherwise."""
-    has_groups = given.group_column or given.group_pattern
-    return given.replace(
-        **{
-            name: value
-            for name, value in listing.settings.items()
-            if getattr(given, name) is None and not (has_groups and name.startswith("group"))
-        }
     )
 
 
