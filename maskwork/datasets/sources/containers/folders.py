@@ -36,15 +36,15 @@ def list_folder(root: Path, index: FileIndex, how: Reading, labelled: bool) -> L
     for warning in found.warnings:
         log.warning("%s", warning)
     counts, lists = _per_folder(index, found.is_sample), np.flatnonzero(index.kinds == LIST)[:1].tolist()
-    # A scene is itself a sample, and so lies in the folder above.
     prefixes = [folder.prefix for folder, count in zip(index.folders, counts) if count]
+    places = [tuple(prefix.split("/")[: -2 if prefix in scenes else -1]) for prefix in prefixes]  # a scene is no place
     return Listing(
         str(root),
         LooseFiles(str(root), how.video),
         names if found.is_sample.all() else names.take(found.is_sample),
         _with_litter(found.books, index),
-        [tuple(prefix.split("/")[: -2 if prefix in scenes else -1]) for prefix in prefixes],
-        np.arange(len(prefixes), dtype=np.int32).repeat(counts[counts > 0]),
+        places,
+        np.arange(len(places), dtype=np.int32).repeat(counts[counts > 0]),
         found.columns,
         None if how.video else index.like_masks[found.is_sample],
         stamp=fingerprint(str([folder.stamp for folder in index.folders])),

@@ -15,7 +15,7 @@ from maskwork.datasets.sources.containers.folders import list_folder
 from maskwork.datasets.sources.containers.index import index_files
 from maskwork.datasets.sources.containers.loose_files import existing, list_files
 from maskwork.datasets.sources.containers.options import Reading
-from maskwork.datasets.sources.names import IMAGE, OTHER, VIDEO
+from maskwork.datasets.sources.names import IMAGE, LITTER, VIDEO
 from maskwork.datasets.sources.reading.catalog import Catalog
 from maskwork.datasets.sources.reading.folder_layout import read_layout
 from maskwork.datasets.sources.reading.groups import leaking_columns
@@ -157,9 +157,9 @@ def open_class_folders(
 ) -> Source:
     """As torchvision reads it: every top-level folder is a class, whatever its name, and they are sorted."""
     index = index_files(root := existing(root), cache_dir)
-    kinds = np.where(np.isin(index.kinds, (IMAGE, VIDEO)), index.kinds, OTHER)
+    kinds = np.where(np.isin(index.kinds, (IMAGE, VIDEO)), index.kinds, LITTER)  # which is passed over
     if is_valid_file:
-        kinds[:] = [IMAGE if is_valid_file(os.path.join(root, name)) else OTHER for name in index.names]
+        kinds[:] = [IMAGE if is_valid_file(os.path.join(root, name)) else LITTER for name in index.names]
         if IMAGE not in kinds:
             raise UserError(f"is_valid_file accepts none of the {len(kinds):,} files in {root}. Check the filter.")
     listing = list_folder(root, index._replace(kinds=kinds), Reading(), labelled=False)
