@@ -16,11 +16,9 @@ from maskwork.datasets.sources.index_file import write_archive
 from maskwork.datasets.sources.packs import samples as pack_samples
 from maskwork.datasets.sources.packs import writer as pack_writer
 from maskwork.datasets.sources.packs.reader import INDEX_NAME, UNFINISHED_NAME
-from maskwork.datasets.sources.splitting.division import open_splits
-from maskwork.datasets.sources.splitting.select_splits import open_all
 from maskwork.errors import NewerFormat, RunFailed, UserError
 from maskwork.upgrade.indexes import PACK
-from tests.datasets.sample_files import difference, encode, listed, make_files, scene, whole
+from tests.datasets.sample_files import difference, encode, listed, make_files, open_all, open_splits, scene, whole
 
 NAMES = [f"train/{label}/{i}.{suffix}" for label in "aé" for i in range(2) for suffix in ("JPEG", "png")]
 NAMES += ["val/é/x.y.jpg", "test/1.jpg"]
@@ -76,6 +74,12 @@ def test_short_side_shrinks_upright_and_never_enlarges(tmp_path, out):
     assert source.fingerprint != open_all(data).fingerprint
     pack(str(out), str(tmp_path / "smaller"), short_side=24)
     assert open_all(tmp_path / "smaller").open(1).width == 32
+
+
+def test_a_pack_of_a_pack_can_have_other_groups(data, out, tmp_path):
+    pack(str(data), str(out), group_column="folder", label_column="folder", find_splits=False)
+    pack(str(out), str(tmp_path / "again"), group_pattern=r"([^/]*)$")
+    assert len(set(open_all(tmp_path / "again").groups)) == 6
 
 
 def test_bad_files_are_named_counted_and_keep_their_place(data, out, caplog):

@@ -5,11 +5,10 @@ from __future__ import annotations
 import logging
 import os
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Callable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from maskwork.config.schema.training import LayoutSettings
 from maskwork.datasets.sources.containers.any_container import list_data
 from maskwork.datasets.sources.containers.listing import Listing
 from maskwork.datasets.sources.containers.options import Reading
@@ -18,7 +17,7 @@ from maskwork.datasets.sources.reading.folder_layout import read_layout
 from maskwork.datasets.sources.reading.groups import read_groups
 from maskwork.datasets.sources.reading.masks.recognise import find_masks
 from maskwork.datasets.sources.reading.roles import Roles, find_roles, splits_in_columns
-from maskwork.datasets.sources.split_names import TEST, TRAIN, VALIDATION, named_split
+from maskwork.datasets.sources.split_names import named_split
 from maskwork.datasets.targets.base import Targets
 from maskwork.datasets.targets.cells import HOW_TO_LABEL, LabelCells, NoLabels
 from maskwork.datasets.targets.classes import Classes
@@ -27,8 +26,8 @@ from maskwork.errors import UserError
 from maskwork.wording import abbreviate, pluralise
 
 if TYPE_CHECKING:
+    from maskwork.datasets.sources.reading.masks.files import MaskFiles
     from maskwork.datasets.sources.splitting.manifest import Manifest
-    from maskwork.datasets.targets.masks.scan import MaskFiles
 
 log = logging.getLogger(__name__)
 
@@ -47,18 +46,17 @@ def read_catalog(data: Any, how: Reading, labelled: bool = True, manifest: Manif
         return stored
     listed, masks = listing.fingerprint(), None
     if how.layout.has_masks:
-        from maskwork.datasets.sources.reading.masks.find import paired  # which imports torch
+        from maskwork.datasets.sources.reading.masks.find import paired, without_masks  # which imports torch
 
-        found = paired(listing, data, how, labelled)
-        listing, masks = found.images, found.files if labelled else None
+        if labelled:
+            listing, masks = paired(listing, data, how)
+        else:
+            listing = without_masks(listing, how)
     return replace(catalog_of(listing, how, masks), listed=listed)
 
 
-def catalog_of(
-    listing: Listing, how: Reading, masks: Callable[[np.ndarray, Reading], MaskFiles] | None = None
-) -> Catalog:
-    """`masks` takes the splits."""
-    how = how._replace(layout=_with_own_settings(listing, how.layout))
+def catalog_of(listing: Listing, how: Reading, masks: MaskFiles | None = None) -> Catalog:
+    how = how._replace(layout=listing.with_own_settings(how.layout))
     mask = ""
     if (
         how.layout.mask_files != "keep"
@@ -75,11 +73,10 @@ def catalog_of(
         log.info(
             "Splits: the list has no column for them, so its files' folders decide. --no_find_splits turns that off."
         )
-    cells = _label_cells(listing, roles, splits, how)
+    cells = replace(_label_cells(listing, roles, splits, how), masks=masks, cache_dir=how.cache_dir)
     targets: Targets = Classes.none(len(listing))
     is_repeat, unlabelled, fault = np.zeros(len(listing), bool), "", ""
     try:
-        cells.masks = masks(splits, how) if masks else None
         targets, is_repeat = _with_repeats(how.targets.read(cells), listing, cells)
         unlabelled = _HOW_TO_MASK if masks else ""
     except NoLabels as error:
@@ -107,37 +104,18 @@ def catalog_of(
     )
 
 
-def _with_own_settings(listing: Listing, given: LayoutSettings) -> LayoutSettings:
-    """A pack is read as it was when it was made, where the user does not say otherwise."""
-    has_groups = given.group_column or given.group_pattern
-    return given.replace(
-        **{
-            name: value
-            for name, value in listing.settings.items()
-            if getattr(given, name) is None and not (has_groups and name.startswith("group"))
-        }
-    )
-
-
 def _with_folders(listing: Listing, how: Reading) -> tuple[Listing, np.ndarray]:
-    """The splits that folders give, and their classes as a column. A list's folders give splits only if both a
-    training split and another are among them, and they give no classes.
-    """
+    """The splits that folders give and, unless it is a list, their classes as a column."""
     if listing.splits is not None:
         return listing, listing.splits
     layout = read_layout(listing.places, how.layout.find_splits, unwrap=True, known=how.known)
-    splits = np.array(layout.splits, np.uint8)[listing.place_of]
-    if listing.lines is not None:
-        return listing, splits * (TRAIN in layout.splits and bool({VALIDATION, TEST} & set(layout.splits)))
-    if layout.note:
+    if listing.lines is None and layout.note:
         log.info("%s", layout.note)
-    if not (classes := in_class_order(layout.classes)):
-        return listing, splits
-    number = {name: at for at, name in enumerate(classes)}
-    codes = np.array([number.get(name, -1) for name in layout.classes], np.int32)[listing.place_of]
-    return replace(
-        listing, columns=[*listing.columns, Column.of_names("folder", classes, codes, origin="place")]
-    ), splits
+    if listing.lines is None and (classes := in_class_order(layout.classes)):
+        codes = Classes(layout.classes, listing.place_of).with_names(classes).numbers
+        folders = Column.of_names("folder", classes, codes, origin="place")
+        listing = replace(listing, columns=[*listing.columns, folders])
+    return listing, layout.splits_in(listing)
 
 
 def _label_cells(listing: Listing, roles: Roles, splits: np.ndarray, how: Reading) -> LabelCells:
