@@ -4,12 +4,31 @@ from __future__ import annotations
 
 import argparse
 import typing
-from typing import Any, Callable, Collection, Mapping, Sequence
+from typing import Any, Mapping, Sequence
 
 from pydantic.fields import FieldInfo
 
-from maskwork.config.schema.execution import IpuInference, IpuSettings
+from maskwork.config.schema.execution import DeviceSettings, IpuInference, IpuSettings, TorchInference
+from maskwork.config.schema.tasks import FitConfig, FitSettings, InferenceSettings, TrainConfig
+from maskwork.config.schema.training import FileSettings
 from maskwork.config.schema.values import Settings
+
+_OF_TRAINING = ["data_path", "generated_data", "output", "resume", "method", "init_from", "teacher", "finetune"]
+_OF_TRAINING += ["model", "input_size", "epochs", "max_steps", "global_batch_size", "batch_size", "blr", "lr", "seed"]
+_OF_TRAINING += ["eval_every", "device", "precision", "num_workers", "balance", "target"]
+_OF_FIT = ["data_path", "output", "target", "label_column", "group_column", "group_pattern", "tile"]
+_EVERYDAY: dict[type[Settings], list[str]] = {
+    TrainConfig: _OF_TRAINING,
+    FitConfig: [*_OF_FIT, *FitSettings.model_fields, "device", "precision"],
+    InferenceSettings: ["data_path", "generated_data", "label_column", "tile", "device", "precision", "batch_size"],
+}
+
+# What the commands that run a frozen model have in common, and so is kept out of each one's own help.
+_HARDWARE = {*DeviceSettings.model_fields, *TorchInference.model_fields, *IpuInference.model_fields}
+_TOPICS = {
+    "--help_data": ("how lists, labels and masks are read", {*FileSettings.model_fields}),
+    "--help_hardware": ("the settings for GPUs, IPUs and several processes", _HARDWARE),
+}
 
 
 class Words(argparse.Action):
@@ -51,17 +70,27 @@ def _add_setting(group: Any, name: str, field: FieldInfo, default: Any, shown: b
 
 
 def add_settings(
-    parser: argparse.ArgumentParser,
-    kinds: Sequence[type[Settings]],
-    everyday: Sequence[str],
-    is_shown: Callable[[str], bool],
-    defaults: Mapping[str, Any] = {},
-    without: Collection[str] = (),
+    parser: argparse.ArgumentParser, kinds: Sequence[type[Settings]], defaults: Mapping[str, Any], words: Sequence[str]
 ) -> None:
-    """The `everyday` settings come first in the help, and the others under their groups' titles."""
-    fields = {
-        name: field for kind in kinds for name, field in kind.model_fields.items() if name not in (*without, "task")
-    }
+    """The everyday settings come first in the help, and the others under their groups' titles if `words` ask for them.
+
+    A setting gives way to the command's own argument of that name.
+    """
+    taken = {"task", "encoder", *(action.dest for action in parser._actions)}
+    fields = {name: field for kind in kinds for name, field in kind.model_fields.items() if name not in taken}
+    everyday = next((names for kind, names in _EVERYDAY.items() if issubclass(kinds[-1], kind)), [])
+    topics = _TOPICS if issubclass(kinds[-1], InferenceSettings) else {}
+    if everyday:
+        parser.add_argument(
+            "--help_all", action="help", help="show all other settings" if topics else "show every setting"
+        )
+        add_switch(parser, "half", argparse.SUPPRESS)
+    others, asked = set(fields), set()
+    for flag, (about, names) in topics.items():
+        parser.add_argument(flag, action="help", help=f"show {about}")
+        others -= names
+        asked |= names if flag in words else set()
+    shown = asked or {*everyday, *(others if "--help_all" in words or not everyday else ())}
     titles = dict.fromkeys((name for name in everyday if name in fields), "Everyday settings")
     groups = [group for kind in kinds for group in kind.__mro__ if issubclass(group, Settings)]
     for group in sorted(groups, key=lambda group: group in (IpuInference, IpuSettings)):
@@ -70,6 +99,4 @@ def add_settings(
             titles.setdefault(name, group.__doc__ or "")
     sections = {title: parser.add_argument_group(title) for title in dict.fromkeys(titles.values())}
     for name, title in titles.items():
-        _add_setting(sections[title], name, fields[name], defaults.get(name, fields[name].default), is_shown(name))
-    if "precision" in fields:
-        add_switch(parser, "half", argparse.SUPPRESS)
+        _add_setting(sections[title], name, fields[name], defaults.get(name, fields[name].default), name in shown)
