@@ -32,7 +32,7 @@ from maskwork.jobs.drawing import as_rgb
 from maskwork.jobs.fit.data import FitData
 from maskwork.jobs.prepare.pixels import seen_by
 from maskwork.jobs.prepare.settings import reading_of
-from maskwork.jobs.use.inference import with_progress
+from maskwork.jobs.use.progress import with_progress
 from maskwork.wording import pluralise
 
 log = logging.getLogger(__name__)

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 from pathlib import Path
 from typing import Any, Mapping
 
 from maskwork.config.schema.tasks import EvaluateConfig
 from maskwork.config.schema.training import LayoutSettings
-from maskwork.core.backends import choose_device, open_backend
-from maskwork.core.run.failures import explaining_failures
+from maskwork.core.backends import choose_device
 from maskwork.core.weights.model_file import Weights
 from maskwork.datasets.sources.base import Source
 from maskwork.datasets.sources.generated import generated_splits
@@ -20,8 +18,7 @@ from maskwork.jobs.prepare.pixels import for_inference, seen_by
 from maskwork.jobs.prepare.settings import load_settings
 from maskwork.jobs.training_record import TrainingRecord
 from maskwork.jobs.use.features import scored_from_features
-from maskwork.jobs.use.inference import Inference, chunks_of, scored
-from maskwork.jobs.use.loss_lines import LossLines
+from maskwork.jobs.use.inference import Inference, scored
 from maskwork.tasks import task_of
 from maskwork.tasks.scorer import Scorer
 
@@ -29,11 +26,7 @@ _IPU_LAYOUT = ("pipeline", "batch_size", "precision", "memory_proportion")
 
 
 def evaluate_model(
-    model: str | Path,
-    opened: Weights | None,
-    settings: Mapping[str, Any],
-    split: str | None = None,
-    print_freq: int | None = None,
+    model: str | Path, opened: Weights | None, settings: Mapping[str, Any], split: str | None, print_freq: int = 0
 ) -> dict[str, Any]:
     """`opened` has the model's weights, if they are at hand. With `print_freq`, progress is logged as in training."""
     problems, weights = Problems(), open_with_head(model, opened)
@@ -51,11 +44,10 @@ def evaluate_model(
         config = config.replace(**{name: getattr(trained, name) for name in inherited - config.model_fields_set})
 
     with Inference.together(config, spec.encoder.depth) as inference:
-        source, warnings = (
-            scored_source(config.data_path, config, weights, record, split)
-            if config.data_path
-            else (_generated(config, weights, split), [])
-        )
+        if config.data_path:
+            source, warnings = scored_source(config.data_path, config, weights, record, split)
+        else:
+            source, warnings = _generated(config, weights, split), []
         weights = for_inference(weights, source if config.data_path else None, config)
         source = seen_by(weights.spec.encoder, source, generated=not config.data_path)
         scorer, bad_files = run_and_score(inference, weights, record, source, "Evaluating", print_freq)
@@ -64,26 +56,15 @@ def evaluate_model(
 
 
 def run_and_score(
-    inference: Inference,
-    weights: Weights,
-    record: TrainingRecord,
-    source: Source,
-    title: str,
-    print_freq: int | None = None,
+    inference: Inference, weights: Weights, record: TrainingRecord, source: Source, title: str, print_freq: int = 0
 ) -> tuple[Scorer, list[str]]:
     """Also gives the files that could not be read."""
-    execution, _, group = inference
-    is_dense = task_of(weights.spec).is_dense
-    print_freq = None if is_dense else print_freq
-    if record.is_fitted and not (is_dense or execution.on_ipu or group.size > 1 or print_freq):
+    if task_of(weights.spec).is_dense:
+        print_freq = 0
+    elif record.is_fitted and not (inference.execution.on_ipu or inference.group.size > 1 or print_freq):
         return scored_from_features(inference, weights, source, title)
     feed = inference.feed(weights, source)
-    with explaining_failures(), contextlib.closing(open_backend(build(weights), execution, group)) as backend:
-        lines = LossLines(backend, source, print_freq) if print_freq and group.is_writer else None
-        chunks = chunks_of(backend, feed, None if print_freq or group.size > 1 else title, lines)
-        scorer = scored(chunks, source, weights.spec)
-        if lines:
-            lines.show()
+    scorer = scored(inference.chunks(build(weights), feed, title, print_freq), source, weights.spec)
     return scorer, feed.bad_files.names()
 
 
@@ -98,12 +79,8 @@ def scored_source(
 
 def _generated(config: EvaluateConfig, weights: Weights, split: str | None) -> Source:
     spec = weights.spec
-    splits = generated_splits(
-        config.generated_length,
-        spec.encoder.video,
-        len(spec.outputs) if len(spec.outputs) > 1 else None,
-        task_of(spec).targets,
-    )
+    classes = len(spec.outputs) if len(spec.outputs) > 1 else None
+    splits = generated_splits(config.generated_length, spec.encoder.video, classes, task_of(spec).targets)
     if tuple(splits.train.targets.names) != spec.outputs:
         raise UserError(f"{weights.origin} was not trained on generated data. Give --data_path instead.")
     if split not in (None, *splits._fields):

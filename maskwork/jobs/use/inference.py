@@ -3,14 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import logging
-import sys
-import time
-from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 import torch
-from rich.console import Console
-from rich.progress import Progress
 from torch import Tensor
 
 from maskwork.config.resolving.execution import Execution, resolve_execution
@@ -29,14 +24,12 @@ from maskwork.datasets.sources.base import Source
 from maskwork.errors import Problems
 from maskwork.jobs.models import build, views_of
 from maskwork.jobs.prepare.settings import load_settings
+from maskwork.jobs.use.progress import with_loss_lines, with_progress
 from maskwork.tasks import task_of
 from maskwork.tasks.scorer import Scorer
 
-log = logging.getLogger(__name__)
-
 _BATCHES_ON_THE_DEVICE = 256
 _VALUES_AT_ONCE = 2**21
-_SECONDS_BETWEEN_LINES = 10
 
 
 class Outputs(NamedTuple):
@@ -60,31 +53,22 @@ class OutputChunk(NamedTuple):
 
 
 def chunks_of(
-    backend: Backend, feed: EvaluationFeed, title: str | None = None, report: Callable[[Tensors], None] | None = None
+    backend: Backend, feed: EvaluationFeed, batches: Iterator[Tensors] | None = None
 ) -> Iterator[OutputChunk]:
     """Every sample once, in every process; with one process, in order. No more than a few batches' outputs are held.
 
-    A method that is dense gives each tile by itself, in order.
+    A method that is dense gives each tile by itself, in order. `batches` are the back end's, if they are watched.
     """
-    rounds = _rounds(backend, feed, title, report)
+    rounds = _rounds(batches or backend.predict(feed), backend.group, feed)
     if not feed.views.zoom:
         return _with_all_clips(rounds, feed.views.clips.per_video)
     tiles = map(_in_order, rounds)
     return tiles if backend.method.is_dense else _over_all_tiles(tiles, feed)
 
 
-def _rounds(
-    backend: Backend, feed: EvaluationFeed, title: str | None, report: Callable[[Tensors], None] | None
-) -> Iterator[Tensors]:
-    """The device is waited for only every few hundred batches, unless each is wanted by `report`."""
-    batches, group = backend.predict(feed), backend.group
-    waiting = with_progress(batches, len(feed), title) if title else batches
-    while True:
-        own = _next_batches(waiting, 1 if report else _BATCHES_ON_THE_DEVICE, _VALUES_AT_ONCE // group.size)
-        if report and own:
-            report(own)
-        if not (found := [part for part in group.gather(own) if part]):
-            return
+def _rounds(batches: Iterator[Tensors], group: Group, feed: EvaluationFeed) -> Iterator[Tensors]:
+    """The device is waited for only every few hundred batches."""
+    while found := [part for part in group.gather(_next_batches(batches, _VALUES_AT_ONCE // group.size)) if part]:
         rows = _joined(found)
         feed.bad_files.add(rows["bad"].tolist())
         yield rows
@@ -123,38 +107,17 @@ def _with_all_clips(rounds: Iterator[Tensors], clips: int) -> Iterator[OutputChu
         )
 
 
-def _next_batches(batches: Iterator[Tensors], most: int, most_values: int) -> Tensors:
+def _next_batches(batches: Iterator[Tensors], most_values: int) -> Tensors:
     taken = []
     for batch in batches:
         taken.append(batch)
-        if len(taken) == most or len(taken) * batch["output"].numel() >= most_values:
+        if len(taken) == _BATCHES_ON_THE_DEVICE or len(taken) * batch["output"].numel() >= most_values:
             break
     return _joined(taken) if taken else {}
 
 
 def _joined(batches: Sequence[Tensors]) -> Tensors:
     return {name: torch.cat([batch[name] for batch in batches]).cpu() for name in batches[0]}
-
-
-def with_progress(batches: Iterable[Tensors], total: int, title: str) -> Iterator[Tensors]:
-    """A bar on a terminal, and otherwise a line now and then."""
-    console, done, said = Console(stderr=True), 0, time.monotonic()
-    hidden = not sys.stderr.isatty()
-    with Progress(console=console, transient=True, redirect_stdout=sys.stdout.isatty(), disable=hidden) as progress:
-        task = progress.add_task(title, total=total)
-        for batch in batches:
-            done += len(batch["index"])
-            progress.update(task, completed=done)
-            if hidden and time.monotonic() - said > _SECONDS_BETWEEN_LINES:
-                log.info("%s: %s of %s.", title, f"{min(done, total):,}", f"{total:,}")
-                said = time.monotonic()
-            yield batch
-
-
-def collected(parts: Iterable[OutputChunk], feed: EvaluationFeed) -> Outputs:
-    """Of one process's parts. Bad files are dropped, and a video's clips are averaged."""
-    indices, values = map(torch.cat, zip(*(part.means() for part in parts)))
-    return Outputs(values, indices, feed.bad_files.names())
 
 
 def scored(parts: Iterable[OutputChunk], source: Source, spec: ModelSpec) -> Scorer:
@@ -176,16 +139,13 @@ class Inference(NamedTuple):
     def of(cls, settings: InferenceSettings, depth: int, together: bool = False) -> Inference:
         """For an encoder of that depth. With `together`, the processes that were started together share the work."""
         given = settings.model_fields_set & ExecutionConfig.model_fields.keys()
-        config, problems = (
-            ExecutionConfig.model_construct(**{name: getattr(settings, name) for name in given}),
-            Problems(),
-        )
+        config = ExecutionConfig.model_construct(**{name: getattr(settings, name) for name in given})
         device = choose_device(config)
         group = join_group(device) if together else Group()
         machine = describe_machine(device, group)
         if not device.startswith("ipu"):
             machine = machine._replace(precision="float32")  # so that the figures do not depend on the machine
-        execution = resolve_execution(config, [depth], machine, problems)
+        execution = resolve_execution(config, [depth], machine, problems := Problems())
         check_capabilities(execution, problems)
         problems.raise_any()
         mention_unused(config, execution)
@@ -204,10 +164,11 @@ class Inference(NamedTuple):
         problems.raise_any()
         return cls.of(settings, weights.spec.encoder.depth)
 
-    def run(self, weights: Weights, source: Source, title: str | None = None) -> Outputs:
-        """`source` is seen through the weights' profile. With a `title`, progress and bad files are shown."""
-        feed = self.feed(weights, source, quiet=not title)
-        return collected(self.chunks(build(weights), feed, title), feed)
+    def run(self, weights: Weights, source: Source) -> Outputs:
+        """Quietly, and without the store. `source` is seen through the weights' profile."""
+        feed = self.feed(weights, source, quiet=True)
+        indices, values = map(torch.cat, zip(*(part.means() for part in self.chunks(build(weights), feed))))
+        return Outputs(values, indices, feed.bad_files.names())
 
     def exact(self) -> Inference:
         """Without the faster products that the precision `fastest` allows."""
@@ -220,6 +181,14 @@ class Inference(NamedTuple):
         views = views_of(weights.spec.encoder, self.settings.num_clips)
         return EvaluationFeed(source, views, self.settings.max_bad_share, quiet)
 
-    def chunks(self, method: Method, feed: EvaluationFeed, title: str | None) -> Iterator[OutputChunk]:
+    def chunks(
+        self, method: Method, feed: EvaluationFeed, title: str = "", print_freq: int = 0
+    ) -> Iterator[OutputChunk]:
+        """Progress is shown under the `title`, or with `print_freq` as in training."""
         with explaining_failures(), contextlib.closing(open_backend(method, self.execution, self.group)) as backend:
-            yield from chunks_of(backend, feed, title if self.group.size == 1 else None)
+            batches = backend.predict(feed)
+            if print_freq and self.group.is_writer:
+                batches = with_loss_lines(batches, backend, feed.source, print_freq)
+            elif title and self.group.size == 1:
+                batches = with_progress(batches, len(feed), title)
+            yield from chunks_of(backend, feed, batches)
