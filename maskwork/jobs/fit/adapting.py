@@ -7,7 +7,7 @@ import logging
 import os
 import shutil
 import statistics
-from typing import Any, Mapping, NamedTuple
+from typing import Any, Mapping
 
 from maskwork import __version__
 from maskwork.config.schema.execution import IpuSettings, TorchSettings
@@ -25,7 +25,7 @@ from maskwork.jobs.fit.head import Fitted, fit_linear
 from maskwork.jobs.fit.unlabelled import choose_unlabelled
 from maskwork.jobs.models import encoder_of, method_of, open_model, to_train_from
 from maskwork.jobs.prepare import adaptation
-from maskwork.jobs.prepare.pixels import Pixels, pixels_of
+from maskwork.jobs.prepare.pixels import pixels_of
 from maskwork.jobs.prepare.recipes import Recipe
 from maskwork.jobs.prepare.settings import load_config
 from maskwork.jobs.train.training import train
@@ -38,27 +38,21 @@ _OF_THE_MACHINE = {"num_workers", "replica", "pipeline", "ipus", "cache_dir", "c
 _OF_THE_MACHINE |= {*IpuSettings.model_fields, *TorchSettings.model_fields, "loss_scale"}
 
 
-class Encoders(NamedTuple):
-    frozen: Weights
-    adapted: Weights | None = None
-
-
-def encoders_in(model: Weights, pool: str) -> Encoders:
-    """The frozen one takes over the adapted one's view of the pixels, since both get the same."""
+def encoders_in(model: Weights, pool: str) -> tuple[Weights, Weights | None]:
+    """The frozen one, and any adapted one. The first takes over the second's pixel profile, since both get the same."""
     own, origin = encoder_of(model, pool), model.spec.adapted_from
     if model.spec.adapted:
-        return Encoders(encoder_of(model._replace(spec=model.spec.replace(adapted=None)), pool), own)
+        return encoder_of(model._replace(spec=model.spec.replace(adapted=None)), pool), own
     if not (origin and method_of(model).adapts):
-        return Encoders(own)
+        return own, None
     try:
         start = encoder_of(open_model(origin), pool)
         if start.spec.encoder.sizes != own.spec.encoder.sizes:
             raise UserError("It holds another model now.")
     except UserError as error:
         log.warning("%s is used alone, which may score lower, without %s beside it. %s", model.origin, origin, error)
-        return Encoders(own)
-    seen = pixels_of(own.spec.encoder)._replace(eval_view=start.spec.encoder.eval_view)
-    return Encoders(_with_pixels(start, seen, pool), own)
+        return own, None
+    return _with_pixels(start, own.spec.encoder, pool, eval_view=start.spec.encoder.eval_view), own
 
 
 def beside(model: Weights, adapted: Weights, survey: Survey, is_dense: bool) -> Weights:
@@ -68,21 +62,18 @@ def beside(model: Weights, adapted: Weights, survey: Survey, is_dense: bool) -> 
         raise UserError(
             f"{adapted.origin} was adapted to images, and this data is video. Give the encoder that it began with."
         )
-    pixels = pixels_of(frozen)
     if is_dense and own.tile:
         spans = zip(_span(frozen, survey), own.input_size, frozen.input_size)
         rows, columns = (max(1, round(min(span / own.zoom, 1.5 * most) / side)) for span, side, most in spans)
-        pixels = pixels._replace(tile=own.tile)
-    second = _with_pixels(adapted, pixels, model.spec.pool)
+    second = _with_pixels(adapted, frozen, model.spec.pool, tile=own.tile if is_dense and own.tile else frozen.tile)
     spec = model.spec.replace(adapted=Adapted(encoder=second.spec.encoder, windows=(rows, columns)))
-    return model._replace(
-        spec=spec, tensors={**model.tensors, **{f"adapted.{n}": t for n, t in second.tensors.items()}}
-    )
+    tensors = {f"adapted.{name}": tensor for name, tensor in second.tensors.items()}
+    return model._replace(spec=spec, tensors={**model.tensors, **tensors})
 
 
-def _with_pixels(encoder: Weights, pixels: Pixels, pool: str) -> Weights:
-    """At its own input size."""
-    return for_input(encoder, encoder.spec.encoder.replace(**pixels.as_fields()), pool)
+def _with_pixels(encoder: Weights, other: Architecture, pool: str, **changes: Any) -> Weights:
+    """Shown what the `other` is shown, at its own input size."""
+    return for_input(encoder, encoder.spec.encoder.replace(**{**pixels_of(other), **changes}), pool)
 
 
 def _span(known: Architecture, survey: Survey) -> list[float]:
@@ -113,7 +104,7 @@ def adapt(
     problems = Problems()
     loaded = load_config("pretrain", adaptation.RECIPE, settings, problems)
     result = loaded.model_dump(exclude={*_OF_THE_MACHINE, "data_path", "init_from"}, warnings=False)
-    start = _with_pixels(start, pixels_of(known), "mean")
+    start = _with_pixels(start, known, "mean")
     name = key_of(__version__, digest(start), images.identity, json.dumps(result, sort_keys=True))
     run = group.gather(execution.cache_dir / ADAPTED / name)[0]
     if group.on_writer((run / run_folder.MODEL).exists):

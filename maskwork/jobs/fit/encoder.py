@@ -57,7 +57,7 @@ def architecture_for(
     size = config.input_size or (old.input_size if tile else usual_shape(survey, old, config.has_masks))
     _check_patches("tile" if size == (config.tile,) * 2 else "input_size", size, patch)
     pixels = for_training(survey, config.replace(eval_view=config.eval_view or "whole"), old)
-    changes = {**pixels.as_fields(), "input_size": size, "table_size": None}
+    changes = {**pixels.fields, "input_size": size, "table_size": None}
     if not old.rotary:
         changes["positions"] = "learned"  # as in fine-tuning, which then finds the same stored features
     frames = old.grid[0] if old.video else (config.frames or _FRAMES) if video else 1

@@ -89,7 +89,10 @@ def open_data(
         if video and labelled and config.hflip:
             log.info("hflip is off, since a flip would change a generated video's label.")
             decided["hflip"] = 0.0
-    return Data(splits, division, survey, pixels, {**decided, **pixels.as_settings()})
+    if not pixels.profile.has_hue:  # for ordinary colour they stay unset, so that a run's config also suits other data
+        decided.update({name: pixels.fields[name] for name in ("bands", "pixel_range", "mean", "std")})
+        decided["in_chans"] = pixels.profile.channels
+    return Data(splits, division, survey, pixels, decided)
 
 
 def _division(config: Config, data: Any, video: bool, resumed: Checkpoint | None) -> Division:

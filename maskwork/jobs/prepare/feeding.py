@@ -51,8 +51,8 @@ def shapes_and_maskers(
 def drawn_from(data: Data, input_size: Size, least: int) -> Source:
     """The training samples, each once for every tile that it has, and repeated until there are so many."""
     train = data.splits.train
-    if isinstance(train, Tiled) and data.pixels.tile:
-        train = train.in_tiles(tile_size(input_size, data.pixels.tile / input_size[0]))
+    if isinstance(train, Tiled) and (tile := data.pixels.fields["tile"]):
+        train = train.in_tiles(tile_size(input_size, tile / input_size[0]))
     return Subset(train, np.arange(least) % len(train)) if len(train) < least else train
 
 
@@ -66,9 +66,8 @@ def plan_steps(
     advice = functools.partial(
         flags_for_batch, config, batch.replicas, execution.placement.least_accumulation, execution.on_ipu
     )
-    return StepPlan(
-        menu, config.part(ScheduleSettings), len(train) * clips, batch.steps_per_call, advice, balance
-    ), constants
+    plan = StepPlan(menu, config.part(ScheduleSettings), len(train) * clips, batch.steps_per_call, advice, balance)
+    return plan, constants
 
 
 def training_feed(

@@ -12,7 +12,7 @@ from maskwork.datasets.decode.raster import FEW_LEVELS
 from maskwork.datasets.survey import Survey
 from maskwork.jobs.models import views_of
 from maskwork.pixels import Profile
-from maskwork.wording import abbreviate
+from maskwork.wording import abbreviate, pluralise
 
 log = logging.getLogger(__name__)
 
@@ -31,27 +31,19 @@ def describe_pixels(survey: Survey, profile: Profile) -> None:
     else:
         by = "each by its own values" if profile.depth == "8_bit" else "by their type's range"
         scale = by if survey.is_deep else "from 0 to 255"
-    count = survey.bands(profile)
-    log.info(
-        f"Pixels: {count} band{'s' if count > 1 else ''} of {types}, as {profile.channels} "
-        f"channel{'s' if profile.channels > 1 else ''}{chosen}, {scale}."
-    )
+    bands, channels = pluralise(survey.bands(profile), "band"), pluralise(profile.channels, "channel")
+    log.info("Pixels: %s of %s, as %s%s, %s.", bands, types, channels, chosen, scale)
 
 
 def warn_of_pixels(survey: Survey, profile: Profile) -> bool:
     """Returns whether the whole sample is blank."""
-    laid_over_white = [bands_of(file, profile) < file.values.shape[2] for file in survey.files]
-    for note in dict.fromkeys(
-        f.note for f, white in zip(survey.files, laid_over_white) if f.note and (white or not f.alpha)
-    ):
+    noted = [file for file in survey.files if not file.alpha or bands_of(file, profile) < file.values.shape[2]]
+    for note in dict.fromkeys(file.note for file in noted if file.note):  # unless the alpha channel is read as data
         log.info("%s", note)
     levels = survey.levels(profile)
     if profile.depth != "high_byte" and (odd := [file for file in survey.files if file.name not in levels]):
-        log.warning(
-            "%s has other bands than most files (%d), and such files count as unreadable.",
-            odd[0].name,
-            odd[0].values.shape[2],
-        )
+        name, bands = odd[0].name, odd[0].values.shape[2]
+        log.warning("%s has other bands than most files (%d), and such files count as unreadable.", name, bands)
     if profile.depth == "deep" and (plain := [file.name for file in survey.files if not file.is_deep]):
         log.warning("The pixel range is for deep files. Those of 8 bits, such as %s, keep their own levels.", plain[0])
     if profile.depth == "8_bit" and (deep := [file for file in survey.readable(profile) if file.is_deep]):
@@ -68,11 +60,8 @@ def warn_of_pixels(survey: Survey, profile: Profile) -> bool:
     cure = "Give --pixel_range LOW HIGH, or --pixel_range auto to measure it"
     if high - low < FEW_LEVELS:
         how = "black" if high < FEW_LEVELS else "white" if low > 255 - FEW_LEVELS else "constant"
-        why = (
-            " The model reads a 16-bit sample's high byte, as it did when it was made."
-            if is_deep and profile.depth == "high_byte"
-            else ""
-        )
+        by_high_byte = is_deep and profile.depth == "high_byte"
+        why = " The model reads a 16-bit sample's high byte, as it did when it was made." if by_high_byte else ""
         log.warning(
             f"The images are nearly {how}: the model sees levels {low:.0f} to {high:.0f} of 255.{why} {cure}, "
             "or check the files."
@@ -84,8 +73,8 @@ def warn_of_pixels(survey: Survey, profile: Profile) -> bool:
             f"{len(flat)} of {len(levels)} sampled files, such as {flat[0]}, span under {FEW_LEVELS} levels of 255. "
             "If their units differ from the others', convert them. --pixel_range sets another range for all."
         )
-    elif profile.ranges and sum(((seen == 0) | (seen == 255)).mean() for seen in levels.values()) > _MOSTLY * len(
-        levels
+    elif (
+        profile.ranges and statistics.fmean(((seen == 0) | (seen == 255)).mean() for seen in levels.values()) > _MOSTLY
     ):
         log.warning(f"Most values lie at the ends of the pixel range or beyond, and so are black or white. {cure}.")
     return False

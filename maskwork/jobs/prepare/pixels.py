@@ -32,35 +32,18 @@ _PILLOWS_BANDS = 4
 
 class Pixels(NamedTuple):
     profile: Profile
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-    eval_view: str = "centre"
-    tile: int | None = None
-    is_blank: bool = False  # whether the model would see next to nothing of the data
-
-    def as_fields(self) -> dict[str, Any]:
-        """Of an Architecture."""
-        _, bands, ranges, depth = self.profile
-        return {
-            "mean": self.mean,
-            "std": self.std,
-            "bands": bands,
-            "pixel_range": ranges,
-            "pixel_depth": depth,
-            "eval_view": self.eval_view,
-            "tile": self.tile,
-        }
-
-    def as_settings(self) -> dict[str, Any]:
-        """Those of ordinary colour pictures stay unset, so that a run's config also suits other data."""
-        channels, bands, ranges, _ = self.profile
-        if self.profile.has_hue:
-            return {}
-        return {"in_chans": channels, "bands": bands, "pixel_range": ranges, "mean": self.mean, "std": self.std}
+    fields: dict[str, Any]  # of an Architecture
+    is_blank: bool  # whether the model would see next to nothing of the data
 
 
-def pixels_of(encoder: Architecture) -> Pixels:
-    return Pixels(encoder.profile, encoder.mean, encoder.std, encoder.eval_view, encoder.tile)
+def pixels_of(encoder: Architecture) -> dict[str, Any]:
+    """The fields that say what it is shown."""
+    return encoder.model_dump(include={"mean", "std", "bands", "pixel_range", "pixel_depth", "eval_view", "tile"})
+
+
+def _as_fields(profile: Profile, given: BandSettings, start: Architecture | None) -> dict[str, Any]:
+    view = {"eval_view": given.eval_view or (start.eval_view if start else "centre"), "tile": tile_of(given, start)}
+    return {"bands": profile.bands, "pixel_range": profile.ranges, "pixel_depth": profile.depth, **view}
 
 
 def for_training(survey: Survey, given: PixelSettings, start: Architecture | None, resumes: bool = False) -> Pixels:
@@ -69,17 +52,15 @@ def for_training(survey: Survey, given: PixelSettings, start: Architecture | Non
     profile = _with_channels(survey, given.bands, given.in_chans, old, keeps=resumes)
     same = old is not None and old[:2] == profile[:2]
     if isinstance(given.pixel_range, list):
-        profile = _with_ranges(profile, given.pixel_range, old.depth == "deep" if old and resumes else _is_deep(survey))
+        is_deep = old.depth == "deep" if old and resumes else survey.is_deep or not survey.files
+        profile = _with_ranges(profile, given.pixel_range, is_deep)
     elif old and same and (resumes or (not given.pixel_range and _suits(old, survey))):
         profile = old
     elif survey.files and (survey.is_deep or given.pixel_range):
         profile = _with_ranges(profile, survey.ranges(profile), survey.is_deep)
-    pixels = _with_normalisation(profile, survey, given, start)
-    pixels = pixels._replace(
-        eval_view=given.eval_view or (start.eval_view if start else "centre"), tile=tile_of(given, start)
-    )
+    fields = {**_as_fields(profile, given, start), **_normalisation(profile, survey, given, start)}
     describe_pixels(survey, profile)
-    return pixels._replace(is_blank=warn_of_pixels(survey, profile))
+    return Pixels(profile, fields, warn_of_pixels(survey, profile))
 
 
 def for_inference(weights: Weights, source: Source | None, given: BandSettings, learns: bool = False) -> Weights:
@@ -96,7 +77,8 @@ def for_inference(weights: Weights, source: Source | None, given: BandSettings, 
     survey = Survey.of(source, bool(tile)) if source else Survey([])
     adapts = old.is_photographic and weights.spec.method == "encoder"
     profile = _with_channels(survey, given.bands, None if adapts else old.channels, old, keeps=not adapts)
-    measures = bool(survey.files and given.pixel_range) or (learns and survey.is_deep and not _has_rule(old, profile))
+    has_deep_range = old.channels == profile.channels and old.depth == "deep"
+    measures = bool(survey.files and given.pixel_range) or (learns and survey.is_deep and not has_deep_range)
     if isinstance(given.pixel_range, list):
         suits_8_bits = all(low >= 0 and 1 < high <= 255 for low, high in given.pixel_range)
         profile = _with_ranges(profile, given.pixel_range, True)._replace(depth="any" if suits_8_bits else "deep")
@@ -109,11 +91,10 @@ def for_inference(weights: Weights, source: Source | None, given: BandSettings, 
     if profile != old or survey.is_deep:
         describe_pixels(survey, profile)
     warn_of_pixels(survey, profile)
-    pixels = Pixels(profile, encoder.mean, encoder.std)
+    fields = _as_fields(profile, given, encoder)
     if profile.channels != old.channels:
-        pixels = _with_normalisation(profile, survey if measures or learns else Survey([]), PixelSettings(), encoder)
-    pixels = pixels._replace(eval_view=given.eval_view or encoder.eval_view, tile=tile)
-    new, tensors = encoder.replace(**pixels.as_fields()), weights.tensors
+        fields.update(_normalisation(profile, survey if measures or learns else Survey([]), PixelSettings(), encoder))
+    new, tensors = encoder.replace(**fields), weights.tensors
     warn_of_view(survey, new)
     if new.channels != encoder.channels:
         log.info("For this data, %s. --bands would choose three instead.", channel_change(encoder, new))
@@ -138,21 +119,12 @@ def tile_of(given: BandSettings, start: Architecture | None, video: bool = False
     return start.tile if start and given.tile is None else given.tile or None
 
 
-def _is_deep(survey: Survey) -> bool:
-    return survey.is_deep or not survey.files
-
-
 def _suits(old: Profile, survey: Survey) -> bool:
     return not survey.files or (old.depth == "deep") == survey.is_deep
 
 
-def _has_rule(old: Profile, new: Profile) -> bool:
-    """For deep samples."""
-    return old.channels == new.channels and (old.depth == "deep")
-
-
 def _usual_range(ranges: Sequence[Range]) -> Range | None:
-    """A model of 8-bit pictures gets them back exactly where they were only saved on another of the usual scales."""
+    """A model of 8-bit images gets them back exactly where they were only saved on another of the usual scales."""
     low, high = min(low for low, _ in ranges), max(high for _, high in ranges)
     return next(((0.0, top) for top in USUAL_TOPS if low >= 0 and top / 4 < high <= 1.05 * top), None)
 
@@ -173,18 +145,13 @@ def _with_channels(
         count = survey.bands(Profile()) if survey.files else 3
         profile = Profile(channels or (3 if count == 1 else count))
     if survey.files and not _takes(old if old and old[:2] == profile[:2] else profile, survey):
-        count = survey.bands(profile)
+        count, name = survey.bands(profile), survey.files[0].name
         wanted = pluralise(profile.channels, "channel")
         if profile.bands:
             wanted = f"the bands {' '.join(map(str, profile.bands))}"
-        cure = (
-            f"Choose {profile.channels} of 0 to {count - 1} with --bands"
-            if count >= profile.channels
-            else "Give other files"
-        )
-        raise UserError(
-            f"Files such as {survey.files[0].name} have {count} band(s), and the model takes {wanted}. {cure}."
-        )
+        choose = f"Choose {profile.channels} of 0 to {count - 1} with --bands"
+        cure = choose if count >= profile.channels else "Give other files"
+        raise UserError(f"Files such as {name} have {count} band(s), and the model takes {wanted}. {cure}.")
     return profile
 
 
@@ -201,12 +168,13 @@ def _for_each(values: Sequence[_T], channels: int, name: str) -> tuple[_T, ...]:
 
 
 def _with_ranges(profile: Profile, ranges: Sequence[Range], deep: bool) -> Profile:
-    return profile._replace(
-        ranges=_for_each(ranges, profile.channels, "pixel_range"), depth="deep" if deep else "8_bit"
-    )
+    ranges = _for_each(ranges, profile.channels, "pixel_range")
+    return profile._replace(ranges=ranges, depth="deep" if deep else "8_bit")
 
 
-def _with_normalisation(profile: Profile, survey: Survey, given: PixelSettings, start: Architecture | None) -> Pixels:
+def _normalisation(
+    profile: Profile, survey: Survey, given: PixelSettings, start: Architecture | None
+) -> dict[str, Any]:
     mean, std = (start.mean, start.std) if start else (IMAGENET_MEAN, IMAGENET_STD)
     trained_so = start and start.channels == profile.channels and (start.bands == profile.bands or not start.bands)
     if not (trained_so or profile.is_photographic) and survey.files:
@@ -215,6 +183,7 @@ def _with_normalisation(profile: Profile, survey: Survey, given: PixelSettings, 
     elif len(mean) != profile.channels:
         mean, std = ((round(statistics.mean(values), 4),) for values in (mean, std))
     channels = profile.channels
-    return Pixels(
-        profile, _for_each(given.mean or mean, channels, "mean"), _for_each(given.std or std, channels, "std")
-    )
+    return {
+        "mean": _for_each(given.mean or mean, channels, "mean"),
+        "std": _for_each(given.std or std, channels, "std"),
+    }

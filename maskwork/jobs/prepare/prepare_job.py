@@ -89,7 +89,7 @@ def prepare_job(
     with problems.collect():
         check_policy(getattr(config, "aa", None))
     problems.raise_any()
-    spec = models.spec_of(method, sizes, _head(config, data, start), start, data.pixels.as_fields())
+    spec = models.spec_of(method, sizes, _head(config, data, start), start, data.pixels.fields)
     if teacher and is_sliced:
         spec = spec.replace(encoder=as_slice_of(spec.encoder, teacher.spec.encoder))
     warn_of_view(data.survey, spec.encoder, is_evaluated=bool(spec.target), can_grow=division is None)
