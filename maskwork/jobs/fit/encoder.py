@@ -53,21 +53,18 @@ def usual_shape(survey: Survey, encoder: Architecture, for_masks: bool = False) 
 def architecture_for(
     old: Architecture, train: Source, survey: Survey, config: FitConfig, video: bool, store: FeatureStore
 ) -> Architecture:
-    tile, patch = tile_of(config, old, video), old.patch_size
+    tile, frames = tile_of(config, old, video), (config.frames or _FRAMES) if video else 1
     size = config.input_size or (old.input_size if tile else usual_shape(survey, old, config.has_masks))
-    _check_patches("tile" if size == (config.tile,) * 2 else "input_size", size, patch)
+    _check_size("tile" if size == (config.tile,) * 2 else "input_size", size, old, frames)
     pixels = for_training(survey, config.replace(eval_view=config.eval_view or "whole"), old)
     changes = {**pixels.fields, "input_size": size, "table_size": None}
     if not old.rotary:
         changes["positions"] = "learned"  # as in fine-tuning, which then finds the same stored features
-    frames = old.grid[0] if old.video else (config.frames or _FRAMES) if video else 1
     if video and not old.video:
         changes.update(tubelet_size=1, frames=frames, frame_stride=max(1, _usual_length(train) // frames), fps=None)
         log.info("The model is an image encoder, so it sees %d frames of each video, and not their order.", frames)
     elif config.frames not in (None, old.frames):
         raise UserError(f"This video encoder takes {old.frames} frames. Leave out --frames.")
-    if math.prod(size) // patch**2 * frames > MAX_TOKENS:
-        raise UserError(f"That input has more than {MAX_TOKENS:,} patches. Give a smaller --input_size.")
     new = old.replace(**changes)
     if not (new.profile.is_photographic or config.mean or config.std or isinstance(config.pixel_range, list)):
         new = _as_last_time(new, store, key_of("profile", str(config.data_path), old.model_dump_json()))
@@ -77,19 +74,21 @@ def architecture_for(
     return new
 
 
-def _check_patches(name: str, size: Size, patch: int) -> None:
+def _check_size(name: str, size: Size, old: Architecture, frames: int = 1) -> None:
+    """`frames` are those that an image encoder is given."""
+    patch = old.patch_size
     if size[0] % patch or size[1] % patch:
         near = " ".join(str(max(1, round(side / patch)) * patch) for side in size[: 1 if name == "tile" else 2])
         raise UserError(f"{name} must be a multiple of the model's patch, {patch} px. Try --{name} {near}.")
+    if math.prod(size) // patch**2 * (old.grid[0] if old.video else frames) > MAX_TOKENS:
+        raise UserError(f"That input has more than {MAX_TOKENS:,} patches. Give a smaller --input_size.")
 
 
 def at_input_size(encoder: Weights, given: Any) -> Weights:
     size = load_settings(FitSettings, {"input_size": given}, problems := Problems()).input_size
     problems.raise_any()
     old = encoder.spec.encoder
-    _check_patches("input_size", size := size or old.input_size, old.patch_size)
-    if math.prod(size) // old.patch_size**2 * math.prod(old.grid[:-2]) > MAX_TOKENS:
-        raise UserError(f"That input has more than {MAX_TOKENS:,} patches. Give a smaller --input_size.")
+    _check_size("input_size", size := size or old.input_size, old)
     return for_input(encoder, old.replace(input_size=size, table_size=None), encoder.spec.pool)
 
 
@@ -108,15 +107,11 @@ def _as_last_time(new: Architecture, store: FeatureStore, key: str) -> Architect
     measured = ("mean", "std", "pixel_range")
     last = (stored := store.get(key)) and Architecture.model_validate_json(bytes(stored))
     if last and last.model_dump(exclude=set(measured)) == new.model_dump(exclude=set(measured)):
-        ranges = [np.array(one.pixel_range or [(0, 255)]) for one in (last, new)]
-        moments = [np.array([one.mean, one.std]) for one in (last, new)]
-        if (abs(ranges[0] - ranges[1]) <= _ALIKE * np.diff(ranges[1])).all() and (
-            abs(moments[0] - moments[1]) <= _ALIKE * moments[1][1]
-        ).all():
+        then, now = (np.array(one.pixel_range or [(0, 255)]) for one in (last, new))
+        moved = abs(np.array([last.mean, last.std]) - [new.mean, new.std])
+        if (abs(then - now) <= _ALIKE * np.diff(now)).all() and (moved <= _ALIKE * np.array(new.std)).all():
             if last != new:
-                log.info(
-                    "That is close to what the last fit of this data measured, whose values and features are used."
-                )
+                log.info("That is close to what the last fit of this data measured, so its values and features stay.")
             return last
     with contextlib.suppress(OSError):
         store.put(key, new.model_dump_json().encode())

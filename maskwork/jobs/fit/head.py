@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import functools
 import logging
-import os
 from typing import Callable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from maskwork.config.resolving.limits import machine_memory
 from maskwork.config.schema.tasks import FitSettings
 from maskwork.core.measure.calibration import Calibration
 from maskwork.core.measure.near_duplicates import Pairs, near_duplicates, projection
@@ -63,8 +62,8 @@ def fit_linear(
 
     `encoders` are those of `without_head`.
     """
-    described = Described.of(inference, encoders, sources)
-    head, duplicates = Head(described, spec, settings), []
+    features = SplitFeatures(inference, encoders, sources)
+    head, duplicates = Head(features, spec, settings), []
     if folds is None:
         pairs = head.near_duplicates()
         folds, duplicates = head.folds(pairs), list(duplicates_that_matter(sources, pairs))
@@ -75,8 +74,8 @@ def fit_linear(
         if gain_in(trial) >= 0 and (share := head.share_for(head.rows)):
             calibration, scorer = tried
     linear = head.solve(head.rows, share).rescaled(*calibration)
-    held = head.scored(linear, share, 1) if "validation" in sources else None
-    findings = duplicates, head.warnings, described.bad_files, described.computed
+    held = head.validated(linear, share) if "validation" in sources else None
+    findings = duplicates, head.warnings, features.bad_files, features.computed
     return Fitted(head.tensors(linear, share), scorer, held, head.rows, folds, *findings, share, trial)
 
 
@@ -98,52 +97,41 @@ def folds_for(source: Source, rows: np.ndarray, groups: np.ndarray, count: int, 
     return folds
 
 
-class Described(NamedTuple):
-    """The features of several sources, one after another, and of each encoder side by side. The first source is the
-    one that is learned from.
+class SplitFeatures:
+    """The `values` of several splits, one after another, and of each encoder side by side.
+
+    The test split is only searched for copies, by the frozen encoder. It is not sped up, so that `evaluate` finds its
+    features, and nor is an adapted encoder, which is quick.
     """
 
-    sources: Sequence[Source]
-    values: Tensor
-    read: list[np.ndarray]  # for each source, the indices of the samples that could be read
-    bad_files: list[str]
-    computed: int  # samples that the store did not have
-
-    @classmethod
-    def of(cls, inference: Inference, encoders: Sequence[Weights], sources: Mapping[str, Source]) -> Described:
-        """The test split is only searched for copies, by the frozen encoder. It is not sped up, so that `evaluate`
-        finds its features, and nor is an adapted encoder, which is quick.
-        """
+    def __init__(self, inference: Inference, encoders: Sequence[Weights], sources: Mapping[str, Source]) -> None:
         lengths, encoder = list(map(len, sources.values())), encoders[-1]
         width = len(feature_parts(encoder.spec)) * encoder.spec.encoder.width
         _check_memory(sum(lengths), len(encoders) * width)
-        values = torch.zeros(sum(lengths), len(encoders) * width, dtype=torch.float16)
-        read, each = [], []
-        for (name, source), part in zip(sources.items(), values.split(lengths)):
-            title, is_test = f"Features of the {name} split", name == "test"
-            each.append(Features(inference.exact() if is_test else inference, encoder, source, for_head=True))
+        self.sources, self.values = sources, torch.zeros(sum(lengths), len(encoders) * width, dtype=torch.float16)
+        self.read, self.rows, each = {}, {}, []  # each split's readable samples: their indices, and their rows
+        for (name, source), first in zip(sources.items(), np.cumsum([0, *lengths]).tolist()):
+            part, title = self.values[first : first + len(source)], f"Features of the {name} split"
+            each.append(Features(inference.exact() if name == "test" else inference, encoder, source, for_head=True))
             try:
-                read.append(each[-1].fill(part[:, -width:], title))
-                if len(encoders) > 1 and not is_test:
+                self.read[name] = each[-1].fill(part[:, -width:], title)
+                if len(encoders) > 1 and name != "test":
                     Features(inference.exact(), encoders[0], source, for_head=True).fill(part[:, :width], title)
             except UserError as error:
                 raise UserError(f"In the {name} split: {error}") from None
-        if not all(chunk.float().isfinite().all() for chunk in values.split(1024)):
+            self.rows[name] = first + self.read[name]
+        if not all(chunk.float().isfinite().all() for chunk in self.values.split(1024)):
             raise UserError(f"Some features of {encoder.origin} are not finite. Try --precision float32.")
-        bad_files = [name for one in each for name in one.bad_files]
-        return cls(list(sources.values()), values, read, bad_files, sum(one.computed for one in each))
-
-    def rows(self, which: int) -> np.ndarray:
-        """Of `values`, for that source's readable samples."""
-        return self.read[which] + sum(map(len, self.sources[:which]))
+        self.bad_files = [name for one in each for name in one.bad_files]
+        self.computed = sum(one.computed for one in each)
 
 
 class Head:
     """`spec` describes the whole model."""
 
-    def __init__(self, described: Described, spec: ModelSpec, settings: FitSettings) -> None:
-        self.described, self.spec, self.settings = described, spec, settings
-        self.task, self.source, self.rows = task_of(spec), described.sources[0], described.read[0]
+    def __init__(self, features: SplitFeatures, spec: ModelSpec, settings: FitSettings) -> None:
+        self.features, self.spec, self.settings = features, spec, settings
+        self.task, self.source, self.rows = task_of(spec), features.sources["train"], features.read["train"]
         self.warnings: list[str] = []
         self._last_ridge: dict[float, Ridge] = {}
         self._groups = np.arange(len(self.source)) if self.source.groups is None else self.source.groups
@@ -160,15 +148,15 @@ class Head:
     def _new_ridge(self, share: float) -> Ridge:
         shares = [share, 1 - share] if self.spec.adapted else [1]
         parts = [own * part for own in shares for part in feature_parts(self.spec)]
-        return Ridge(self.described.values, self.rows, parts, squared_length(share))
+        return Ridge(self.features.values, self.rows, parts, squared_length(share))
 
     @functools.cached_property
     def _even(self) -> Ridge:
         return self._new_ridge(0.5)
 
     def near_duplicates(self) -> Pairs:
-        """Rows of the described values. The last block decides, since early ones see every change of sharpness."""
-        rows = np.concatenate([self.described.rows(which) for which in range(len(self.described.sources))])
+        """Rows of the features. The last block decides, since early ones see every change of sharpness."""
+        rows = np.concatenate(list(self.features.rows.values()))
         columns = (4 + self.spec.encoder.class_token if self.spec.pool == "levels" else 1) * self.spec.encoder.width
         onto = projection(columns)
         sketches = self._ridge(0.0).apply(Linear(onto.T, torch.zeros(onto.shape[1])), rows)
@@ -231,29 +219,25 @@ class Head:
     def _weights(self, rows: np.ndarray) -> np.ndarray:
         return self.task.sample_weights(self.source.targets, rows) if self.settings.balance else np.ones(len(rows))
 
-    def scored(self, linear: Linear, share: float, which: int) -> Scorer:
-        """On another of the described sources."""
-        scorer = self.task.scorer(self.described.sources[which], self.spec)
-        for indices, rows in zip(in_parts(self.described.read[which]), in_parts(self.described.rows(which))):
+    def validated(self, linear: Linear, share: float) -> Scorer:
+        features = self.features
+        scorer = self.task.scorer(features.sources["validation"], self.spec)
+        for indices, rows in zip(in_parts(features.read["validation"]), in_parts(features.rows["validation"])):
             scorer.add(indices, self._prediction(self._ridge(share).apply(linear, rows)))
         return scorer
 
     def tensors(self, linear: Linear, share: float) -> Tensors:
         ridge = self._ridge(share)
         first = len(ridge.centre) // 2 if self.spec.adapted and not share else 0
-        centre, scale, linear = (
-            ridge.centre[first:],
-            ridge.scale[first:],
-            linear._replace(weight=linear.weight[:, first:]),
-        )
+        centre, scale, weight = ridge.centre[first:], ridge.scale[first:], linear.weight[:, first:]
         if self.spec.pool == "levels":
-            return {"head.weight": linear.weight, "head.bias": linear.bias, "head.centre": centre, "head.scale": scale}
-        return {"head.weight": linear.weight * scale, "head.bias": linear.bias - linear.weight @ (centre * scale)}
+            return {"head.weight": weight, "head.bias": linear.bias, "head.centre": centre, "head.scale": scale}
+        return {"head.weight": weight * scale, "head.bias": linear.bias - weight @ (centre * scale)}
 
 
 def _check_memory(samples: int, width: int) -> None:
     needed = 2 * samples * width + 3 * 4 * min(samples, width) ** 2
-    if needed > (memory := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")) * 0.8:
+    if needed > (memory := machine_memory()) * 0.8:
         raise UserError(
             f"The features of {samples:,} samples need {needed / 2**30:,.0f} GiB, and this machine has "
             f"{memory / 2**30:,.0f}. Give --pool cls, which needs a twentieth, or use `maskwork finetune`."
