@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import json
 import re
 from typing import TYPE_CHECKING, Any, Dict, List, Literal, Optional, Tuple, TypeVar, Union
 
@@ -32,6 +33,10 @@ class Settings(BaseModel):
     def part(self, kind: type[_S]) -> _S:
         """Only the settings that `kind` has."""
         return kind.model_construct(**{name: getattr(self, name) for name in kind.model_fields})
+
+    def as_stored(self) -> dict[str, Any]:
+        """Plain values. A caller's own data set cannot be stored."""
+        return json.loads(json.dumps(self.model_dump(warnings=False), default=lambda data: None))
 
     def replace(self: _S, **changes: Any) -> _S:
         valid = self.model_validate(changes)

@@ -8,12 +8,12 @@ import json
 import os
 import time
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Iterator, Mapping
 
 from maskwork.config.loading.yaml_file import read_yaml
 from maskwork.core.run.checkpoints import list_checkpoints, step_of
 from maskwork.errors import Problems
-from maskwork.files import PARTIAL_SUFFIX, clear_leftovers, read_json, write_json, write_text
+from maskwork.files import PARTIAL_SUFFIX, clear_leftovers, locked, read_json, write_json, write_text
 from maskwork.upgrade import configs, results
 from maskwork.upgrade.versions import Format
 
@@ -54,7 +54,16 @@ def run_of(path: Path) -> Path | None:
     return place if os.path.isfile(stored) and configs.CONFIG.is_stamped(read_yaml(stored)) else None
 
 
-def new_run_path(name: str) -> Path:
+@contextlib.contextmanager
+def claimed(output: Path | None, name: str) -> Iterator[Path]:
+    """The folder `output`, or a new one that is called after `name`. No other job can use it during the block."""
+    path = output or _new_run_path(name)
+    path.mkdir(parents=True, exist_ok=True)
+    with locked(path / LOCK, path):
+        yield path
+
+
+def _new_run_path(name: str) -> Path:
     """Make a folder under runs/ that no other job has."""
     stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
     path, numbers = Path("runs", stem), itertools.count(2)
@@ -117,15 +126,6 @@ def rewind(run: Path, step: int) -> None:
         clear_leftovers(folder)
 
 
-def forget_best(run: Path) -> None:
-    """A run that starts afresh must not take the best weights of an attempt that left no checkpoint for its own."""
-    if (run / BEST).exists():
-        (run / BEST).replace(run / "earlier-best.safetensors")
-
-
-def reopen(run: Path) -> None:
-    """A run that goes on is not finished, and its earlier end must not pass for its result."""
-    if (run / MODEL).exists():
-        (run / MODEL).replace(run / "earlier-model.safetensors")
-    for name in (SUMMARY, VALIDATION):
-        (run / name).unlink(missing_ok=True)
+def set_aside(run: Path, name: str) -> None:
+    if (run / name).exists():
+        (run / name).replace(run / f"earlier-{name}")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import json
 import logging
 import os
 import time
@@ -18,7 +17,7 @@ from maskwork.core.run import run_folder
 from maskwork.core.weights.model_file import Weights, write_model_file
 from maskwork.datasets.survey import Survey
 from maskwork.errors import UserError
-from maskwork.files import locked, write_text
+from maskwork.files import write_text
 from maskwork.jobs.fit import review
 from maskwork.jobs.fit.adapting import adapt, beside, encoders_in, without_unused_encoder
 from maskwork.jobs.fit.against_start import starting_weights
@@ -46,13 +45,12 @@ _PAIRS_SHOWN = 12
 
 
 def check_output(output: str | None) -> None:
-    if output and os.path.lexists(path := Path(output).expanduser()):
-        if not path.is_dir():
-            raise UserError(f"output {path} is a file. Name a folder.")
-        if run_folder.holds_run(path) or (path / run_folder.REVIEW).exists():
-            raise UserError(
-                f"{path} already holds a run. Choose another --output: the features are kept, so it is quick."
-            )
+    if not (output and os.path.lexists(path := Path(output).expanduser())):
+        return
+    if not path.is_dir():
+        raise UserError(f"output {path} is a file. Name a folder.")
+    if run_folder.holds_run(path) or (path / run_folder.REVIEW).exists():
+        raise UserError(f"{path} already holds a run. Choose another --output: the features are kept, so it is quick.")
 
 
 def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str, Any]:
@@ -75,9 +73,8 @@ def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str
     weights = Weights(spec, frozen.tensors, frozen.origin)
     if adapted:
         weights = beside(weights, adapted, survey, task.is_dense)
-    log.info(
-        "The frozen encoder sees each %s at %d x %d px.", "tile" if known.tile else "sample", *known.input_size[::-1]
-    )
+    height, width = known.input_size
+    log.info("The frozen encoder sees each %s at %d x %d px.", "tile" if known.tile else "sample", width, height)
 
     checked = settled(inference, frozen, sources["train"])
     fitted = fit_head(checked, without_head(weights), weights.spec, sources, config)
@@ -89,6 +86,7 @@ def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str
     result["warnings"] = [*warnings, *fitted.warnings, *result["warnings"], *why_too_low(targets, fitted.rows, folds)]
     metric = task.metric(task.fit_metric(targets))
     score = scorer.with_interval(metric)
+    reasons = [review.WRONG_LABEL] * len(result["mistakes"]) + [one.reason for one in duplicates]
     summary = {
         "task": "fit",
         "status": "finished",
@@ -102,9 +100,7 @@ def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str
         "folds": result["folds"],
         "train_count": len(fitted.rows),
         "computed": fitted.computed,
-        "to_review": dict(
-            collections.Counter([*[review.WRONG_LABEL] * len(result["mistakes"]), *(one.reason for one in duplicates)])
-        ),
+        "to_review": dict(collections.Counter(reasons)),
         "warnings": result["warnings"],
         "bad_files": fitted.bad_files,
         "data_fingerprint": sources["train"].fingerprint,
@@ -136,13 +132,9 @@ def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str
     weights = weights._replace(tensors={**weights.tensors, **fitted.tensors})
 
     def write() -> dict[str, Any]:
-        path = Path(config.output).expanduser() if config.output else run_folder.new_run_path("fit")
-        path.mkdir(parents=True, exist_ok=True)
-        with locked(path / run_folder.LOCK, path):
+        with run_folder.claimed(Path(config.output).expanduser() if config.output else None, "fit") as path:
             check_output(str(path))
-            summary.update(
-                output=str(path), review=str(path / run_folder.REVIEW), next=_next_command(config, data, path)
-            )
+            summary.update(output=str(path), review=str(path / run_folder.REVIEW), next=_next_step(config, data, path))
             try:
                 _write_findings(path, result, scorer, duplicates)
                 _write_model(path, config, weights, data)
@@ -157,22 +149,17 @@ def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str
 
 
 def _write_findings(path: Path, result: dict[str, Any], scorer: Scorer, duplicates: Sequence[review.Duplicate]) -> None:
-    def picture(name: str, sample: review.Sample) -> dict[str, Any]:
-        return {"picture": save_thumbnail(path, name, sample.source, sample.at, scorer.spec.encoder.video)}
+    def shown(name: str, sample: review.Sample) -> dict[str, Any]:
+        thumbnail = save_thumbnail(path, name, sample.source, sample.at, scorer.spec.encoder.video)
+        return {**sample.as_record(), "picture": thumbnail}
 
     review.write_review(path / run_folder.REVIEW, result["mistakes"], duplicates)
-    shown = [
-        {
-            "reason": reason,
-            "samples": [
-                {**one.as_record(), **picture(f"pair-{place:02}-{side}.jpg", one)} for side, one in enumerate(pair)
-            ],
-        }
+    pairs = [
+        {"reason": reason, "samples": [shown(f"pair-{place:02}-{side}.jpg", one) for side, one in enumerate(pair)]}
         for place, (reason, *pair) in enumerate(duplicates[:_PAIRS_SHOWN])
     ]
-    run_folder.write_validation(
-        path, {**result, **with_pictures(path, scorer, result), "duplicates": shown, "outcomes": outcomes(scorer)}
-    )
+    findings = {**with_pictures(path, scorer, result), "duplicates": pairs, "outcomes": outcomes(scorer)}
+    run_folder.write_validation(path, {**result, **findings})
 
 
 def _write_model(path: Path, config: FitConfig, weights: Weights, data: FitData) -> None:
@@ -180,14 +167,11 @@ def _write_model(path: Path, config: FitConfig, weights: Weights, data: FitData)
     if data.division:
         manifest = TrainingRecord.of(config.encoder).manifest_after(data.division, keeps_head=False)
         manifest.write(path / run_folder.SAMPLES)
-    places = {"data_path": config.data_path, "unlabelled": config.unlabelled}  # of which a Dataset cannot be stored
-    settings = config.model_dump(exclude=set(places), warnings=False)
-    settings.update({name: place if isinstance(place, str) else None for name, place in places.items()})
-    write_text(path / run_folder.CONFIG, dump_config(json.loads(json.dumps(settings))))
+    write_text(path / run_folder.CONFIG, dump_config(config.as_stored()))
     write_model_file(path / run_folder.MODEL, weights)
 
 
-def _next_command(config: FitConfig, data: FitData, path: Path) -> str:
+def _next_step(config: FitConfig, data: FitData, path: Path) -> str:
     if "test" in data.sources and isinstance(config.data_path, str) and data.sources["test"].targets.labelled().any():
         return command_line("evaluate", run_word(path), "--data_path", config.data_path, "--split", "test")
     return command_line("report", run_word(path))

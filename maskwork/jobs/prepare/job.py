@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import json
 from typing import Any, NamedTuple
 
 from maskwork.config.resolving.batch import BatchLayout
@@ -46,9 +45,7 @@ class Job(NamedTuple):
         return self.config.data_path if isinstance(self.config.data_path, str) else None
 
     def stored_settings(self) -> dict[str, Any]:
-        return json.loads(
-            json.dumps({**self.config.model_dump(exclude={"data_path"}, warnings=False), "data_path": self.data_path})
-        )
+        return self.config.as_stored()
 
     def build_method(self) -> Method:
         method = models.untrained(self.method, self.spec, self.execution.seed)

@@ -22,7 +22,7 @@ from maskwork.core.weights.model_file import Weights, write_model_file
 from maskwork.datasets.sources.splitting.division import Division
 from maskwork.datasets.sources.splitting.manifest import HELD_OUT
 from maskwork.errors import Interrupted, Problems, UserError
-from maskwork.files import locked, write_text
+from maskwork.files import write_text
 from maskwork.jobs.fit.start import fit_starting_head, starts_fitted
 from maskwork.jobs.prepare.auto_batch_size import cure_for_memory
 from maskwork.jobs.prepare.job import Job
@@ -89,20 +89,20 @@ def _claim_folder(
     job: Job, name: str, checkpoint: Checkpoint | None, seen: list[Path], stack: contextlib.ExitStack
 ) -> Path:
     """`seen` has the checkpoints that were there when the one to resume from was chosen, which was before the lock."""
-    path = resume.output_of(job.config) or run_folder.new_run_path(name)
-    path.mkdir(parents=True, exist_ok=True)
-    stack.enter_context(locked(path / run_folder.LOCK, path))
+    path = stack.enter_context(run_folder.claimed(resume.output_of(job.config), name))
     if job.config.output:
         resume.check_output(job.config)  # again, now that no other job can get in between
     if resume.checkpoints_in_output(job.config) != seen:
         raise UserError(f"Another job saved in {path} while this one was starting. Run the same command again.")
     write_text(path / run_folder.CONFIG, dump_config(job.stored_settings()))
     step = checkpoint.progress.step if checkpoint else 0
-    if checkpoint is None:
-        run_folder.forget_best(path)
+    if checkpoint is None:  # the best weights of an attempt that left no checkpoint are not this run's
+        run_folder.set_aside(path, run_folder.BEST)
     run_folder.rewind(path, step)
-    if step < job.feed.steps:
-        run_folder.reopen(path)
+    if step < job.feed.steps:  # the run goes on, and its earlier end must not pass for its result
+        run_folder.set_aside(path, run_folder.MODEL)
+        for result in (run_folder.SUMMARY, run_folder.VALIDATION):
+            (path / result).unlink(missing_ok=True)
     if job.config.log:
         file = (path / Path(job.config.log).name).open("a", encoding="utf-8", errors="backslashreplace")
         stack.enter_context(notices_to(Notices(functools.partial(print, file=stack.enter_context(file), flush=True))))
@@ -148,7 +148,6 @@ def _run(job: Job, backend: Backend, checkpoint: Checkpoint | None, path: Path |
             backend.restore(checkpoint.weights.tensors, checkpoint.state)
             checkpoint.state.clear()  # the back end has its own copies now
             checkpoint.weights.tensors.clear()
-
         elif starts_fitted(job) and feed.steps:
             monitor.during(0)  # the first candidate for the best weights
 
