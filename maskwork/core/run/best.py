@@ -20,12 +20,8 @@ class Best:
     """
 
     def __init__(self, run: Path, by: str, higher_is_better: bool, samples: str) -> None:
-        self.path, self.by, self._sign, self._samples = (
-            run / run_folder.BEST,
-            by,
-            1 if higher_is_better else -1,
-            samples,
-        )
+        self.path, self.by, self._samples = run / run_folder.BEST, by, samples
+        self._sign = 1 if higher_is_better else -1
         self.figures: dict[str, Any] = _read(self.path)[1]
 
     def is_beaten_by(self, figures: Mapping[str, Any]) -> bool:

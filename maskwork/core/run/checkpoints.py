@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import re
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Dict, List, NamedTuple, Optional
 
@@ -54,37 +53,15 @@ def write_checkpoint(run: Path, checkpoint: Checkpoint, keep: int) -> None:
     """Older checkpoints are pruned only once the new one is whole on disk."""
     step = checkpoint.progress.step
     path = run / FOLDER / f"step-{step:08}.safetensors"
-    write_model_file(path, checkpoint.weights, checkpoint.state, progress=checkpoint.progress.model_dump())
-    for old in [other for other in list_checkpoints(run) if step_of(other) <= step][:-keep]:
-        old.unlink()
-
-
-class CheckpointWriter:
-    """Writes one checkpoint at a time while training goes on. The checkpoint's tensors must not change meanwhile."""
-
-    def __init__(self, keep: int) -> None:
-        self._keep, self._pool = keep, ThreadPoolExecutor(1)
-        self._writing: Future[RunFailed | None] | None = None
-
-    def start(self, run: Path, checkpoint: Checkpoint) -> None:
-        self._writing = self._pool.submit(self._write, run, checkpoint)
-
-    def failure(self, wait: bool) -> RunFailed | None:
-        """Of the last write, if it has ended."""
-        return self._writing.result() if self._writing and (wait or self._writing.done()) else None
-
-    def close(self) -> None:
-        self._pool.shutdown()
-
-    def _write(self, run: Path, checkpoint: Checkpoint) -> RunFailed | None:
-        try:
-            write_checkpoint(run, checkpoint, self._keep)
-        except OSError as error:
-            return RunFailed(
-                f"The checkpoint of step {checkpoint.progress.step} could not be written ({error}). Earlier "
-                f"checkpoints are intact: free some space for {run}, and run the same command with --resume."
-            )
-        return None
+    try:
+        write_model_file(path, checkpoint.weights, checkpoint.state, progress=checkpoint.progress.model_dump())
+        for old in [other for other in list_checkpoints(run) if step_of(other) <= step][:-keep]:
+            old.unlink()
+    except OSError as error:
+        raise RunFailed(
+            f"The checkpoint of step {step} could not be written ({error}). Earlier checkpoints are intact: free some "
+            f"space for {run}, and run the same command with --resume."
+        ) from None
 
 
 def read_checkpoint(path: Path) -> Checkpoint:

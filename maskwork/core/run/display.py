@@ -36,9 +36,8 @@ class Display(contextlib.ExitStack):
         # Graphcore's benchmarks look for the figures that follow the words "loss" and "throughput".
         line = f"step {step}/{self._steps}  epoch {record['epoch']}  {before}  throughput {speed}  {after}"
         if self._bar:
-            self._bar.update(
-                self._task, completed=step, description=f"{step}/{self._steps}  {before}  {speed}  {after}"
-            )
+            brief = f"{step}/{self._steps}  {before}  {speed}  {after}"
+            self._bar.update(self._task, completed=step, description=brief)
         else:
             print(line, flush=True)
         if self._copy:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Callable
@@ -14,8 +15,8 @@ import torch
 from maskwork.config.schema.execution import RunSettings
 from maskwork.core.backends.base import Backend, FeedsTraining, Steps
 from maskwork.core.optim.schedule import Schedule
-from maskwork.core.run import run_folder
-from maskwork.core.run.checkpoints import Checkpoint, CheckpointWriter, Progress, list_checkpoints, newest_checkpoint
+from maskwork.core.run import checkpoints, run_folder
+from maskwork.core.run.checkpoints import Checkpoint, Progress, list_checkpoints, newest_checkpoint
 from maskwork.core.run.interrupts import Interrupts
 from maskwork.core.run.meter import Meter
 from maskwork.core.weights.model_file import Weights
@@ -52,17 +53,17 @@ class Trainer:
 
     def __post_init__(self) -> None:
         self._losses: list[torch.Tensor] = []  # of the latest steps, left on the device until they are needed
-        self._saved_at, self._writer = time.monotonic(), CheckpointWriter(self.config.keep_checkpoints)
+        self._saved_at, self._writer = time.monotonic(), ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None  # the last checkpoint, which is written while training goes on
         self.meter, self._advice = Meter(self.backend), BLANK_INPUT if self.input_is_blank else _ADVICE
 
     def run(self) -> int:
         """Train to the end. Returns 0, or the signal that stopped the run once it was saved."""
         self.feed.bad_files.indices.update(self.progress.bad_files)
         try:
-            with Interrupts() as interrupts:
+            with Interrupts() as self._interrupts:
                 if self._needs_first_checkpoint():
                     self._save()
-                self._interrupts = interrupts
                 stopped_by = self._begin()
                 self.meter = Meter(self.backend)
                 while self.progress.step < self.feed.steps and not stopped_by:
@@ -70,11 +71,11 @@ class Trainer:
                         with self.meter.paused():
                             self.backend.end()
                             stopped_by = self._begin()
-                    stopped_by = stopped_by or self._advance(interrupts)
+                    stopped_by = stopped_by or self._advance(self._interrupts)
                 self._finish_writing()
         finally:
             self.backend.end()
-            self._writer.close()  # the folder stays locked until then
+            self._writer.shutdown()  # the folder stays locked until then
         return stopped_by
 
     def _needs_first_checkpoint(self) -> bool:
@@ -139,7 +140,8 @@ class Trainer:
         """Agree with the other processes on bad files, on stopping, and on whether a timed checkpoint is due."""
         backend, timed = self.backend, not (self.config.checkpoint_steps or self.config.saveckp_freq)
         overdue = timed and time.monotonic() - self._saved_at > CHECKPOINT_SECONDS
-        own = signal, overdue, backend.bad_files, backend.gave_up_loading, self._writer.failure(wait=False)
+        failure = self._writing.exception() if self._writing and self._writing.done() else None
+        own = signal, overdue, backend.bad_files, backend.gave_up_loading, failure
         signals, overdues, bad, gave_up, failures = zip(*backend.group.gather(own))
         if failures[0]:
             raise failures[0]
@@ -203,19 +205,19 @@ class Trainer:
         if (path := self.path) is None:
             return True
         self._finish_writing()  # so that there is never more than one copy waiting
-        weights, state = self.backend.weights(), self.backend.state()
+        weights, state, keep = self.backend.weights(), self.backend.state(), self.config.keep_checkpoints
         self.progress.bad_files = sorted(self.feed.bad_files.indices)
-        progress = self.progress.model_copy(deep=True)
+        checkpoint = Checkpoint(Weights(self.backend.method.spec, weights), state, self.progress.model_copy(deep=True))
 
         def start_writing() -> bool:
             # A finite sum proves it in a fraction of the time.
             if finite := all(t.sum().isfinite() or t.isfinite().all() for t in (*weights.values(), *state.values())):
-                self._writer.start(path, Checkpoint(Weights(self.backend.method.spec, weights), state, progress))
+                self._writing = self._writer.submit(checkpoints.write_checkpoint, path, checkpoint, keep)
             return finite
 
         self._saved_at = time.monotonic()
         return self.backend.group.on_writer(start_writing)
 
     def _finish_writing(self) -> None:
-        if failure := self.backend.group.gather(self._writer.failure(wait=True))[0]:
+        if failure := self.backend.group.gather(self._writing.exception() if self._writing else None)[0]:
             raise failure

@@ -36,10 +36,8 @@ def costs_of(
         fields["teacher_tokens"] = np.zeros((1, count, spec.teacher.encoder.width), np.float16)
     views = [entry.view_count()] * (entry.view_count() > 1)
     with torch.device("meta"):
-        method, pixels = (
-            untrained(entry, spec),
-            torch.empty(size, *views, profile.channels, *shape.axes, dtype=getattr(torch, profile.dtype)),
-        )
+        method = untrained(entry, spec)
+        pixels = torch.empty(size, *views, profile.channels, *shape.axes, dtype=getattr(torch, profile.dtype))
     batch = {name: torch.from_numpy(one).to("meta").expand(size, *one.shape[1:]) for name, one in fields.items()}
     method = device_copy(method.to("meta"), execution)
     return method, segment_costs(method, {"pixels": pixels, **batch})

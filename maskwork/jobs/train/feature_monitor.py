@@ -10,6 +10,7 @@ import numpy as np
 
 from maskwork.config.schema.tasks import PretrainConfig
 from maskwork.core.measure import probes
+from maskwork.core.run.run_folder import PICTURES
 from maskwork.core.run.trainer import BLANK_INPUT
 from maskwork.core.weights.model_file import Weights
 from maskwork.datasets.draws import Draws
@@ -20,6 +21,7 @@ from maskwork.datasets.tiles.viewed import Viewed
 from maskwork.datasets.transforms.views import EvaluationViews
 from maskwork.geometry import Shape
 from maskwork.jobs import models
+from maskwork.jobs.drawing import save_picture
 from maskwork.jobs.train.monitor import Monitor
 from maskwork.jobs.use.inference import Inference
 from maskwork.jobs.use.probe import classes_of, score_classes
@@ -55,8 +57,9 @@ class FeatureMonitor(Monitor):
             figures["untrained_knn_top1"] = self._untrained_knn
         if job.method.reconstructs and self.folder:
             shown = Subset(held, np.linspace(0, len(held) - 1, min(len(held), _RECONSTRUCTIONS)).astype(int))
-            picture = draw_reconstructions(models.for_single_tiles(weights), shown, columns=2, quiet=True)
-            figures["reconstruction"] = self.save_picture(f"step-{step:08}.jpg", picture)
+            image = draw_reconstructions(models.for_single_tiles(weights), shown, columns=2, quiet=True)
+            figures["reconstruction"] = f"{PICTURES}/step-{step:08}.jpg"
+            save_picture(image, self.folder / figures["reconstruction"])
         self.record(step, figures, [name for name, value in figures.items() if isinstance(value, float)])
         if figures["collapsed"]:
             cure = BLANK_INPUT if job.is_blank else "Lower --lr or, for JEPA, raise --ema."
@@ -74,9 +77,8 @@ class FeatureMonitor(Monitor):
         if memory is not None:
             known = inference.run(encoder, memory)
             predicted = probes.knn_predict(known.values, classes_of(memory, known), queries.values)
-            figures["knn_top1"] = (
-                score_classes(encoder, held, queries, predicted).measure("top1", queries.indices.numpy()).value
-            )
+            scorer = score_classes(encoder, held, queries, predicted)
+            figures["knn_top1"] = scorer.measure("top1", queries.indices.numpy()).value
         return figures, held
 
     @functools.cached_property

@@ -8,12 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Callable
 
-from PIL import Image
-
 from maskwork.core.backends.base import Backend
 from maskwork.core.run import run_folder
 from maskwork.core.run.checkpoints import Checkpoint
-from maskwork.jobs.drawing import save_picture
 from maskwork.jobs.prepare.job import Job
 
 log = logging.getLogger(__name__)
@@ -47,8 +44,3 @@ class Monitor(ABC):
         if self.folder:
             run_folder.append_line(self.folder / run_folder.EVALUATIONS, {"step": step, **figures})
             self.track({"step": step, **figures})
-
-    def save_picture(self, name: str, picture: Image.Image) -> str:
-        assert self.folder
-        save_picture(picture, self.folder / run_folder.PICTURES / name)
-        return f"{run_folder.PICTURES}/{name}"

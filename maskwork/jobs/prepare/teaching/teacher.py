@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import os
-from typing import NamedTuple
 
 from maskwork.config.resolving.execution import Execution
 from maskwork.config.schema.execution import TorchSettings
@@ -33,9 +32,8 @@ def open_teacher(model: str, resumed: Teacher | None = None) -> Weights:
     teacher = models.encoder_of(models.open_model(model))
     if resumed is None:
         return teacher
-    return teacher._replace(
-        spec=teacher.spec.replace(encoder=teacher.spec.encoder.replace(resizing=resumed.encoder.resizing))
-    )
+    encoder = teacher.spec.encoder.replace(resizing=resumed.encoder.resizing)
+    return teacher._replace(spec=teacher.spec.replace(encoder=encoder))
 
 
 def fit_teacher(teacher: Weights, student: Architecture) -> tuple[Weights, Teacher]:
@@ -61,13 +59,6 @@ def fit_teacher(teacher: Weights, student: Architecture) -> tuple[Weights, Teach
     return fitted, Teacher(encoder=new, digest=digest(teacher))
 
 
-class Taught(NamedTuple):
-    method: Distill
-    spec: ModelSpec
-    teacher: Weights  # fitted to the student
-    feed: TrainingFeed
-
-
 def with_teacher(
     config: Config,
     method: Distill,
@@ -77,7 +68,7 @@ def with_teacher(
     execution: Execution,
     must_store: bool,
     is_fast: bool,
-) -> Taught:
+) -> tuple[Distill, ModelSpec, Weights, TrainingFeed]:
     """Stored features take the teacher's place. A recipe's wish for them gives way where they cannot be had."""
     name, sets = method.taught_by()
     if os.path.exists(place := os.path.expanduser(name)):  # so that the run resumes from any folder
@@ -90,9 +81,9 @@ def with_teacher(
         if is_fast or execution.on_ipu:
             own = own._replace(precision="float32", fastest=is_fast, torch=TorchSettings())
         try:
-            return Taught(method, spec, teacher, with_stored_crops(feed, spec, teacher, sets, own, store))
+            return method, spec, teacher, with_stored_crops(feed, spec, teacher, sets, own, store)
         except UserError as obstacle:
             if must_store:
                 raise UserError(f"{obstacle} Give --teacher_crops 0.") from None
             log.info("%s The teacher runs at each step instead.", obstacle)
-    return Taught(method.replace(teacher_crops=0), spec, teacher, feed)
+    return method.replace(teacher_crops=0), spec, teacher, feed
