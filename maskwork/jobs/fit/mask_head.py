@@ -6,6 +6,7 @@ import contextlib
 import functools
 import logging
 import math
+import os
 import zlib
 from typing import ContextManager, Mapping, Sequence
 
@@ -141,7 +142,8 @@ class _Split:
         found = []
         for index, size in enumerate(sizes):
             found += [(index, evaluation.for_size(size, tile), True) for tile in range(len(evaluation.grid(size)))]
-            for draws in Draws("mask crops", source.name(index)).uniform(max(0, crops), 22)[0].tolist():
+            name_alone = os.path.basename(source.name(index))  # crops stay when the data moves, or other files join it
+            for draws in Draws("mask crops", name_alone).uniform(max(0, crops), 22)[0].tolist():
                 ratio = size[1] / size[0] * 3 / 4, size[1] / size[0] * 4 / 3
                 view = View(random_box(size, _CROP_SCALE, ratio, draws), spec.encoder.input_size, exact=True)
                 found.append((index, view, False))

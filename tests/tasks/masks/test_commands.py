@@ -12,8 +12,10 @@ from PIL import Image
 from sklearn.metrics import jaccard_score
 
 import maskwork
+from maskwork.core.weights.model_file import digest
 from maskwork.errors import UserError
 from maskwork.jobs.fit import mask_head
+from maskwork.jobs.models import open_model
 from tests import runs
 from tests.tasks.masks.shapes import fit, folders, save, scene, with_splits
 
@@ -35,6 +37,13 @@ def fitted(request, tmp_path_factory, few_steps):
     root = tmp_path_factory.mktemp("masks")
     data = with_splits(root / "data", stored=COLOURS.__getitem__)
     return data, root / "run", fit(data, root / "run", **WAYS[request.param])
+
+
+def test_the_same_data_in_another_folder_gives_the_same_head(tmp_path, monkeypatch):
+    monkeypatch.setattr(mask_head, "_FEWEST_STEPS", 4)
+    first, second = (fit(folders(tmp_path / name, 2), tmp_path / f"{name}-run", folds=2) for name in ("here", "there"))
+    assert first["computed"] > 2  # so there are crops
+    assert digest(open_model(first["output"])) == digest(open_model(second["output"]))
 
 
 def classes_in(path):
