@@ -37,9 +37,8 @@ def settings_of(spec: ModelSpec, method: MethodConfig) -> dict[str, Any]:
     encoder = spec.encoder
     settings = {setting: getattr(encoder, name) for name, setting in _SETTING_OF.items()}
     if encoder.video:
-        settings.update(
-            {name: getattr(encoder, name) for name in (*_VIDEO_SETTINGS, "rotary")}, frames=[encoder.frames]
-        )
+        settings.update({name: getattr(encoder, name) for name in _VIDEO_SETTINGS})
+        settings.update(rotary=encoder.rotary, frames=[encoder.frames])
     if spec.decoder and spec.method == method.stored_as:
         settings.update(zip(DECODER_SIZES, spec.decoder.sizes))
     return settings

@@ -44,6 +44,7 @@ _WITHDRAWS = {
 _S = TypeVar("_S", bound=Settings)
 Values = Mapping[str, Any]
 Schemas = Mapping[str, Type[Config]]  # by task
+_UNDER_GRAPHCORES: Values = {}  # stands for the layer under an entry of Graphcore's file, until the task is known
 
 
 def recipe_names() -> list[str]:
@@ -72,16 +73,13 @@ def read_config(
     """
     layers = [*_layers(str(source or DEFAULT_RECIPES[task or _task_of(schemas, overrides)]), Path.cwd()), overrides]
     task = task or _task_of(schemas, {name: value for layer in layers for name, value in layer.items()})
-    layers = [
-        {**graphcore.DEFAULTS[task], **layer} if isinstance(layer, _GraphcoreDefaults) else layer for layer in layers
-    ]
+    layers = [graphcore.DEFAULTS[task] if layer is _UNDER_GRAPHCORES else layer for layer in layers]
     for layer in layers:
         if layer.get("task", task) != task:
             raise UserError(f"{source} is a configuration for {reprlib.repr(layer['task'])}, not for {task}.")
     named = sum(isinstance(layer, _NamedRecipe) for layer in layers)  # they come first
-    return merge(
-        schemas, schemas[task], [TASK_DEFAULTS[task], *layers[:named], *over_recipes, *layers[named:]], problems
-    )
+    layers[named:named] = over_recipes
+    return merge(schemas, schemas[task], [TASK_DEFAULTS[task], *layers], problems)
 
 
 def merge(schemas: Schemas, kind: type[_S], layers: Iterable[Values], problems: Problems) -> _S:
@@ -132,10 +130,9 @@ def _validated(schemas: Schemas, kind: type[Settings], layer: Values, problems: 
     values = {}
     for name, value in layer.items():
         if name in kind.model_fields:
-            is_none = (
-                isinstance(value, str) and value.strip().lower() in ("none", "null", "") and name not in _TAKE_NONE
-            )
-            values[name] = None if is_none else os.fspath(value) if isinstance(value, os.PathLike) else value
+            value = os.fspath(value) if isinstance(value, os.PathLike) else value
+            says_none = isinstance(layer[name], str) and value.strip().lower() in ("none", "null", "")
+            values[name] = None if says_none and name not in _TAKE_NONE else value
         elif name in REPLACED:
             problems.add(f"{name} is not a setting. Use {REPLACED[name]}.")
         elif owners := [task for task, other in schemas.items() if name in other.model_fields]:
@@ -164,10 +161,6 @@ class _NamedRecipe(dict):
     """A layer that comes with the package."""
 
 
-class _GraphcoreDefaults(dict):
-    """Stands for the layer under an entry of Graphcore's file, until the task is known."""
-
-
 def _layers(source: str, folder: Path, depth: int = 0) -> list[Values]:
     """The settings in `source`, after those of whatever it extends. Paths are relative to `folder`."""
     if depth > _MAX_EXTENDS:
@@ -177,29 +170,24 @@ def _layers(source: str, folder: Path, depth: int = 0) -> list[Values]:
     local = folder / "configs.yml"
     if source.isidentifier() and depth == 0 and os.path.isfile(local) and source in read_yaml(local):
         log.info("Using %s from %s.", source, local)
-        return [_GraphcoreDefaults(), _entry(local, source)]
+        return [_UNDER_GRAPHCORES, _entry(local, source)]
     if source in recipe_names():
         path = RECIPES / f"{source}.yaml"
     elif os.path.isfile(path / "config.yaml"):
         path /= "config.yaml"
     elif file and not os.path.isfile(path):
-        return [_GraphcoreDefaults(), _entry(folder / os.path.expanduser(file), entry)]
+        return [_UNDER_GRAPHCORES, _entry(folder / os.path.expanduser(file), entry)]
     elif not os.path.exists(path):
-        names = recipe_names()
-        raise UserError(
-            f"{source} is neither a file nor a recipe.{nearest(source, names)} Recipes: {', '.join(names)}."
-        )
+        hint, names = nearest(source, recipe_names()), ", ".join(recipe_names())
+        raise UserError(f"{source} is neither a file nor a recipe.{hint} Recipes: {names}.")
     values = read_yaml(path)
     if values and all(isinstance(value, dict) for value in values.values()) and "popart_options" not in values:
         raise UserError(
             f"{path} holds several configurations. Choose one, as in --config {source}:{next(iter(values))}"
         )
     values = stored_settings(path) if CONFIG.is_stamped(values) else opened_config(values, path)
-    parent = values.pop("extends", None)
-    return [
-        *(_layers(str(parent), path.parent, depth + 1) if parent else []),
-        _NamedRecipe(values) if path.parent == RECIPES else values,
-    ]
+    below = _layers(str(parent), path.parent, depth + 1) if (parent := values.pop("extends", None)) else []
+    return [*below, _NamedRecipe(values) if path.parent == RECIPES else values]
 
 
 def _entry(path: Path, name: str) -> Values:

@@ -61,10 +61,8 @@ class Sizes(NamedTuple):
 def _named_sizes(name: str, problems: Problems) -> dict[str, Any]:
     match = re.fullmatch(r"(?:mae_)?vit_([a-z]+)_patch([1-9]\d{0,2})", name)
     if not match or match[1] not in SIZES:
-        examples = [f"vit_{size}_patch16" for size in SIZES]
-        problems.add(
-            f"model cannot be {name!r}: give vit_SIZE_patchN, with one of {', '.join(SIZES)}.{nearest(name, examples)}"
-        )
+        hint = nearest(name, [f"vit_{size}_patch16" for size in SIZES])
+        problems.add(f"model cannot be {name!r}: give vit_SIZE_patchN, with one of {', '.join(SIZES)}.{hint}")
         return _named_sizes("vit_base_patch16", problems)
     width, depth, heads, ratio, side = SIZES[match[1]]
     sizes = {"embed_dim": width, "depth": depth, "num_heads": heads, "mlp_ratio": ratio}

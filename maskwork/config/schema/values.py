@@ -121,13 +121,10 @@ def _in_pairs(value: Any) -> Any:
     flat = [number for part in _as_list(value) for number in _as_list(part)]
     if len(flat) % 2:
         raise ValueError("give LOW HIGH for all channels, or such a pair for each")
-    return [_rising((float(str(low)), float(str(high)))) for low, high in zip(flat[::2], flat[1::2])]
-
-
-def _rising(pair: tuple[float, float]) -> tuple[float, float]:
-    if not pair[0] < pair[1] or max(map(abs, pair)) > 1e30 or pair[1] - pair[0] < 1e-30:
+    pairs = [(float(str(low)), float(str(high))) for low, high in zip(flat[::2], flat[1::2])]
+    if not all(high - low >= 1e-30 and max(abs(low), abs(high)) <= 1e30 for low, high in pairs):
         raise ValueError("give LOW below HIGH, and both must fit in a float32")
-    return pair
+    return pairs
 
 
 Listed = BeforeValidator(_as_list)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from typing import Iterator
 
 from maskwork.errors import RunFailed
@@ -11,15 +12,14 @@ NO_SHARED_MEMORY = (
     "The loader ran out of shared memory in /dev/shm. Lower --num_workers or --batch_size, or enlarge it "
     "(Docker: --shm-size)."
 )
-_LOST_PEER = (
-    "gloo/",
-    "Connection closed by peer",
-    "Connection reset by peer",
-    "ncclRemoteError",
-    "remote process exited",
-    "collective operation timeout",
-    "NCCL communicator was aborted",
-)
+_CAUSES = {  # by a pattern in torch's message, whose first line goes in the braces
+    "(?s)DataLoader worker.*(killed by signal|exited unexpectedly)": (
+        "A loader worker died ({}). If memory or /dev/shm ran out, lower --num_workers."
+    ),
+    "allocate shared memory|</torch_": NO_SHARED_MEMORY,
+    "gloo/|Connection (closed|reset) by peer|ncclRemoteError|remote process exited|collective operation timeout|"
+    "NCCL communicator was aborted": "Another process of this run died or stopped answering ({}).",
+}
 
 
 class OutOfMemory(RunFailed):
@@ -43,13 +43,9 @@ def explaining_failures() -> Iterator[None]:
     except RuntimeError as error:
         text = str(error)
         first_line = text.strip().splitlines()[0] if text.strip() else ""
-        if "DataLoader worker" in text and ("killed by signal" in text or "exited unexpectedly" in text):
-            cure = "If memory or /dev/shm ran out, lower --num_workers."
-            raise RunFailed(f"A loader worker died ({first_line}). {cure} {again}") from None
-        if any(sign in text for sign in ("allocate shared memory", "</torch_")):
-            raise RunFailed(f"{NO_SHARED_MEMORY} {again}") from None
-        if any(sign in text for sign in _LOST_PEER):
-            raise RunFailed(f"Another process of this run died or stopped answering ({first_line}). {again}") from None
+        for pattern, cause in _CAUSES.items():
+            if re.search(pattern, text):
+                raise RunFailed(f"{cause.format(first_line)} {again}") from None
         if is_out_of_memory(error):
             raise OutOfMemory(first_line) from None
         if "NCCL" in text:  # whose own cause comes last
