@@ -7,7 +7,7 @@ import functools
 import logging
 import math
 import shutil
-from typing import Any, Callable, Iterator, Mapping, NamedTuple
+from typing import Any, Callable, Iterator, Mapping, Tuple
 
 import numpy as np
 import torch
@@ -24,7 +24,6 @@ from maskwork.core.methods.supervised import Supervised
 from maskwork.core.models.spec import ModelSpec
 from maskwork.core.weights.model_file import Weights, digest, with_prefix
 from maskwork.datasets.feature_store import FeatureStore, key_of, room_for
-from maskwork.datasets.feeds import EvaluationFeed
 from maskwork.datasets.sources.base import Source, Subset
 from maskwork.errors import RunFailed, UserError
 from maskwork.files import scratch_folder
@@ -37,45 +36,64 @@ from maskwork.tasks.scorer import Scorer
 log = logging.getLogger(__name__)
 
 _PIXELS = 1  # raise it whenever a file comes to give other pixels
+RecordOf = Callable[[int, Tensor], Tuple[Any, ...]]  # takes a sample's index, and the outputs for its clips
 
 
-class Features:
-    """One row for each sample of `source`, which is seen through the encoder's profile. They are those of `embed`, or
-    else those that a head reads. A store that is small or read-only costs only time.
+class _Stored:
+    """What a frozen model gives for each sample of `source`, which is seen through its profile.
+
+    The weights' digest covers their description, so each of the `keys` stands for the view and the profile too.
     """
 
-    def __init__(self, inference: Inference, encoder: Weights, source: Source, for_head: bool = False) -> None:
-        self._inference, self._encoder, self._source, self._for_head = inference, encoder, source, for_head
-        self.width = len(feature_parts(encoder.spec)) * encoder.spec.encoder.width
+    def __init__(self, inference: Inference, encoder: Weights, source: Source, kind: str) -> None:
+        self._inference, self._encoder, self._source = inference, encoder, source
+        how = f"{inference.execution.device} {arithmetic_of(inference.execution)} {inference.settings.num_clips}"
+        model = f"{__version__} {_PIXELS} {kind} {digest(encoder)} {how}"
+        self.keys = [(file := source.identity(index)) and key_of(model, file) for index in range(len(source))]
         self.bad_files: list[str] = []
         self.computed = 0  # samples that the store did not have
 
+    def _agree_on(self, is_stored: np.ndarray) -> None:
+        """What any process lacks is computed by them all."""
+        self._missing = np.flatnonzero(~np.all(self._inference.group.gather(is_stored), axis=0))
+        self.computed = len(self._missing)
+
+    def _compute(self, method: Callable[[ModelSpec], Method] | None, title: str) -> Iterator[OutputChunk]:
+        if self.computed:
+            feed = self._inference.feed(self._encoder, Subset(self._source, self._missing))
+            feed.bad_files.total = len(self._source)
+            for part in self._inference.chunks(build(self._encoder, method), feed, title):
+                yield part._replace(indices=torch.from_numpy(self._missing)[part.indices])
+            self.bad_files = feed.bad_files.names()
+
+
+class Features(_Stored):
+    """One row for each sample: that of `embed`, or what a head reads. A small or read-only store costs only time."""
+
+    def __init__(self, inference: Inference, encoder: Weights, source: Source, for_head: bool = False) -> None:
+        super().__init__(inference, encoder, source, "head" if for_head else "pooled")
+        self._method = functools.partial(features_of, is_dense=False) if for_head else None
+        self.width = len(feature_parts(encoder.spec)) * encoder.spec.encoder.width
+
     def chunks(self, title: str) -> Iterator[tuple[np.ndarray, Tensor]]:
         """Indices and their rows, in any order. With several processes, a sample may come twice."""
-        inference, source, size = self._inference, self._source, 4 * self.width
-        store = inference.store()
-        keys = _keys(inference, self._encoder, source, "head" if self._for_head else "pooled")
-        is_missing = np.ones(len(source), bool)
-        for part in in_parts(np.arange(len(source))):
+        store, keys, size = self._inference.store(), self.keys, 4 * self.width
+        is_stored = np.zeros(len(keys), bool)
+        for part in in_parts(np.arange(len(keys))):
             if found := {at: data for at in part.tolist() if (key := keys[at]) and (data := store.get(key))}:
-                is_missing[list(found)] = False
+                is_stored[list(found)] = True
                 rows = np.stack([np.frombuffer(data, np.float32) for data in found.values()])
                 yield np.array(list(found)), torch.from_numpy(rows)
-        if not len(missing := _missing_anywhere(inference, is_missing)):
-            return
-        feed, self.computed = _feed(inference, self._encoder, source, missing), len(missing)
-        keeps = any(keys) and room_for(len(source), size) <= store.limit and inference.group.local_rank == 0
-        room = room_for(len(missing), size)
-        method = build(self._encoder, functools.partial(features_of, is_dense=False) if self._for_head else None)
-        for indices, values in map(OutputChunk.means, inference.chunks(method, feed, title)):
-            rows = missing[indices.numpy()]
-            keeps, room = keeps and _kept(store, room, [keys[row] for row in rows], values.numpy()), 0
-            yield rows, values
-        self.bad_files = feed.bad_files.names()
+        self._agree_on(is_stored)
+        keeps = any(keys) and room_for(len(keys), size) <= store.limit and self._inference.group.local_rank == 0
+        room = room_for(self.computed, size)
+        for indices, values in map(OutputChunk.means, self._compute(self._method, title)):
+            keeps, room = keeps and _kept(store, room, [keys[at] for at in indices.tolist()], values.numpy()), 0
+            yield indices.numpy(), values
 
     def fill(self, values: Tensor, title: str) -> np.ndarray:
         """Returns the indices of the samples that could be read."""
-        is_read = np.zeros(len(self._source), bool)
+        is_read = np.zeros(len(self.keys), bool)
         for indices, rows in self.chunks(title):
             values[indices], is_read[indices] = rows.to(values.dtype), True
         return np.flatnonzero(is_read)
@@ -117,18 +135,25 @@ def scored_from_features(
     return scorer, features.bad_files
 
 
-class Records(NamedTuple):
-    """A record on disk for each sample of a source, for outputs that are too large to hold in memory."""
+class Records(_Stored):
+    """A record on disk for each sample, for outputs that are too large to hold in memory."""
 
-    store: FeatureStore
-    keys: list[str]
-    dtype: np.dtype
-    is_read: np.ndarray
-    bad_files: list[str]
-    computed: int  # samples that the store did not have
+    def look_in(self, store: FeatureStore, dtype: np.dtype, title: str) -> int:
+        """Returns how many are missing. A sample that has no key of its own is called after the `title`."""
+        self._agree_on(np.array([bool(key and store.get(key) is not None) for key in self.keys]))
+        self.store, self.dtype = store, dtype
+        self._names = [key or key_of(title, str(index)) for index, key in enumerate(self.keys)]
+        self.is_read = ~np.isin(np.arange(len(self.keys)), self._missing)
+        return self.computed
+
+    def fill(self, method: Callable[[ModelSpec], Method], record_of: RecordOf, title: str) -> None:
+        for part in self._compute(method, title):
+            for index, clips in zip(part.indices[part.readable].tolist(), part.clips[part.readable]):
+                self.store.put(self._names[index], np.array(record_of(index, clips), self.dtype).tobytes())
+                self.is_read[index] = True
 
     def get(self, index: int, *fields: str) -> list[Tensor]:
-        if (data := self.store.get(self.keys[index], mark_as_used=False)) is None:
+        if (data := self.store.get(self._names[index], mark_as_used=False)) is None:
             raise RunFailed(f"Features in {self.store.folder} are damaged or gone. Run the same command again.")
         return [torch.from_numpy(np.frombuffer(data, self.dtype)[field][0].copy()) for field in fields]
 
@@ -140,38 +165,21 @@ def stored_records(
     sources: Mapping[str, Source],
     method: Callable[[ModelSpec], Method],
     dtype: np.dtype,
-    record_of: Callable[[int, Tensor], tuple[Any, ...]],
+    record_of: RecordOf,
     share: float = 1.0,
 ) -> Iterator[list[Records]]:
-    """For each source, by its title. `record_of` takes a sample's index and the `method`'s outputs for its clips.
-
-    Records that would take more than their `share` of the store are on disk only until the block ends.
-    """
+    """For each source, by its title. If they would exceed their `share` of the store, they last only for the block."""
     store = inference.store()
-    known = {title: _keys(inference, encoder, source, str(dtype)) for title, source in sources.items()}
-    fits = room_for(sum(map(len, known.values())), dtype.itemsize) <= share * store.limit
-
-    def filled(title: str, source: Source) -> Records:
-        keys = [key or key_of(title, str(index)) for index, key in enumerate(known[title])]
-        is_read, feed = np.ones(len(keys), bool), None
-        if len(indices := missing[title]):
-            is_read[indices], feed = False, _feed(inference, encoder, source, indices)
-            for part in inference.chunks(build(encoder, method), feed, title):
-                for index, clips in zip(indices[part.indices[part.readable].numpy()], part.clips[part.readable]):
-                    store.put(keys[index], np.array(record_of(int(index), clips), dtype).tobytes())
-                    is_read[index] = True
-        return Records(store, keys, dtype, is_read, feed.bad_files.names() if feed else [], len(indices))
-
+    each = {title: Records(inference, encoder, source, str(dtype)) for title, source in sources.items()}
+    fits = room_for(sum(map(len, sources.values())), dtype.itemsize) <= share * store.limit
     with contextlib.ExitStack() as stack:
-        if not (fits and all(map(any, known.values()))):
+        if not (fits and all(any(records.keys) for records in each.values())):
             store = FeatureStore(stack.enter_context(scratch_folder(store.folder.parent)) / "features", 2**62)
-        missing = {
-            title: _missing_anywhere(inference, np.array([not key or store.get(key) is None for key in keys]))
-            for title, keys in known.items()
-        }
-        if needed := room_for(sum(map(len, missing.values())), dtype.itemsize):
-            _make_room(store, needed)
-        yield [filled(*named) for named in sources.items()]
+        if missing := sum(records.look_in(store, dtype, title) for title, records in each.items()):
+            _make_room(store, room_for(missing, dtype.itemsize))
+        for title, records in each.items():
+            records.fill(method, record_of, title)
+        yield list(each.values())
 
 
 @contextlib.contextmanager
@@ -200,24 +208,6 @@ def stored_tokens(
 class _AllTokens(Method):
     def _features(self, batch: Tensors, carried: Tensors) -> Tensors:
         return {"output": self.encoder(batch["pixels"])}
-
-
-def _keys(inference: Inference, weights: Weights, source: Source, kind: str) -> list[str | None]:
-    """The weights' digest covers their description, and so the view and the pixel profile."""
-    execution = inference.execution
-    how = f"{execution.device} {arithmetic_of(execution)} {inference.settings.num_clips}"
-    model = f"{__version__} {_PIXELS} {kind} {digest(weights)} {how}"
-    return [(file := source.identity(index)) and key_of(model, file) for index in range(len(source))]
-
-
-def _missing_anywhere(inference: Inference, is_missing: np.ndarray) -> np.ndarray:
-    return np.flatnonzero(np.any(inference.group.gather(is_missing), axis=0))
-
-
-def _feed(inference: Inference, weights: Weights, source: Source, missing: np.ndarray) -> EvaluationFeed:
-    feed = inference.feed(weights, Subset(source, missing))
-    feed.bad_files.total = len(source)
-    return feed
 
 
 def _kept(store: FeatureStore, room: int, keys: list[str | None], values: np.ndarray) -> bool:
