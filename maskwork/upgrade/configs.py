@@ -45,6 +45,8 @@ def _from_4(settings: Record) -> None:
     _with_todays_names(settings)
     if settings.get("task") == "finetune":
         _add(settings, generated_classes=8)
+    if settings.get("method", "mae") != "mae":  # it had no effect, and its default has changed
+        settings.pop("norm_pix_loss", None)
     for name in _OF_TRAINING if settings.get("task") == "fit" else ():
         settings.pop(name, None)
 
