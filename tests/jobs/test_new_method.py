@@ -62,7 +62,7 @@ def test_it_trains_resumes_and_goes_downstream(shade, cli, tmp_path):
     status, out, error = cli(*runs.command("mae", tmp_path / "run", **SETTINGS), "--eval_every", 15, "--json")
     summary = json.loads(out)
     assert status == 0 and summary["final_loss"] < 0.2 * summary["first_loss"] and "knn_top1" in summary
-    assert "Not used by shade: norm_pix_loss, decoder_embed_dim" in error
+    assert "Not used by shade: decoder_embed_dim" in error
     assert runs.job("mae", **SETTINGS).feed.example(runs.job("mae").feed.shapes[0])["shown"].shape == (8, 4)
 
     unbroken = runs.losses(tmp_path / "run")
