@@ -206,7 +206,8 @@ class Recipe(NamedTuple):
 def load_recipe(
     task: str | None, source: str | Path | None, overrides: Mapping[str, Any], problems: Problems
 ) -> Recipe:
-    start, chosen = None, {}
+    start: Weights | None = None
+    chosen: Values = {}
     if source is None or source == adaptation.RECIPE:
         with notices_off():  # mistakes are reported by the second reading
             given = read_config(schemas(), task, source, overrides, Problems())
