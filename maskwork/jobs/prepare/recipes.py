@@ -132,7 +132,7 @@ def _batch(case: _Case, usual: int = 32, most: int = 1024) -> Values:
 
 
 def _data_shape(case: _Case) -> Values:
-    if not case.train or tile_of(case.given, case.encoder):
+    if "input_size" in case.typed or tile_of(case.given, case.encoder) or not case.train:
         return {}
     return {"input_size": usual_shape(Survey.of(case.train), case.encoder, case.given.has_masks)}
 
@@ -206,7 +206,8 @@ class Recipe(NamedTuple):
 def load_recipe(
     task: str | None, source: str | Path | None, overrides: Mapping[str, Any], problems: Problems
 ) -> Recipe:
-    start, chosen = None, {}
+    start: Weights | None = None
+    chosen: Values = {}
     if source is None or source == adaptation.RECIPE:
         with notices_off():  # mistakes are reported by the second reading
             given = read_config(schemas(), task, source, overrides, Problems())
