@@ -20,8 +20,9 @@ def _pack_with_columns(pack: Record) -> None:
 
 
 def _manifest_without_contents(manifest: Record) -> None:
-    """It had only the samples and their roles. Those of a run that an even earlier release began are `recovered`."""
-    manifest["listed"] = "" if manifest.pop("reader") < 3 else "not known"
+    """It had only the samples and their roles. The rest is `recovered` from the data."""
+    manifest["listed"] = ""
+    del manifest["reader"]
 
 
 PACK = Format(3, {2: _pack_with_columns}, "version")

@@ -44,6 +44,7 @@ class LabelCells:
     used: list[Column] = field(default_factory=list)
     masks: MaskFiles | None = None  # where masks are the target
     cache_dir: str | Path | None = None  # for what is found in them
+    as_written: bool = False  # as in Reading
 
     def one_column(self) -> Column:
         column = next(iter(self.named), None) or self.headed or self.folders

@@ -34,6 +34,8 @@ def _ways(data: Any, how: Reading, share: float | None) -> Iterator[Callable[[],
         return as_split(read(data, how, share is not None), share)
 
     yield lambda: divide(data, how, labelled=bool(share), validation_share=share or 0)
+    how = how._replace(as_written=True)
+    yield lambda: divide(data, how, labelled=bool(share), validation_share=share or 0)
     yield functools.partial(earlier, second.read_catalog, how)
     yield functools.partial(earlier, first.read_catalog, how)
     for column in range(_PATH_COLUMNS) if first.is_list(data) else ():  # it took the first that named files

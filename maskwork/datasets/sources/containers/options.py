@@ -17,4 +17,5 @@ class Reading(NamedTuple):
     scratch: Path | None = None  # for a copy of what cannot be read in place
     known: Sequence[str] = ()  # the classes of a trained model that the labels are for
     ignored: Sequence[int] = ()  # kinds of file that are passed over in a folder
+    as_written: bool = False  # whether cells and masks are taken as they stand, with no question and no tidying
     targets: type[Targets] = Classes

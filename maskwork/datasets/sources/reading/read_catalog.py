@@ -73,7 +73,9 @@ def catalog_of(listing: Listing, how: Reading, masks: MaskFiles | None = None) -
         log.info(
             "Splits: the list has no column for them, so its files' folders decide. --no_find_splits turns that off."
         )
-    cells = replace(_label_cells(listing, roles, splits, how), masks=masks, cache_dir=how.cache_dir)
+    cells = replace(
+        _label_cells(listing, roles, splits, how), masks=masks, cache_dir=how.cache_dir, as_written=how.as_written
+    )
     targets: Targets = Classes.none(len(listing))
     is_repeat, unlabelled, fault = np.zeros(len(listing), bool), "", ""
     try:
