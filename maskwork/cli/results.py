@@ -84,6 +84,13 @@ def _fit(result: Result) -> Iterator[str]:
         return
     how = f"Cross-validation in {result['folds']} folds" if result["folds"] > 1 else "On a held-out part"
     yield f"{how}: {_task(result).headline(result)}"
+    if families := result.get("families"):
+        without = _task(result).metric(result["metric"]).show(families["score_without"])
+        yield (
+            f"The samples fall into {families['count']:,} families that look alike, and each was kept in one fold. "
+            f"Otherwise the score is {without}, which holds only for new samples of the same families. The report "
+            "shows some. If they are independent, give --no_find_links."
+        )
     if "validation" in result:
         yield f"Validation split: {_task(result).headline(result['validation'])}"
     if "adapted" in result:

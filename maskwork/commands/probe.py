@@ -41,7 +41,7 @@ def probe(
             raise UserError(f"Generated data has no split {split!r} to judge a probe on. Leave out --split.")
         splits = generated_splits(generated_length, weights.spec.encoder.video)
     else:
-        splits, warnings = probe_splits(options, weights, TrainingRecord.of(model), data_path, split)
+        splits, warnings = probe_splits(options, weights, TrainingRecord.of(model), data_path, split, pool)
     train, held, scorers = probe_encoder(options, weights, splits, pool, generated_data)
     return {
         **{

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Iterator, NamedTuple
 
 import numpy as np
 
-from maskwork.config.schema.tasks import FinetuneConfig, FitConfig
+from maskwork.config.schema.tasks import STARTING_WEIGHTS, Config, FinetuneConfig, FitConfig
 from maskwork.config.schema.training import LayoutSettings
 from maskwork.core.models.spec import ModelSpec
 from maskwork.core.run import run_folder
@@ -20,8 +19,7 @@ from maskwork.datasets.sources.containers.options import Reading
 from maskwork.datasets.sources.reading.catalog import Catalog
 from maskwork.datasets.sources.reading.read_catalog import read_catalog
 from maskwork.datasets.sources.split_names import TEST, VALIDATION, named_split
-from maskwork.datasets.sources.splitting.copies import digests_of, sizes_of
-from maskwork.datasets.sources.splitting.division import Division
+from maskwork.datasets.sources.splitting.division import Division, Start
 from maskwork.datasets.sources.splitting.manifest import Manifest
 from maskwork.datasets.sources.splitting.select_splits import Selection
 from maskwork.errors import Problems, UserError
@@ -39,7 +37,7 @@ def manifest_of(model: str | Path) -> Manifest | None:
 
 
 class TrainingRecord(NamedTuple):
-    """It is empty for a model that has no head, or does not lie in its run's folder."""
+    """It is empty for a model that does not lie in its run's folder. One without a head has no `config` here."""
 
     run: Path | None = None
     config: FinetuneConfig | FitConfig | None = None
@@ -49,7 +47,7 @@ class TrainingRecord(NamedTuple):
     def of(cls, model: str | Path) -> TrainingRecord:
         run = run_folder.run_of(Path(model).expanduser())
         config = run and load_run_config(run, Problems())
-        return cls(run, config, manifest_of(run)) if run and isinstance(config, (FinetuneConfig, FitConfig)) else cls()
+        return cls(run, config if isinstance(config, (FinetuneConfig, FitConfig)) else None, manifest_of(model))
 
     @property
     def is_fitted(self) -> bool:
@@ -61,24 +59,21 @@ class TrainingRecord(NamedTuple):
         is_path = isinstance(data, (str, os.PathLike))
         return bool(own) and is_path and Path(str(own)).resolve() == Path(data).expanduser().resolve()
 
-    def was_fine_tuned_on(self, catalog: Catalog, rows: np.ndarray) -> np.ndarray:
-        """For each row, whether its label taught the encoder. Under a fitted head, only what came before it did."""
-        if not (self.manifest and len(rows)):
-            return np.zeros(len(rows), bool)
-        if not self.is_fitted:
-            return self.manifest.roles_in(catalog, rows).trained
-        earlier = self.manifest.earlier[self.manifest.earlier != 0]
-        return np.isin(digests_of(catalog.listing, rows), earlier) if len(earlier) else np.zeros(len(rows), bool)
+    @property
+    def start(self) -> Start:
+        """For a run that starts from this model. Under a fitted head, the encoder knows only what came before it."""
+        if self.manifest is None:
+            return Start()
+        return Start(
+            self.manifest, self.manifest.memory() if isinstance(self.config, FinetuneConfig) else self.manifest.earlier
+        )
 
-    def manifest_after(self, division: Division, keeps_head: bool) -> Manifest:
-        """For a run that starts from this model. A fitted head is kept only if it saw no validation sample."""
-        new, own = division.manifest(), self.manifest
-        if own is None:
-            return new
-        if not self.is_fitted:
-            return replace(new, earlier=own.trained_digests())
-        of_head = np.setdiff1d(own.trained_digests(), new.digests) if keeps_head else own.earlier
-        return replace(new, earlier=np.union1d(own.earlier, of_head))
+    def has_seen(self, division: Division) -> bool:
+        """Whether the model may have learned the label of a held-out sample, or of one linked to it."""
+        if self.manifest is None:
+            return False
+        roles = self.manifest.roles_in(division.catalog, np.arange(len(division.catalog)))
+        return not roles.are_known or bool(self.manifest.seen_in(division.catalog, roles.trained)[division.held].any())
 
     def layouts(self, data: Any, given: LayoutSettings) -> Iterator[dict[str, Any]]:
         """Which of the run's settings for reading may hold for `data`, in the order in which to try them.
@@ -110,26 +105,33 @@ class TrainingRecord(NamedTuple):
     @notices_once()
     def select(self, data: Any, given: LayoutSettings, spec: ModelSpec, labelled: bool = True) -> Selection:
         """Unless the labels are wanted, the samples are not looked up in the manifest either."""
-        how, manifest = self.reading(given, spec), self.manifest
+        how, manifest = self.reading(given, spec), self.manifest if self.config else None
         if labelled and self.config and not (self.config.generated_data or (manifest and manifest.listed)):
             if own := self._recovered(data, how):
-                return Selection.of(own.catalog, manifest or own.manifest())
+                return Selection.of(own.catalog, self._as_then(how, given, data), manifest or own.manifest())
             if manifest is None and (own := self._recovered(self.config.data_path, how)):
                 manifest = own.manifest()
         catalog = self._read(data, how, given, labelled)
         if labelled and manifest is None and self.is_at(data):
-            return Selection.of(catalog)._replace(is_lost=True)
-        return Selection.of(catalog, manifest if labelled else None)
+            return Selection.of(catalog, how)._replace(is_lost=True)
+        return Selection.of(catalog, self._as_then(how, given, data), manifest if labelled else None)
 
     def open_split(self, data: Any, given: LayoutSettings, spec: ModelSpec, split: str) -> Source:
         """One split, whether or not it has labels."""
         selection = self.select(data, given, spec, self.config is not None and split in ("train", "validation"))
         return selection.catalog.source(selection.rows(split))
 
+    def _as_then(self, how: Reading, given: LayoutSettings, data: Any) -> Reading:
+        """A run's own data has links only if it had them then."""
+        own = next(self.layouts(data, given)).get("find_links", given.find_links)
+        return how._replace(layout=how.layout.replace(find_links=own))
+
     def _read(self, data: Any, how: Reading, given: LayoutSettings, labelled: bool) -> Catalog:
         def read(own: dict[str, Any]) -> Catalog:
             layout = how.layout.model_construct(stated, **{**dict(how.layout), **own})
-            return read_catalog(data, how._replace(layout=layout), labelled, self.manifest if is_as_then else None)
+            return read_catalog(
+                data, how._replace(layout=layout), labelled, self.manifest if is_as_then and self.config else None
+            )
 
         stated = given.model_fields_set & LayoutSettings.model_fields.keys()
         is_as_then = all(getattr(given, name) == getattr(self.config, name, None) for name in stated)
@@ -147,13 +149,18 @@ class TrainingRecord(NamedTuple):
         if trained is None and (checkpoint := newest_checkpoint(self.run)):
             trained = checkpoint.progress.fingerprint
         own = reading_of(self.config, how.video)._replace(cache_dir=how.cache_dir)
-        found = recovered(data, own, self.config.validation_share, trained)
-        return found and found._replace(sizes=sizes_of(found.catalog.listing, np.arange(len(found.catalog))))
+        return recovered(data, own, self.config.validation_share, trained, self.manifest)
+
+
+def start_of(config: Config) -> Start:
+    """Of the weights that a run starts from, or learns from."""
+    origin = getattr(config, STARTING_WEIGHTS[config.task]) or getattr(config, "teacher", None)
+    return TrainingRecord.of(origin).start if origin else Start()
 
 
 def pre_trained_on(model: str | Path, catalog: Catalog) -> int:
     """How many of the validation and test samples the run of `model` saw without labels, by their paths."""
     rows = np.flatnonzero(np.isin(catalog.splits, (VALIDATION, TEST)))
-    if not len(rows) or TrainingRecord.of(model).config or not (manifest := manifest_of(model)):
-        return 0
-    return int(manifest.roles_in(catalog, rows).trained.sum())
+    record = TrainingRecord.of(model)
+    is_unlabelled = len(rows) and not record.config
+    return int(record.manifest.roles_in(catalog, rows).trained.sum()) if record.manifest and is_unlabelled else 0

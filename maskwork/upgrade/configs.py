@@ -43,6 +43,7 @@ def _from_2(settings: Record) -> None:
 
 def _from_4(settings: Record) -> None:
     _with_todays_names(settings)
+    _add(settings, find_links=settings.get("task") == "pretrain")  # which has no use for it
     if settings.get("task") == "finetune":
         _add(settings, generated_classes=8)
     if settings.get("method", "mae") != "mae":  # it had no effect, and its default has changed

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from maskwork.datasets.targets.columns import in_class_order
+from maskwork.datasets.targets.columns import group_name, in_class_order
 from maskwork.upgrade.versions import Format, Record
 
 
@@ -23,6 +23,9 @@ def _manifest_without_contents(manifest: Record) -> None:
     """It had only the samples and their roles. The rest is `recovered` from the data."""
     manifest["listed"] = ""
     del manifest["reader"]
+    marks, nothing = filter(None, map(group_name, manifest.pop("trained_groups"))), np.zeros(0, np.uint8)
+    manifest.update(marks=sorted(marks), earlier_marks=[], thumbnails=nothing, earlier_thumbnails=nothing)
+    manifest["sets"] = np.arange(len(manifest["roles"]))
 
 
 PACK = Format(3, {2: _pack_with_columns}, "version")

@@ -23,6 +23,9 @@ class LayoutSettings(Settings):
         None, "where a list's files lie; an id without an ending is matched by its stem"
     )
     find_splits: bool = setting(True, "take folders, files and columns with names such as train and test for splits")
+    find_links: bool = setting(
+        True, "keep copies, and samples that a column, folder or name puts in one group, on one side of every split"
+    )
     target: Optional[str] = setting(
         None,
         "what the labels are: class, labels (several, as in cat|wet), number or mask. By default class",

@@ -25,7 +25,8 @@ class Source(ABC):
     targets: Targets
     fingerprint: str  # changes when the samples, their order or their labels do; not when the data is moved
     profile = Profile()  # of the pixels that its samples give
-    groups: np.ndarray | None = None  # per sample, a number for its patient, slide or part
+    groups: np.ndarray | None = None  # per sample, a number for the set of linked samples that it is in
+    seen: np.ndarray | None = None  # per sample, whether the encoder has learned its label, so that it is not scored
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -85,7 +86,7 @@ class Wrapped(Source):
 
     def __init__(self, source: Source) -> None:
         self._source = source
-        self.targets, self.groups = source.targets, source.groups
+        self.targets, self.groups, self.seen = source.targets, source.groups, source.seen
         self.fingerprint, self.profile = source.fingerprint, source.profile
 
     def __len__(self) -> int:
@@ -124,6 +125,7 @@ class Subset(Wrapped):
         self._indices = indices
         self.targets = source.targets.take(indices)
         self.groups = None if source.groups is None else source.groups[indices]
+        self.seen = None if source.seen is None else source.seen[indices]
         self.fingerprint = fingerprint(source.fingerprint, indices)
 
     def __len__(self) -> int:

@@ -22,6 +22,7 @@ ANSWERS = {
     **dict.fromkeys(["1", "1.0", "true", "yes", "y", "t"], True),
     **dict.fromkeys(["0", "0.0", "false", "no", "n", "f", ""], False),
 }
+_NO_GROUP = ("", "na", "n/a", "nan", "null", "none")
 _NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]{1,3})?")
 
 
@@ -129,6 +130,13 @@ def class_name(cell: str) -> str:
     if cell.endswith("0") and (number := re.fullmatch(r"(-?[0-9]+)[.,]00?", cell)):
         cell = number[1]
     return unicodedata.normalize("NFC", cell)
+
+
+def group_name(cell: str) -> str | None:
+    """`P07`, `p 7` and `p_007` are one."""
+    words = re.findall(r"\d+|[^\W\d_]+", name := class_name(cell).casefold())
+    plain = "-".join(word.lstrip("0") or "0" for word in words) or name
+    return None if name.strip() in _NO_GROUP else plain
 
 
 def as_number(cell: str) -> float | None:

@@ -97,7 +97,7 @@ def adapt(
     parts = execution.batch.replicas * execution.placement.least_accumulation
     length = adaptation.length_for(usual, execution.device, None, parts)
     steps = config.max_steps or length["max_steps"]
-    images = choose_unlabelled(config, data, known, steps * length["global_batch_size"], settings["tile"])
+    images = choose_unlabelled(config, data, steps * length["global_batch_size"], settings["tile"])
     count = len(images.division.train)
     settings.update(adaptation.length_for(usual, execution.device, images.samples, parts))
     settings.update({"max_steps": config.max_steps} if config.max_steps else {})

@@ -1,50 +1,40 @@
-"""Why the score of a fit may be too high, or too low."""
+"""What the score of a fit leaves out, and why it may be too low."""
 
 from __future__ import annotations
 
-from typing import Sequence
-
 import numpy as np
 
-from maskwork.core.models.spec import ModelSpec
-from maskwork.core.run import run_folder
-from maskwork.datasets.sources.reading.groups import leaking_columns
+from maskwork.datasets.sources.links.sets import linked_to
+from maskwork.datasets.sources.split_names import SPLIT_NAMES, TEST, VALIDATION
 from maskwork.datasets.targets.base import Targets
 from maskwork.datasets.targets.classes import Classes
-from maskwork.jobs.fit import review
 from maskwork.jobs.fit.data import FitData
-from maskwork.jobs.training_record import TrainingRecord, pre_trained_on
-from maskwork.wording import abbreviate, pluralise
+from maskwork.jobs.fit.families import Alike
+from maskwork.jobs.training_record import pre_trained_on
+from maskwork.wording import abbreviate
 
 
-def why_too_high(
-    model: str, spec: ModelSpec, data: FitData, duplicates: Sequence[review.Duplicate], fold: np.ndarray
-) -> list[str]:
-    """`spec` describes the MODEL that was given. `fold` has the training samples of one fold."""
-    warnings: list[str] = []
-    if division := data.division:
-        warnings += division.warnings
-        if division.catalog.groups is None and not any("--group_column" in warning for warning in warnings):
-            warnings += leaking_columns(division.catalog, np.delete(division.train, fold), division.train[fold])
-        origin = spec.adapted_from or model
-        earlier = TrainingRecord.of(origin)
-        for score, rows in (("score", division.train), ("validation score", division.held)):
-            if seen := earlier.was_fine_tuned_on(division.catalog, rows).sum():
-                warnings.append(
-                    f"The {score} is too high: {origin} was fine-tuned on {seen:,} of these samples and their labels."
-                )
-        if seen := pre_trained_on(model, division.catalog):
+def what_is_not_scored(model: str, data: FitData, alike: Alike | None) -> list[str]:
+    if not data.division:
+        return []
+    catalog, train, warnings = data.division.catalog, data.division.train, []
+    is_linked = np.isin(np.arange(len(catalog)), data.rows[alike.sets < len(train)] if alike else train)
+    is_linked = linked_to(
+        is_linked | (False if catalog.seen is None else catalog.seen), catalog.links and catalog.links.sets
+    )
+    for split in (VALIDATION, TEST):
+        if count := is_linked[catalog.rows(split)].sum():
             warnings.append(
-                f"{model} was pre-trained on {seen:,} of the validation and test images, so scores on those "
-                "may be too high. `fit --unlabelled` leaves them out."
+                f"Not scored, since they are linked to samples that were trained on: {count:,} of the "
+                f"{len(catalog.rows(split)):,} {SPLIT_NAMES[split]} samples."
             )
-    for reason, effect in ((review.ACROSS_SPLITS, "a score on that split"), (review.ACROSS_GROUPS, "the score")):
-        if count := sum(one.reason == reason and one.first.split == "train" for one in duplicates):
-            where = reason.partition(" ")[2]
-            warnings.append(
-                f"The training split has {pluralise(count, 'near-duplicate')} {where}, so {effect} may be too high. "
-                f"See {run_folder.REVIEW}."
-            )
+    if catalog.seen is not None and (count := catalog.seen[train].sum()):
+        warnings.append(f"Not scored, since {model} has learned their labels: {count:,} of the training samples.")
+    if count := pre_trained_on(model, catalog):
+        warnings.append(
+            f"{model} was pre-trained on {count:,} of the validation and test images, so scores on those "
+            "may be too high. `fit --unlabelled` leaves them out."
+        )
     return warnings
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 from typing import NamedTuple
 
+import numpy as np
+
 from maskwork.config.schema.tasks import FitConfig
 from maskwork.datasets.sources.base import Source
 from maskwork.datasets.sources.containers.any_container import list_data
@@ -14,7 +16,7 @@ from maskwork.datasets.sources.names import VIDEO, kind_of
 from maskwork.datasets.sources.reading.catalog import Catalog
 from maskwork.datasets.sources.reading.read_catalog import read_catalog
 from maskwork.datasets.sources.split_names import TEST, VALIDATION
-from maskwork.datasets.sources.splitting.division import Division, divide_labelled
+from maskwork.datasets.sources.splitting.division import Division, Start, divide_labelled
 from maskwork.errors import UserError
 from maskwork.jobs.prepare.settings import reading_of
 from maskwork.notices import notices_off
@@ -25,9 +27,10 @@ class FitData(NamedTuple):
     sources: dict[str, Source]  # by split, with "train" first
     division: Division | None  # None for generated data
     video: bool
+    rows: np.ndarray = np.zeros(0, np.int64)  # of the catalog, for the samples of all the sources
 
 
-def open_fit_data(config: FitConfig, video: bool) -> FitData:
+def open_fit_data(config: FitConfig, video: bool, start: Start) -> FitData:
     """`video` says whether the encoder reads nothing else."""
     if video and config.has_masks:
         raise UserError("--target mask takes images, and this encoder reads video. Give an image encoder.")
@@ -37,9 +40,10 @@ def open_fit_data(config: FitConfig, video: bool) -> FitData:
         assert held is not None
         return FitData({"train": train, "validation": held}, None, video)
     how, catalog = _read(config, video)
-    division = divide_labelled(catalog, how, catalog.rows(VALIDATION), share=None)
+    division = divide_labelled(catalog, how, catalog.rows(VALIDATION), None, start)
     splits = {**division.splits()._asdict(), "test": catalog.source(catalog.rows(TEST))}
-    return FitData({name: source for name, source in splits.items() if source}, division, how.video)
+    rows = np.r_[division.train, division.held[: len(splits["validation"] or ())], catalog.rows(TEST)]
+    return FitData({name: source for name, source in splits.items() if source}, division, how.video, rows)
 
 
 def _read(config: FitConfig, video: bool) -> tuple[Reading, Catalog]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 from typing import Callable, Mapping, NamedTuple, Sequence
 
 import numpy as np
@@ -12,7 +11,6 @@ import torch
 from maskwork.config.resolving.limits import machine_memory
 from maskwork.config.schema.tasks import FitSettings
 from maskwork.core.measure.calibration import Calibration
-from maskwork.core.measure.near_duplicates import Pairs, near_duplicates, projection
 from maskwork.core.measure.ridge import Linear, Ridge, in_parts
 from maskwork.core.measure.shares import best_share, squared_length
 from maskwork.core.methods.base import Tensors
@@ -20,17 +18,17 @@ from maskwork.core.methods.pooled import feature_parts
 from maskwork.core.models.spec import ModelSpec
 from maskwork.core.weights.model_file import Weights
 from maskwork.datasets.draws import Draws
-from maskwork.datasets.sources.base import Source
+from maskwork.datasets.sources.base import Source, Wrapped
+from maskwork.datasets.sources.links.find import UNDO
+from maskwork.datasets.sources.links.sets import sets_of
 from maskwork.datasets.sources.splitting.folds import folds_of
 from maskwork.errors import UserError
-from maskwork.jobs.fit.review import Duplicate, duplicates_that_matter
+from maskwork.jobs.fit.families import Alike, find_alike, projection
 from maskwork.jobs.use.features import Features
 from maskwork.jobs.use.inference import Inference
 from maskwork.tasks import task_of
 from maskwork.tasks.base import aimed_at
 from maskwork.tasks.scorer import Scorer
-
-log = logging.getLogger(__name__)
 
 _FOLDS, _MANY_LABELS, _FOLDS_HELD_OUT = 10, 5000, 2
 _ENOUGH_TO_CHOOSE = 1000  # samples, for the encoders' shares
@@ -42,8 +40,7 @@ class Fitted(NamedTuple):
     validation: Scorer | None
     rows: np.ndarray  # the training samples that could be read
     folds: np.ndarray  # for each of those its fold, or -1 if it is only learned from
-    duplicates: list[Duplicate]
-    warnings: list[str]
+    alike: Alike | None
     bad_files: list[str]
     computed: int  # samples or views that the store did not have
     share: float = 0.0  # of an adapted encoder. At 0 the head does not read it
@@ -57,16 +54,16 @@ def fit_linear(
     sources: Mapping[str, Source],
     settings: FitSettings,
     folds: np.ndarray | None = None,
+    find_links: bool = True,
 ) -> Fitted:
     """`sources` begin with the training split, and `spec` describes the whole model. `folds` are an earlier fit's.
 
     `encoders` are those of `without_head`.
     """
     features = SplitFeatures(inference, encoders, sources)
-    head, duplicates = Head(features, spec, settings), []
-    if folds is None:
-        pairs = head.near_duplicates()
-        folds, duplicates = head.folds(pairs), list(duplicates_that_matter(sources, pairs))
+    head = Head(features, spec, settings)
+    alike = head.link() if find_links and folds is None else None
+    folds = head.folds() if folds is None else folds
     (calibration, scorer), share, trial = head.cross_validate(folds, lambda rows: 0.0), 0.0, []
     if spec.adapted:
         tried = head.cross_validate(folds, head.share_for)
@@ -74,8 +71,8 @@ def fit_linear(
         if gain_in(trial) >= 0 and (share := head.share_for(head.rows)):
             calibration, scorer = tried
     linear = head.solve(head.rows, share).rescaled(*calibration)
-    held = head.validated(linear, share) if "validation" in sources else None
-    findings = duplicates, head.warnings, features.bad_files, features.computed
+    held = head.validated(linear, share) if len(features.read.get("validation", ())) else None
+    findings = alike, features.bad_files, features.computed
     return Fitted(head.tensors(linear, share), scorer, held, head.rows, folds, *findings, share, trial)
 
 
@@ -88,11 +85,17 @@ def gain_in(trial: Sequence[Scorer]) -> float:
 
 
 def folds_for(source: Source, rows: np.ndarray, groups: np.ndarray, count: int, settings: FitSettings) -> np.ndarray:
-    folds = folds_of(source.targets.strata(1 / count)[rows], groups[rows], count, settings.seed)
-    if not folds.any():
+    """Samples whose labels the encoder has learned get -1: they are only learned from."""
+    folds, is_new = np.full(len(rows), -1), np.ones(len(rows), bool) if source.seen is None else ~source.seen[rows]
+    if is_new.any():
+        own = rows[is_new]
+        folds[is_new] = folds_of(source.targets.strata(1 / count)[own], groups[own], count, settings.seed)
+    if folds.max() < 0 or not folds.any():
         raise UserError(
             "There is only one training sample or group, so none could test the head. Add others, or cut a single "
             "large image and its mask into several."
+            + f" Samples that are linked count as one group. {UNDO}"
+            * (len(rows) > 1)
         )
     return folds
 
@@ -104,7 +107,9 @@ class SplitFeatures:
     features, and nor is an adapted encoder, which is quick.
     """
 
-    def __init__(self, inference: Inference, encoders: Sequence[Weights], sources: Mapping[str, Source]) -> None:
+    def __init__(
+        self, inference: Inference, encoders: Sequence[Weights], sources: Mapping[str, Source], for_head: bool = True
+    ) -> None:
         lengths, encoder = list(map(len, sources.values())), encoders[-1]
         width = len(feature_parts(encoder.spec)) * encoder.spec.encoder.width
         _check_memory(sum(lengths), len(encoders) * width)
@@ -112,7 +117,7 @@ class SplitFeatures:
         self.read, self.rows, each = {}, {}, []  # each split's readable samples: their indices, and their rows
         for (name, source), first in zip(sources.items(), np.cumsum([0, *lengths]).tolist()):
             part, title = self.values[first : first + len(source)], f"Features of the {name} split"
-            each.append(Features(inference.exact() if name == "test" else inference, encoder, source, for_head=True))
+            each.append(Features(inference.exact() if name == "test" else inference, encoder, source, for_head))
             try:
                 self.read[name] = each[-1].fill(part[:, -width:], title)
                 if len(encoders) > 1 and name != "test":
@@ -132,9 +137,8 @@ class Head:
     def __init__(self, features: SplitFeatures, spec: ModelSpec, settings: FitSettings) -> None:
         self.features, self.spec, self.settings = features, spec, settings
         self.task, self.source, self.rows = task_of(spec), features.sources["train"], features.read["train"]
-        self.warnings: list[str] = []
         self._last_ridge: dict[float, Ridge] = {}
-        self._groups = np.arange(len(self.source)) if self.source.groups is None else self.source.groups
+        self._groups = sets_of(self.source.groups, len(self.source))
         self._aim = self.task.aim(self.source.targets, spec)
         with torch.device("meta"):
             self._prediction = self.task.method(spec).prediction
@@ -154,35 +158,38 @@ class Head:
     def _even(self) -> Ridge:
         return self._new_ridge(0.5)
 
-    def near_duplicates(self) -> Pairs:
-        """Rows of the features. The last block decides, since early ones see every change of sharpness."""
-        rows = np.concatenate(list(self.features.rows.values()))
+    def link(self) -> Alike:
+        """From now on, what the features link stays in one fold, and is not validated on if it is learned from.
+
+        The last block decides, since early ones see every change of sharpness.
+        """
+        features, source = self.features, self.source
         columns = (4 + self.spec.encoder.class_token if self.spec.pool == "levels" else 1) * self.spec.encoder.width
-        onto = projection(columns)
-        sketches = self._ridge(0.0).apply(Linear(onto.T, torch.zeros(onto.shape[1])), rows)
-        return Pairs(*(rows[side] for side in near_duplicates(sketches)))
+        onto, every = projection(columns), np.arange(len(features.values))
+        sketches = self._ridge(0.0).apply(Linear(onto, torch.zeros(len(onto))), every).numpy()
 
-    def folds(self, pairs: Pairs) -> np.ndarray:
-        """For each readable sample its fold, or -1 if it is only learned from. Near-duplicates stay together."""
-        source, count = self.source, self.settings.folds or _FOLDS
-        self._groups = self._clusters(pairs) if source.groups is None else source.groups
-        folds = folds_for(source, self.rows, self._groups, count, self.settings)
-        holds_out_a_part = not self.settings.folds and len(self.rows) > _MANY_LABELS and folds.max() == count - 1
+        def keep_whole(sets: np.ndarray) -> None:
+            self._groups, self.source = sets, Wrapped(source)
+            self.source.groups = sets if len(np.unique(sets)) < len(sets) else source.groups
+
+        def score(sets: np.ndarray) -> Scorer:
+            keep_whole(sets)
+            return self.cross_validate(self.folds(), lambda rows: 0.0)[1]
+
+        alike = find_alike(sketches, np.concatenate(list(features.rows.values())), source, score)
+        keep_whole(alike.sets[: len(source)])
+        if "validation" in features.rows:
+            is_apart = alike.sets[features.rows["validation"]] >= len(source)
+            for own in (features.read, features.rows):
+                own["validation"] = own["validation"][is_apart]
+        return alike
+
+    def folds(self) -> np.ndarray:
+        """For each readable sample its fold, or -1 if it is only learned from."""
+        count = self.settings.folds or _FOLDS
+        folds = folds_for(self.source, self.rows, self._groups, count, self.settings)
+        holds_out_a_part = not self.settings.folds and (folds >= 0).sum() > _MANY_LABELS and folds.max() == count - 1
         return np.where(folds < _FOLDS_HELD_OUT, folds, -1) if holds_out_a_part else folds
-
-    def _clusters(self, pairs: Pairs) -> np.ndarray:
-        """One as large as half a class could be the class itself, which no other fold could then teach."""
-        clusters = pairs.clusters(len(self.source))
-        sizes = np.bincount(clusters)[clusters]
-        is_large = sizes > max(1, len(self.rows) / (2 * len(self.spec.outputs)))
-        if kept := np.count_nonzero((sizes > 1) & ~is_large):
-            log.info("%d training samples are near-duplicates of others. Each set of them stays in one fold.", kept)
-        if is_large.any():
-            self.warnings.append(
-                f"{is_large.sum():,} training samples, such as {self.source.name(int(is_large.argmax()))}, are so "
-                "alike that they may be copies, but too many for one fold. If they are, the score is too high."
-            )
-        return np.where(is_large, np.arange(len(clusters)), clusters)
 
     def share_for(self, rows: np.ndarray) -> float:
         """That of an adapted encoder, from the labels of those samples and of no others."""
@@ -194,12 +201,22 @@ class Head:
         counts = known * torch.from_numpy(self._weights(rows))[:, None]
         return best_share(frozen, adapted, aims, counts, folds, self.task.fit_errors)
 
+    def parts(self, folds: np.ndarray) -> list[np.ndarray]:
+        """What each head of a cross-validation is scored on. Of many labels, one head is scored on all the folds."""
+        if (
+            len(self.rows) > _MANY_LABELS
+            and not self.settings.folds
+            and folds.min() < 0 < folds.max() < _FOLDS_HELD_OUT
+        ):
+            return [folds >= 0]
+        return [folds == fold for fold in range(folds.max() + 1)]
+
     def cross_validate(self, folds: np.ndarray, share_for: Callable[[np.ndarray], float]) -> tuple[Calibration, Scorer]:
         """The calibration for a head of all the labels, and the score of such heads on the folds."""
         is_tested = folds >= 0
         rows, own = self.rows[is_tested], folds[is_tested]
         outputs = torch.zeros(len(rows), len(self.spec.outputs))
-        for held in [folds == fold for fold in range(folds.max() + 1)] if is_tested.all() else [is_tested]:
+        for held in self.parts(folds):
             share = share_for(self.rows[~held])
             found = self._ridge(share).apply(self.solve(self.rows[~held], share), self.rows[held])
             outputs[torch.from_numpy(held[is_tested])] = found

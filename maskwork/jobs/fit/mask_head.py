@@ -52,8 +52,9 @@ def fit_masks(
     sources: Mapping[str, Source],
     settings: FitSettings,
     folds: np.ndarray | None = None,
+    find_links: bool = True,
 ) -> Fitted:
-    """As `fit_linear`. Where no sample has a fold, nothing is cross-validated.
+    """As `fit_linear`. Where no sample has a fold, nothing is cross-validated. Features link nothing here.
 
     The head weighs two encoders by itself, so the adapted one's share is a half or nothing.
     """
@@ -103,7 +104,7 @@ def fit_masks(
     bad_files = [name for split in splits.values() for name in split.bad_files]
     computed = sum(split.stored[-1].computed for split in splits.values())
     shares = reads_both / 2, trial if spec.adapted else []
-    return Fitted(tensors, trial[reads_both], validation, train.rows, folds, [], [], bad_files, computed, *shares)
+    return Fitted(tensors, trial[reads_both], validation, train.rows, folds, None, bad_files, computed, *shares)
 
 
 def _stored_views(inference: Inference, encoder: Weights, viewed: Viewed, split: str) -> ContextManager[list[Records]]:

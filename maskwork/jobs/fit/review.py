@@ -1,18 +1,24 @@
-"""What a person should look at: labels that may be wrong, and near-duplicates that matter."""
+"""What a person should look at: labels that may be wrong, near-duplicates that matter, and families."""
 
 from __future__ import annotations
 
-import bisect
-import itertools
 from pathlib import Path
-from typing import Any, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Mapping, NamedTuple, Sequence
 
-from maskwork.core.measure.near_duplicates import Pairs
+import numpy as np
+
+from maskwork.core.models.spec import Architecture
 from maskwork.datasets.sources.base import Source
+from maskwork.datasets.sources.links.sets import NO_PAIRS
+from maskwork.datasets.sources.split_names import SPLIT_NAMES
+from maskwork.jobs.fit.data import FitData
+from maskwork.jobs.fit.families import Alike
+from maskwork.jobs.prepare.pixels import seen_by
 from maskwork.spreadsheets import write_csv
 
-ACROSS_SPLITS, ACROSS_GROUPS = "near-duplicate in another split", "near-duplicate in another group"
+ACROSS_SPLITS = "near-duplicate in another split"
 OTHER_LABEL, WRONG_LABEL = "near-duplicate with another label", "label may be wrong"
+_SHOWN = 8  # families, and samples of each
 _HEADER = ("path", "label", "reason", "predicted", "probability", "split", "other_path", "other_label", "other_split")
 
 
@@ -31,22 +37,31 @@ class Duplicate(NamedTuple):
     second: Sample
 
 
-def duplicates_that_matter(sources: Mapping[str, Source], pairs: Pairs) -> Iterator[Duplicate]:
-    """`pairs` number the samples of all `sources`, of which the first is the training split."""
-    splits, starts = list(sources), [0, *itertools.accumulate(map(len, sources.values()))]
-
-    def sample(row: int) -> Sample:
-        which = bisect.bisect_right(starts, row) - 1
-        return Sample(splits[which], sources[splits[which]], row - starts[which])
-
-    for first, second in zip(map(sample, pairs.first.tolist()), map(sample, pairs.second.tolist())):
-        labels, groups = [one.source.targets.text(one.at) for one in (first, second)], first.source.groups
+def duplicates_that_matter(data: FitData, alike: Alike | None, known: Architecture) -> list[Duplicate]:
+    if not (data.division and (links := data.division.catalog.links)):
+        return []
+    catalog, found = data.division.catalog, []
+    source = seen_by(known, catalog.source())
+    pairs = np.hstack([links.copies, np.sort(data.rows[alike.copies], axis=0) if alike else NO_PAIRS])
+    for pair in np.unique(pairs, axis=1).T.tolist():
+        first, second = (
+            Sample(SPLIT_NAMES[catalog.splits[row]], source, row) for row in sorted(pair, key=catalog.splits.item)
+        )
         if first.split != second.split:
-            yield Duplicate(ACROSS_SPLITS, first, second)
-        elif all(labels) and labels[0] != labels[1]:
-            yield Duplicate(OTHER_LABEL, first, second)
-        elif groups is not None and first.split == splits[0] and groups[first.at] != groups[second.at]:
-            yield Duplicate(ACROSS_GROUPS, first, second)
+            found.append(Duplicate(ACROSS_SPLITS, first, second))
+        elif len(labels := set(map(source.targets.text, pair))) > 1 and all(labels):
+            found.append(Duplicate(OTHER_LABEL, first, second))
+    return found
+
+
+def families_in(alike: Alike | None, train: Source) -> list[list[Sample]]:
+    """Some to show, from the largest to the smallest."""
+    if not (alike and alike.plain):
+        return []
+    firsts, sizes = np.unique(sets := alike.sets[: len(train)], return_counts=True)
+    firsts = firsts[np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes > 1)]]
+    members = (np.flatnonzero(sets == first)[:_SHOWN] for first in firsts[:: -(-len(firsts) // _SHOWN)])
+    return [[Sample("train", train, at) for at in own.tolist()] for own in members]
 
 
 def write_review(path: Path, mistakes: Sequence[Mapping[str, Any]], duplicates: Sequence[Duplicate]) -> None:

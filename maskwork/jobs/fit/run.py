@@ -15,15 +15,18 @@ from maskwork.config.loading.layers import dump_config
 from maskwork.config.schema.tasks import FitConfig
 from maskwork.core.run import run_folder
 from maskwork.core.weights.model_file import Weights, write_model_file
+from maskwork.datasets.sources.links.find import with_sets
+from maskwork.datasets.sources.links.memory import Memory
 from maskwork.datasets.survey import Survey
 from maskwork.errors import UserError
 from maskwork.files import write_text
 from maskwork.jobs.fit import review
 from maskwork.jobs.fit.adapting import adapt, beside, encoders_in, without_unused_encoder
 from maskwork.jobs.fit.against_start import starting_weights
-from maskwork.jobs.fit.cautions import why_too_high, why_too_low
+from maskwork.jobs.fit.cautions import what_is_not_scored, why_too_low
 from maskwork.jobs.fit.data import FitData, open_fit_data
 from maskwork.jobs.fit.encoder import architecture_for, for_input
+from maskwork.jobs.fit.families import Alike
 from maskwork.jobs.fit.head import fit_linear
 from maskwork.jobs.fit.mask_head import fit_masks
 from maskwork.jobs.models import encoder_of
@@ -58,7 +61,8 @@ def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str
     start = starting_weights(config.encoder, model) if config.against_start else None
     frozen, adapted = encoders_in(model, "cls" if config.pool == "cls" and not task.is_dense else "mean")
     old = frozen.spec.encoder
-    data = open_fit_data(config, old.video)
+    earlier = TrainingRecord.of(model.spec.adapted_from or config.encoder).start
+    data = open_fit_data(config, old.video, earlier)
     in_tiles = bool(tile_of(config, old, data.video))
     survey = Survey.of(data.sources["train"], in_tiles) if config.data_path else Survey([])
     known = architecture_for(old, data.sources["train"], survey, config, data.video, inference.store())
@@ -77,13 +81,14 @@ def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str
     log.info("The frozen encoder sees each %s at %d x %d px.", "tile" if known.tile else "sample", width, height)
 
     checked = settled(inference, frozen, sources["train"])
-    fitted = fit_head(checked, without_head(weights), weights.spec, sources, config)
+    fitted = fit_head(checked, without_head(weights), weights.spec, sources, config, None, config.find_links)
     if second := weights.spec.adapted:
         weights, fitted = without_unused_encoder(weights, fitted, inference, sources, config)
-    scorer, folds, duplicates = fitted.scorer, fitted.folds, fitted.duplicates
-    result = {**scorer.result(), "folds": int(folds.max()) + 1 if folds.min() >= 0 else 1}
-    warnings += why_too_high(config.encoder, model.spec, data, duplicates, fitted.rows[folds == 0])
-    result["warnings"] = [*warnings, *fitted.warnings, *result["warnings"], *why_too_low(targets, fitted.rows, folds)]
+    scorer, folds, alike = fitted.scorer, fitted.folds, fitted.alike
+    duplicates = review.duplicates_that_matter(data, alike, known)
+    result = {**scorer.result(), "folds": int(folds.max()) + 1 if 2 * (folds >= 0).sum() > len(folds) else 1}
+    warnings += what_is_not_scored(config.encoder, data, alike)
+    result["warnings"] = [*warnings, *result["warnings"], *why_too_low(targets, fitted.rows, folds)]
     metric = task.metric(task.fit_metric(targets))
     score = scorer.with_interval(metric)
     reasons = [review.WRONG_LABEL] * len(result["mistakes"]) + [one.reason for one in duplicates]
@@ -105,6 +110,9 @@ def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str
         "bad_files": fitted.bad_files,
         "data_fingerprint": sources["train"].fingerprint,
     }
+    if alike and alike.plain:
+        plain = alike.plain.measure(metric.key, np.flatnonzero(alike.plain.read)).value
+        summary["families"] = {"count": result["groups"], "score_without": plain}
     if fitted.validation:
         summary["validation"] = task.summary(fitted.validation.result())
 
@@ -136,8 +144,8 @@ def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str
             check_output(str(path))
             summary.update(output=str(path), review=str(path / run_folder.REVIEW), next=_next_step(config, data, path))
             try:
-                _write_findings(path, result, scorer, duplicates)
-                _write_model(path, config, weights, data)
+                _write_findings(path, result, scorer, duplicates, review.families_in(alike, scorer.source))
+                _write_model(path, config, weights, data, alike, earlier.memory)
                 run_folder.write_summary(path, {**summary, "seconds": time.monotonic() - started})
             except BaseException:  # half a run would stand in the way of the same command
                 for name in (run_folder.MODEL, run_folder.CONFIG, run_folder.REVIEW):
@@ -148,7 +156,13 @@ def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str
     return inference.group.on_writer(write)
 
 
-def _write_findings(path: Path, result: dict[str, Any], scorer: Scorer, duplicates: Sequence[review.Duplicate]) -> None:
+def _write_findings(
+    path: Path,
+    result: dict[str, Any],
+    scorer: Scorer,
+    duplicates: Sequence[review.Duplicate],
+    families: Sequence[Sequence[review.Sample]],
+) -> None:
     def shown(name: str, sample: review.Sample) -> dict[str, Any]:
         thumbnail = save_thumbnail(path, name, sample.source, sample.at, scorer.spec.encoder.video)
         return {**sample.as_record(), "picture": thumbnail}
@@ -159,14 +173,19 @@ def _write_findings(path: Path, result: dict[str, Any], scorer: Scorer, duplicat
         for place, (reason, *pair) in enumerate(duplicates[:_PAIRS_SHOWN])
     ]
     findings = {**with_pictures(path, scorer, result), "duplicates": pairs, "outcomes": outcomes(scorer)}
+    findings["families"] = [
+        [shown(f"family-{place:02}-{at}.jpg", one) for at, one in enumerate(own)] for place, own in enumerate(families)
+    ]
     run_folder.write_validation(path, {**result, **findings})
 
 
-def _write_model(path: Path, config: FitConfig, weights: Weights, data: FitData) -> None:
+def _write_model(
+    path: Path, config: FitConfig, weights: Weights, data: FitData, alike: Alike | None, earlier: Memory
+) -> None:
     """The manifest comes first, so that the model never stands without it."""
     if data.division:
-        manifest = TrainingRecord.of(config.encoder).manifest_after(data.division, keeps_head=False)
-        manifest.write(path / run_folder.SAMPLES)
+        catalog = with_sets(data.division.catalog, data.rows, alike.sets) if alike else data.division.catalog
+        data.division._replace(catalog=catalog).manifest(earlier).write(path / run_folder.SAMPLES)
     write_text(path / run_folder.CONFIG, dump_config(config.as_stored()))
     write_model_file(path / run_folder.MODEL, weights)
 

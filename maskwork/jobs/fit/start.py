@@ -12,11 +12,14 @@ from maskwork.core.methods.base import Method
 from maskwork.core.weights.model_file import Weights
 from maskwork.core.weights.transfer import has_same_head
 from maskwork.datasets.draws import Draws
-from maskwork.datasets.sources.base import Subset
+from maskwork.datasets.sources.base import Subset, Wrapped
+from maskwork.datasets.sources.splitting.division import Division
 from maskwork.jobs.fit.head import fit_linear
 from maskwork.jobs.fit.mask_head import fit_masks
+from maskwork.jobs.fit.redivide import with_families
 from maskwork.jobs.prepare.job import Job
-from maskwork.jobs.training_record import TrainingRecord
+from maskwork.jobs.prepare.settings import reading_of
+from maskwork.jobs.training_record import TrainingRecord, start_of
 from maskwork.jobs.use.features import without_head
 from maskwork.jobs.use.inference import Inference
 
@@ -37,10 +40,7 @@ def fit_starting_head(job: Job, method: Method) -> None:
     assert job.start and isinstance(job.config, FinetuneConfig)
     if has_same_head(job.start.spec, job.spec):
         record, division = TrainingRecord.of(job.start.origin), job.division
-        if not (record.is_fitted and record.manifest and division):
-            return
-        roles = record.manifest.roles_in(division.catalog, division.held)
-        if roles.are_known and not roles.trained.any():
+        if not (record.is_fitted and division and record.has_seen(division)):
             return
         log.info("That head may have seen the validation samples, so it is fitted again without them.")
     else:
@@ -50,14 +50,28 @@ def fit_starting_head(job: Job, method: Method) -> None:
     train = job.splits.train
     if len(train) > _MOST_SAMPLES:
         train = Subset(train, np.sort(Draws(job.config.seed, "head").permutation(len(train))[0][:_MOST_SAMPLES]))
-    if train.groups is not None and len(np.unique(train.groups)) == 1:  # the folds only calibrate this head
-        train = Subset(train, np.arange(len(train)))
-        train.groups = None
-    execution, encoders = job.execution, without_head(Weights(job.spec, method.stored(), job.start.origin))
+    train = Wrapped(train)
+    train.seen = None  # the folds only calibrate this head
+    train.groups = train.groups if train.groups is not None and len(np.unique(train.groups)) > 1 else None
+    encoders = without_head(Weights(job.spec, method.stored(), job.start.origin))
+    settings = FitSettings(**job.config.model_dump(include={"seed", "balance"}, exclude_unset=True))
+    arguments = _inference(job), encoders, job.spec, {"train": train}, settings
+    fitted = fit_masks(*arguments, np.full(len(train), -1)) if method.is_dense else fit_linear(*arguments, None, False)
+    method.load_state_dict(job.group.on_writer(lambda: fitted.tensors), strict=False)
+
+
+def divided_by_families(job: Job) -> Division | None:
+    """Another division of a new run's data, if the starting encoder finds hidden families in it."""
+    config, division = job.config, job.division
+    if not (isinstance(config, FinetuneConfig) and job.start and division) or config.has_masks or job.spec.encoder.tile:
+        return None
+    encoder = without_head(Weights(job.spec, job.build_method().stored(), job.start.origin))[-1]
+    how, start = reading_of(config, job.spec.encoder.video), start_of(config)
+    return with_families(_inference(job), encoder, job.spec, division, how, config.validation_share, start)
+
+
+def _inference(job: Job) -> Inference:
+    execution = job.execution
     batch = BatchLayout(execution.batch.size, 1, execution.batch.replicas, execution.batch.steps_per_call)
     execution = execution._replace(batch=batch, precision=execution.precision if execution.on_ipu else "float32")
-    inference = Inference(execution, job.config.part(EvaluateConfig), job.group)
-    settings = FitSettings(**job.config.model_dump(include={"seed", "balance"}, exclude_unset=True))
-    arguments = inference, encoders, job.spec, {"train": train}, settings
-    fitted = fit_masks(*arguments, np.full(len(train), -1)) if method.is_dense else fit_linear(*arguments)
-    method.load_state_dict(job.group.on_writer(lambda: fitted.tensors), strict=False)
+    return Inference(execution, job.config.part(EvaluateConfig), job.group)

@@ -23,7 +23,7 @@ from maskwork.errors import UserError
 from maskwork.files import cache_folder
 from maskwork.jobs.prepare.pixels import Pixels, for_generated, for_training, tile_of
 from maskwork.jobs.prepare.settings import reading_of
-from maskwork.jobs.training_record import manifest_of
+from maskwork.jobs.training_record import manifest_of, start_of
 from maskwork.tasks import task_for
 from maskwork.upgrade.readers import recovered
 
@@ -97,10 +97,15 @@ def open_data(
 
 def _division(config: Config, data: Any, video: bool, resumed: Checkpoint | None) -> Division:
     how, share, manifest = reading_of(config, video), getattr(config, "validation_share", None), None
+    start = start_of(config)
     if resumed:
         manifest, progress = manifest_of(resumed.weights.origin), resumed.progress
-        if not (manifest and manifest.listed) and (found := recovered(data, how, share, progress.fingerprint)):
+        if not (manifest and manifest.listed) and (
+            found := recovered(data, how, share, progress.fingerprint, manifest)
+        ):
             return found
         if any(progress.settings.get(name, value) != value for name, value in how.layout):
             manifest = None
-    return divide(data, how, labelled=bool(share), validation_share=share or VALIDATION_SHARE, manifest=manifest)
+    return divide(
+        data, how, labelled=bool(share), validation_share=share or VALIDATION_SHARE, manifest=manifest, start=start
+    )

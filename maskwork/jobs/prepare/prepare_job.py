@@ -99,7 +99,9 @@ def prepare_job(
     spec = models.spec_of(method, sizes, _head(config, data, start), start, data.pixels.fields)
     if teacher and is_sliced:
         spec = spec.replace(encoder=as_slice_of(spec.encoder, teacher.spec.encoder))
-    warn_of_view(data.survey, spec.encoder, is_evaluated=bool(spec.target), can_grow=division is None)
+    warn_of_view(
+        data.survey, spec.encoder, is_evaluated=bool(spec.target), can_grow=division is None or bool(spec.target)
+    )
     schedule = resolve_schedule(config, execution.batch.total, **method.optimisation())
     config = _with_checks(config, method, plan, data, len(drawn), execution.on_ipu)
     decided = config.replace(**data.decided)

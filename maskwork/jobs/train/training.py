@@ -6,7 +6,6 @@ import contextlib
 import functools
 import logging
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Mapping
 
@@ -23,7 +22,7 @@ from maskwork.datasets.sources.splitting.division import Division
 from maskwork.datasets.sources.splitting.manifest import HELD_OUT
 from maskwork.errors import Interrupted, Problems, UserError
 from maskwork.files import write_text
-from maskwork.jobs.fit.start import fit_starting_head, starts_fitted
+from maskwork.jobs.fit.start import divided_by_families, fit_starting_head, starts_fitted
 from maskwork.jobs.prepare.auto_batch_size import cure_for_memory
 from maskwork.jobs.prepare.job import Job
 from maskwork.jobs.prepare.prepare_job import prepare_job
@@ -34,8 +33,8 @@ from maskwork.jobs.train.feature_monitor import FeatureMonitor
 from maskwork.jobs.train.monitor import Monitor
 from maskwork.jobs.train.summary import announce, summarise, warn_of_chance
 from maskwork.jobs.train.validation import Validation, validation_feed
-from maskwork.jobs.training_record import TrainingRecord, manifest_of
-from maskwork.notices import Notices, notices_to
+from maskwork.jobs.training_record import TrainingRecord, manifest_of, start_of
+from maskwork.notices import Notices, notices_once, notices_to
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +54,14 @@ def train(
         log.info("output and resume are not used: nothing is saved with synthetic_data or compile_only.")
     check_trackers(config, problems)
     run_folder.check_log_name(config.log, problems)
-    job = prepare_job(config, overrides, problems, start=recipe.start, resumed=checkpoint, division=division)
+    prepare = functools.partial(prepare_job, config, overrides, problems, start=recipe.start, resumed=checkpoint)
+    with notices_once():
+        job = prepare(division=division)
+        with contextlib.ExitStack() as stack, explaining_failures():
+            stack.callback(job.group.close)
+            if saves and not checkpoint and (division := divided_by_families(job)):
+                job = prepare(division=division)._replace(group=job.group)
+            stack.pop_all()
     try:
         return _start(job, checkpoint, recipe.name if saves else None, seen)
     except OutOfMemory as error:
@@ -109,25 +115,19 @@ def _claim_folder(
     return path
 
 
-def _keep_samples(job: Job, checkpoint: Checkpoint | None, path: Path) -> tuple[str, list[str]]:
-    """Store what the run trains on. Gives what stands for the validation files, and warnings about them."""
+def _keep_samples(job: Job, checkpoint: Checkpoint | None, path: Path) -> str:
+    """Store what the run trains on, and what its weights have learned. Gives what stands for the held-out files."""
     if job.division is None:
         (path / run_folder.SAMPLES).unlink(missing_ok=True)
-        return "", []
-    warnings, origin = list(job.division.warnings), getattr(job.config, "finetune", None)
-    if checkpoint:
-        manifest, before = job.division.manifest(), manifest_of(checkpoint.weights.origin)
-        manifest = replace(manifest, earlier=before.earlier) if before else manifest
-    else:
-        start = TrainingRecord.of(origin) if origin else TrainingRecord()
-        manifest = start.manifest_after(job.division, keeps_head=True)
-        if seen := start.was_fine_tuned_on(job.division.catalog, job.division.held).sum():
-            warnings.append(
-                f"The score is too high: {origin} was trained on {seen:,} of the validation samples and their labels."
-            )
-            log.warning("%s", warnings[-1])
-    manifest.write(path / run_folder.SAMPLES)
-    return manifest.identity(HELD_OUT), warnings
+        return ""
+    start, origin = start_of(job.config), getattr(job.config, "finetune", None)
+    earlier = start.memory
+    if before := checkpoint and manifest_of(checkpoint.weights.origin):
+        earlier = before.earlier
+    elif origin and start.manifest and (record := TrainingRecord.of(origin)).is_fitted:
+        earlier = earlier if record.has_seen(job.division) else start.manifest.memory()  # whose head is then kept
+    (manifest := job.division.manifest(earlier)).write(path / run_folder.SAMPLES)
+    return manifest.identity(HELD_OUT)
 
 
 def _run(job: Job, backend: Backend, checkpoint: Checkpoint | None, path: Path | None) -> dict[str, Any]:
@@ -136,13 +136,13 @@ def _run(job: Job, backend: Backend, checkpoint: Checkpoint | None, path: Path |
     progress = Progress(settings=settings, fingerprint=train.fingerprint, samples=len(train))
     if checkpoint:
         progress = checkpoint.progress.model_copy(update={"settings": settings})
-    files, warnings = job.group.on_writer(lambda: _keep_samples(job, checkpoint, path)) if path else ("", [])
+    files = job.group.on_writer(lambda: _keep_samples(job, checkpoint, path)) if path else ""
     announce(job, backend, progress.step, path)
 
     with Trackers(job.config, settings, folder, progress.step) as trackers:
         monitor: Monitor = FeatureMonitor(job, backend, folder, trackers.log)
         if job.spec.target:
-            monitor = Validation(job, backend, folder, trackers.log, files, warnings)
+            monitor = Validation(job, backend, folder, trackers.log, files)
         if checkpoint:
             monitor.on_resuming(checkpoint)
             backend.restore(checkpoint.weights.tensors, checkpoint.state)

@@ -6,7 +6,7 @@ import functools
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Callable, Sequence, TypeVar, cast
+from typing import Any, Callable, TypeVar, cast
 
 import numpy as np
 
@@ -38,7 +38,6 @@ def validation_feed(job: Job) -> EvaluationFeed:
 @dataclass
 class Validation(Monitor):
     files: str = ""  # stands for the bytes of the validation samples
-    warnings: Sequence[str] = ()  # why the score may flatter
 
     @functools.cached_property
     def _feed(self) -> EvaluationFeed:
@@ -91,7 +90,6 @@ class Validation(Monitor):
         result = scorer.result()
         return scorer, {
             **result,
-            "warnings": [*self.warnings, *result["warnings"]],
             "bad_files": self._feed.bad_files.names(),
         }
 

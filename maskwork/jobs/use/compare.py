@@ -96,7 +96,7 @@ def _by_a_new_head(
     inference: Inference, weights: Weights, record: TrainingRecord, data: Any, split: str | None, pool: str
 ) -> _Judged:
     """The one that `fit` would give it, unless the attentive probe is asked for."""
-    (train, held), warnings = probe_splits(inference, weights, record, data, split)
+    (train, held), warnings = probe_splits(inference, weights, record, data, split, pool)
     if pool == "attentive":
         known, unknown, scorers = probe_encoder(inference, weights, Splits(train, held), pool)
         return _Judged("attentive probe", scorers[pool], known.bad_files + unknown.bad_files, warnings)
@@ -109,7 +109,9 @@ def _by_a_new_head(
     model = beside(model, adapted, survey, is_dense=False) if adapted else model
     assert held is not None
     sources = {"train": seen_by(frozen.spec.encoder, train), "validation": seen_by(frozen.spec.encoder, held)}
-    fitted = fit_linear(settled(inference, frozen, sources["train"]), without_head(model), model.spec, sources, config)
+    fitted = fit_linear(
+        settled(inference, frozen, sources["train"]), without_head(model), model.spec, sources, config, None, False
+    )
     assert fitted.validation
     return _Judged("fitted head", fitted.validation, fitted.bad_files, warnings)
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from maskwork.config.schema.tasks import VALIDATION_SHARE
 from maskwork.core.measure import probes
 from maskwork.core.measure.attentive import attentive_predict
 from maskwork.core.weights.model_file import Weights
@@ -15,6 +16,7 @@ from maskwork.datasets.sources.base import Source, Splits
 from maskwork.datasets.sources.splitting.division import divide_labelled
 from maskwork.datasets.targets.classes import Classes
 from maskwork.errors import UserError
+from maskwork.jobs.fit.redivide import with_families
 from maskwork.jobs.models import encoder_of
 from maskwork.jobs.prepare.pixels import for_inference, seen_by
 from maskwork.jobs.training_record import TrainingRecord
@@ -34,14 +36,14 @@ class Probed(NamedTuple):
 
 
 def probe_splits(
-    inference: Inference, weights: Weights, record: TrainingRecord, data: Any, split: str | None
+    inference: Inference, weights: Weights, record: TrainingRecord, data: Any, split: str | None, pool: str
 ) -> tuple[Splits, list[str]]:
     """What a probe learns from and what judges it, with warnings. It is never judged on what `record` trained on."""
     if split not in (None, "validation", "test"):
         raise UserError(
             f"An encoder's probe learns from the training split, so split cannot be {split!r}. Give validation or test."
         )
-    spec = encoder_of(weights).spec
+    spec, pool = encoder_of(weights).spec, "cls" if pool == "cls" else "mean"
     selection = record.select(data, inference.settings, spec)
     catalog, split = selection.catalog, split or selection.usual_split()
     if not isinstance(catalog.targets, Classes):
@@ -51,9 +53,14 @@ def probe_splits(
     held = np.zeros(0, int)
     warnings: list[str] = []
     if split == "test" or len(selection.splits["validation"]):
-        held, warnings = selection.scored_rows(split)
-    division = divide_labelled(catalog, record.reading(inference.settings, spec), held)
-    return division.splits(), list(dict.fromkeys([*warnings, *division.warnings]))
+        with_links, held, warnings = selection.scored_rows(split)
+        catalog = with_links if selection.manifest else catalog
+    division = divide_labelled(catalog, selection.how, held, start=record.start)
+    encoder = for_inference(encoder_of(weights, pool), division.splits().train, inference.settings, learns=True)
+    spec = encoder.spec.with_head(division.names, pool)
+    inference = settled(inference, encoder, seen_by(spec.encoder, division.splits().train))
+    again = with_families(inference, encoder, spec, division, selection.how, VALIDATION_SHARE, record.start, False)
+    return (again or division).splits(), warnings
 
 
 def probe_encoder(inference: Inference, weights: Weights, splits: Splits, pool: str, generated: bool = False) -> Probed:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Sequence
+from typing import TYPE_CHECKING, Sequence
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from maskwork.datasets.sources.base import Source, fingerprint
 from maskwork.datasets.sources.containers.listing import Listing
 from maskwork.datasets.targets.base import Targets
 from maskwork.datasets.targets.columns import Column
+
+if TYPE_CHECKING:
+    from maskwork.datasets.sources.links.find import Links
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class Catalog:
     unlabelled: str = ""  # how to get labels, where there are none
     fault: str = ""  # why the labels must not be used
     listed: str = ""  # the fingerprint of the container's listing, if today's rules read that
+    links: Links | None = None  # once they have been looked for
+    seen: np.ndarray | None = None  # the rows whose labels the starting weights have learned
 
     def __len__(self) -> int:
         return len(self.listing)
@@ -34,6 +39,13 @@ class Catalog:
 
     def rows(self, split: int) -> np.ndarray:
         return np.flatnonzero(self.splits == split)
+
+    def sets_of(self, rows: np.ndarray) -> np.ndarray | None:
+        """A number for the linked samples that each belongs to. None if they are independent, and no group is named."""
+        if not self.links:
+            return self.groups.codes[rows] if self.groups else None
+        sets = self.links.sets[rows]
+        return sets if self.groups or len(np.unique(sets)) < len(sets) else None
 
     def source(self, rows: np.ndarray | None = None, names: Sequence[str] | None = None) -> Source:
         """Those rows or all, with their labels matched to `names`."""
@@ -45,7 +57,7 @@ class _CatalogSource(Source):
         files, targets = catalog.listing.only_files(), catalog.targets.take(rows)
         self._files, self._store, self._rows = files, files.store, rows
         self.targets = targets = targets if names is None else targets.with_names(names)
-        self.groups = catalog.groups.codes[rows] if catalog.groups else None
+        self.groups, self.seen = catalog.sets_of(rows), None if catalog.seen is None else catalog.seen[rows]
         self.fingerprint = fingerprint(files.names.keys[rows], targets.identity(), targets.names, files.store.variant)
 
     def __len__(self) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from dataclasses import replace
 from typing import Any, NamedTuple, Sequence
 
 import numpy as np
@@ -10,11 +11,12 @@ import numpy as np
 from maskwork.config.schema.tasks import VALIDATION_SHARE
 from maskwork.datasets.sources.base import Splits
 from maskwork.datasets.sources.containers.options import Reading
+from maskwork.datasets.sources.links.find import UNDO, linked
+from maskwork.datasets.sources.links.memory import Memory
+from maskwork.datasets.sources.links.sets import linked_to
 from maskwork.datasets.sources.reading.catalog import Catalog
-from maskwork.datasets.sources.reading.groups import leaking_columns
 from maskwork.datasets.sources.reading.read_catalog import read_catalog
 from maskwork.datasets.sources.split_names import SPLIT_NAMES, TEST, TRAIN, UNUSED, VALIDATION
-from maskwork.datasets.sources.splitting.copies import Copies, find_copies
 from maskwork.datasets.sources.splitting.hold_out import hold_out
 from maskwork.datasets.sources.splitting.manifest import HELD_OUT, NOT_USED, TRAINED, Manifest
 from maskwork.datasets.targets.cells import HOW_TO_LABEL
@@ -23,7 +25,17 @@ from maskwork.wording import abbreviate, pluralise
 
 log = logging.getLogger(__name__)
 
-_USUAL = Reading()
+_USUAL, _NOTHING = Reading(), Memory()
+
+
+class Start(NamedTuple):
+    """What is known of the weights that a run starts from."""
+
+    manifest: Manifest | None = None
+    memory: Memory = _NOTHING  # of the labels that their encoder has learned
+
+
+_NO_START = Start()
 
 
 class Division(NamedTuple):
@@ -31,9 +43,6 @@ class Division(NamedTuple):
     train: np.ndarray  # rows
     held: np.ndarray
     names: list[str]  # of the model's outputs
-    warnings: Sequence[str] = ()  # why the score may flatter
-    sizes: np.ndarray | None = None  # of the files, where labels are learned
-    is_copied: bool = False  # whether all that is held out is trained on too
 
     def splits(self) -> Splits:
         """Validation samples whose labels do not fit the training samples' are left out."""
@@ -41,10 +50,10 @@ class Division(NamedTuple):
         is_usable = len(held) > 0 and (not self.names or held.targets.labelled().all())
         return Splits(self.catalog.source(self.train, self.names), held if is_usable else None)
 
-    def manifest(self) -> Manifest:
+    def manifest(self, earlier: Memory = _NOTHING) -> Manifest:
         roles = np.full(len(self.catalog), NOT_USED, np.uint8)
-        roles[self.held], roles[self.train] = NOT_USED if self.is_copied else HELD_OUT, TRAINED
-        return Manifest.of(self.catalog, roles, self.sizes)
+        roles[self.held], roles[self.train] = HELD_OUT, TRAINED
+        return Manifest.of(self.catalog, roles, earlier)
 
 
 def divide(
@@ -54,6 +63,7 @@ def divide(
     labelled: bool = False,
     validation_share: float = VALIDATION_SHARE,
     manifest: Manifest | None = None,
+    start: Start = _NO_START,
 ) -> Division:
     """With `labelled`, labels are required, and data without a validation split gets a seeded one.
 
@@ -63,14 +73,17 @@ def divide(
     if not labelled:
         _describe(division := as_split(catalog, None))
         return division
-    if len(held := catalog.rows(VALIDATION)):
-        if validation_share != VALIDATION_SHARE:
-            log.info("Not used where the data has a validation split: validation_share.")
-    elif manifest and manifest.has_samples_of(catalog) and HELD_OUT in manifest.roles:
-        whole = _labelled(catalog, held, None)  # the model has an output for a rare label that is only held out
-        train, held = (whole.train[manifest.roles[whole.train] == role] for role in (TRAINED, HELD_OUT))
-        return _remove_leaks(whole._replace(train=train, held=held), how, is_seeded=False)
-    return divide_labelled(catalog, how, held, validation_share)
+    if len(held := catalog.rows(VALIDATION)) and validation_share != VALIDATION_SHARE:
+        log.info("Not used where the data has a validation split: validation_share.")
+    whole = _labelled(catalog, held, None)  # the model has an output for a rare label that is only held out
+    if manifest is None:
+        return _without_leaks(whole, how, validation_share, start)
+    roles = manifest.roles_by_name(catalog, whole.train)
+    if roles is not None and HELD_OUT in roles:
+        whole = whole._replace(train=whole.train[roles == TRAINED], held=whole.train[roles == HELD_OUT])
+    elif (roles := manifest.roles_by_name(catalog, whole.held)) is not None and HELD_OUT in roles:
+        whole = whole._replace(held=whole.held[roles == HELD_OUT])
+    return _without_leaks(whole, how, validation_share, Start(manifest, manifest.earlier))
 
 
 def as_split(catalog: Catalog, share: float | None) -> Division:
@@ -91,10 +104,10 @@ def _training_rows(catalog: Catalog) -> np.ndarray:
 
 
 def divide_labelled(
-    catalog: Catalog, how: Reading, held: np.ndarray, share: float | None = VALIDATION_SHARE
+    catalog: Catalog, how: Reading, held: np.ndarray, share: float | None = VALIDATION_SHARE, start: Start = _NO_START
 ) -> Division:
     """It trains on the training split, less the rows that are `held`. Without any, that `share` of it is held out."""
-    return _remove_leaks(_labelled(catalog, held, share), how, is_seeded=not len(held) and share is not None)
+    return _without_leaks(_labelled(catalog, held, None), how, share, start)
 
 
 def _labelled(catalog: Catalog, held: np.ndarray, share: float | None) -> Division:
@@ -112,86 +125,37 @@ def _labelled(catalog: Catalog, held: np.ndarray, share: float | None) -> Divisi
     return Division(catalog, train, held, names)
 
 
-def _remove_leaks(division: Division, how: Reading, is_seeded: bool) -> Division:
-    catalog, train, held = division[:3]
-    is_held = np.zeros(len(catalog), bool)
-    is_held[held] = True
-    test = np.flatnonzero((catalog.splits == TEST) & ~is_held)
-    copies = find_copies(catalog.listing, train, np.concatenate([held, test]), how.cache_dir)
-    if is_seeded:
-        train, held = _with_copies_together(catalog, train, held, copies)
-    warnings, is_copied = [], False
-    for rows in (held, test):
-        check_groups(catalog, train, rows)
-        copied, originals = _copies_among(rows, train, copies)
-        if len(copied):
-            pairs = [_pair(catalog, *pair) for pair in zip(copied, originals)]
-            warnings.append(
-                f"{len(copied):,} of the {len(rows):,} {_split_of(catalog, rows)} samples are also in the training "
-                f"split, by path or by content: {abbreviate(pairs)}."
+def _without_leaks(division: Division, how: Reading, share: float | None, start: Start) -> Division:
+    """Nothing is held out that is linked to a training sample, or to one that the starting weights have learned."""
+    catalog, train, held, names = division
+    catalog = linked(catalog, how, known=start.manifest.sets_for(catalog) if start.manifest else None)
+    seen, origin = np.zeros(len(catalog), bool), catalog.listing.origin
+    if how.layout.find_links and (len(start.memory.digests) or len(start.memory.thumbnails) or start.memory.marks):
+        catalog = replace(catalog, seen=(seen := start.memory.seen_in(catalog)))
+    is_leaked = linked_to(np.isin(np.arange(len(catalog)), train), catalog.sets_of(np.arange(len(catalog)))) | seen
+    for rows in (held, np.setdiff1d(catalog.rows(TEST), held)):
+        if len(leaked := rows[is_leaked[rows]]):
+            what, examples = _split_of(catalog, rows), abbreviate(list(catalog.listing.names.take(leaked)))
+            log.warning(
+                f"{len(leaked):,} of the {len(rows):,} {what} samples are linked to samples that are trained on, so "
+                f"they are not scored: {examples}."
             )
-        if len(copied) and rows is held:
-            # A copy with another label does not flatter, and shows a mistake that the user should see.
-            same = copied[[catalog.targets.text(a) == catalog.targets.text(b) for a, b in zip(copied, originals)]]
-            is_copied = len(same) == len(held)
-            held = held if is_copied else held[~np.isin(held, same)]
-            warnings[-1] += (
-                " So validation says nothing of new samples."
-                if is_copied
-                else f" The {len(same):,} that have the same label there are not scored."
-            )
-    if catalog.groups is None:
-        warnings += leaking_columns(catalog, train, np.concatenate([held, test]))
-    for warning in warnings:
-        log.warning("%s", warning)
-    if is_seeded:
-        by = "in whole groups" if catalog.groups else "evenly by label"
-        log.info("The data has no validation split, so %d samples are held out, %s.", len(held), by)
-    _describe(division := Division(catalog, train, held, division.names, warnings, copies.sizes, is_copied))
-    return division
-
-
-def _pair(catalog: Catalog, copy: int, original: int) -> str:
-    first, second = catalog.listing.names[copy], catalog.listing.names[original]
-    return first if first == second else f"{first} is {second}"
-
-
-def _copies_among(rows: np.ndarray, train: np.ndarray, copies: Copies) -> tuple[np.ndarray, np.ndarray]:
-    """Those of `rows` that are trained on too, and a training row for each."""
-    twin = np.full(len(copies.firsts), -1)
-    twin[copies.firsts[train]] = train
-    originals = twin[copies.firsts[rows]]
-    return rows[originals >= 0], originals[originals >= 0]
-
-
-def _with_copies_together(
-    catalog: Catalog, train: np.ndarray, held: np.ndarray, copies: Copies
-) -> tuple[np.ndarray, np.ndarray]:
-    """Copies go to the side of the first of them. Groups stay as they are, and no side is emptied."""
-    copied = _copies_among(held, train, copies)[0]
-    if catalog.groups or not len(copied):
-        return train, held
-    rows = np.sort(np.concatenate([train, held]))
-    _, first, which = np.unique(copies.firsts[rows], return_index=True, return_inverse=True)
-    is_held = np.isin(rows, held)[first][which]
-    if is_held.all() or not is_held.any():
-        is_held = which == which[np.isin(rows, held)][0]
-    if is_held.all():
-        return train, held
-    log.warning("The data repeats files, such as %s. Each stays on one side with its repeats.", catalog.path(copied[0]))
-    return rows[~is_held], rows[is_held]
-
-
-def check_groups(catalog: Catalog, train: np.ndarray, others: np.ndarray) -> None:
-    if catalog.groups and len(shared := np.intersect1d(catalog.groups.codes[train], catalog.groups.codes[others])):
-        # Without splits, folders called `train` and `test` would be the classes. A pack's splits are fixed.
-        afresh = catalog.listing.splits is None and all(column.origin != "place" for column in catalog.label_columns)
-        cure = "give --no_find_splits" if afresh else "put the data together without splits,"
+    if len(held) and is_leaked[held].all() and catalog.splits[held[0]] == TEST:
+        raise UserError(f"All test samples of {origin} are linked to training samples. Give others. {UNDO}")
+    if seen[train].all() and is_leaked[held].all():
         raise UserError(
-            f"{catalog.listing.origin} has {pluralise(len(shared), 'group')} in the training split and in the "
-            f"{_split_of(catalog, others)} split: {abbreviate([catalog.groups.values[group] for group in shared])}. "
-            f"Move each to one side, or {cure} to split it afresh by its groups."
+            f"The starting weights were fine-tuned on all of {origin}, or on samples linked to it, so nothing is left "
+            "to score. Add new samples, start from other weights, or give --no_find_links to score these all the same."
         )
+    if not len(held := held[~is_leaked[held]]) and share is not None:
+        held = train[~seen[train]]
+        if len(held) > 2 * share * len(train) or len(held) == len(train):
+            held = held[hold_out(catalog, held, share * (len(train) / len(held)))]
+        train = train[~np.isin(train, held)]
+        by = "evenly by label" if catalog.sets_of(division.train) is None else "in whole groups"
+        log.info("The data has no validation split to score, so %d samples are held out, %s.", len(held), by)
+    _describe(division := Division(catalog, train, held, names))
+    return division
 
 
 def _split_of(catalog: Catalog, rows: np.ndarray) -> str:

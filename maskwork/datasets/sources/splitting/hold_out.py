@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from maskwork.datasets.draws import Draws
+from maskwork.datasets.sources.links.find import UNDO
 from maskwork.datasets.sources.names import Names
 from maskwork.datasets.sources.reading.catalog import Catalog
 from maskwork.errors import UserError
@@ -17,7 +18,7 @@ def hold_out(catalog: Catalog, rows: np.ndarray, share: float) -> np.ndarray:
     if not 0 < share < 1:
         raise UserError(f"validation_share is {share}, but must lie between 0 and 1. Try 0.1.")
     strata = catalog.targets.take(rows).strata(share)
-    if catalog.groups is None:
+    if (sets := catalog.sets_of(rows)) is None:
         held = _lowest(catalog.listing.names.keys[rows], strata, np.ones(len(rows), np.int64), share)
         if not held.any():
             raise UserError(
@@ -25,8 +26,11 @@ def hold_out(catalog: Catalog, rows: np.ndarray, share: float) -> np.ndarray:
                 + " Cut a single large image and its mask into several." * (len(rows) == 1)
             )
         return held
-    groups, group_of, sizes = np.unique(catalog.groups.codes[rows], return_inverse=True, return_counts=True)
-    keys = Names.of(catalog.groups.values[group] for group in groups.tolist()).keys
+    groups, group_of, sizes = np.unique(sets, return_inverse=True, return_counts=True)
+    named, keys = catalog.groups, np.full(len(groups), 2**32 - 1, np.uint32)
+    np.minimum.at(
+        keys, group_of, Names.of(named.values).keys[named.codes[rows]] if named else catalog.listing.names.keys[rows]
+    )
     held = _lowest(keys, rarest_strata(strata, group_of), sizes, share)[group_of]
     if not held.any():
         held = _lowest(keys, np.zeros(len(keys), np.int64), sizes, share)[group_of]
@@ -34,7 +38,7 @@ def hold_out(catalog: Catalog, rows: np.ndarray, share: float) -> np.ndarray:
     if not held.any():
         raise UserError(
             f"None of the {len(groups)} groups can be held out, since training needs each for some class. Add samples "
-            "of other groups, or name finer groups."
+            f"of other groups{', or name finer groups.' if named else '. ' + UNDO}"
         )
     return held
 

@@ -12,18 +12,20 @@ import numpy as np
 from maskwork.datasets.sources.base import fingerprint
 from maskwork.datasets.sources.containers.listing import Listing
 from maskwork.datasets.sources.index_file import read_archive, write_archive
+from maskwork.datasets.sources.links.memory import Memory, marks_of
+from maskwork.datasets.sources.links.prints import digests_of, sizes_of
+from maskwork.datasets.sources.links.thumbnails import SIDE
 from maskwork.datasets.sources.names import NAME_ARRAYS, Names
 from maskwork.datasets.sources.reading.catalog import Catalog
 from maskwork.datasets.sources.splitting.contents import catalog_from, contents_of
-from maskwork.datasets.sources.splitting.copies import digests_of, sizes_of
 from maskwork.datasets.targets.base import Targets
 from maskwork.errors import UserError
 from maskwork.upgrade.indexes import MANIFEST
 
 TRAINED, HELD_OUT, NOT_USED = range(3)
-_HEADER = ("root", "variant", "whole", "listed", "label_columns", "trained_groups")
-_ARRAYS = {"roles": "uint8", "sizes": "int64", "digests": "int64", "earlier": "int64"}
-_MOST_HASHED_FILES, _MOST_HASHED_BYTES = 100_000, 2**30
+_HEADER = ("root", "variant", "whole", "listed", "label_columns", "marks")
+_ARRAYS = {"roles": "uint8", "sets": "int64", "sizes": "int64", "digests": "int64", "thumbnails": "uint8"}
+_EARLIER = {"earlier": "int64", "earlier_thumbnails": "uint8"}
 
 
 class Roles(NamedTuple):
@@ -43,54 +45,78 @@ class Manifest:
     whole: str  # the fingerprint of all samples and their labels
     listed: str  # as in the catalog
     label_columns: list[str]  # their headings
-    trained_groups: list[str]
+    marks: list[str]  # the groups of the training samples
     contents: dict[str, Any]  # splits, groups, columns and labels
     names: Names
     roles: np.ndarray
+    sets: np.ndarray  # of linked samples
     sizes: np.ndarray  # empty where they were not looked at
     digests: np.ndarray  # likewise
-    earlier: np.ndarray  # the digests of what the starting weights were trained on
+    thumbnails: np.ndarray  # likewise; those of the training samples, one after another
+    earlier: Memory  # of the starting weights
 
     @classmethod
-    def of(cls, catalog: Catalog, roles: np.ndarray, sizes: np.ndarray | None) -> Manifest:
-        listing, rows, nothing = catalog.listing, np.flatnonzero(roles != NOT_USED), np.zeros(0, np.int64)
-        sizes, digests = nothing if sizes is None or not sizes.any() else sizes, nothing
-        if len(sizes) and len(rows) <= _MOST_HASHED_FILES and sizes[rows].sum() <= _MOST_HASHED_BYTES:
-            digests, rows = np.zeros(len(roles), np.int64), rows[sizes[rows] > 0]
-            digests[rows] = digests_of(listing, rows)
-        groups = catalog.groups.take(np.flatnonzero(roles == TRAINED)).values if catalog.groups else []
+    def of(cls, catalog: Catalog, roles: np.ndarray, earlier: Memory) -> Manifest:
+        listing, links, nothing = catalog.listing, catalog.links, np.zeros(0, np.int64)
+        sizes, digests, thumbnails = links.prints if links else (nothing, nothing, Memory().thumbnails)
+        if not sizes.any():
+            sizes = digests = nothing
+        digests, thumbnails = (digests, thumbnails[roles == TRAINED]) if len(thumbnails) else (nothing, thumbnails)
         headings = [column.heading for column in catalog.label_columns if column.origin != "place"]
-        header = _root(listing), listing.store.variant, _whole(catalog), catalog.listed, headings, groups
-        return cls(*header, contents_of(catalog), listing.names, roles, sizes, digests, nothing)
+        header = _root(listing), listing.store.variant, _whole(catalog), catalog.listed, headings
+        marks, sets = marks_of(catalog, np.flatnonzero(roles == TRAINED)), links.sets if links else nothing
+        return cls(
+            *header, marks, contents_of(catalog), listing.names, roles, sets, sizes, digests, thumbnails, earlier
+        )
 
     @classmethod
     def read(cls, path: Path) -> Manifest:
-        contents, arrays = read_archive(path, MANIFEST, {**NAME_ARRAYS, **_ARRAYS})
+        contents, arrays = read_archive(path, MANIFEST, {**NAME_ARRAYS, **_ARRAYS, **_EARLIER})
         try:
             names = Names.from_arrays(**{name: arrays.pop(name) for name in NAME_ARRAYS})
+            thumbnails = [arrays.pop(name).reshape(-1, SIDE**2) for name in ("thumbnails", "earlier_thumbnails")]
+            earlier = Memory(arrays.pop("earlier"), thumbnails[1], contents.pop("earlier_marks"))
             own: dict[str, Any] = {**arrays, **{name: contents.pop(name) for name in _HEADER}}
-            return cls(**own, contents=contents, names=names)
+            return cls(**own, contents=contents, names=names, thumbnails=thumbnails[0], earlier=earlier)
         except (ValueError, KeyError) as error:
             raise UserError(f"{path} is damaged ({error}).") from None
 
     def write(self, path: Path) -> None:
         own = {name: vars(self)[name] for name in (*_HEADER, *_ARRAYS)}
+        own.update(zip(_EARLIER, map(np.ravel, self.earlier[:2])), earlier_marks=self.earlier.marks)
+        own["thumbnails"] = self.thumbnails.ravel()
         write_archive(path, MANIFEST, self.contents, self.names.to_arrays(), own)
 
     def catalog_in(self, listing: Listing, kind: type[Targets]) -> Catalog | None:
         """The run's own, if this is the listing that it was read from."""
         return catalog_from(self.contents, listing, kind) if self.listed == listing.fingerprint() else None
 
-    def has_samples_of(self, catalog: Catalog) -> bool:
-        """And no others, in the same order."""
-        return np.array_equal(self.names.keys, catalog.listing.names.keys)
+    def sets_for(self, catalog: Catalog) -> np.ndarray | None:
+        """The links that the run found, if the catalog has its samples and no others."""
+        return self.sets if len(self.sets) and np.array_equal(self.names.keys, catalog.listing.names.keys) else None
+
+    def roles_by_name(self, catalog: Catalog, rows: np.ndarray) -> np.ndarray | None:
+        """None unless the run has all of them."""
+        if np.array_equal(self.names.keys, catalog.listing.names.keys):
+            return self.roles[rows]
+        roles = list(map(dict(zip(self.names, self.roles.tolist())).get, catalog.listing.names.take(rows)))
+        return None if None in roles else np.array(roles, np.uint8)
 
     def identity(self, role: int) -> str:
         """Changes with the bytes of those samples, as far as they are known."""
         return fingerprint(*(values[self.roles == role] for values in (self.sizes, self.digests) if len(values)))
 
-    def trained_digests(self) -> np.ndarray:
-        return np.union1d(self.earlier, self.digests[self.roles == TRAINED] if len(self.digests) else self.earlier)
+    def memory(self) -> Memory:
+        """Of all that the model was fitted on."""
+        digests = self.digests[self.roles == TRAINED] if len(self.digests) else self.digests
+        return self.earlier.plus(Memory(digests, self.thumbnails, self.marks))
+
+    def seen_in(self, catalog: Catalog, trained: np.ndarray) -> np.ndarray:
+        """The rows of a linked catalog that are linked to that. A name that was `trained` on, but is now another
+        sample's, shows that this data numbers its files afresh, and then paths say nothing.
+        """
+        own = np.isin(catalog.listing.names.keys, self.names.keys[self.roles == TRAINED])
+        return self.memory().seen_in(catalog, trained, by_paths=not (own & ~trained).any())
 
     def roles_in(self, catalog: Catalog, rows: np.ndarray) -> Roles:
         listing, roles = catalog.listing, np.full(len(rows), NOT_USED, np.uint8)
@@ -105,14 +131,10 @@ class Manifest:
         by_bytes = len(self.sizes) > 0 and bool(sizes.any()) and self.variant == listing.store.variant
         if by_bytes:
             if len(self.digests):
-                rest = rest[np.isin(sizes, self.sizes) | bool(len(self.earlier))]
-                digests = digests_of(listing, rows[rest])
-                is_held = np.isin(digests, self.digests[self.roles == HELD_OUT]) & (digests != 0)
-                held_names = set(self.names.take(self.roles == HELD_OUT))  # a copy with another label was held out too
-                stays = [at for at in rest[is_held] if roles[at] == HELD_OUT or listing.names[rows[at]] in held_names]
-                roles[rest[is_held]] = HELD_OUT
-                roles[rest[np.isin(digests, self.trained_digests()) & (digests != 0)]] = TRAINED
-                roles[stays] = HELD_OUT
+                is_alike = np.isin(sizes, self.sizes) | bool(len(self.earlier.digests))
+                rest, digests = rest[is_alike], digests_of(listing, rows[rest[is_alike]], sizes[is_alike])
+                for role, own in ((HELD_OUT, self.digests[self.roles == HELD_OUT]), (TRAINED, self.memory().digests)):
+                    roles[rest[np.isin(digests, own) & (digests != 0)]] = role
             else:
                 by_size = dict(zip(zip(map(os.path.basename, names), self.sizes[order].tolist()), known))
                 found = zip(map(os.path.basename, listing.names.take(rows[rest])), sizes.tolist())

@@ -15,10 +15,10 @@ from maskwork.datasets.sources.containers.folders import list_folder
 from maskwork.datasets.sources.containers.index import index_files
 from maskwork.datasets.sources.containers.loose_files import existing, list_files
 from maskwork.datasets.sources.containers.options import Reading
+from maskwork.datasets.sources.links.find import UNDO, linked
 from maskwork.datasets.sources.names import IMAGE, LITTER, VIDEO
 from maskwork.datasets.sources.reading.catalog import Catalog
 from maskwork.datasets.sources.reading.folder_layout import read_layout
-from maskwork.datasets.sources.reading.groups import leaking_columns
 from maskwork.datasets.sources.split_names import SPLIT_NAMES, TRAIN, VALIDATION
 from maskwork.datasets.sources.splitting.division import check_names, labelled_rows
 from maskwork.datasets.sources.splitting.manifest import Manifest
@@ -35,19 +35,20 @@ class Selection(NamedTuple):
     catalog: Catalog
     splits: dict[str, np.ndarray]  # rows, by the names in SPLITS
     trained: np.ndarray | None  # for each row, whether the model was trained on it; None if that is not known
-    trained_groups: Sequence[str] = ()
+    how: Reading
+    manifest: Manifest | None = None
     is_lost: bool = False  # whether this is the model's own data, but it has changed beyond telling what was trained on
 
     @classmethod
-    def of(cls, catalog: Catalog, manifest: Manifest | None = None) -> Selection:
+    def of(cls, catalog: Catalog, how: Reading, manifest: Manifest | None = None) -> Selection:
         """In a run's own data without a validation split, that split is what the run held out."""
         splits = {name: catalog.rows(number) for number, name in SPLIT_NAMES.items() if name in SPLITS}
         splits["all"] = np.arange(len(catalog))
         if manifest is None:
-            return cls(catalog, splits, None)
+            return cls(catalog, splits, None, how)
         trained, held_out, are_known = manifest.roles_in(catalog, splits["all"])
-        if not are_known:
-            return cls(catalog, splits, None, manifest.trained_groups)
+        if not (are_known or len(manifest.thumbnails)):
+            return cls(catalog, splits, None, how, manifest)
         own = splits["train"][catalog.targets.labelled()[splits["train"]]] if catalog.targets.names else splits["train"]
         if (
             not len(catalog.rows(VALIDATION))
@@ -55,7 +56,7 @@ class Selection(NamedTuple):
             and 2 * (trained | held_out)[own].sum() >= len(own)
         ):
             splits.update(train=own[trained[own]], validation=own[held_out[own]])
-        return cls(catalog, splits, trained, manifest.trained_groups)
+        return cls(catalog, splits, trained, how, manifest)
 
     def rows(self, split: str) -> np.ndarray:
         if split not in SPLITS:
@@ -79,56 +80,52 @@ class Selection(NamedTuple):
             return "test"
         return None
 
-    def scored_rows(self, split: str | None) -> tuple[np.ndarray, list[str]]:
-        """The labelled rows of a split, with warnings. Only `train` and `all` ask for those that were trained on."""
-        catalog, origin, chosen = self.catalog, self.catalog.listing.origin, split or self.usual_split()
+    def scored_rows(self, split: str | None) -> tuple[Catalog, np.ndarray, list[str]]:
+        """The linked catalog, the labelled rows of a split, and warnings.
+
+        Only `train` and `all` ask for the rows that are linked to what the model was trained on.
+        """
+        origin, chosen, manifest = self.catalog.listing.origin, split or self.usual_split(), self.manifest
         what = origin if chosen in (None, "all") else f"The {chosen} split of {origin}"
-        rows = labelled_rows(catalog, self.rows(chosen or "all"), what)
-        warnings: list[str] = []
-        if self.trained is None:
-            if chosen is None and self.is_lost:
-                raise UserError(
-                    f"{origin} has changed since the model was trained, and that release kept no list of what it "
-                    "held out. Put the files back as they were, give other data, or score all with --split all."
-                )
-            if chosen is None:
-                warnings.append(
-                    f"{origin} has no validation split, so all its samples are used, whether or not they were "
-                    "trained on."
-                )
-            return rows, warnings + self._shared_groups(rows)
-        seen = self.trained[rows]
+        rows, warnings = labelled_rows(self.catalog, self.rows(chosen or "all"), what), []
+        if chosen is None and self.is_lost:
+            raise UserError(
+                f"{origin} has changed since the model was trained, and that release kept no list of what it "
+                "held out. Put the files back as they were, give other data, or score all with --split all."
+            )
+        if chosen is None and self.trained is None:
+            warnings.append(
+                f"{origin} has no validation split, so all its samples are used, whether or not they were trained on."
+            )
+        if manifest is None:
+            return linked(self.catalog, self.how, rows), rows, warnings
+        catalog = linked(self.catalog, self.how, known=manifest.sets_for(self.catalog))
+        seen = np.zeros(len(catalog), bool) if self.trained is None else self.trained
+        is_itself, seen = (
+            seen[rows].all(),
+            (manifest.seen_in(catalog, seen) if self.how.layout.find_links else seen)[rows],
+        )
         if split in ("train", "all"):
-            return rows, [f"{seen.sum():,} of these {len(rows):,} samples were trained on."] * bool(seen.any())
+            count = f"{seen.sum():,} of these {len(rows):,} samples were trained on, or are linked to some that were."
+            return catalog, rows, [count] * bool(seen.any())
         if seen.all():
             raise UserError(
-                f"{what} has only samples that the model was trained on, by path or by content. Give other data or, to "
-                "score a model with a head on them all the same, --split all."
+                f"{what} has only samples that the model was trained on, or copies of them, or others of their groups. "
+                f"Give other data or, to score a model with a head on them all the same, --split all. "
+                + UNDO
+                * (not is_itself)
             )
         if seen.any():
             examples = abbreviate(list(catalog.listing.names.take(rows[seen])))
             warnings.append(
-                f"Left out, since the model was trained on them: {pluralise(seen.sum(), 'sample')}: {examples}."
+                f"Left out, since the model was trained on them or on samples linked to them: "
+                f"{pluralise(seen.sum(), 'sample')}: {examples}."
             )
-        rows = rows[~seen]
-        if catalog.groups is None:
-            return rows, warnings + leaking_columns(catalog, np.flatnonzero(self.trained), rows)
-        return rows, warnings + self._shared_groups(rows)
-
-    def _shared_groups(self, rows: np.ndarray) -> list[str]:
-        if (groups := self.catalog.groups) is None:
-            return []
-        here = [] if self.trained is None else groups.take(np.flatnonzero(self.trained)).values
-        if not (shared := sorted(set(groups.take(rows).values) & {*here, *self.trained_groups})):
-            return []
-        return [
-            f"The model was trained on groups called {abbreviate(shared)}. If they are the same, the score is too high."
-        ]
+        return catalog, rows[~seen], warnings
 
     def scored(self, split: str | None, names: Sequence[str], unnamed: bool = False) -> tuple[Source, list[str]]:
         """Labelled by a model's `names`. Those that are `unnamed` are numbers, and stand for the data's own order."""
-        catalog = self.catalog
-        rows, warnings = self.scored_rows(split)
+        catalog, rows, warnings = self.scored_rows(split)
         found = catalog.targets.take(rows).names_in_use()
         if unnamed and not set(found) <= set(names):
             count = len(names)
