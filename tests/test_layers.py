@@ -49,7 +49,7 @@ DOORS = {  # the files that read or write a stored format
     "datasets/sources/index_file.py",
     "datasets/sources/packs/reader.py",
     "datasets/sources/packs/writer.py",
-    "datasets/sources/splitting/copies.py",
+    "datasets/sources/links/prints.py",
     "datasets/sources/splitting/manifest.py",
     "jobs/prepare/data.py",
     "jobs/training_record.py",

@@ -1,4 +1,4 @@
-"""No patient and no file is on both sides unannounced, and nothing that was trained on is scored unasked."""
+"""No patient and no file is on both sides, and nothing that was trained on is scored unasked."""
 
 import json
 import logging
@@ -12,7 +12,7 @@ import maskwork
 from maskwork.commands.pack import pack
 from maskwork.config.schema.training import LayoutSettings
 from maskwork.datasets.sources.containers.options import Reading
-from maskwork.datasets.sources.splitting import copies, manifest
+from maskwork.datasets.sources.links import prints
 from maskwork.datasets.sources.splitting.division import divide
 from maskwork.errors import UserError
 from maskwork.jobs.prepare.settings import reading_of
@@ -44,15 +44,9 @@ def seeded(tmp_path_factory):
     return data, root / "run"
 
 
-def test_patients_on_both_sides_are_named_and_a_group_column_parts_them(cases, tmp_path, cli):
+def test_patients_are_parted_by_a_column_that_nobody_named(cases, tmp_path, cli):
     data = cases / "patients/labels.csv"
-    summary = runs.train("classifier", tmp_path / "leaky", data_path=data, **QUICK)
-    assert (
-        "'patient_id' looks like a patient" in summary["warnings"][0]
-        and "--group_column patient_id" in summary["warnings"][0]
-    )
-    assert "patient_id" in maskwork.evaluate(tmp_path / "leaky", data)["warnings"][0]
-    runs.train("classifier", tmp_path / "run", data_path=data, group_column="patient_id", validation_share=0.3, **QUICK)
+    runs.train("classifier", tmp_path / "run", data_path=data, validation_share=0.3, **QUICK)
     patients = [
         {
             int(found["path"].rpartition("/")[2][:-4]) // 5
@@ -83,7 +77,7 @@ def test_patients_on_both_sides_are_named_and_a_group_column_parts_them(cases, t
 )
 def test_a_group_is_known_by_its_values_whatever_its_heading(heading, cell, is_group, cases, tmp_path):
     rows = (f"{cases}/patients/{n}.png,{n // 5 % 2},{cell(n)}" for n in range(100))
-    assert bool(divided(write(tmp_path / "list.csv", [f"path,label,{heading}", *rows])).warnings) == is_group
+    assert bool(divided(write(tmp_path / "list.csv", [f"path,label,{heading}", *rows])).catalog.links.keys) == is_group
 
 
 def test_groups_by_pattern_with_mixed_labels_and_against_a_given_split(tmp_path):
@@ -104,8 +98,12 @@ def test_groups_by_pattern_with_mixed_labels_and_against_a_given_split(tmp_path)
 @pytest.mark.parametrize(("name", "count"), [("copies", 8), ("lists/overlap.csv", 10)])
 def test_copies_across_splits_are_counted_and_named_and_not_scored_unasked(name, count, cases, tmp_path, cli):
     status, _, notices = cli(*runs.command("classifier", tmp_path, data_path=cases / name, **QUICK))
-    assert status == 0 and f"{count} of the {count} validation samples are also in the training split" in notices
-    assert "0.png" in notices and notices.index("are also") < notices.index("parameters")
+    assert (
+        status == 0
+        and f"{count} of the {count} validation samples are linked to samples that are trained on" in notices
+    )
+    assert "0.png" in notices and notices.index("are linked") < notices.index("parameters")
+    assert "samples are held out" in notices
     with pytest.raises(UserError, match="only samples that the model was trained on"):
         maskwork.evaluate(tmp_path, cases / name)
     assert "were trained on" in maskwork.evaluate(tmp_path, cases / name, split="all")["warnings"][0]
@@ -126,25 +124,25 @@ def test_repeated_rows_and_files_stay_on_one_side(cases, tmp_path):
         for share in (0.1, 0.15, 0.3):
             division = divided(data, share)
             train, held = ({int(name[2:-4]) % period for name in names(division, rows)} for rows in division[1:3])
-            assert held and len(train | held) == period and not train & held and not division.warnings
+            assert held and len(train | held) == period and not train & held
 
 
 def test_only_files_of_one_size_are_read_and_large_data_remembers_the_answer(tmp_path, monkeypatch):
     for n in range(30):
         write(tmp_path / f"{'train' if n < 20 else 'val'}/{'ab'[n % 2]}/{n}.png", bytes([n]) * (1 + n % 27))
-    read, digests_of = [], copies.digests_of
+    read, digests_of = [], prints.digests_of
     monkeypatch.setattr(
-        copies, "digests_of", lambda listing, rows, most: read.extend(rows) or digests_of(listing, rows, most)
+        prints, "digests_of", lambda data, rows, *more: read.extend(rows) or digests_of(data, rows, *more)
     )
-    monkeypatch.setattr(copies, "_CACHED_FROM", 30)
+    monkeypatch.setattr(prints, "MOST_SAMPLES", 10)
     monkeypatch.setattr("maskwork.datasets.sources.containers.index._SETTLE_NS", 0)
-    assert not divided(tmp_path).warnings and len(read) == 6
-    assert not divided(tmp_path).warnings and len(read) == 6
+    assert len(divided(tmp_path).held) == 10 and len(read) == 6
+    assert len(divided(tmp_path).held) == 10 and len(read) == 6
 
 
 @pytest.mark.parametrize("hashed", [0, 1000])
 def test_only_what_the_run_held_out_is_scored_wherever_the_files_go(hashed, seeded, tmp_path, monkeypatch):
-    monkeypatch.setattr(manifest, "_MOST_HASHED_FILES", hashed)
+    monkeypatch.setattr(prints, "MOST_SAMPLES", hashed)
     data, run = shutil.copytree(seeded[0], tmp_path / "data"), tmp_path / "run"
     runs.train("classifier", run, data_path=data, validation_share=0.25, **QUICK)
     held = [found["path"] for found in maskwork.predict(run, data, split="validation")["predictions"]]
@@ -158,7 +156,7 @@ def test_only_what_the_run_held_out_is_scored_wherever_the_files_go(hashed, seed
     trained = maskwork.predict(run, tmp_path / "moved", split="train")["predictions"][-1]["path"]
     shutil.copy(trained, tmp_path / "new/red" / ("renamed.jpg" if hashed else trained.rpartition("/")[2]))
     result = maskwork.evaluate(run, tmp_path / "new")
-    assert result["count"] == 3 and "since the model was trained on them: 1 sample" in result["warnings"][0]
+    assert result["count"] == 3 and "linked to them: 1 sample" in result["warnings"][0]
 
 
 def test_a_trained_file_under_a_held_out_name_is_not_scored(seeded, tmp_path):
@@ -176,23 +174,16 @@ def test_where_trained_samples_cannot_be_known_again_the_result_says_so(seeded, 
         assert "whether or not they were trained on" in maskwork.evaluate(model, data)["warnings"][0]
 
 
-def test_groups_that_were_trained_on_are_named_in_other_data_and_when_given_late(cases, tmp_path, caplog):
-    rows = [f"{cases}/patients/{n}.png,{n // 5 % 2},P{n // 5}" for n in range(100)]
-    train, test = (write(tmp_path / f"{at}.csv", ["path,label,who", *rows[at::2]]) for at in range(2))
-    for name, grouped, data in (("early", "who", test), ("late", None, train)):
-        runs.train("classifier", tmp_path / name, data_path=train, group_column=grouped, **QUICK)
-        assert "on groups called p" in maskwork.evaluate(tmp_path / name, data, group_column="who")["warnings"][0]
-    maskwork.evaluate(tmp_path / "late", write(tmp_path / "folders/0/0.png", picture(200)).parents[1])
-    assert "has no columns" not in caplog.text
-
-
 def test_an_unlabelled_test_split_does_not_hide_a_group_among_several_labels(cases, tmp_path):
     rows = (
         f"{cases}/patients/{n}.png,{'a|b'[: n % 2 * 2 + 1] + ',train' if n < 80 else ',test'},S{n % 12}"
         for n in range(100)
     )
     data = write(tmp_path / "list.csv", ["path,labels,split,site", *rows])
-    assert "'site'" in divide(data, reading_of(LayoutSettings(target="labels"), False), labelled=True).warnings[0]
+    assert (
+        "'site'"
+        in divide(data, reading_of(LayoutSettings(target="labels"), False), labelled=True).catalog.links.keys[0].title
+    )
 
 
 def test_a_probe_is_judged_as_evaluate_judges(seeded, cases, plain_run, cli):
@@ -213,9 +204,9 @@ def test_comparing_on_the_test_split_counts_each_sample_once(seeded, plain_run, 
     assert "Samples: 40 train, 11 test." in notices
 
 
-def test_weights_that_were_trained_on_the_validation_samples_say_so(seeded, tmp_path):
+def test_weights_are_validated_only_on_what_they_have_not_learned(seeded, tmp_path):
     summary = runs.train("classifier", tmp_path, data_path=seeded[0], finetune=seeded[1], validation_share=0.5, **QUICK)
-    assert "was trained on 10 of the validation samples" in summary["warnings"][0]
+    assert summary["count"] == 10
 
 
 def test_a_run_that_starts_afresh_does_not_inherit_best_weights(seeded, tmp_path):

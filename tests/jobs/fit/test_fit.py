@@ -118,19 +118,6 @@ def test_shuffled_labels_score_chance(tmp_path):
         maskwork.evaluate(tmp_path / "run", tmp_path / "list.csv")
 
 
-def test_a_leaking_group_is_warned_of_and_scores_chance_once_it_is_named(tmp_path):
-    rng, rows = np.random.default_rng(0), []
-    for group in range(30):
-        look, label = rng.uniform(20, 235, (4, 5, 3)), "ab"[group % 2]
-        for n in range(8):
-            picture(tmp_path / f"{group}-{n}.png", look, 8 * group + n, spread=35)
-            rows.append([f"{group}-{n}.png", label, f"p{group}"])
-    data = as_list(tmp_path / "list.csv", rows, "path,label,patient")
-    leaking, named = fit(data, tmp_path / "a"), fit(data, tmp_path / "b", group_column="patient")
-    assert leaking["interval"][0] > 0.7 and "--group_column patient" in leaking["warnings"][0]
-    assert named["interval"][0] < 0.5 < named["interval"][1] and named["groups"] == 30
-
-
 def test_near_duplicates_are_listed_and_stay_in_one_fold(tmp_path, cli):
     rows = []
     for n in range(60):
@@ -141,7 +128,7 @@ def test_near_duplicates_are_listed_and_stay_in_one_fold(tmp_path, cli):
             [f"{n}.jpg", "ab"[n % 2 - (n == 0)], "test" if n == 1 else "train"],
         ]
     summary = fit(as_list(tmp_path / "list.csv", rows), tmp_path / "run")
-    assert summary["interval"][0] < 0.6 and "1 near-duplicate in another split" in summary["warnings"][0]
+    assert summary["interval"][0] < 0.6 and "1 of the 1 test samples" in summary["warnings"][0]
     pairs = {(row["reason"], row["path"], row["other_path"]) for row in review(tmp_path / "run") if row["other_path"]}
     assert pairs == {
         ("near-duplicate with another label", str(tmp_path / "0.png"), str(tmp_path / "0.jpg")),
@@ -233,26 +220,11 @@ def test_an_encoder_is_set_against_its_start(kind, plain_run, tmp_path, cli):
     assert status == 0 and "its start" in out and "On the same 40 samples" in out
 
 
-def test_a_fine_tuned_encoder_that_saw_the_labels_is_warned_of(fitted, tmp_path):
-    data = fitted[0] / "list.csv"
-    runs.train("classifier", tmp_path / "tuned", data_path=data)
-    assert "was fine-tuned on 54 of these samples" in fit(data, tmp_path / "a", tmp_path / "tuned")["warnings"][0]
-    assert fit(data, tmp_path / "b", fitted[0] / "run")["warnings"] == []
-    assert "was fine-tuned on 54 of these samples" in fit(data, tmp_path / "c", tmp_path / "a")["warnings"][0]
-    swapped = [[*row[:2], "train" if row[2] == "test" else "validation"] for row in fitted[1]]
-    swapped = as_list(fitted[0] / "swapped.csv", swapped)
-    assert "validation score is too high" in fit(swapped, tmp_path / "d", tmp_path / "tuned")["warnings"][0]
-    tuned = maskwork.finetune(
-        finetune=tmp_path / "d", output=tmp_path / "e", max_steps=0, device="cpu", num_workers=0, precision="float32"
-    )
-    assert "was trained on 54 of the validation samples" in tuned["warnings"][0]
-
-
 def test_balance_does_not_give_the_held_out_class_away(fitted, tmp_path):
     cells = zip("abbbb" + "aaaabb", "p" * 5 + "q" * 6)
     copies = [[shutil.copy(fitted[0] / "0.png", tmp_path / f"{n}.png"), *row] for n, row in enumerate(cells)]
     data = as_list(tmp_path / "list.csv", copies, "path,label,g")
-    assert fit(data, tmp_path / "run", group_column="g")["score"] == 0.5
+    assert fit(data, tmp_path / "run", group_column="g", find_links=False)["score"] == 0.5
 
 
 def test_a_class_that_lies_in_one_fold_is_warned_of(fitted, tmp_path):

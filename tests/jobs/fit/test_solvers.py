@@ -6,7 +6,7 @@ import torch
 from sklearn.linear_model import Ridge as Reference
 from sklearn.metrics import roc_auc_score
 
-from maskwork.core.measure import calibration, near_duplicates
+from maskwork.core.measure import calibration
 from maskwork.core.measure.ranking import roc_curve
 from maskwork.core.measure.ridge import EMPHASIS, PENALTY, Aim, Ridge
 from maskwork.datasets.sources.splitting.folds import folds_of
@@ -70,17 +70,6 @@ def test_folds_keep_groups_whole_and_share_out_each_class(seed):
     counts = np.array([np.bincount(folds[groups % 3 == stratum], minlength=5) for stratum in range(3)])
     assert np.ptp(counts, axis=1).max() <= 4
     assert sorted(set(folds_of(groups % 3, groups % 3, 5, seed))) == [0, 1, 2]
-
-
-@pytest.mark.parametrize("at_once", [4096, 100])
-def test_planted_copies_are_found_and_nothing_else(at_once, monkeypatch):
-    monkeypatch.setattr(near_duplicates, "_AT_ONCE", at_once)
-    sketches = torch.randn(900, 64, generator=torch.Generator().manual_seed(0))
-    sketches[800:840] = sketches[:40] + 0.05 * sketches[800:840]
-    sketches[899] = sketches[800]
-    pairs = near_duplicates.near_duplicates(sketches)
-    assert set(zip(*pairs)) == {(800, 899), (0, 899), *((n, 800 + n) for n in range(40))}
-    assert pairs.clusters(900).tolist() == [*range(800), *range(40), *range(840, 899), 0]
 
 
 def test_the_area_under_the_drawn_curve_is_the_auc():
