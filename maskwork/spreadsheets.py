@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import itertools
+import re
 from pathlib import Path
 from typing import Iterable, Sequence
 
@@ -13,8 +14,9 @@ _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # also at full width
 
 
 def as_text(name: str) -> str:
-    """With an apostrophe in front, if a spreadsheet could take it for a formula."""
-    return f"'{name}" if name.lstrip().startswith(_FORMULA_STARTS) else name
+    """With an apostrophe in front, if a spreadsheet could take it for a formula. A number such as -1 is none."""
+    is_formula = name.lstrip().startswith(_FORMULA_STARTS) and not re.fullmatch(r"[-+]([0-9]+(\.[0-9]+)?)?", name)
+    return f"'{name}" if is_formula else name
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[str | float]], is_ascii: bool) -> None:

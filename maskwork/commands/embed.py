@@ -7,6 +7,7 @@ from typing import Any, Sequence
 
 import numpy as np
 
+from maskwork.datasets.sources.containers.torch_dataset import as_samples
 from maskwork.files import atomic_path, output_file
 from maskwork.jobs.fit.encoder import at_input_size
 from maskwork.jobs.models import encoder_of, open_model
@@ -32,7 +33,8 @@ def embed(
     options, encoder = Inference.resolve(settings, weights), encoder_of(weights, pool)
     if input_size is not None:
         encoder = at_input_size(encoder, input_size)
-    source = TrainingRecord.of(model).open_split(data_path, options.settings, weights.spec, split)
+    data = as_samples(data_path, encoder.spec.encoder.profile)
+    source = TrainingRecord.of(model).open_split(data, options.settings, weights.spec, split)
     encoder = for_inference(encoder, source, options.settings)
     seen = seen_by(encoder.spec.encoder, source)
     found = pooled_features(settled(options, encoder, seen), encoder, seen, "Embedding")

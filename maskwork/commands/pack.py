@@ -20,7 +20,8 @@ from maskwork.errors import Problems, RunFailed, UserError
 from maskwork.files import cache_folder, scratch_folder
 from maskwork.jobs.prepare.settings import load_settings, reading_of
 
-_KEPT = ("label_column", "group_column", "group_pattern", "uncertain", "missing_values")
+_KEPT: tuple[str, ...] = ("label_column", "group_column", "group_pattern", "uncertain", "missing_values")
+_KEPT += ("empty_labels", "spellings", "decimal_mark", "outliers")
 
 
 def pack(

@@ -13,6 +13,7 @@ from torch import Tensor
 from maskwork.core.models.spec import ModelSpec
 from maskwork.datasets.sources.base import Chained, Source
 from maskwork.datasets.sources.containers.any_container import is_one_sample
+from maskwork.datasets.sources.containers.torch_dataset import as_samples
 from maskwork.datasets.sources.splitting.select_splits import open_files
 from maskwork.errors import UserError
 from maskwork.files import output_file
@@ -42,7 +43,7 @@ def predict(
     each: Callable[[dict[str, Any]], None] | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
-    """The prediction for each sample in `files`: a file, a folder, a list, several of them, or a Dataset.
+    """The prediction for each sample in `files`: a file, a folder, a list, several of them, images or a Dataset.
 
     They go into the result, or else to the CSV file `output`, or one by one to the function `each`. A classifier gives
     its `top` likeliest classes, or with `all_classes` every class's probability. A model of masks gives each class's
@@ -88,6 +89,7 @@ def _is_path(place: Any) -> bool:
 
 def _source(model: str | Path, spec: ModelSpec, places: list[Any], split: str, options: Inference) -> Source:
     record, sources = TrainingRecord.of(model), []
+    places = [as_samples(place, spec.encoder.profile) for place in places]
     for are_samples, group in itertools.groupby(places, lambda place: is_one_sample(place, spec.encoder.video)):
         if not are_samples:
             sources += [record.open_split(place, options.settings, spec, split) for place in group]

@@ -45,6 +45,10 @@ def _from_4(settings: Record) -> None:
     _with_todays_names(settings)
     if settings.get("task") == "finetune":
         _add(settings, generated_classes=8)
+    if settings.get("target") == "number":
+        _add(settings, decimal_mark="both", outliers="keep")
+    if settings.get("target") == "labels":
+        _add(settings, empty_labels="none")
     if settings.get("method", "mae") != "mae":  # it had no effect, and its default has changed
         settings.pop("norm_pix_loss", None)
     for name in _OF_TRAINING if settings.get("task") == "fit" else ():

@@ -25,6 +25,6 @@ def _manifest_without_contents(manifest: Record) -> None:
     del manifest["reader"]
 
 
-PACK = Format(3, {2: _pack_with_columns}, "version")
+PACK = Format(4, {2: _pack_with_columns}, "version")
 MANIFEST = Format(2, {1: _manifest_without_contents}, "version")
 CACHE = Format(2, key="version")  # one that cannot be read is made again

@@ -7,6 +7,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from PIL import Image
 
 import maskwork
 from maskwork.core.interchange import onnx_format
@@ -53,13 +54,35 @@ def test_folders_lists_and_files_get_a_row_each_even_if_unreadable(saved, tmp_pa
     assert (tmp_path / "out.csv").read_bytes().startswith(b"\xef\xbb\xbf")
     with pytest.raises(UserError, match="also an input"):
         maskwork.predict(model, tmp_path / "list.csv", output=tmp_path / "list.csv")
-    assert maskwork.predict(model, [np.zeros((20, 20, 3), np.uint8)] * 2)["count"] == 2
+
+
+def test_an_image_in_memory_is_one_sample_and_a_batch_is_several(saved):
+    _, model = saved()
+    pixels = np.random.default_rng(0).integers(0, 256, (5, 20, 24, 3), np.uint8)
+    tensors, greys = torch.from_numpy(pixels).movedim(3, 1), pixels[..., 0]
+    wanted = maskwork.embed(model, list(pixels))["features"]
+    for one in (pixels[0], tensors[0], Image.fromarray(pixels[0])):
+        np.testing.assert_allclose(maskwork.embed(model, one)["features"], wanted[:1], atol=1e-4)
+    forms = [pixels[0], tensors[0], Image.fromarray(pixels[0]), greys[0], pixels, tensors, greys, list(greys[:4])]
+    assert [len(maskwork.predict(model, one)["predictions"]) for one in forms] == [1, 1, 1, 1, 5, 5, 5, 4]
+    with pytest.raises(UserError, match=r"one image or 4 grey ones.*list\(array\)"):
+        maskwork.predict(model, greys[:4])
+
+
+@pytest.mark.parametrize("name", ["007", "-2"])
+def test_predictions_are_a_list_with_the_models_own_classes(name, saved, tmp_path):
+    weights, model = saved(classes=(name, "7", "7.5"))
+    weights.tensors["head.bias"][0] = 100
+    write_model_file(model, weights)
+    maskwork.predict(model, runs.make_pictures(tmp_path / "in", 2), output=tmp_path / "out.csv")
+    assert [row[1] for row in rows_of(tmp_path / "out.csv")] == ["label", name, name]
+    assert maskwork.evaluate(model, tmp_path / "out.csv")["per_class"][name]["count"] == 2
 
 
 def test_only_formulas_are_guarded_from_a_spreadsheet():
-    formulas = ["=A1", "+x", "-x", "@x", " =x", "\t=x", "\uff1dx"]
+    formulas = ["=A1", "-1+A1", "+x", "-x", "@x", " =x", "\t=x", "\uff1dx"]
     assert [as_text(name) for name in formulas] == [f"'{name}" for name in formulas]
-    plain = ["cat", "007", "1e5", "3-4", "TRUE", "SEPT2", "'x", "/data/1.png", "a=b", ""]
+    plain = ["cat", "007", "-1", "+", "1e5", "3-4", "TRUE", "SEPT2", "'x", "/data/1.png", "a=b", ""]
     assert list(map(as_text, plain)) == plain
 
 

@@ -163,7 +163,6 @@ def test_the_metrics_are_scikit_learns():
         (['"1,5"', '"12,25"', "3"], [[1.5], [12.25], [3]]),
         (['"[1, 2]"', '"[3, null]"', ""], [[1, 2], [3, None], [None, None]]),
         (["1", "2 mm"], "line 3: the column 'y' has '2 mm', which is not a number"),
-        (['"1,250"', "980"], "could part thousands"),
         (["1", "inf"], "not a number"),
     ],
 )
@@ -176,11 +175,11 @@ def test_cells(cells, expected, cases, tmp_path):
         np.testing.assert_array_equal(catalog.targets.values, np.array(expected, float))
 
 
-def test_stand_ins_and_settings_of_classes_are_named(cases, tmp_path, caplog):
+def test_settings_of_classes_are_named(cases, tmp_path, caplog):
     caplog.set_level(logging.INFO)
-    data = write(tmp_path / "list.csv", [f"{cases}/lists/i/{n}.png,{-999 if n == 3 else n}" for n in range(40)])
+    data = write(tmp_path / "list.csv", [f"{cases}/lists/i/{n}.png,{n}" for n in range(40)])
     runs.job("classifier", data_path=data, target="number", smoothing=0.2)
-    assert "give --missing_values=-999" in caplog.text and "Not used with --target number: smoothing" in caplog.text
+    assert "Not used with --target number: smoothing" in caplog.text
     for wrong, message in (
         ({"balance": True}, "has none"),
         ({"best_by": "top1"}, "best_by cannot be"),

@@ -33,6 +33,18 @@ class LayoutSettings(Settings):
     missing_values: Optional[values.Words] = setting(
         None, "the cells that mean no label, besides empty ones; by default NA, NaN, null, -1 and the like"
     )
+    empty_labels: Optional[Literal["skip", "none"]] = setting(
+        None, "with --target labels: whether a row with empty cells is left out, or has none of the labels"
+    )
+    spellings: Optional[Literal["merge", "keep"]] = setting(
+        None, "whether labels that differ only in case or spacing are one class; by default yes, but for a and A"
+    )
+    decimal_mark: Optional[Literal["point", "comma", "both"]] = setting(
+        None, "in a column of numbers, where the other mark separates thousands; by default judged from the list"
+    )
+    outliers: Optional[Literal["skip", "keep"]] = setting(
+        None, "whether numbers far from all others, such as -999, are taken as unknown, or are true values"
+    )
     mask_files: Literal["auto", "skip", "keep"] = setting(
         "auto", "masks among the images: auto refuses them where classes are learned; keep takes them for samples"
     )

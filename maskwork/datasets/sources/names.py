@@ -15,6 +15,7 @@ import numpy as np
 from maskwork.datasets.sources.mask_names import has_mask_word
 
 OTHER, IMAGE, VIDEO, UNSUPPORTED_IMAGE, ARRAY, PARQUET, TAR, ZIP, LABEL_TABLE, LABEL_FILE, LIST, LITTER = range(12)
+OWN_OUTPUT = 255  # which no name tells
 ARCHIVES = (PARQUET, TAR, ZIP)
 LIST_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".lst", ".list")
 _LABEL_TABLES = ("metadata.jsonl", "metadata.csv", "metadata.parquet", "_classes.csv")  # Hugging Face's and Roboflow's

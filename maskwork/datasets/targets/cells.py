@@ -45,6 +45,11 @@ class LabelCells:
     masks: MaskFiles | None = None  # where masks are the target
     cache_dir: str | Path | None = None  # for what is found in them
     as_written: bool = False  # as in Reading
+    table: Sequence[Column] = ()  # all columns, whatever they are for
+
+    def beside(self, column: Column) -> list[Column]:
+        """The other columns of its table."""
+        return [other for other in self.table if other is not column and other.origin == "table"]
 
     def one_column(self) -> Column:
         column = next(iter(self.named), None) or self.headed or self.folders

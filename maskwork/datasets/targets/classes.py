@@ -12,6 +12,8 @@ from maskwork.datasets.targets.base import Labels
 from maskwork.datasets.targets.cells import ABSENT, BLANK, HOW_TO_LABEL, NO, YES, LabelCells
 from maskwork.datasets.targets.columns import Column, as_number, class_name, in_class_order
 from maskwork.datasets.targets.label_sets import as_list, as_vectors, looks_like_sets
+from maskwork.datasets.targets.notation import number_in_any
+from maskwork.datasets.targets.spellings import respelled_headings, respellings
 from maskwork.errors import UserError
 from maskwork.wording import pluralise
 
@@ -49,8 +51,12 @@ class Classes(Labels):
         cells.warn_of_missing(words, int(column.counts()[[name in words for name in written]].sum()))
         if not (column.class_names or cells.known or cells.layout.target):
             _refuse_numbers(column, names, cells)
-        classes = in_class_order(names, column.class_names)
-        _warn_of_odd_names(classes, column, cells)
+            _refuse_sets(column, names, cells)
+        if "None" in names and not (column.class_names or cells.known or cells.layout.missing_values):
+            log.warning("'None' is taken for a class. If it means that there is no label, give --missing_values None.")
+        spelled = respellings(zip(names, column.counts().tolist()), cells, column)
+        names, stated = ([spelled.get(name, name) for name in own] for own in (names, column.class_names))
+        classes = in_class_order(names, stated)
         return cls(classes, column.per_row(_positions(names, classes), -1).astype(np.int32))
 
     def batch(self, indices: np.ndarray) -> dict[str, np.ndarray]:
@@ -123,7 +129,8 @@ def _from_one_hot_columns(cells: LabelCells) -> Classes | None:
         return None
     cells.use(columns)
     numbers = np.where(has_label, (flags == YES).argmax(1), -1).astype(np.int32)
-    return Classes([class_name(column.heading) for column in columns], numbers)
+    names = respelled_headings(columns, cells)
+    return Classes(names, numbers).with_names(list(dict.fromkeys(names)))
 
 
 def _without_brackets(column: Column, cells: LabelCells) -> list[str]:
@@ -149,7 +156,9 @@ def _refuse_numbers(column: Column, names: Sequence[str], cells: LabelCells) -> 
     """Classes may be numbered, but a measurement is no class."""
     distinct, rows = set(names) - {""}, int(column.counts()[[bool(name) for name in names]].sum())
     written = (name for name in distinct if not re.match(r"0\d", name))  # with zeros in front, it is a name
-    numbers = [number for number in map(as_number, written) if number is not None]
+    numbers = [
+        number for number in map(as_number if cells.as_written else number_in_any, written) if number is not None
+    ]
     if len(numbers) < max(2, 0.9 * len(distinct)):
         return
     words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", " ", column.heading).lower().strip()
@@ -172,17 +181,9 @@ def _refuse_numbers(column: Column, names: Sequence[str], cells: LabelCells) -> 
         )
 
 
-def _warn_of_odd_names(classes: Sequence[str], column: Column, cells: LabelCells) -> None:
-    if example := looks_like_sets(classes):
-        log.warning("%r is taken for one class. If it is several labels, give --target labels.", example)
-    if column.class_names or cells.known:
-        return
-    if "None" in classes and cells.layout.missing_values is None:
-        log.warning("'None' is taken for a class. If it means that there is no label, give --missing_values None.")
-    first: dict[str, str] = {}
-    for name in classes:
-        if (twin := first.setdefault(name.casefold(), name)) != name:
-            log.warning(
-                "In %s, %r and %r are separate classes. If they are one, spell them alike.", cells.origin, twin, name
-            )
-            return
+def _refuse_sets(column: Column, names: Sequence[str], cells: LabelCells) -> None:
+    if not cells.as_written and (example := looks_like_sets(list(dict.fromkeys(names)))):
+        raise UserError(
+            f"{cells.where(column.first_row(names.index(example)))}: {example!r} looks like several labels. If it is, "
+            "give --target labels. If it is one class, give --target class."
+        )

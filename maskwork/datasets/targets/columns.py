@@ -35,6 +35,7 @@ class Column:
     # member's JSON or in a Dataset's item; or the name of a folder or an archive.
     origin: Literal["table", "paths", "member", "key", "place"] = "table"
     class_names: tuple[str, ...] = ()  # what the numbers in the cells stand for, where the data says
+    separator: str = ""  # between the cells of its table, if that was text
 
     @classmethod
     def of(cls, heading: str, cells: Iterable[str | None], **more: Any) -> Column:

@@ -15,6 +15,7 @@ import numpy as np
 from maskwork.datasets.targets.base import Labels
 from maskwork.datasets.targets.cells import ABSENT, BLANK, NO, STRAY, UNSURE, YES, LabelCells
 from maskwork.datasets.targets.columns import Column, as_number, cell_text, class_name, in_class_order
+from maskwork.datasets.targets.spellings import respelled_headings, respellings
 from maskwork.errors import UserError
 from maskwork.wording import pluralise
 
@@ -83,12 +84,12 @@ class LabelSets(Labels):
         has_label = ~column.per_row(is_missing, True) & cells.in_labelled_splits(~is_empty)
         words = [cell for cell, without in zip(column.values, is_missing) if without]
         cells.warn_of_missing(words[:5], int(column.counts()[is_missing].sum()))
-        if (none := has_label & is_empty).any():
-            log.warning(
-                "%d samples such as %s are taken to have none of the labels.", none.sum(), cells.where(none.argmax())
-            )
+        has_label = _with_empty_rows(has_label, is_empty, cells)
+        counted = ((name, count) for names, count in zip(sets, column.counts().tolist()) for name in names)
+        spelled = respellings(counted, cells, column)
         stated = column.class_names if set().union(*sets) <= set(column.class_names) else ()
-        return cls.of(sets, np.where(has_label, column.codes, -1), stated)
+        sets = [{spelled.get(name, name) for name in names} for names in sets]
+        return cls.of(sets, np.where(has_label, column.codes, -1), [spelled.get(name, name) for name in stated])
 
     def pairs(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """A position in `indices`, and a class, for each class that each of those samples has."""
@@ -196,12 +197,24 @@ def _from_flag_columns(columns: list[Column], cells: LabelCells) -> LabelSets:
     if not all(column.heading for column in columns):
         raise UserError(f"The columns of labels in {cells.origin} need headings, which name the labels.")
     has_label = (flags != ABSENT).any(1) & cells.in_labelled_splits((flags < BLANK).sum(1) > 0)
+    has_label = _with_empty_rows(has_label, (flags >= BLANK).all(1), cells)
     cells.use(columns)
     for other in () if cells.named else cells.others:
         if other not in columns and len(other.values) <= _FEW_ANSWERS and {NO, YES} <= set(cells.answers(other.values)):
             log.warning("The column %s is not taken for a label, since it has cells besides 0 and 1.", other.name)
-    names = [class_name(column.heading) for column in columns]
-    return _from_flags(flags, columns, has_label, names, cells, in_order=False)
+    return _from_flags(flags, columns, has_label, respelled_headings(columns, cells), cells, in_order=False)
+
+
+def _with_empty_rows(has_label: np.ndarray, is_empty: np.ndarray, cells: LabelCells) -> np.ndarray:
+    """Which rows are labelled. An empty one may have none of the labels, or nobody may have looked at it yet."""
+    meaning, is_empty = "none" if cells.as_written else cells.layout.empty_labels, is_empty & has_label
+    if meaning is None and is_empty.any():
+        raise UserError(
+            f"{cells.where(int(is_empty.argmax()))}: the labels are empty, as in {is_empty.sum():,} of "
+            f"{pluralise(int(has_label.sum()), 'row')}. If those are not labelled yet, give --empty_labels skip. "
+            "If they have none of the labels, give --empty_labels none."
+        )
+    return has_label & ~is_empty if meaning == "skip" else has_label
 
 
 def _from_flags(

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
 import re
 from dataclasses import dataclass
-from typing import Sequence
+from typing import Callable, Sequence
 
 import numpy as np
 
@@ -14,6 +15,16 @@ from maskwork.datasets.targets.base import Targets
 from maskwork.datasets.targets.cells import LabelCells, NoLabels
 from maskwork.datasets.targets.columns import Column, as_number, class_name
 from maskwork.datasets.targets.label_sets import as_list
+from maskwork.datasets.targets.notation import (
+    COMMA,
+    POINT,
+    is_ambiguous,
+    likely_mark,
+    marks_shown,
+    number_in,
+    number_in_any,
+)
+from maskwork.datasets.targets.outliers import outliers_in
 from maskwork.errors import UserError
 from maskwork.wording import abbreviate, pluralise
 
@@ -21,7 +32,6 @@ log = logging.getLogger(__name__)
 
 _MOST_STRATA = 10
 _LARGEST = 1e30
-_STAND_INS = (-1, -9, -99, -999, -9999, 999, 9999, 99999)  # that are often written for a value that is not known
 
 
 @dataclass
@@ -40,7 +50,8 @@ class Numbers(Targets):
         if len(columns) > 1:
             cells.use(columns)
         else:
-            cells.named, cells.others = columns, [c for c in cells.others if _could_be_measured(c)] or cells.others
+            measured = [column for column in cells.others if _could_be_measured(column, cells)]
+            cells.named, cells.others = columns, measured or cells.others
             if not (columns or cells.headed or cells.folders or cells.others):
                 raise NoLabels("Give a CSV list of paths and numbers.")
             columns = [cells.one_column()]
@@ -101,56 +112,86 @@ class Numbers(Targets):
                 raise UserError(f"In the training split of {origin}, {name!r} does not vary. Check --label_column.")
 
 
-def _could_be_measured(column: Column) -> bool:
+def _could_be_measured(column: Column, cells: LabelCells) -> bool:
     """Numbers with zeros in front are names."""
-    cells = [cell for cell in column.values[:1000] if cell]
-    numbers = [cell for cell in cells if as_number(cell) is not None or cell.startswith("[")]
-    return 2 * len(numbers) >= len(cells) > 0 and not any(re.match(r"0\d", cell) for cell in numbers)
+    texts, read = [text for text in column.values[:1000] if text], as_number if cells.as_written else number_in_any
+    numbers = [text for text in texts if read(text) is not None or text.startswith("[")]
+    return 2 * len(numbers) >= len(texts) > 0 and not any(re.match(r"0\d", text) for text in numbers)
 
 
 def _read_column(column: Column, cells: LabelCells) -> np.ndarray:
     """`[rows, outputs]`: a cell is a number, or a list of equally many in each row."""
     given, texts = cells.layout.missing_values, list(map(column.stands_for, column.values))
     missing = cells.missing([]) - {"-1"} | {"None"} if given is None else cells.missing([])
-    items = [[] if class_name(text) in missing else as_list(text) or [text] for text in texts]
-    table = np.full((len(items) + 1, max([1, *map(len, items)])), np.nan)
+    lists = {text: own for text in texts if (own := as_list(text))}
+    plain = [text for text in texts if text not in lists and class_name(text) not in missing]
+    if plain and not cells.as_written:  # an accountant's (12) is negative, and no list
+        lists = {text: own for text, own in lists.items() if not text.startswith("(")}
+    items = [[] if class_name(text) in missing else lists.get(text, [text]) for text in texts]
+    table, read_plain = np.full((len(items) + 1, max([1, *map(len, items)])), np.nan), _reader(column, plain, cells)
     for value, own in enumerate(items):
-        numbers = [math.nan if class_name(item) in missing else as_number(item) for item in own]
+        read = as_number if texts[value] in lists else read_plain
+        numbers = [math.nan if class_name(item) in missing else read(item) for item in own]
         if own and (len(own) != table.shape[1] or any(n is None or abs(n) > _LARGEST for n in numbers)):
             wanted = "a number" if table.shape[1] == 1 else f"a list of {table.shape[1]} numbers"
+            if number_in_any(texts[value]) is not None and None in numbers:
+                wanted += f" with --decimal_mark {cells.layout.decimal_mark}"
             raise UserError(
                 f"{cells.where(column.first_row(value))}: {column.title} has {texts[value]!r}, which is not {wanted}. "
                 "Correct the cell or, if it means that there is no value, name it with --missing_values."
             )
         table[value, : len(own)] = numbers
-    _refuse_unclear_commas(column, texts, cells)
-    values = table[column.codes]
-    if given is None:
-        _warn_of_stand_ins(column, values)
-    return values
+    return _without_outliers(column, table[column.codes], cells)
 
 
-def _refuse_unclear_commas(column: Column, texts: list[str], cells: LabelCells) -> None:
-    """A comma is a decimal mark only if it cannot be parting thousands."""
-    numbers = [text for text in texts if as_number(text) is not None]
-    commas = [text for text in numbers if "," in text]
-    could_be_thousands = all(re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", text) for text in commas)
-    if commas and (could_be_thousands or any("." in text for text in numbers)):
+def _reader(column: Column, texts: list[str], cells: LabelCells) -> Callable[[str], float | None]:
+    """For the column's `texts`, which all have one decimal mark."""
+
+    def where(text: str) -> str:
+        return cells.where(column.first_row(list(map(column.stands_for, column.values)).index(text)))
+
+    if cells.as_written or cells.layout.decimal_mark == "both":
+        return as_number
+    if cells.layout.decimal_mark:
+        return functools.partial(number_in, mark=POINT if cells.layout.decimal_mark == "point" else COMMA)
+    if len(shown := marks_shown(texts)) > 1:
         raise UserError(
-            f"{cells.where(column.first_row(texts.index(commas[0])))}: in {commas[0]!r} the comma could be a decimal "
-            "mark or could part thousands. Write the column with decimal points and no other marks."
+            f"{where(shown[COMMA])}: {column.title} has {shown[COMMA]!r} here and {shown[POINT]!r} in another row. "
+            "Write them alike or, if commas and points are all decimal marks, give --decimal_mark both."
         )
+    numbers = [text for text in texts if number_in_any(text) is not None]
+    mark = likely_mark(numbers, shown, column.separator, cells.beside(column))
+    if mark is None:
+        text = next(filter(is_ambiguous, numbers))
+        raise UserError(
+            f"{where(text)}: {column.title} has {text!r}, which could be {number_in(text, POINT):g} or "
+            f"{number_in(text, COMMA):g}. For the first, give --decimal_mark point. For the second, give "
+            "--decimal_mark comma."
+        )
+    if text := next((text for text in numbers if mark not in text and is_ambiguous(text)), ""):
+        log.info("In %s, %r is read as %g. --decimal_mark changes that.", column.title, text, number_in(text, mark))
+    return functools.partial(number_in, mark=mark)
 
 
-def _warn_of_stand_ins(column: Column, values: np.ndarray) -> None:
-    for stand_in in _STAND_INS:
-        others = values[~np.isnan(values) & (values != stand_in)]
-        count = int((values == stand_in).sum())
-        if count and len(others) and (others.min() >= 0 > stand_in or stand_in > 3 * others.max() > 0):
-            log.warning(
-                "%s of %s are %d, unlike all others. If that means unknown, give --missing_values=%d.",
-                pluralise(count, "cell"),
-                column.title,
-                stand_in,
-                stand_in,
-            )
+def _without_outliers(column: Column, values: np.ndarray, cells: LabelCells) -> np.ndarray:
+    """One of them can outweigh all other labels, and only the user knows whether it is true."""
+    if cells.as_written or cells.layout.outliers == "keep":
+        return values
+    is_odd = np.stack([outliers_in(own) for own in values.T], axis=1)
+    if not is_odd.any():
+        return values
+    rows, values = np.flatnonzero(is_odd.any(1)), np.where(is_odd, np.nan, values)
+    places = [f"{cells.where(row)} ({column.values[column.codes[row]]})" for row in rows[:5].tolist()]
+    places[1:] = [place.replace(f"{cells.origin}, ", "", 1) for place in places[1:]]
+    others = values[:, is_odd[rows[0]].argmax()]
+    found = (
+        f"{abbreviate(places + [''] * (len(rows) - len(places)))}: {column.title} has {pluralise(len(rows), 'value')} "
+        f"unlike the others, which run from {np.nanmin(others):g} to {np.nanmax(others):g}."
+    )
+    if cells.layout.outliers is None:
+        raise UserError(
+            f"{found} Correct the cells, or leave them out with --outliers skip. If they are true, give "
+            "--outliers keep."
+        )
+    log.info("%s They are left out.", found)
+    return values

@@ -61,12 +61,31 @@ def test_drawings_in_a_folder_that_is_plainly_a_class_are_no_masks(name, known, 
     [
         (["filename,day,night", *(f"{c}/{n}.png,{n % 2},{1 - n % 2}" for c in "ab" for n in range(4))], "'day'"),
         (["filename,subset", *(f"{c}/{n}.png,north" for c in "ab" for n in range(4))], "'subset'"),
-        (["filename,note", "a/0.png,one, two"], "line 2: there are more cells"),
     ],
 )
 def test_class_folders_are_read_beside_a_table_about_something_else(table, warning, tmp_path, caplog):
     assert learned(folder(tmp_path, {**files(A_AND_B), "metadata.csv": table}))[1] == {"a": 4, "b": 4}
     assert warning in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("table", "cause"),
+    [
+        (["filename,label", "a/0.png,one, two"], "line 2: there are more cells"),
+        (b"", "is empty"),
+        (["file_name,label"], "is empty"),
+        (["id,label", "0,x"], "no column `file_name`"),
+        (["file_name,label", "0.png,x"], "only files that are not there"),
+        (b"\x00\x01", "not a text file"),
+    ],
+)
+def test_a_table_that_cannot_be_used_stops_only_what_needs_labels(table, cause, tmp_path):
+    contents = {**files(A_AND_B), "metadata.csv": write(tmp_path / "table", table).read_bytes()}
+    for data in (folder(tmp_path / "data", contents), write_zip(tmp_path / "data.zip", contents)):
+        assert len(open_splits(data).train) == len(read_catalog(data, how()._replace(as_written=True))) == 8
+        with pytest.raises(UserError, match=f"metadata.csv.*{cause}.*--label_column folder"):
+            learned(data)
+        assert learned(data, label_column="folder")[1] == {"a": 4, "b": 4}
 
 
 def test_names_in_a_table_win_over_folders_that_happen_to_agree(tmp_path):

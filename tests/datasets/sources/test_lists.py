@@ -74,11 +74,6 @@ def test_labels_are_optional_and_never_guessed_among_several_columns(write, tmp_
         open_splits(write("im/b c.jpg,640,480\n"), labelled=True)
 
 
-def test_labels_that_differ_only_in_case_get_a_notice(write, caplog):
-    assert open_all(write("im/a.jpg,cat\nim/é.png,Cat\n")).targets.names == ["Cat", "cat"]
-    assert "separate classes" in caplog.text
-
-
 def test_videos_and_scenes(write, tmp_path):
     make_files(tmp_path, ["clip.mp4"])
     for text in ["im 3\nclip.mp4 4\n", "scene,label\nim,3\nclip.mp4,4\n"]:
@@ -134,9 +129,8 @@ def test_several_labels_however_they_are_written(write, text, layout):
     assert label_sets(write(text), **layout) == [{"cat", "wet"}, {"wet"}]
 
 
-def test_an_empty_cell_is_no_label_and_the_run_says_so(write, caplog):
-    assert label_sets(write("path,label\nim/a.jpg,big cat|wet\nim/é.png,\n")) == [{"big cat", "wet"}, set()]
-    assert "taken to have none of the labels" in caplog.text
+def test_an_empty_list_is_none_of_the_labels(write):
+    assert label_sets(write("path,label\nim/a.jpg,big cat|wet\nim/é.png,[]\n")) == [{"big cat", "wet"}, set()]
 
 
 def test_several_labels_in_parquet_and_from_a_dataset(tmp_path):

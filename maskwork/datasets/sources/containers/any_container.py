@@ -13,7 +13,7 @@ import numpy as np
 
 from maskwork.config.schema.values import GivenData
 from maskwork.datasets.sources.containers.archives.reader import contents_of, list_archives
-from maskwork.datasets.sources.containers.folders import files_beside, list_folder
+from maskwork.datasets.sources.containers.folders import files_beside, list_folder, without_own_output
 from maskwork.datasets.sources.containers.index import FileIndex, index_files
 from maskwork.datasets.sources.containers.listing import Listing
 from maskwork.datasets.sources.containers.lists.reader import list_rows
@@ -96,6 +96,8 @@ def shards_in(pattern: str | os.PathLike[str]) -> list[Path]:
 def _list_folder(root: Path, how: Reading, labelled: bool, archives: ListsArchives) -> Listing:
     """Its archives are read if they hold more than lies loose beside them."""
     index = index_files(root, how.cache_dir)
+    if not how.as_written:
+        index = without_own_output(root, index)
     if how.ignored:
         index = index._replace(kinds=np.where(np.isin(index.kinds, how.ignored), OTHER, index.kinds))
     if not how.video and (kind := _kind_of_archives(index)):

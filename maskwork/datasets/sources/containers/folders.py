@@ -15,8 +15,18 @@ from maskwork.datasets.sources.containers.index import FileIndex
 from maskwork.datasets.sources.containers.listing import Books, Listing
 from maskwork.datasets.sources.containers.loose_files import LooseFiles
 from maskwork.datasets.sources.containers.options import Reading
+from maskwork.datasets.sources.containers.own_output import with_own_output
 from maskwork.datasets.sources.containers.trees import HIDDEN, Tree, count_the_rest, sort_files
-from maskwork.datasets.sources.names import IMAGE, LIST, OTHER, VIDEO, Names, are_pictures, are_pictures_or_masks
+from maskwork.datasets.sources.names import (
+    IMAGE,
+    LIST,
+    OTHER,
+    OWN_OUTPUT,
+    VIDEO,
+    Names,
+    are_pictures,
+    are_pictures_or_masks,
+)
 from maskwork.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -32,7 +42,7 @@ def list_folder(root: Path, index: FileIndex, how: Reading, labelled: bool) -> L
     if not chosen.any():
         raise _nothing_found(root, index, how.video)
     tree = _tree(root, index)._replace(names=names)
-    found = sort_files(tree, chosen, how.layout, labelled and not how.video, is_shard=False)
+    found = sort_files(tree, chosen, how, labelled, is_shard=False)
     for warning in found.warnings:
         log.warning("%s", warning)
     counts, lists = _per_folder(index, found.is_sample), np.flatnonzero(index.kinds == LIST)[:1].tolist()
@@ -50,6 +60,11 @@ def list_folder(root: Path, index: FileIndex, how: Reading, labelled: bool) -> L
         stamp=fingerprint(str([folder.stamp for folder in index.folders])),
         hint="".join(f"If {root / index.names[row]} has them, give that as --data_path." for row in lists),
     )
+
+
+def without_own_output(root: Path, index: FileIndex) -> FileIndex:
+    """Those files get a kind of their own, so that they are only counted."""
+    return index._replace(kinds=with_own_output(_tree(root, index)))
 
 
 def files_beside(root: Path, index: FileIndex, archives: np.ndarray) -> Books:
@@ -120,6 +135,11 @@ def _nothing_found(root: Path, index: FileIndex, video: bool) -> UserError:
         return UserError(
             f"{root} holds no {wanted}, only {found} such as {index.names[others[0]]}. "
             f"Give a folder of {wanted}, or use a recipe for these files, such as {recipe}."
+        )
+    if len(own := np.flatnonzero(index.kinds == OWN_OUTPUT)):
+        return UserError(
+            f"{root} holds no {wanted} but what maskwork wrote, such as {index.names[own[0]]}. Give the folder of the "
+            "data. To read a pack, give its own folder."
         )
     if len(index.names):
         return UserError(

@@ -18,10 +18,12 @@ from maskwork.datasets.sources.names import ARRAY, IMAGE, Names, kind_of
 from maskwork.datasets.sources.split_names import TRAIN, named_split
 from maskwork.datasets.targets.columns import LABEL_HEADINGS, PATH_HEADINGS, Column, cell_text
 from maskwork.errors import UserError
+from maskwork.pixels import Profile
 
 log = logging.getLogger(__name__)
 
 _CHECKED = 32  # items whose labels must agree with a data set's own list of them
+_NARROWEST = 16  # an array's last axis holds bands if it is no longer
 
 
 @dataclass
@@ -59,6 +61,19 @@ class DatasetItems:
 
     def identity(self, row: int, path: str) -> None:
         return None
+
+
+def as_samples(data: Any, profile: Profile) -> Any:
+    """One image in memory becomes a data set of one. All else stays as it is, also an array that is a batch."""
+    shape = tuple(data.shape) if hasattr(data, "dtype") and hasattr(data, "shape") else ()
+    if len(shape) == 3 and profile.takes(1) and shape[2] > _NARROWEST and shape[0] not in (1, 3):
+        if shape[0] in (2, 4):
+            raise UserError(
+                f"An array of the shape {list(shape)} could be one image or {shape[0]} grey ones. For one, give "
+                "[array]; for several, list(array)."
+            )
+        return data
+    return [data] if len(shape) in (2, 3) or isinstance(data, bytes) or hasattr(data, "getpixel") else data
 
 
 def list_dataset(data: Any, layout: LayoutSettings, labelled: bool) -> Listing:

@@ -7,17 +7,18 @@ from typing import Callable, NamedTuple
 
 import numpy as np
 
-from maskwork.config.schema.training import LayoutSettings
 from maskwork.datasets.sources import names as kind
 from maskwork.datasets.sources.containers.fields import group_fields, read_fields
 from maskwork.datasets.sources.containers.label_tables import read_label_tables
 from maskwork.datasets.sources.containers.listing import Books
+from maskwork.datasets.sources.containers.options import Reading
 from maskwork.datasets.sources.names import Names
 from maskwork.datasets.targets.columns import Column
 
 HIDDEN = "hidden or left by the system"
 _REASONS = {
     kind.LITTER: HIDDEN,
+    kind.OWN_OUTPUT: "written by maskwork",
     kind.IMAGE: "further images of a sample",
     kind.VIDEO: "videos",
     kind.UNSUPPORTED_IMAGE: "in a format that is not read",
@@ -41,14 +42,15 @@ class Sorted(NamedTuple):
     note: str = ""
 
 
-def sort_files(tree: Tree, is_sample: np.ndarray, layout: LayoutSettings, labelled: bool, is_shard: bool) -> Sorted:
+def sort_files(tree: Tree, is_sample: np.ndarray, how: Reading, labelled: bool, is_shard: bool) -> Sorted:
     """Outside shards, members such as `.cls` are read only where there are some, and labels are wanted."""
+    layout = how.layout
     columns: list[Column] = []
     warnings: list[str] = []
     is_read, note = tree.kinds == kind.LABEL_TABLE, ""
     tables = np.flatnonzero(is_read).tolist()
-    if is_shard or (labelled and (tree.kinds == kind.LABEL_FILE).any()):
-        files = np.flatnonzero((tree.kinds != kind.LITTER) & ~is_read)
+    if is_shard or (labelled and not how.video and (tree.kinds == kind.LABEL_FILE).any()):
+        files = np.flatnonzero(~np.isin(tree.kinds, (kind.LITTER, kind.OWN_OUTPUT)) & ~is_read)
         samples = group_fields(list(tree.names.take(files)), is_sample[files], layout, tree.origin)
         given = (*(layout.label_column or "").split(","), layout.split_column, layout.group_column)
         named = [name for name in given if name]
@@ -57,7 +59,8 @@ def sort_files(tree: Tree, is_sample: np.ndarray, layout: LayoutSettings, labell
         is_sample[files[samples.pictures]] = is_read[files[used]] = True
     if tables:
         readers = [(tree.names[table], functools.partial(tree.read, table)) for table in tables]
-        columns += read_label_tables(readers, list(tree.names.take(is_sample)), warnings)
+        are_needed = labelled and not how.as_written and layout.label_column != "folder"
+        columns += read_label_tables(readers, list(tree.names.take(is_sample)), warnings, are_needed)
     books = Books("file", len(tree.names)).with_files("with labels or other cells", tree.names, is_read)
     if (unsupported := tree.kinds == kind.UNSUPPORTED_IMAGE).any():
         example = tree.names[int(unsupported.argmax())]

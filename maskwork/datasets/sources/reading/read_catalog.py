@@ -133,9 +133,8 @@ def _label_cells(listing: Listing, roles: Roles, splits: np.ndarray, how: Readin
         pairs = np.unique(np.stack([folders.codes, headed.codes])[:, headed.codes >= 0], axis=1)
         if pairs.shape[1] == len(set(pairs[0])) == len(set(pairs[1])) > 1:  # they agree, and folders have names
             headed = None
-    return LabelCells(
-        listing.origin, how.layout, how.known, splits, listing.where, roles.named, headed, folders, others
-    )
+    columns = roles.named, headed, folders, others
+    return LabelCells(listing.origin, how.layout, how.known, splits, listing.where, *columns, table=listing.columns)
 
 
 def _with_repeats(targets: Targets, listing: Listing, cells: LabelCells) -> tuple[Targets, np.ndarray]:

@@ -21,6 +21,7 @@ from maskwork.datasets.sources.containers.archives.tars import tar_members
 from maskwork.datasets.sources.containers.archives.zips import zip_members
 from maskwork.datasets.sources.containers.listing import Books, Listing, Place, like_masks_in, shared_folders
 from maskwork.datasets.sources.containers.options import Reading
+from maskwork.datasets.sources.containers.own_output import with_own_output
 from maskwork.datasets.sources.containers.trees import Tree, sort_files
 from maskwork.datasets.sources.names import (
     PARQUET,
@@ -45,10 +46,10 @@ Scan = Callable[[Path, Reading, bool, "Path | None"], Contents]
 def scan_tree(path: Path, how: Reading, labelled: bool, copy: Path | None) -> Contents:
     is_tar = kind_of(path.name) == TAR
     members = tar_members(path, copy) if is_tar else zip_members(path)
-    kinds = kinds_of_paths(members.names)
-    tree = Tree(str(path), Names.of(members.names), kinds, reader_of(members, path))
+    tree = Tree(str(path), Names.of(members.names), kinds_of_paths(members.names), reader_of(members, path))
+    kinds = tree.kinds if how.as_written else with_own_output(tree)
     pictures = are_pictures_or_masks(kinds, members.names) if how.layout.has_masks else are_pictures(kinds)
-    found = sort_files(tree, pictures, how.layout, labelled, is_shard=is_tar)
+    found = sort_files(tree._replace(kinds=kinds), pictures, how, labelled, is_shard=is_tar)
     names = [members.names[file] for file in np.flatnonzero(found.is_sample).tolist()]
     folders = Column.of("", (name.rpartition("/")[0] for name in names))
     books, like_masks = found.books.plus(members.others), like_masks_in(names, folders.codes)
@@ -84,10 +85,8 @@ def contents_of(path: Path, how: Reading, labelled: bool, scan: Scan = scan_tree
     """What cannot be read where it lies is copied into `how.scratch`, or refused if there is none."""
     is_table, cache = kind_of(path.name) == PARQUET, cache_folder(how.cache_dir)
     columns = [value for name, value in how.layout if name.endswith("_column")]
-    key = (
-        os.path.realpath(path),
-        how.layout.path_column if is_table else (columns, labelled, scan.__name__, how.layout.has_masks),
-    )
+    of_a_tree = columns, labelled, scan.__name__, how.layout.has_masks, how.as_written
+    key = os.path.realpath(path), how.layout.path_column if is_table else of_a_tree
     name = f"members-{hashlib.sha256(os.fsencode(repr(key))).hexdigest()[:32]}"
     if is_table:
         work = functools.partial(scan_parquet, path, how.layout.path_column, cache / f"{name}.bin")

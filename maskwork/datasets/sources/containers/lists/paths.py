@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from maskwork.datasets.sources.containers.folders import without_own_output
 from maskwork.datasets.sources.containers.index import index_files
 from maskwork.datasets.sources.names import ARRAY, IMAGE, OTHER, VIDEO, kind_of
 from maskwork.datasets.sources.split_names import named_split
@@ -55,7 +56,7 @@ class Ids(Paths):
         if folders is not None:
             names += sorted(name for name in os.listdir(root) if kind_of(name) in kinds)
         for folder in [""] if folders is None else folders:
-            index = index_files(Path(root, folder), cache_dir)
+            index = without_own_output(Path(root, folder), index_files(Path(root, folder), cache_dir))
             names += [os.path.join(folder, name) for name in index.names.take(np.isin(index.kinds, kinds))]
         self._files: dict[str, list[str]] = {}
         for name in names:

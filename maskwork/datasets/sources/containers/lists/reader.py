@@ -75,6 +75,7 @@ def list_rows(path: Path, how: Reading) -> Listing:
             np.array(codes[at], np.int32),
             at + 1,
             "paths" if are_paths[at] else "table",
+            separator=table.separator,
         )
         for at, known in values.items()
     ]

@@ -27,6 +27,7 @@ class Table(NamedTuple):
     first: Row  # the first row that names a sample
     ratings: list[int]  # of its cells
     rest: Callable[[], Iterator[Row]]  # the rows after it, afresh at each call
+    separator: str
 
 
 def find_table(text: str, path: Path | str, rate: Callable[[str], int]) -> Table | None:
@@ -41,7 +42,8 @@ def find_table(text: str, path: Path | str, rate: Callable[[str], int]) -> Table
         if any(rate(cell) > 1 for cells in leading for cell in cells):
             above = list(itertools.takewhile(lambda row: not any(map(rate, row.cells)), rows()))
             first = next(_after(rows, len(above)))
-            return Table(above, first, list(map(rate, first.cells)), functools.partial(_after, rows, len(above) + 1))
+            rest = functools.partial(_after, rows, len(above) + 1)
+            return Table(above, first, list(map(rate, first.cells)), rest, separator)
     return None
 
 
