@@ -51,27 +51,31 @@ def _after(rows: Callable[[], Iterator[Row]], count: int) -> Iterator[Row]:
     return itertools.islice(rows(), count, None)
 
 
-def _with_whole_path(cells: list[str], rate: Callable[[str], int]) -> list[str]:
+def _with_whole_path(line: str, cells: list[str], rate: Callable[[str], int]) -> list[str]:
     """Where spaces part the cells, a path may have some of its own. The longest that exists is taken."""
     if len(cells) <= _MOST_WORDS and kind_of(cells[0]) == OTHER:
+        words = list(re.finditer(r"[^ \n]+", line))
+        if len(words) != len(cells):  # some are in quotes
+            return cells
         for last in (at for at in reversed(range(len(cells))) if kind_of(cells[at]) != OTHER):
             for first in range(last):
-                if rate(joined := " ".join(cells[first : last + 1])) > 1:
+                if rate(joined := line[words[first].start() : words[last].end()]) > 1:
                     return [*cells[:first], joined, *cells[last + 1 :]]
     return cells
 
 
 def _rows(text: str, separator: str, path: Path | str, rate: Callable[[str], int]) -> Iterator[Row]:
     """Those that are not empty, with their cells stripped."""
-    lines = (match[0] for match in re.finditer(r".*\n|.+", text))
+    latest = ""
+    lines = ((latest := match[0]) for match in re.finditer(r".*\n|.+", text))
     reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True), 1
     try:
         for cells in reader:
             cells = [cell.replace("\ufeff", "").strip() for cell in cells]  # joined files have marks inside
             if any(cells):
-                yield Row(
-                    line, _with_whole_path(cells if cells[-1] else cells[:-1], rate) if separator == " " else cells
-                )
+                if separator == " ":
+                    cells = _with_whole_path(latest, cells if cells[-1] else cells[:-1], rate)
+                yield Row(line, cells)
             line = reader.line_num + 1
     except csv.Error as error:
         raise UserError(f"{path}, line {line}: {error}. Check that its quotes are closed.") from None
