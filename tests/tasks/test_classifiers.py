@@ -33,7 +33,9 @@ def tagged(tmp_path_factory):
         pixels = (60 + 130 * row + generator.normal(0, 20, (32, 32, 3))).clip(0, 255)
         Image.fromarray(pixels.astype(np.uint8)).save(root / f"{number}.png")
     write_list(
-        root / "tags.csv", ["path", "label"], [(f"{n}.png", "|".join(names[row])) for n, row in enumerate(flags)]
+        root / "tags.csv",
+        ["path", "label"],
+        [(f"{n}.png", "|".join(names[row]) or "[]") for n, row in enumerate(flags)],
     )
     write_list(root / "flags.csv", ["path", *names], [(f"{n}.png", *row.astype(int)) for n, row in enumerate(flags)])
     settings = {**PLAIN, "mixup": 0.4, "max_steps": 80, "validation_share": 0.25}
@@ -119,11 +121,10 @@ def test_columns_of_flags_a_pack_and_odd_micro_batches_give_the_same_run(tagged,
     assert found[1] == pytest.approx(found[0], abs=1e-5) and found[2] == found[0]
 
 
-def test_several_labels_without_the_flag_name_it(tagged, caplog):
-    runs.job("classifier", data_path=tagged[0] / "tags.csv")
-    assert "give --target labels" in caplog.text
-    with pytest.raises(UserError, match="give --target labels"):
-        runs.job("classifier", data_path=tagged[0] / "flags.csv")
+def test_several_labels_without_the_flag_name_it(tagged):
+    for name in ("tags.csv", "flags.csv"):
+        with pytest.raises(UserError, match="give --target labels"):
+            runs.job("classifier", data_path=tagged[0] / name)
 
 
 @pytest.mark.parametrize("format", ["timm", "transformers"])

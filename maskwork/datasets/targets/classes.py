@@ -174,9 +174,10 @@ def _refuse_numbers(column: Column, names: Sequence[str], cells: LabelCells) -> 
         if is_many and not is_measured:
             log.warning("The numbers in %s are taken for classes. For amounts, give --target number.", column.title)
     if is_measured:
+        example = next(name for name in names if number_in_any(name) is not None)
         raise UserError(
-            f"In {cells.origin}, {column.title} holds numbers, not classes: {len(numbers):,} different ones from "
-            f"{min(numbers):g} to {max(numbers):g}. To predict them, give --target number. If each number is a "
+            f"In {cells.origin}, {column.title} holds numbers, not classes: {len(numbers):,} different ones, such as "
+            f"{example}. To predict them, give --target number. If each number is a "
             "class, give --target class."
         )
 

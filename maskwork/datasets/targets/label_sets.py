@@ -197,7 +197,7 @@ def _from_flag_columns(columns: list[Column], cells: LabelCells) -> LabelSets:
     if not all(column.heading for column in columns):
         raise UserError(f"The columns of labels in {cells.origin} need headings, which name the labels.")
     has_label = (flags != ABSENT).any(1) & cells.in_labelled_splits((flags < BLANK).sum(1) > 0)
-    has_label = _with_empty_rows(has_label, (flags >= BLANK).all(1), cells)
+    has_label = _with_empty_rows(has_label, (flags < BLANK).sum(1) == 0, cells)
     cells.use(columns)
     for other in () if cells.named else cells.others:
         if other not in columns and len(other.values) <= _FEW_ANSWERS and {NO, YES} <= set(cells.answers(other.values)):

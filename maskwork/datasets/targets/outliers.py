@@ -30,7 +30,9 @@ def _stand_ins(values: np.ndarray) -> np.ndarray:
     others, found = np.unique(values[~is_usual & ~np.isnan(values)]), []
     for value, count in zip(*np.unique(values[is_usual], return_counts=True)) if len(others) > 2 else ():
         low, high = others[0], others[-1]
-        if value < 0 <= low or max(low - value, value - high) * min(count, 4) > 2 * (high - low):
+        gap = max(low - value, value - high)
+        is_next = count == 1 and gap <= 3  # as the coldest of some days may be -1
+        if (value < 0 <= low and not is_next) or gap * min(count, 4) > 2 * (high - low):
             found.append(value)
     return np.isin(values, found)
 
@@ -42,7 +44,7 @@ def _first_gross(distances: np.ndarray) -> float:
     says how far.
     """
     logs = np.log(distances)
-    for at in np.flatnonzero(np.diff(logs) > _LEAST_JUMP) + 1:
+    for at in (np.flatnonzero(np.diff(logs) > _LEAST_JUMP) + 1).tolist():
         are_few = len(logs) - at <= max(2, _MOST_SLIPS * len(logs)) or (logs[at] == logs[-1] and 2 * at > len(logs))
         if are_few and at >= _FEWEST_OTHERS:
             tail = logs[at - max(_FEWEST_OTHERS, at // 8) : at]
