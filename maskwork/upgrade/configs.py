@@ -46,6 +46,10 @@ def _from_4(settings: Record) -> None:
     _add(settings, find_links=settings.get("task") == "pretrain")  # which has no use for it
     if settings.get("task") == "finetune":
         _add(settings, generated_classes=8)
+    if settings.get("target") == "number":
+        _add(settings, decimal_mark="both", outliers="keep")
+    if settings.get("target") == "labels":
+        _add(settings, empty_labels="none")
     if settings.get("method", "mae") != "mae":  # it had no effect, and its default has changed
         settings.pop("norm_pix_loss", None)
     for name in _OF_TRAINING if settings.get("task") == "fit" else ():

@@ -28,6 +28,6 @@ def _manifest_without_contents(manifest: Record) -> None:
     manifest["sets"] = np.arange(len(manifest["roles"]))
 
 
-PACK = Format(3, {2: _pack_with_columns}, "version")
+PACK = Format(4, {2: _pack_with_columns}, "version")
 MANIFEST = Format(2, {1: _manifest_without_contents}, "version")
 CACHE = Format(2, key="version")  # one that cannot be read is made again
