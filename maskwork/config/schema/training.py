@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal, Optional
+from typing import Literal, Optional, Union
 
 from maskwork.config.schema import values
 from maskwork.config.schema.values import Count, Positive, Settings, Share, setting
@@ -41,8 +41,8 @@ class LayoutSettings(Settings):
     ignore_value: values.MaskValue = setting(
         None, "the value or colour of a mask's pixels that have no label, such as 255 or '#e0e0c0'; or nothing"
     )
-    mask_threshold: Optional[float] = setting(
-        None, "read a mask's values from this one up as one class, and the others as its background"
+    mask_threshold: Union[float, Literal["nothing"], None] = setting(
+        None, "read a mask's values from this one up as one class, and the others as its background; or nothing"
     )
     missing_masks: Optional[Literal["skip", "empty"]] = setting(
         None, "whether an image without a mask is left out, or shows only the class 0"

@@ -28,6 +28,11 @@ class MaskImage(NamedTuple):
     def of(cls, values: np.ndarray, palette: np.ndarray | None = None, is_lossy: bool = False) -> MaskImage:
         return cls(values.shape[0], values.shape[1], lambda box: box.of(values), palette, is_lossy)
 
+    def in_colours(self) -> MaskImage:
+        if (palette := self.palette) is None:
+            return self
+        return self._replace(stored=lambda box: palette.take(self.stored(box)[:, :, 0], 0, mode="clip"), palette=None)
+
 
 def nearest(values: np.ndarray, size: Size) -> np.ndarray:
     """Resizing that never blends: each new pixel has the value under its centre."""

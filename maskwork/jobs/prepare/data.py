@@ -103,4 +103,7 @@ def _division(config: Config, data: Any, video: bool, resumed: Checkpoint | None
             return found
         if any(progress.settings.get(name, value) != value for name, value in how.layout):
             manifest = None
+        # A manifest does not hold masks, and an earlier release may have read them in another way.
+        if manifest and how.layout.has_masks and (found := recovered(data, how, share, progress.fingerprint, manifest)):
+            return found
     return divide(data, how, labelled=bool(share), validation_share=share or VALIDATION_SHARE, manifest=manifest)

@@ -1,6 +1,7 @@
 """Images of coloured boxes, with their masks."""
 
 import numpy as np
+import tifffile
 from PIL import Image
 
 import maskwork
@@ -29,6 +30,16 @@ def save(path, values, palette=None, **options):
     if palette is not None:
         image.putpalette(np.asarray(palette, np.uint8).tobytes())
     image.save(path, **options)
+    return path
+
+
+def geotiff(path, values, east=0, south=0, step=1, system=32633, no_data=None, **options):
+    """A pixel has `step` metres."""
+    tags = [(33550, "d", 3, (step, step, 0)), (33922, "d", 6, (0, 0, 0, 5e5 + east, 4e6 - south, 0))]
+    tags += [(34735, "H", 8, (1, 1, 0, 1, 3072, 0, 1, system))]
+    tags += [] if no_data is None else [(42113, "s", 0, str(no_data))]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    tifffile.imwrite(path, values, extratags=tags, metadata=None, **options)
     return path
 
 

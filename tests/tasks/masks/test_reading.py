@@ -14,6 +14,7 @@ from PIL import Image, ImageFilter
 import maskwork
 from maskwork.config.schema.training import LayoutSettings
 from maskwork.datasets.sources.reading.read_catalog import read_catalog
+from maskwork.datasets.sources.split_names import TEST, TRAIN, VALIDATION
 from maskwork.errors import UserError
 from maskwork.jobs.prepare.settings import reading_of
 from tests.tasks.masks.shapes import assert_are_scenes, folders, read, save, scene, whole
@@ -78,16 +79,127 @@ def test_layouts_whose_folders_matter(layout, tmp_path):
     assert_are_scenes(read(tmp_path, find_splits=False), len(MIXED[layout]))
 
 
-def test_a_second_mask_of_an_image_is_not_dropped(tmp_path):
-    folders(tmp_path, 6, "benign ({}).png", "benign ({})_mask.png")
-    save(tmp_path / "benign (3)_mask_1.png", scene(9)[1])
-    with pytest.raises(UserError, match=r"has the masks .*_mask_1.png. Merge"):
+def in_two_parts(root, image, first, second, stored=lambda classes: classes):
+    """The image 3 has a mask for each of its classes."""
+    folders(root, 6, image, first, stored)
+    for number, name in enumerate((first, second), 1):
+        save(root / name.format(3), stored(scene(3)[1] * (scene(3)[1] == number)))
+    return root
+
+
+@pytest.mark.parametrize(
+    ("names", "ending"),
+    [
+        (("benign ({}).png", "benign ({})_mask.png", "benign ({})_mask_1.png"), None),
+        (("benign ({}).png", "benign ({})_mask.png", "benign ({})_mask_1.png"), "mask"),
+        (("{}.png", "{}_mask.png", "{}_mask (2).png"), "_mask.png"),
+        (("images/{}.png", "masks/{}.png", "masks/{}_b.png"), None),
+        (("images/{}.png", "masks/{}_0.png", "masks/{}_1.png"), None),
+        (("images/p{}.png", "masks/p{}_lesion.png", "masks/p{}_lesion2.png"), None),
+        (("case{}/image.png", "case{}/mask1.png", "case{}/mask2.png"), None),
+    ],
+)
+def test_the_masks_of_one_image_are_merged(names, ending, tmp_path):
+    assert_are_scenes(read(in_two_parts(tmp_path, *names), mask_column=ending))
+
+
+def test_the_masks_of_one_image_in_a_table_are_merged(tmp_path):
+    in_two_parts(tmp_path, "images/{}.png", "masks/{}.png", "masks/other.png")
+    rows = [f"images/{number}.png,masks/{number}.png" for number in range(6)]
+    tables = {
+        "rows.csv": ["image,mask", *rows[:4], "images/3.png,masks/other.png", *rows[4:]],
+        "columns.csv": ["image,mask,mask_2", *(row + "," + "masks/other.png" * ("3" in row) for row in rows)],
+        "metadata.csv": ["file_name,mask", *rows, "images/3.png,masks/other.png"],
+        "classes.csv": ["image,mask,class", *(f"{row},cat" for row in rows), "images/3.png,masks/other.png,dog"],
+    }
+    for name, lines in tables.items():
+        (tmp_path / name).write_text("\n".join(lines))
+    for name in ("rows.csv", "columns.csv", ""):
+        assert_are_scenes(read(tmp_path / name))
+    with pytest.raises(UserError, match=r"line 8: .* has another mask .*class"):
+        read(tmp_path / "classes.csv")
+
+
+def test_black_objects_on_white_are_merged_too(tmp_path):
+    in_two_parts(tmp_path, "{}.png", "{}_mask.png", "{}_mask_1.png", lambda classes: np.uint8(classes == 0) * 255)
+    assert np.array_equal(whole(read(tmp_path).open_mask(3))[:, :, 0], scene(3)[1] == 0)
+
+
+def test_masks_that_cannot_be_merged_stop_with_advice_that_loses_none(tmp_path):
+    in_two_parts(tmp_path, "{}.png", "{}_mask.png", "{}_mask_left.png")
+    with pytest.raises(UserError, match=r"3_mask_left.png.* with a number") as refusal:
         read(tmp_path)
-    assert_are_scenes(read(tmp_path, mask_column="mask"))
-    rows = "".join(f"benign (3).png,benign (3)_{end}.png\n" for end in ("mask", "mask_1"))
-    (tmp_path / "list.csv").write_text("image,mask\n" + rows)
-    with pytest.raises(UserError, match=r"line 3: .* has another mask"):
-        read(tmp_path / "list.csv")
+    assert "--" not in str(refusal.value)
+    (tmp_path / "3_mask_left.png").rename(tmp_path / "3_mask_2.png")
+    assert_are_scenes(read(tmp_path))
+    save(tmp_path / "3_mask_2.png", np.uint8(scene(3)[1] > 0) * 2)
+    with pytest.raises(UserError, match=r"3_mask_2.png has 2 where another .* has 1.*--mask_threshold 1"):
+        read(tmp_path)
+    assert np.array_equal(whole(read(tmp_path, mask_threshold=1).open_mask(3))[:, :, 0], scene(3)[1] > 0)
+
+
+def test_the_mask_of_a_missing_image_is_not_merged_into_another(tmp_path):
+    folders(tmp_path, 3)
+    folders(tmp_path, 4, "images/0_{}.png", "masks/0_{}.png", first=3)
+    (tmp_path / "images/0_6.png").unlink()
+    assert_are_scenes(read(tmp_path))
+
+
+@pytest.mark.parametrize("form", ["folder", "zip", "tar", "mask_root"])
+def test_the_lists_of_pascal_voc_give_the_splits(form, tmp_path):
+    voc = folders(tmp_path / "data/VOC2012", 9, "JPEGImages/2007_{}.bmp", "SegmentationClass/2007_{}.png")
+    folders(voc, 8, "JPEGImages/2007_{}.bmp", "SegmentationObject/2007_{}.png", np.ones_like)
+    (voc / "SegmentationClass/2007_8.png").unlink()
+    lists = {"Segmentation/trainval": range(6), "Segmentation/val": (0, 4), "Segmentation/test": [6], "Main/val": [1]}
+    for name, numbers in lists.items():
+        (voc / "ImageSets" / name).parent.mkdir(parents=True, exist_ok=True)
+        (voc / f"ImageSets/{name}.txt").write_text("".join(f"2007_{number}\r\n" for number in numbers))
+    data, settings = tmp_path / "data", {}
+    if form == "mask_root":
+        data, settings = voc / "JPEGImages", {"mask_root": str(voc / "SegmentationClass")}
+    elif form != "folder":
+        data = shutil.make_archive(tmp_path / "all", form, data)
+    how = reading_of(LayoutSettings(target="mask", **settings), False)
+    for labelled in (True, False):
+        catalog = read_catalog(data, how, labelled)
+        assert [catalog.rows(split).tolist() for split in (TRAIN, VALIDATION, TEST)] == [[1, 2, 3, 5], [0, 4], [6]]
+    assert_are_scenes(read(data, **settings), 4)
+    assert_are_scenes(read(data, find_splits=False, missing_masks="skip", **settings), 8)
+
+
+def discs(root, numbers, tint=lambda number: 200, place=None):
+    """Eight images. `numbers` gives the values of one's discs, each of which has a cell of its own."""
+    generator, (y, x) = np.random.default_rng(0), np.mgrid[:48, :48]
+    for image in range(8):
+        mask, pixels = np.zeros((48, 48), np.uint16), generator.normal(40, 5, (48, 48, 3))
+        for number, cell in zip(numbers(image), place or generator.permutation(16)):
+            inside = np.hypot(y - 6 - cell // 4 * 12, x - 6 - cell % 4 * 12) < 5
+            mask[inside] = number
+            pixels[inside] += tint(number)
+        save(root / f"images/{image}.png", pixels.clip(0, 255).astype(np.uint8))
+        save(root / f"masks/{image}.png", mask)
+    return root
+
+
+@pytest.mark.parametrize(
+    "numbers",
+    [
+        lambda image: range(1, 2 + image),
+        lambda image: range(1, 2 + image % 3),
+        lambda image: range(1, 7),
+        lambda image: range(1000 + 3 * image, 1003 + 3 * image),
+    ],
+)
+def test_masks_that_number_their_objects_are_asked_about(numbers, tmp_path):
+    with pytest.raises(UserError, match=r"its own number.*--mask_threshold 1\. .*--mask_threshold nothing"):
+        read(discs(tmp_path, numbers))
+    assert read(tmp_path, mask_threshold=1).targets.names == ["0", "255"]
+    assert len(read(tmp_path, mask_threshold="nothing").targets.names) > 3
+
+
+@pytest.mark.parametrize("known_by", [{"tint": lambda number: 20 * number}, {"place": range(16)}])
+def test_many_classes_of_one_piece_each_are_no_object_numbers(known_by, tmp_path):
+    assert len(read(discs(tmp_path, lambda image: range(1, 3 + image), **known_by)).targets.names) == 10
 
 
 def test_an_image_whose_mask_is_misnamed_does_not_count_as_empty(tmp_path):

@@ -109,6 +109,16 @@ def code_of(name: str) -> int:
     return int(colour_codes(np.array([parts], np.uint8))[0])
 
 
+def with_no_data(values: np.ndarray) -> np.ndarray:
+    """`stored_values` and one more, for pixels without data: the highest number that is in no band of any class."""
+    top = int(np.iinfo(values.dtype).max)
+    used = set(values.ravel().tolist())
+    if values.ndim > 1 and len(used) > top:  # then it only has to differ from the grey classes
+        used = set(values[(values == values[:, :1]).all(1), 0].tolist())
+    free = next(value for value in range(top, -1, -1) if value not in used)
+    return np.concatenate([values, np.full_like(values[:1], free)])
+
+
 def stored_values(names: list[str] | tuple[str, ...]) -> np.ndarray:
     """What a mask file holds for each class: `[classes]` of numbers, or `[classes, 3 or 4]` of colours."""
     codes = np.array(list(map(code_of, names)))

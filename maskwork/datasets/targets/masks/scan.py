@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from maskwork.datasets.decode.base import BadFile, Box
-from maskwork.datasets.decode.mask_images import MaskImage
+from maskwork.datasets.decode.base import Box
 from maskwork.datasets.feature_store import key_of
 from maskwork.datasets.targets.masks.codes import NOT_A_NUMBER, Coding, colour_codes, name_of
+from maskwork.datasets.targets.masks.layers import Layers
 from maskwork.errors import UserError
 from maskwork.files import cache_folder, write_text
 from maskwork.geometry import IGNORED
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 MAX_CLASSES = IGNORED
-_VERSION = "2"
+_VERSION = "3"
 _PIXELS_AT_ONCE = 2**22
 _THIN, _THIN_VALUES, _MOST_THIN = 0.1, 6, 0.4  # see _has_soft_edges
 _PHOTOGRAPH_VALUES = 64
@@ -39,9 +39,13 @@ class Scan(NamedTuple):
     counts: list[int]
     colours: list[int] | None  # of those codes, if they are a palette's indices
     checksum: int
+    is_one_file: bool  # as in Layers
+    no_data: float | None  # by the mask's own tag
 
 
-def scan_masks(files: MaskFiles, rows: list[int], coding: Coding, cache_dir: str | Path | None) -> dict[int, Scan]:
+def scan_masks(
+    files: MaskFiles, rows: list[int], coding: Coding, cache_dir: str | Path | None, as_written: bool
+) -> dict[int, Scan]:
     """By row. Raises UserError for the first mask that cannot be used."""
     cache = cache_folder(cache_dir) / f"masks-{key_of(files.images.origin, files.masks.origin)}.json"
     known: dict[str, list] = {}
@@ -49,8 +53,8 @@ def scan_masks(files: MaskFiles, rows: list[int], coding: Coding, cache_dir: str
         known = json.loads(cache.read_bytes())
     scans, kept, said = {}, {}, time.monotonic()
     for done, row in enumerate(rows):
-        key = (identity := files.identity(row)) and key_of(_VERSION, identity, repr(coding))
-        scans[row] = Scan(*known[key]) if key and key in known else _scan(files, row, coding)
+        key = (identity := files.identity(row)) and key_of(_VERSION, identity, repr((coding, as_written)))
+        scans[row] = Scan(*known[key]) if key and key in known else _scan(files, row, coding, as_written)
         if key:
             kept[key] = scans[row]
         if time.monotonic() - said > _SECONDS_BETWEEN_LINES:
@@ -62,15 +66,14 @@ def scan_masks(files: MaskFiles, rows: list[int], coding: Coding, cache_dir: str
     return scans
 
 
-def _scan(files: MaskFiles, row: int, coding: Coding) -> Scan:
-    mask, name = files.mask(row), files.name(row)
-    _check_size(files, row, mask)
+def _scan(files: MaskFiles, row: int, coding: Coding, as_written: bool) -> Scan:
+    mask, name = Layers.of(files, row, coding, as_written), files.name(row)
     counts: collections.Counter[int] = collections.Counter()
     inner: collections.Counter[int] = collections.Counter()
     checksum, step = 0, max(2, _PIXELS_AT_ONCE // mask.width)
     for top in range(0, mask.height, step):
-        stored = mask.stored(Box(top, 0, min(step, mask.height - top), mask.width))
-        codes = coding.codes(stored, mask.palette, name)
+        size = min(step, mask.height - top), mask.width
+        codes = mask.codes(Box(top, 0, *size), size)
         checksum = zlib.crc32(np.ascontiguousarray(codes).data, checksum)
         counts.update(_counted(codes.ravel()))
         if len(counts) >= _THIN_VALUES:
@@ -92,22 +95,7 @@ def _scan(files: MaskFiles, row: int, coding: Coding) -> Scan:
     found = sorted(counts.keys() - {NOT_A_NUMBER})
     is_indexed = mask.palette is not None and coding.threshold is None
     colours = colour_codes(mask.palette).take(found, mode="clip").tolist() if is_indexed else None  # type: ignore[arg-type]
-    return Scan(found, [counts[code] for code in found], colours, checksum)
-
-
-def _check_size(files: MaskFiles, row: int, mask: MaskImage) -> None:
-    try:
-        size = files.image_size(row)
-    except BadFile:  # which is reported when the image is used
-        return
-    if size != (mask.height, mask.width):
-        cure = "Resize it to that, by nearest neighbour, or give the right mask."
-        if size == (mask.width, mask.height):
-            cure = "An EXIF tag may turn only one of them. Turn the mask as the image is shown, or remove the tag."
-        raise UserError(
-            f"The mask {files.name(row)} is {mask.width} x {mask.height} px, and its image is {size[1]} x {size[0]}. "
-            + cure
-        )
+    return Scan(found, [counts[code] for code in found], colours, checksum, mask.is_one_file, mask.no_data)
 
 
 def _counted(codes: np.ndarray) -> dict[int, int]:

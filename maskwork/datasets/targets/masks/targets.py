@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import logging
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Mapping, Sequence, cast
 
 import numpy as np
 
 from maskwork.datasets.decode.base import Box, Picture
-from maskwork.datasets.decode.mask_images import MaskImage, nearest
 from maskwork.datasets.targets.base import Targets
 from maskwork.datasets.targets.cells import LabelCells, NoLabels
 from maskwork.datasets.targets.masks.codes import NOT_A_NUMBER, TRANSPARENT, Coding, code_of, name_of
+from maskwork.datasets.targets.masks.layers import Layer, Layers
+from maskwork.datasets.targets.masks.objects import numbers_objects
 from maskwork.datasets.targets.masks.scan import MAX_CLASSES, Scan, scan_masks
 from maskwork.errors import UserError
 from maskwork.geometry import IGNORED, Size
@@ -24,25 +25,23 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_NOTHING = "nothing"  # as --ignore_value
+_NOTHING = "nothing"  # as --ignore_value or --mask_threshold
 _USUALLY_IGNORED = (255, 65535, -1, -100, -9999)
 _USUALLY_THE_SAME = ((255, 65535), (0, TRANSPARENT))
 
 
 class Mask:
-    """A picture of one band, whose values are class numbers, or IGNORED."""
+    """An image of one band, whose values are class numbers, or IGNORED."""
 
-    def __init__(self, image: MaskImage, coding: Coding, names: Sequence[str], name: str) -> None:
-        self._image, self._coding, self._name = image, coding, name
-        self.height, self.width, self.is_by_region = image.height, image.width, image.is_by_region
+    def __init__(self, layers: Layers, coding: Coding, names: Sequence[str]) -> None:
+        self._layers = layers
+        self.height, self.width, self.is_by_region = layers.height, layers.width, layers.is_by_region
         self._numbers = {code_of(name): number for number, name in enumerate(names)}
         if coding.threshold is None:  # an ignored value may be one of a model's classes
             self._numbers.update(dict.fromkeys(coding.ignored, IGNORED))
 
     def crop(self, box: Box, size: Size, exact: bool = False) -> np.ndarray:
-        stored = self._image.stored(box)
-        stored = stored if box[2:] == size else nearest(stored, size)
-        codes = self._coding.codes(stored, self._image.palette, self._name).ravel()
+        codes = self._layers.codes(box, size).ravel()
         starts = np.flatnonzero(np.append(True, codes[1:] != codes[:-1]))
         values, which = np.unique(codes[starts], return_inverse=True)
         numbers = np.array([self._numbers.get(code, IGNORED) for code in values.tolist()], np.uint8)
@@ -61,15 +60,19 @@ class Masks(Targets):
     checksums: np.ndarray
     coding: Coding = Coding()  # noqa: RUF009 - it cannot be changed
     palette: Mapping[str, int] | None = None  # by class, the code of its colour, if the masks are a palette's indices
+    is_one_file: np.ndarray | None = None  # for each row among the files, as in Layers. By default all are
 
     @classmethod
     def read(cls, cells: LabelCells) -> Masks:
         if (files := cells.masks) is None:
             raise NoLabels("Its masks were not asked for.")
         layout, given = cells.layout, cells.layout.ignore_value
-        coding = Coding(() if given in (None, _NOTHING) else (code_of(str(given)),), layout.mask_threshold)
+        threshold = None if isinstance(layout.mask_threshold, str) else layout.mask_threshold
+        coding = Coding(() if given in (None, _NOTHING) else (code_of(str(given)),), threshold)
         rows, count = files.labelled_rows(cells.splits, layout.missing_masks), len(files.rows)
-        scans = scan_masks(files, rows, coding if coding.threshold is not None else Coding(), cells.cache_dir)
+        scans = scan_masks(
+            files, rows, coding if coding.threshold is not None else Coding(), cells.cache_dir, cells.as_written
+        )
         if _goes_by_colour(list(scans.values()), set(map(code_of, cells.known))):
             coding = coding._replace(by_colour=True)
             scans = {row: scan._replace(codes=scan.colours or scan.codes, colours=None) for row, scan in scans.items()}
@@ -79,12 +82,16 @@ class Masks(Targets):
             ignored = {code for code in found if code in coding.ignored or colours.get(code) in coding.ignored}
             if coding.ignored and not ignored:
                 log.info("No mask has the value %s that --ignore_value names.", given)
+            if given is None and not cells.as_written:
+                ignored = _tagged_as_no_data(found, scans, files, cells.known)
             found, coding = found - ignored - {NOT_A_NUMBER}, coding._replace(ignored=tuple(sorted(ignored)))
         if 0 in found and "0" not in cells.known and (files.rows[_rows_with(0, scans)] < 0).all():
             raise UserError(
                 "--missing_masks empty gives an image the class 0, but no mask has that value. Add masks that have "
                 "the value of the background, or give --missing_masks skip."
             )
+        if layout.mask_threshold is None and not (cells.known or cells.as_written):
+            _ask_about_objects(found, scans, files, coding)
         if given is None:
             _ask_about_twins(found - set(map(code_of, cells.known)), scans, files)
             _ask_about_ignoring(found, scans, files, cells.known)
@@ -97,19 +104,26 @@ class Masks(Targets):
             )
         pixels, checksums = np.zeros((count, len(codes) + 1), np.float32), np.zeros(count, np.uint32)
         column = {code: at for at, code in enumerate(codes)}
+        is_one_file = np.ones(count, bool)
         for row, scan in scans.items():
             np.add.at(pixels[row], [column.get(code, -1) for code in scan.codes], scan.counts)
-            checksums[row] = scan.checksum
+            checksums[row], is_one_file[row] = scan.checksum, scan.is_one_file
         palette = {name_of(code): colour for code, colour in colours.items() if code in found} or None
-        return cls(list(map(name_of, codes)), files, np.arange(len(pixels)), pixels[:, :-1], checksums, coding, palette)
+        names = list(map(name_of, codes))
+        return cls(names, files, np.arange(count), pixels[:, :-1], checksums, coding, palette, is_one_file)
 
     def open(self, index: int) -> Mask:
         row = int(self.rows[index])
-        return Mask(self.files.mask(row), self.coding, self.names, self.files.name(row))
+        if self.is_one_file is None or self.is_one_file[row]:
+            layers = Layers([Layer(self.files.name(row), self.files.mask(row))], self.coding)
+        else:
+            layers = Layers.of(cast("MaskFiles", self.files), row, self.coding)
+        return Mask(layers, self.coding, self.names)
 
     def file_identity(self, index: int) -> str | None:
         """Changes whenever what `open` gives does."""
-        return (file := self.files.identity(int(self.rows[index]))) and f"{file} {self.coding} {self.names}"
+        file = self.files.identity(int(self.rows[index]))
+        return file and f"{file} {self.coding} {self.names} {self.checksums[index]}"
 
     def labelled(self) -> np.ndarray:
         return self.pixels.sum(1) > 0
@@ -169,6 +183,37 @@ def _goes_by_colour(scans: Sequence[Scan], known: set[int]) -> bool:
     if others := known or {code for scan in scans if scan.colours is None for code in scan.codes}:
         return len(colours - others) < len(indices - others)
     return False
+
+
+def _tagged_as_no_data(found: set[int], scans: Mapping[int, Scan], files: MaskFiles, known: Sequence[str]) -> set[int]:
+    """Masks often inherit the tag from their images, so it counts only where it leaves two classes."""
+    marks = {scan.no_data for scan in scans.values()}
+    tagged = {code for code in found if code in marks} - set(map(code_of, known))
+    if len(found - tagged) < 2:
+        return set()
+    if 0 in tagged and not known:
+        row = next(row for row, scan in scans.items() if scan.no_data == 0)
+        raise UserError(
+            f"A tag of the mask {files.name(row)} marks 0 as no data. If those pixels have no label, give "
+            f"--ignore_value=0. If they are the background, give --ignore_value {_NOTHING}."
+        )
+    return tagged
+
+
+def _ask_about_objects(found: set[int], scans: Mapping[int, Scan], files: MaskFiles, coding: Coding) -> None:
+    void = found.intersection(_USUALLY_IGNORED) - {code + 1 for code in found}
+    objects = found - void - {0, TRANSPARENT}
+    values = {row: objects.intersection(scan.codes) for row, scan in scans.items()}
+    if found & {0, TRANSPARENT} and numbers_objects(values, files, coding):
+        row = max(values, key=lambda row: len(values[row]))
+        flags = "--mask_threshold 1" + "".join(
+            f" --ignore_value={code}" for code in sorted(void | {*coding.ignored} & {*_USUALLY_IGNORED})[:1]
+        )
+        raise UserError(
+            f"The masks seem to give each object its own number: {files.name(row)} has {len(values[row])} values "
+            f"beside the background. For objects and their background, give {flags}. If each value is a class, give "
+            f"--mask_threshold {_NOTHING}."
+        )
 
 
 def _ask_about_twins(new: set[int], scans: Mapping[int, Scan], files: MaskFiles) -> None:

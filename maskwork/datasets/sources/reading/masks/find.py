@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import logging
 import os
 import posixpath
+import re
 from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
@@ -21,9 +23,10 @@ from maskwork.datasets.sources.containers.torch_dataset import DatasetItems
 from maskwork.datasets.sources.mask_names import has_mask_word
 from maskwork.datasets.sources.names import ARRAY, IMAGE, Names, kind_of
 from maskwork.datasets.sources.reading.masks.files import MaskFiles, loose_masks
+from maskwork.datasets.sources.reading.masks.image_sets import with_listed_splits
 from maskwork.datasets.sources.reading.masks.pairs import by_name
 from maskwork.datasets.sources.reading.masks.recognise import are_flat, find_masks
-from maskwork.datasets.targets.columns import Column
+from maskwork.datasets.targets.columns import LABEL_HEADINGS, SPLIT_HEADINGS, Column, plain_heading
 from maskwork.errors import UserError
 from maskwork.notices import notices_off
 from maskwork.wording import abbreviate
@@ -37,14 +40,18 @@ _CHECKED_TWICE = 4  # items of a Dataset
 def paired(listing: Listing, data: Any, how: Reading) -> tuple[Listing, MaskFiles]:
     """The images, and their masks."""
     if isinstance(listing.store, DatasetItems):
-        images, masks, rows = _in_items(listing, listing.store)
+        files = _in_items(listing, listing.store)
     elif _has_a_column(listing, how):
-        column = _one_column(_able_columns(listing, how), listing)
-        images = _without(listing, column)
-        masks, rows = _in_parquet(column, data, how) if listing.lines is None else _in_a_list(column, listing, how)
+        columns = _able_columns(listing, how)
+        if listing.lines is None:
+            column = _one_column(columns, listing)
+            files = MaskFiles(_without(listing, column), *_in_parquet(column, data, how))
+        else:
+            files = _in_a_list(_numbered_alike(columns, listing, how), listing, how)
     else:
-        images, masks, rows = _among_files(listing, how)
-    return images, MaskFiles(images.only_files(), masks.only_files(), rows)
+        files = _among_files(listing, how)
+    images = with_listed_splits(files.images, how)
+    return images, files._replace(images=images.only_files(), masks=files.masks.only_files())
 
 
 def without_masks(listing: Listing, how: Reading) -> Listing:
@@ -52,14 +59,16 @@ def without_masks(listing: Listing, how: Reading) -> Listing:
     if isinstance(listing.store, DatasetItems) or _has_a_column(listing, how) or how.layout.mask_files == "keep":
         return listing
     with contextlib.suppress(UserError), notices_off():
-        images, masks, rows = _among_files(listing, how)
+        images, masks, rows, _ = _among_files(listing, how)
         if how.layout.mask_root or (rows.max() >= 0 and are_flat(masks, rows[rows >= 0])):
-            return images
+            return with_listed_splits(images, how)
     return listing.without(find_masks(listing), "masks")
 
 
 def _names_files(column: Column) -> bool:
-    return column.origin == "paths" or any(kind_of(cell) in (IMAGE, ARRAY) for cell in column.values[:8])
+    return column.origin == "paths" or any(
+        kind_of(name) in (IMAGE, ARRAY) for cell in column.values[:8] for name in _names_in(cell)
+    )
 
 
 def _has_a_column(listing: Listing, how: Reading) -> bool:
@@ -81,26 +90,60 @@ def _one_column(able: list[Column], listing: Listing) -> Column:
     return able[0]
 
 
-def _without(listing: Listing, column: Column) -> Listing:
-    return replace(listing, columns=[other for other in listing.columns if other is not column])
+def _numbered_alike(able: list[Column], listing: Listing, how: Reading) -> list[Column]:
+    """The column of masks, and those with further masks of the same images, as `mask_2` has beside `mask`."""
+
+    def unnumbered(column: Column) -> str:
+        return re.sub(r"[\W_]*\d+$", "", column.heading).casefold()
+
+    if how.as_written or len(kinds := set(map(unnumbered, able))) != 1 or "" in kinds:
+        return [_one_column(able, listing)]
+    first = _one_column(able[:1], listing)
+    if how.layout.mask_column and unnumbered(first) != first.heading.casefold():
+        return [first]
+    return [first, *(c for c in listing.columns if c is not first and unnumbered(c) in kinds and _names_files(c))]
 
 
-def _in_a_list(column: Column, listing: Listing, how: Reading) -> tuple[Listing, np.ndarray]:
+def _without(listing: Listing, *columns: Column) -> Listing:
+    return replace(listing, columns=[one for one in listing.columns if all(one is not other for other in columns)])
+
+
+def _in_a_list(columns: list[Column], listing: Listing, how: Reading) -> MaskFiles:
+    """A row that gives a further mask of an image above is no sample of its own."""
     paths = Paths(str(existing(how.layout.mask_root)) if how.layout.mask_root else listing.store.root, False)
-    names = list(map(paths.name, column.values))
-    has = [paths.exists(name) and bool(name) for name in names]
-    for at, name in enumerate(names):
-        if not has[at] and name not in _NO_MASK:
+    names: list[str] = []
+    cells = []
+    for column in columns:
+        found = list(map(paths.name, column.values))
+        has = [paths.exists(name) and bool(name) for name in found]
+        for at, name in enumerate(found):
+            if not has[at] and name not in _NO_MASK:
+                raise UserError(
+                    f"{listing.where(column.first_row(at))}: the mask {os.path.join(paths.root, name)} does not exist. "
+                    "Correct the cell, or give the masks' folder as --mask_root."
+                )
+        cells.append(np.where(column.per_row(has, False), column.codes + len(names), -1).tolist())
+        names += found
+    listing, in_rows = _without(listing, *columns), list(zip(*cells))
+    said = [c for c in listing.columns if plain_heading(c.heading) in (*LABEL_HEADINGS, *SPLIT_HEADINGS)]
+    firsts: dict[str, int] = {}
+    own: dict[int, list[int]] = {}
+    is_further = np.zeros(len(listing), bool)
+    for row, name in enumerate(listing.names):
+        first = firsts.setdefault(os.path.normpath(name), row)
+        is_further[row] = in_rows[row] != in_rows[first]
+        if is_further[row] and (other := next((c for c in said if c.codes[row] != c.codes[first]), None)):
             raise UserError(
-                f"{listing.where(column.first_row(at))}: the mask {os.path.join(paths.root, name)} does not exist. "
-                "Correct the cell, or give the masks' folder as --mask_root."
+                f"{listing.where(row)}: {name} has another mask in a row above, but {other.title} differs. Make those "
+                "cells equal to have the masks merged, and give each class its own value in the masks."
             )
-    rows = np.where(column.per_row(has, False), column.codes, -1)
-    first: dict[str, int] = {}
-    for row, (name, own) in enumerate(zip(listing.names, rows.tolist())):
-        if first.setdefault(os.path.normpath(name), own) != own:
-            raise UserError(f"{listing.where(row)}: {name} has another mask in a row above. Merge them into one file.")
-    return loose_masks(paths.root, Names.of(names)), rows
+        if numbers := [number for number in in_rows[row] if number >= 0]:
+            own[first] = list(dict.fromkeys([*own.get(first, ()), *numbers]))
+    kept = (~is_further).cumsum() - 1
+    of_first = (own.get(firsts[os.path.normpath(name)]) for name in listing.names)
+    own = {int(kept[row]): numbers for row, numbers in enumerate(of_first) if numbers and not is_further[row]}
+    images = listing.without(is_further, "with a further mask of an image") if is_further.any() else listing
+    return MaskFiles.of(images, loose_masks(paths.root, Names.of(names)), own)
 
 
 def _among_files(listing: Listing, how: Reading) -> MaskFiles:
@@ -114,17 +157,28 @@ def _among_files(listing: Listing, how: Reading) -> MaskFiles:
 def _in_a_table(column: Column, listing: Listing) -> MaskFiles:
     """A cell is relative to its table, which lies in the image's folder or above it."""
     row_of = {name: row for row, name in enumerate(listing.names)}
-    rows = np.full(len(listing), -1)
-    for row, cell in enumerate(column.per_row(column.values, "").tolist()):
-        if cell not in _NO_MASK:
-            folders = PurePosixPath(listing.names[row]).parents
-            able = (posixpath.normpath(folder / cell.replace("\\", "/")) for folder in folders)
-            if (found := next(filter(row_of.__contains__, able), None)) is None:
-                raise UserError(f"The table in {listing.origin} names the mask {cell}, which is not there. Correct it.")
-            rows[row] = row_of[found]
-    is_mask = np.isin(np.arange(len(listing)), rows)
-    rows = np.where(rows < 0, -1, is_mask.cumsum()[rows] - 1)[~is_mask]
-    return MaskFiles(_without(listing, column).without(is_mask, "masks"), listing.without(~is_mask, "images"), rows)
+
+    def row_named(cell: str, image: int) -> int:
+        folders = PurePosixPath(listing.names[image]).parents
+        able = (posixpath.normpath(folder / cell.replace("\\", "/")) for folder in folders)
+        if (found := next(filter(row_of.__contains__, able), None)) is None:
+            raise UserError(f"The table in {listing.origin} names the mask {cell}, which is not there. Correct it.")
+        return row_of[found]
+
+    cells = enumerate(map(_names_in, column.per_row(column.values, "").tolist()))
+    own = {row: [row_named(name, row) for name in names] for row, names in cells if names}
+    is_mask = np.isin(np.arange(len(listing)), [number for numbers in own.values() for number in numbers])
+    images, masks = (~is_mask).cumsum() - 1, is_mask.cumsum() - 1
+    own = {int(images[row]): masks[numbers].tolist() for row, numbers in own.items() if not is_mask[row]}
+    return MaskFiles.of(_without(listing, column).without(is_mask, "masks"), listing.without(~is_mask, "images"), own)
+
+
+def _names_in(cell: str) -> list[str]:
+    """Where several rows of a table name one image, its cell is a list."""
+    names = [cell]
+    with contextlib.suppress(ValueError):
+        names = list(map(str, json.loads(cell))) if cell.startswith("[") else names
+    return [name for name in names if name not in _NO_MASK]
 
 
 def _in_parquet(column: Column, data: Any, how: Reading) -> tuple[Listing, np.ndarray]:

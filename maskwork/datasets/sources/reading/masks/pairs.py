@@ -27,10 +27,13 @@ from maskwork.wording import pluralise
 
 log = logging.getLogger(__name__)
 
+_NUMBER = r"(?:(?<!\d)[\W_]*\d+\)?)?"  # that the name of a further mask may end in
+_PART = re.compile(r"(?: ?\d+|(?:^| )[a-z])$")  # the same, or a letter, among plain words
+
 
 def by_name(listing: Listing, how: Reading) -> MaskFiles:
     ending, root = how.layout.mask_column or "", how.layout.mask_root
-    has_ending = _ending_in(list(listing.names), ending) if ending else False
+    has_ending = _ending_in(list(listing.names), ending, how) if ending else False
     if root:
         masks = _folder(existing(root), how)
         files, among = (list(one.names.real_paths(one.store.root)) for one in (listing, masks))
@@ -42,20 +45,23 @@ def by_name(listing: Listing, how: Reading) -> MaskFiles:
         is_mask = _masks_among(listing) | has_ending
         masks = listing.without(~is_mask, "images")
     if ending:
-        masks = masks.without(~_ending_in(list(masks.names), ending), "others")
+        masks = masks.without(~_ending_in(list(masks.names), ending, how), "others")
+    folders = [name.rpartition("/")[0].rpartition("/")[2] for name in masks.names]
+    if "SegmentationClass" in folders:  # beside which Pascal VOC has the same masks with numbered objects
+        masks = masks.without(np.array(folders) == "SegmentationObject", "others")
     if is_mask.all() or not len(masks):
         lacking = f"masks whose names end in {ending!r}" if ending else "masks"
         raise UserError(f"{root or listing.origin} has no {lacking} beside its images. {HOW_TO_GIVE_MASKS}")
     images = listing.without(is_mask, "masks")
-    rows = _pair_up(list(images.names), list(masks.names), ending)
-    if rows.max() < 0:
+    files = MaskFiles.of(images, masks, _pair_up(list(images.names), list(masks.names), ending, how.as_written))
+    if files.rows.max() < 0:
         raise UserError(
             f"No mask, such as {masks.path(0)}, has the name of exactly one image, such as {images.path(0)}. Name "
             "them alike, as 7.jpg and 7.png or 7_mask.png, or give a list with a column for each."
         )
-    if len(spare := np.setdiff1d(np.arange(len(masks)), rows)):
+    if len(spare := files.spare()):
         log.warning("Not used: %s without an image, such as %s.", pluralise(len(spare), "mask"), masks.path(spare[0]))
-    return MaskFiles(images, masks, rows)
+    return files
 
 
 def _in_mask_folders(listing: Listing) -> np.ndarray:
@@ -84,9 +90,10 @@ def _masks_among(listing: Listing) -> np.ndarray:
     return counts > counts.min()
 
 
-def _ending_in(names: Sequence[str], ending: str) -> np.ndarray:
+def _ending_in(names: Sequence[str], ending: str, how: Reading) -> np.ndarray:
     """Those whose name has that ending, with or without its suffix, as `7.mask.png` has `mask` and `mask.png`."""
-    pattern = re.compile(rf"(^|[\W_]){re.escape(ending.lstrip('._'))}(\.\w+)?$", re.IGNORECASE)
+    word, dot, suffix = map(re.escape, ending.lstrip("._").partition("."))
+    pattern = re.compile(rf"(^|[\W_]){word}{'' if how.as_written else _NUMBER}{dot}{suffix}(\.\w+)?$", re.IGNORECASE)
     return np.array([bool(pattern.search(name)) for name in names], bool)
 
 
@@ -123,7 +130,9 @@ def _places(images: Sequence[str], masks: Sequence[str]) -> list[Callable[[str],
 
 
 def _plain_stem(name: str, ending: str) -> tuple[str, ...]:
-    return plain_words(re.sub(rf"[\W_]{re.escape(ending)}$", "", _stem(name), flags=re.I) if ending else _stem(name))
+    return plain_words(
+        re.sub(rf"[\W_]{re.escape(ending)}({_NUMBER})$", r" \1", _stem(name), flags=re.I) if ending else _stem(name)
+    )
 
 
 def _without_band(images: Sequence[str], masks: Sequence[str]) -> Sequence[str]:
@@ -148,9 +157,10 @@ def _matches(
     return pairs
 
 
-def _pair_up(images: Sequence[str], masks: Sequence[str], ending: str = "") -> np.ndarray:
-    """For each image the number of its mask, or -1. All are matched by one rule: the strictest that suits most."""
-    plain = functools.lru_cache(None)(functools.partial(_plain_stem, ending=ending.lstrip("._").partition(".")[0]))
+def _best_matches(
+    images: Sequence[str], masks: Sequence[str], plain: Callable[[str], tuple[str, ...]]
+) -> tuple[dict[int, list[int]], bool]:
+    """All are matched by one rule: the strictest that suits most. Also says whether that rule is a guess."""
 
     def numbers(name: str) -> Hashable:
         return tuple(map(int, re.findall("[0-9]{1,18}", " ".join(plain(name))))) or name
@@ -161,33 +171,80 @@ def _pair_up(images: Sequence[str], masks: Sequence[str], ending: str = "") -> n
     for place, stems in [*((place, (_stem, plain)) for place in _places(images, masks)), (_split, (numbers,))]:
         for stem in stems:
             if len(best) < len(images) and len(pairs := _matches(named, masks, place, stem)) > len(best):
-                best, is_guess = pairs, stem is numbers
+                best, is_guess = dict(pairs), stem is numbers
         if 2 * sum(map(len, best.values())) > len(masks):
             break
-    found = np.full(len(images), -1)
-    for row, (number, *others) in best.items():
-        if others:
-            raise _two_masks(images[row], masks[number], masks[others[0]])
-        found[row] = number
-    _check_spare(images, masks, found)
-    if best:
-        row = min(best)
+    return best, is_guess
+
+
+def _pair_up(images: Sequence[str], masks: Sequence[str], ending: str, as_written: bool) -> dict[int, list[int]]:
+    """By image, the numbers of its masks."""
+    plain = functools.lru_cache(None)(functools.partial(_plain_stem, ending=ending.lstrip("._").partition(".")[0]))
+    own, is_guess = _best_matches(images, masks, plain)
+    if several := [row for row, numbers in own.items() if len(numbers) > 1]:
+        first, second = own[several[0]][:2]
+        raise _two_masks(images[several[0]], masks[first], masks[second], are_kinds=len(several) == len(own))
+    if len(own) < len(masks) and not as_written:
+        _add_further(own, images, masks, plain)
+        _check_spare(own, images, masks)
+    if own:
         how = ", by the numbers in their names, which is a guess" if is_guess else ""
-        log.info("Masks: such as %s for %s%s.", masks[found[row]], images[row], how)
-    return found
+        log.info("Masks: such as %s for %s%s.", masks[own[min(own)][0]], images[min(own)], how)
+    return own
 
 
-def _check_spare(images: Sequence[str], masks: Sequence[str], found: np.ndarray) -> None:
-    """As `7_mask_1.png` beside `7_mask.png`, which may show a second object."""
-    used = {masks[number].rpartition(".")[0]: row for row, number in enumerate(found.tolist()) if number >= 0}
-    for number in np.setdiff1d(np.arange(len(masks)), found).tolist():
-        first = re.sub(r"[\W_]*[0-9]+\)?$", "", masks[number].rpartition(".")[0])
-        if first in used and has_mask_word(first.rpartition("/")[2]):
-            raise _two_masks(images[used[first]], masks[found[used[first]]], masks[number])
+def _spare(own: dict[int, list[int]], masks: Sequence[str]) -> list[int]:
+    return sorted(set(range(len(masks))).difference(*own.values()))
 
 
-def _two_masks(image: str, mask: str, other: str) -> UserError:
-    return UserError(
-        f"{image} has the masks {mask} and {other}. Merge them into one file; or name the folder of the right ones "
-        "with --mask_root, or the ending of their names with --mask_column."
+def _add_further(
+    own: dict[int, list[int]], images: Sequence[str], masks: Sequence[str], plain: Callable[[str], tuple[str, ...]]
+) -> None:
+    """As `7_mask_1.png` or `7_b.png` is of `7.png`, unless images have such names too, and its own may be missing."""
+
+    def key(name: str) -> tuple[str, str]:
+        return name[: name.rfind("/") + 1], " ".join(plain(name))
+
+    def form(name: str) -> str:
+        return re.sub(r"\d+|\b[a-z]\b", "0", key(name)[1])
+
+    owners = {key(masks[first]): row for row, (first,) in own.items()}
+    forms = {*map(form, images), *(form(masks[first]) for (first,) in own.values())}
+    parts: dict[tuple[str, str], list[int]] = collections.defaultdict(list)
+    for number in _spare(own, masks):
+        folder, words = key(masks[number])
+        if _PART.search(words) and form(masks[number]) not in forms:
+            parts[folder, _PART.sub("", words)].append(number)
+    if rest := [whole for whole in parts if whole not in owners]:  # where the first mask has a number too
+        pairs = _best_matches(images, [f"{folder}{words} mask.png" for folder, words in rest], plain)[0]
+        owners.update({rest[first]: row for row, (first, *others) in pairs.items() if not (others or row in own)})
+    for whole in filter(owners.__contains__, parts):
+        own.setdefault(owners[whole], []).extend(parts[whole])
+
+
+def _check_spare(own: dict[int, list[int]], images: Sequence[str], masks: Sequence[str]) -> None:
+    """As `7_mask_left.png` beside `7_mask.png`. Where every image has such a file, it is another kind of mask."""
+    used = {masks[numbers[0]].rpartition(".")[0]: row for row, numbers in own.items()}
+    found: dict[str, list[tuple[int, int]]] = collections.defaultdict(list)
+    for number in _spare(own, masks):
+        name = masks[number].rpartition(".")[0]
+        for first in filter(used.__contains__, (name[: end.start()] for end in re.finditer(r"[\W_]|(?<=\D)\d", name))):
+            if has_mask_word(first.rpartition("/")[2]) or not re.search(r"\d", name[len(first) :]):
+                found[name[len(first) :]].append((used[first], number))
+    for (row, number), *others in found.values():
+        if 1 + len(others) < len(own):
+            raise _two_masks(images[row], masks[own[row][0]], masks[number], are_kinds=False)
+
+
+def _two_masks(image: str, mask: str, other: str, are_kinds: bool) -> UserError:
+    """Only where all images have both can one kind be chosen with nothing lost."""
+    cure = (
+        "If both show objects, merge them, or name the second as the first with a number, as 7_mask_2.png beside "
+        "7_mask.png. Otherwise remove one."
     )
+    if are_kinds:
+        cure = (
+            "If they show different classes, save them as one mask with a value for each class. If they are two forms "
+            "of one mask, name the folder of the right ones with --mask_root, or their ending with --mask_column."
+        )
+    return UserError(f"{image} has the masks {mask} and {other}. {cure}")
