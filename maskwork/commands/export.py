@@ -15,7 +15,7 @@ from maskwork.core.interchange.naming import Exported
 from maskwork.core.interchange.timm_format import to_timm
 from maskwork.core.interchange.transformers_export import to_transformers
 from maskwork.core.weights.model_file import Weights, write_safetensors
-from maskwork.datasets.targets.masks.codes import stored_values
+from maskwork.datasets.targets.masks.codes import stored_values, with_no_data
 from maskwork.errors import UserError
 from maskwork.files import clear_leftovers, scratch_folder, write_json
 from maskwork.jobs.models import build, encoder_of, method_of, open_model
@@ -97,6 +97,7 @@ def _write_onnx(folder: Path, weights: Weights, task: Task | None) -> float:
         facts.update({"target": task.name, "classes" if task.raw_output == "logits" else "names": names})
     if is_dense:
         facts["mask_values"] = stored_values(names).tolist()
+        facts["mask_no_data"] = with_no_data(stored_values(names))[-1].tolist()
     named = task.named_outputs if task and not is_dense else None
     difference = onnx_format.write_onnx(build(weights), folder, facts, named)
     for script in ("predict.py", *["tiles.py"] * bool(encoder.tile or is_dense)):

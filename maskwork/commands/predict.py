@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from maskwork.core.models.spec import ModelSpec
+from maskwork.core.weights.model_file import digest
 from maskwork.datasets.sources.base import Chained, Source
 from maskwork.datasets.sources.containers.any_container import is_one_sample
 from maskwork.datasets.sources.splitting.select_splits import open_files
@@ -20,7 +21,8 @@ from maskwork.jobs.models import build, open_with_head
 from maskwork.jobs.prepare.pixels import for_inference, seen_by
 from maskwork.jobs.training_record import TrainingRecord
 from maskwork.jobs.use.inference import Inference, OutputChunk
-from maskwork.jobs.use.predict_masks import AREAS, mask_paths, predicted_areas
+from maskwork.jobs.use.mask_folder import MaskFolder
+from maskwork.jobs.use.predict_masks import predicted_areas
 from maskwork.spreadsheets import write_csv
 from maskwork.tasks import task_of
 from maskwork.tasks.outputs import as_columns, as_line, as_record
@@ -59,16 +61,19 @@ def predict(
     target = None if output is None or folder else output_file(output, ".csv", inputs=filter(_is_path, places))
     source = _source(model, weights.spec, places, split, options)
     weights, spec, task = for_inference(weights, source, options.settings), weights.spec, task_of(weights.spec)
-    feed = options.feed(weights, seen_by(weights.spec.encoder, source))
+    masks = MaskFolder(folder, source, digest(weights)) if folder else None
+    source, rest = (masks.source, masks.rest) if masks else (source, source)
+    feed = options.feed(weights, seen_by(weights.spec.encoder, rest))
     parts = options.chunks(build(weights), feed, "Predicting")
-    if task.is_dense:
-        answers = predicted_areas(parts, feed, spec, source, mask_paths(source, folder) if folder else None)
-    else:
-        answers = _answers(parts, source)
+    answers = predicted_areas(parts, feed, spec, rest, masks) if task.is_dense else _answers(parts, source)
     result: dict[str, Any] = {"predictions": []}
-    if table := folder / AREAS if folder else target:
-        _write(table, answers, spec, source, all_classes)
-        result = {"output": str(folder or target)}
+    if masks:
+        with masks.finishing(answers) as (table, every):
+            _write(table, every, spec, source, all_classes)
+        result = {"output": str(folder)}
+    elif target:
+        _write(target, answers, spec, source, all_classes)
+        result = {"output": str(target)}
     else:
         take, top = each or result["predictions"].append, len(spec.outputs) if all_classes else top
         for path, raw in answers:

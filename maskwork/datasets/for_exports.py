@@ -7,8 +7,10 @@ from typing import Any, Callable, Mapping, Sequence
 import numpy as np
 
 from maskwork.datasets.decode.base import Box
+from maskwork.datasets.decode.images import open_picture
 from maskwork.datasets.sources.base import Profiled
 from maskwork.datasets.sources.splitting.select_splits import open_files
+from maskwork.datasets.targets.masks.footprints import Footprint
 from maskwork.datasets.tiles.source import Tiled
 from maskwork.datasets.transforms.clips import Clips
 from maskwork.datasets.transforms.views import View
@@ -20,9 +22,16 @@ def open_for_export(path: str, facts: Mapping[str, Any]) -> tuple[Size, Callable
     """A file as `predict` reads it for the model whose `model.json` holds `facts`; of a video, the middle clip.
 
     Gives its upright size, and a function that resizes a box (top, left, height, width) to `[(frames,) *size, C]`.
+    For a model of masks, that function's attribute `gaps` tells which pixels of a box have no data, if any can.
     """
     bands, ranges = tuple(facts["bands"] or ()), tuple(map(tuple, facts["pixel_range"] or ()))
     profile, length = Profile(facts["channels"], bands or None, ranges or None, facts["pixel_depth"]), facts["frames"]
     item: Any = (Tiled if facts["tile"] else Profiled)(open_files([path], video=bool(length)), profile).open(0)
     frames = Clips(facts["frame_stride"], facts["fps"]).frames(item, length, 0, 0.5) if length else ()
-    return (item.height, item.width), lambda box, size: View(Box(*box), size, frames=frames, exact=True).of(item)
+
+    def crop(box: Sequence[int], size: Size) -> np.ndarray:
+        return View(Box(*box), size, frames=frames, exact=True).of(item)
+
+    if "mask_no_data" in facts and (gaps := Footprint.read(path, bytes).gaps(lambda: open_picture(path))):
+        crop.gaps = lambda box: gaps(Box(*box))  # type: ignore[attr-defined]
+    return (item.height, item.width), crop

@@ -46,7 +46,7 @@ def as_columns(outputs: Outputs, names: Sequence[str], all_classes: bool) -> Ite
                 yield f"{name} (class)" if name in ("path", "label", PROBABILITY) else name, round(odds, 6)
         elif key == AREAS:
             yield from ((f"pixels of {name}", area) for name, area in _plain(output, names).items())
-            for name, share in _plain(output / output.sum(), names).items():
+            for name, share in _plain(output / output.sum().clamp(min=1), names).items():
                 yield f"share of {name}", float(f"{share:.5g}")
         elif isinstance(value := _plain(output, names), dict):
             yield from ((name, float(f"{number:.7g}")) for name, number in value.items())
@@ -61,7 +61,7 @@ def as_line(record: Mapping[str, Any]) -> str:
     parts = []
     for key, value in record.items():
         if key in (PROBABILITIES, AREAS):
-            total = sum(value.values()) if key == AREAS else 1
+            total = max(1, sum(value.values())) if key == AREAS else 1
             parts += [f"{name} {percent(number / total)}" for name, number in value.items()]
         elif isinstance(value, dict):
             parts += [f"{name} {show_number(number)}" for name, number in value.items()]

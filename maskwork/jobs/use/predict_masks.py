@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import collections
-import io
 import itertools
 import logging
-import os
+from functools import partial
 from pathlib import Path
-from typing import Any, Iterable, Iterator, Sequence
+from typing import Any, Iterable, Iterator
 
 import numpy as np
 import torch
@@ -16,69 +15,49 @@ from PIL import Image
 from torch import Tensor
 
 from maskwork.core.models.spec import ModelSpec
-from maskwork.datasets.decode.images import is_tiff
-from maskwork.datasets.decode.jpeg.header import ORIENTATION_TAG
+from maskwork.datasets.decode.base import Box
 from maskwork.datasets.feeds import EvaluationFeed
 from maskwork.datasets.sources.base import Source
-from maskwork.datasets.targets.masks.codes import stored_values
+from maskwork.datasets.targets.masks.codes import stored_values, with_no_data
+from maskwork.datasets.targets.masks.footprints import Footprint, Gaps
 from maskwork.datasets.tiles.canvas import likeliest
 from maskwork.errors import UserError
-from maskwork.files import atomic_path
 from maskwork.geometry import Size
 from maskwork.jobs.use.inference import OutputChunk
+from maskwork.jobs.use.mask_folder import MaskFolder
 from maskwork.tasks.mask_scores import canvas_for
 
 log = logging.getLogger(__name__)
 
-AREAS = "areas.csv"
-_GEO_TAGS = (33550, 33922, 34264, 34735, 34736, 34737, 50844)  # GeoTIFF's, and RPC
-_TILE = 256
+_NO_DATA_TAG = 42113  # GDAL's
+_TILE, _STRIP = 256, 4096
 
 
 class _Unreadable(Exception):
     """A part of the image is."""
 
 
-def mask_paths(source: Source, folder: Path) -> list[Path]:
-    """Each has its image's stem. Where two would be the same, all keep their folders, and those their suffixes."""
-    if folder.exists() and not folder.is_dir():
-        raise UserError(f"output {folder} is a file. Name a folder for the masks, or a .csv file for the areas alone.")
-    images = [Path(os.path.abspath(source.name(index))) for index in range(len(source))]
-    base, distinct = os.path.commonpath([image.parent for image in images]), set(images)
-
-    def plain(image: Path, keeps_folders: bool) -> Path:
-        name = image.name if image.suffix.lower() in (".tif", ".tiff") else f"{image.stem}.png"
-        return folder / (image.parent.relative_to(base) if keeps_folders else "") / name
-
-    def counts(keeps_folders: bool) -> collections.Counter[str]:
-        return collections.Counter(str(plain(image, keeps_folders)).casefold() for image in distinct)
-
-    keeps_folders = len(counts(False)) < len(distinct)
-    taken, paths = counts(keeps_folders), [plain(image, keeps_folders) for image in images]
-    paths = [p.with_name(i.name + p.suffix) if taken[str(p).casefold()] > 1 else p for p, i in zip(paths, images)]
-    if there := next((path for path in (*paths, folder / AREAS) if os.path.lexists(path)), None):
-        raise UserError(f"{there} exists already, and would be overwritten. Give another folder as --output.")
-    return paths
-
-
 def predicted_areas(
-    parts: Iterable[OutputChunk], feed: EvaluationFeed, spec: ModelSpec, source: Source, paths: Sequence[Path] | None
+    parts: Iterable[OutputChunk], feed: EvaluationFeed, spec: ModelSpec, source: Source, folder: MaskFolder | None
 ) -> Iterator[tuple[str, Tensor | None]]:
-    """For each image its name and, unless it is unreadable, the pixels of each class. Masks are written to `paths`."""
+    """For each image its name and, unless it is unreadable, the pixels of each class. Masks are written to `folder`."""
     views = (view for part in parts for view in zip(part.indices.tolist(), part.readable.tolist(), part.clips[:, 0]))
     for index, own in itertools.groupby(views, lambda view: view[0]):
         areas, first = torch.zeros(len(spec.outputs), dtype=torch.int64), next(own)
         try:
             if not first[1]:
                 raise _Unreadable
-            size = feed.size_of(index)
-            bands = _bands(itertools.chain([first], own), spec, size, areas)  # noqa: B031 - it goes on after `first`
-            if paths is None:
+            size, footprint = feed.size_of(index), Footprint.read(source.name(index), partial(source.encoded, index))
+            gaps = footprint.gaps(partial(source.open, index))
+            bands = _bands(itertools.chain([first], own), spec, size, gaps, areas)  # noqa: B031 - it goes on after `first`
+            if folder is None:
                 collections.deque(bands, maxlen=0)
-            elif paths[index].suffix == ".png":
-                _write_png(paths[index], np.concatenate(list(bands)), spec)
             else:
-                _write_tiff(paths[index], bands, size, spec, _place_on_the_map(source, index))
+                with folder.writing(index, areas) as path:
+                    if folder.is_png(index):
+                        _write_png(path, np.concatenate(list(bands)), spec)
+                    else:
+                        _write_tiff(path, bands, size, spec, footprint, gaps is not None)
         except _Unreadable:
             yield source.name(index), None
         else:
@@ -86,17 +65,28 @@ def predicted_areas(
 
 
 def _bands(
-    views: Iterable[tuple[int, bool, Tensor]], spec: ModelSpec, size: Size, areas: Tensor
+    views: Iterable[tuple[int, bool, Tensor]], spec: ModelSpec, size: Size, gaps: Gaps | None, areas: Tensor
 ) -> Iterator[np.ndarray]:
-    """Rows of class numbers, which are counted into `areas`."""
+    """Rows of class numbers, which are counted into `areas`. A pixel without data has the number after the last."""
     canvas = canvas_for(spec, size)
+    missing = (row for top in range(0, size[0], _TILE) for row in _strip(gaps, top, size)) if gaps else None
     for _, is_readable, outputs in views:
         if not is_readable:
             raise _Unreadable
         for _, logits in canvas.add(outputs):
             classes = likeliest(logits)
-            areas += torch.bincount(classes.flatten(), minlength=len(areas))
+            if missing:
+                classes.numpy()[np.stack(list(itertools.islice(missing, len(classes))))] = len(areas)
+            areas += torch.bincount(classes.flatten(), minlength=len(areas))[: len(areas)]
             yield classes.numpy()
+
+
+def _strip(gaps: Gaps, top: int, size: Size) -> np.ndarray:
+    """Bands may be far thinner than the file's tiles, which would then be decoded many times."""
+    boxes = (
+        Box(top, left, min(_TILE, size[0] - top), min(_STRIP, size[1] - left)) for left in range(0, size[1], _STRIP)
+    )
+    return np.hstack(list(map(gaps, boxes)))
 
 
 def _palette(spec: ModelSpec, values: np.ndarray) -> np.ndarray | None:
@@ -112,18 +102,28 @@ def _write_png(path: Path, classes: np.ndarray, spec: ModelSpec) -> None:
     values = stored_values(spec.outputs)
     if values.dtype.kind == "i":
         raise UserError(f"PNG cannot hold the classes {values.min()} to {values.max()}. Give the images as TIFF.")
-    image = Image.fromarray(values[classes])
+    stored = with_no_data(values)
+    image = Image.fromarray(stored[classes])
+    options: dict[str, Any] = {}
+    if classes.max() == len(values) and image.mode != "RGBA":
+        options["transparency"] = tuple(stored[-1].tolist()) if values.ndim > 1 else int(stored[-1])
     if (palette := _palette(spec, values)) is not None:
         image.putpalette(palette.tobytes())
-    with atomic_path(path) as partial:
-        image.save(partial, "PNG")
+    image.save(path, "PNG", **options)
 
 
-def _write_tiff(path: Path, bands: Iterator[np.ndarray], size: Size, spec: ModelSpec, tags: list[Any]) -> None:
+def _write_tiff(
+    path: Path, bands: Iterator[np.ndarray], size: Size, spec: ModelSpec, footprint: Footprint, can_have_gaps: bool
+) -> None:
     import tifffile
 
     values = stored_values(spec.outputs)
-    palette = _palette(spec, values)
+    palette, values, tags = _palette(spec, values), with_no_data(values), list(footprint.geo_tags)
+    if tags and footprint.is_turned:
+        log.warning("%s is turned by a tag, so its mask does not get its place on the map.", footprint.name)
+        tags = []
+    if can_have_gaps:
+        tags.append((_NO_DATA_TAG, "s", 0, str(values[-1].max()), True))
 
     def tiles() -> Iterator[np.ndarray]:
         rows, left = np.zeros((0, size[1]), np.uint8), size[0]
@@ -133,36 +133,17 @@ def _write_tiff(path: Path, bands: Iterator[np.ndarray], size: Size, spec: Model
                 yield from (values[rows[:_TILE, first : first + _TILE]] for first in range(0, size[1], _TILE))
                 rows, left = rows[_TILE:], left - _TILE
 
-    with atomic_path(path) as partial:
-        tifffile.imwrite(
-            partial,
-            tiles(),
-            shape=(*size, *values.shape[1:]),
-            dtype=values.dtype,
-            tile=(_TILE, _TILE),
-            photometric="rgb" if values.ndim > 1 else "minisblack" if palette is None else "palette",
-            colormap=None if palette is None else palette.T.astype(np.uint16) * 257,
-            compression="zlib",
-            bigtiff=size[0] * size[1] * values[0].nbytes > 2**31,
-            extratags=tags,
-            metadata=None,
-            maxworkers=1,
-        )
-
-
-def _place_on_the_map(source: Source, index: int) -> list[Any]:
-    """A TIFF's tags for it."""
-    import tifffile
-
-    name = source.name(index)
-    with open(name, "rb") if os.path.isfile(name) else io.BytesIO(source.encoded(index)) as file:
-        if not is_tiff(file.read(4)):
-            return []
-        file.seek(0)
-        with tifffile.TiffFile(file) as tiff:
-            tags = tiff.pages[0].tags
-            found = [(tag.code, tag.dtype, tag.count, tag.value, True) for tag in tags if tag.code in _GEO_TAGS]
-            if found and tags.valueof(ORIENTATION_TAG, 1) != 1:
-                log.warning("%s is turned by a tag, so its mask does not get its place on the map.", name)
-                return []
-            return found
+    tifffile.imwrite(
+        path,
+        tiles(),
+        shape=(*size, *values.shape[1:]),
+        dtype=values.dtype,
+        tile=(_TILE, _TILE),
+        photometric="rgb" if values.ndim > 1 else "minisblack" if palette is None else "palette",
+        colormap=None if palette is None else palette.T.astype(np.uint16) * 257,
+        compression="zlib",
+        bigtiff=size[0] * size[1] * values[0].nbytes > 2**31,
+        extratags=tags,
+        metadata=None,
+        maxworkers=1,
+    )

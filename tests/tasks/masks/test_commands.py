@@ -4,6 +4,7 @@ import csv
 import json
 import runpy
 import shutil
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -16,8 +17,11 @@ from maskwork.core.weights.model_file import digest
 from maskwork.errors import UserError
 from maskwork.jobs.fit import mask_head
 from maskwork.jobs.models import open_model
+from maskwork.jobs.prepare import data as opening
+from maskwork.jobs.use import predict_masks
+from maskwork.jobs.use.onnx_scripts import tiles
 from tests import runs
-from tests.tasks.masks.shapes import fit, folders, save, scene, with_splits
+from tests.tasks.masks.shapes import fit, folders, geotiff, save, scene, with_splits
 
 COLOURS = np.uint8([(0, 0, 0), (0, 176, 0), (255, 0, 0)])
 WAYS = {"whole": {}, "tiles": {"tile": 24}, "reduced tiles": {"tile": 45, "input_size": 30}}
@@ -107,7 +111,10 @@ def test_what_cannot_be_done_is_refused_and_int8_is_checked(fitted, tmp_path):
 @pytest.mark.parametrize("fitted", ["tiles"], indirect=True)
 def test_a_geotiff_keeps_its_place_and_names_never_collide(fitted, tmp_path):
     place = [(33550, "d", 3, (10.0, 10.0, 0.0), True), (33922, "d", 6, (0, 0, 0, 5e5, 4e6, 0), True)]
-    place += [(34735, "H", 8, (1, 1, 0, 1, 3072, 0, 1, 32633), True), (34737, "s", 0, "WGS 84|", True)]
+    place += [
+        (34735, "H", 8, (1, 1, 0, 1, 3072, 0, 1, 32633), True),
+        (34737, "s", 0, "Gauß-Krüger |".encode("latin-1"), True),
+    ]
     pixels, truth = scene(0, 300, 70)
     save(tmp_path / "in/a/7.png", pixels), save(tmp_path / "in/b/7.png", pixels), save(tmp_path / "in/b/7.bmp", pixels)
     tifffile.imwrite(tmp_path / "in/b/7.tif", pixels, tile=(32, 32), compression="zlib", extratags=place)
@@ -123,7 +130,94 @@ def test_a_geotiff_keeps_its_place_and_names_never_collide(fitted, tmp_path):
             tmp_path / "in/b" / name
         ) as theirs:
             assert ours.geotiff_metadata == theirs.geotiff_metadata and ours.geotiff_metadata["ModelTiepoint"]
+            assert "Gauß-Krüger |".encode("latin-1") in (tmp_path / "out/b" / name).read_bytes()
             assert np.array_equal(ours.asarray(), np.asarray(Image.open(tmp_path / "out/a/7.png")))
+
+
+def areas_in(folder):
+    with open(folder / "areas.csv") as file:
+        return [[int(cell) for name, cell in row.items() if name.startswith("pixels")] for row in csv.DictReader(file)]
+
+
+@pytest.mark.parametrize("fitted", ["tiles"], indirect=True)
+def test_pixels_without_data_have_no_class_and_no_area(fitted, cli, tmp_path):
+    pixels, truth = scene(0, 300, 40)
+    pixels[250:] = 0
+    files = [geotiff(tmp_path / "a.tif", pixels, no_data=0, tile=(32, 32))]
+    files += [geotiff(tmp_path / "b.tif", pixels[250:], no_data=0), tmp_path / "c.npy"]
+    np.save(files[2], np.where(pixels.any(2, keepdims=True), pixels, np.nan).astype(np.float32)[200:])
+    maskwork.predict(fitted[1], files, output=tmp_path / "out")
+    areas = areas_in(tmp_path / "out")
+    assert list(map(sum, areas)) == [250 * 40, 0, 50 * 40]
+    with tifffile.TiffFile(tmp_path / "out/a.tif") as file:
+        mask, mark = file.asarray(), file.pages[0].nodata
+    assert mark not in COLOURS and (mask[250:] == mark).all()
+    assert (mask[:250] == COLOURS[truth[:250]]).all(2).mean() > 0.95
+    assert np.asarray(Image.open(tmp_path / "out/c.png").convert("RGBA"))[:, 0, 3].tolist() == [255] * 50 + [0] * 50
+    assert cli("predict", fitted[1], files[1])[0] == 0
+    maskwork.export(fitted[1], "onnx", tmp_path / "onnx")
+    theirs = runpy.run_path(str(tmp_path / "onnx/predict.py"))["predict"](files[0])
+    assert sum(theirs["areas"].values()) == 250 * 40 and (theirs["mask"] == mask).mean() > 0.998
+
+
+@pytest.mark.parametrize("fitted", ["whole"], indirect=True)
+def test_a_killed_prediction_goes_on_and_replaces_only_its_own_files(fitted, tmp_path, monkeypatch):
+    def predict(output, most=9):
+        def write(*arguments):
+            if len(written) == most:
+                raise KeyboardInterrupt
+            written.append(write_png(*arguments))
+
+        written = []
+        monkeypatch.setattr(predict_masks, "_write_png", write)
+        assert maskwork.predict(fitted[1], photos, output=output)["count"] == 5
+        return len(written)
+
+    write_png, photos = predict_masks._write_png, folders(tmp_path, 5) / "images"
+    with pytest.raises(KeyboardInterrupt):
+        predict(out := photos / "out", most=3)
+    for name in ("1.png", "4.png"):  # one that the user has corrected, and one of their own
+        shutil.copytree(out, other := tmp_path / name)
+        (other / name).write_bytes(b"mine")
+        with pytest.raises(UserError, match=f"{name} exists already"):
+            maskwork.predict(fitted[1], sorted(photos.glob("*.png")), output=other)
+        assert (other / name).read_bytes() == b"mine"
+    save(photos / "0.png", scene(7)[0])
+    assert predict(out) == 3
+    out = out.rename(tmp_path / "out")
+    assert predict(tmp_path / "whole") == 5
+    ours, theirs = ({path.name: path.read_bytes() for path in one.iterdir()} for one in (out, tmp_path / "whole"))
+    assert ours == theirs and len(ours) == 6
+
+
+@pytest.mark.parametrize("tile", [0, 16])
+def test_the_exported_script_never_holds_the_logits_of_a_whole_image(tile):
+    facts = {
+        "input_size": [16, 16],
+        "tile": tile,
+        "mask_values": range(255),
+        "classes": range(255),
+        "mask_no_data": 255,
+    }
+    logits, size = np.float32(np.arange(255) == 7)[:, None, None].repeat(16, 1).repeat(16, 2), (600, 100)
+    tracemalloc.start()
+    areas = tiles.mask_of(size, ((one, logits) for one in tiles.tiles_of(size, facts)), facts)["areas"]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert areas[7] == 60_000 and peak < 60_000 * logits[:, 0, 0].nbytes / 4
+
+
+def test_a_run_that_read_its_masks_as_they_were_written_resumes(tmp_path, monkeypatch):
+    data = with_splits(tmp_path / "data")
+    save(data / "masks/train/3_mask_1.png", scene(20)[1])
+    with monkeypatch.context() as patch:
+        reading_of = opening.reading_of
+        patch.setattr(opening, "reading_of", lambda *given: reading_of(*given)._replace(as_written=True))
+        runs.train("classifier", tmp_path / "whole", checkpoint_steps=3, data_path=data, **TRAINED)
+    resumed = shutil.copytree(tmp_path / "whole", tmp_path / "resumed")
+    (resumed / "checkpoints/step-00000006.safetensors").unlink()
+    runs.train("classifier", resumed, resume=True, data_path=data, **TRAINED)
+    runs.assert_identical(resumed, tmp_path / "whole")
 
 
 @pytest.mark.parametrize("palette", [None, [(0, 0, 0), (128, 0, 0), (7, 7, 7)]])

@@ -32,10 +32,11 @@ BITS, COLOURS, DESCRIPTION, ORIENTATION, SIGNS, DEPTH, NO_DATA = 258, 262, 270, 
 def predict(path: str | Path) -> dict[str, Any]:
     """The outputs of `maskwork predict` by their names, and for masks the `mask`; or else an encoder's `features`."""
     with _refusing(path):
-        size, inputs = _inputs(path)
+        size, crop = _open(path)
+        inputs = _inputs(size, crop)
         outputs = ((tile, _session("model.onnx").run(None, {"pixels": pixels[None]})[0][0]) for tile, pixels in inputs)
         if "mask_values" in FACTS:
-            return TILES["mask_of"](size, outputs, FACTS)
+            return TILES["mask_of"](size, outputs, FACTS, getattr(crop, "gaps", None))
         raw = np.mean([output for _, output in outputs], axis=0)
     if "target" not in FACTS:
         return {"features": raw.tolist()}
@@ -49,7 +50,7 @@ def preprocess(path: str | Path) -> np.ndarray:
     For a model that works on tiles, it is the inputs for all of them, with one more axis in front.
     """
     with _refusing(path):
-        inputs = [pixels for _, pixels in _inputs(path)[1]]
+        inputs = [pixels for _, pixels in _inputs(*_open(path))]
     return np.stack(inputs) if FACTS["tile"] else inputs[0]
 
 
@@ -75,9 +76,8 @@ def _named(value: np.ndarray) -> Any:
     return [names[at] for at in np.flatnonzero(value)] if value.dtype == bool else dict(zip(names, value.tolist()))
 
 
-def _inputs(path: str | Path) -> tuple[tuple[int, int], Iterator[tuple[Any, np.ndarray]]]:
-    """The image's size, and each of its tiles with the graph's input. Most models have one input, and no tile."""
-    size, crop = _open(path)
+def _inputs(size: tuple[int, int], crop: Callable) -> Iterator[tuple[Any, np.ndarray]]:
+    """Each of the image's tiles with the graph's input. Most models have one input, and no tile."""
 
     def input_of(tile: Any) -> tuple[Any, np.ndarray]:
         pixels = np.moveaxis(crop(tile.box, tile.size) if tile else _view(size, crop), -1, 0)
@@ -86,7 +86,7 @@ def _inputs(path: str | Path) -> tuple[tuple[int, int], Iterator[tuple[Any, np.n
             pixels = np.pad(pixels, [(0, 0), *missing], "symmetric")
         return tile, np.ascontiguousarray(pixels, np.float32)
 
-    return size, map(input_of, TILES["tiles_of"](size, FACTS) if TILES else [None])
+    return map(input_of, TILES["tiles_of"](size, FACTS) if TILES else [None])
 
 
 def _view(size: tuple[int, int], crop: Callable) -> np.ndarray:
