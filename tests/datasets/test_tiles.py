@@ -18,6 +18,7 @@ from maskwork.datasets.decode.jpeg.picture import JpegPicture
 from maskwork.datasets.decode.mask_images import MaskImage
 from maskwork.datasets.decode.profiles import through
 from maskwork.datasets.targets.masks.codes import Coding
+from maskwork.datasets.targets.masks.layers import Layer, Layers
 from maskwork.datasets.targets.masks.targets import Mask
 from maskwork.datasets.tiles.canvas import Canvas
 from maskwork.datasets.transforms.views import CROP_DRAWS, EvaluationViews, TrainingViews
@@ -43,7 +44,8 @@ def test_image_and_mask_stay_aligned_under_every_view(size, wanted, zoom, whole,
     tile = int(draws.integers(len(evaluation.grid(size))))
     for view in (training.choose(image, shape, draws.random(CROP_DRAWS)), evaluation.choose(image, tile)):
         for axis in (0, 1):
-            seen = view.of(Mask(MaskImage.of(places[axis][:, :, None]), Coding(), names, ""), IGNORED)[:, :, 0]
+            layers = Layers([Layer("", MaskImage.of(places[axis][:, :, None]))], Coding())
+            seen = view.of(Mask(layers, Coding(), names), IGNORED)[:, :, 0]
             is_known, reduction = seen != IGNORED, max(1, view.box[2 + axis] / view.size[axis])
             assert seen.shape == wanted and is_known.sum() == (np.prod(view.size) if zoom else seen.size)
             assert np.abs(view.of(image)[:, :, axis] - seen.astype(int))[is_known].max() <= 1 + reduction / 10

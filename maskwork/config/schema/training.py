@@ -41,7 +41,7 @@ class LayoutSettings(Settings):
     ignore_value: values.MaskValue = setting(
         None, "the value or colour of a mask's pixels that have no label, such as 255 or '#e0e0c0'; or nothing"
     )
-    mask_threshold: Union[float, Literal["nothing"], None] = setting(
+    mask_threshold: Union[Literal["nothing"], float, None] = setting(
         None, "read a mask's values from this one up as one class, and the others as its background; or nothing"
     )
     missing_masks: Optional[Literal["skip", "empty"]] = setting(

@@ -53,15 +53,15 @@ def by_name(listing: Listing, how: Reading) -> MaskFiles:
         lacking = f"masks whose names end in {ending!r}" if ending else "masks"
         raise UserError(f"{root or listing.origin} has no {lacking} beside its images. {HOW_TO_GIVE_MASKS}")
     images = listing.without(is_mask, "masks")
-    files = MaskFiles.of(images, masks, _pair_up(list(images.names), list(masks.names), ending, how.as_written))
-    if files.rows.max() < 0:
+    found = MaskFiles.of(images, masks, _pair_up(list(images.names), list(masks.names), ending, how.as_written))
+    if found.rows.max() < 0:
         raise UserError(
             f"No mask, such as {masks.path(0)}, has the name of exactly one image, such as {images.path(0)}. Name "
             "them alike, as 7.jpg and 7.png or 7_mask.png, or give a list with a column for each."
         )
-    if len(spare := files.spare()):
+    if len(spare := found.spare()):
         log.warning("Not used: %s without an image, such as %s.", pluralise(len(spare), "mask"), masks.path(spare[0]))
-    return files
+    return found
 
 
 def _in_mask_folders(listing: Listing) -> np.ndarray:
