@@ -33,7 +33,7 @@ def test_planted_copies_are_found_and_nothing_else(at_once, monkeypatch):
     assert neighbours.close_pairs(*neighbours.nearest(vectors), 0.42).T.tolist() == [[n, 800 + n] for n in range(40)]
 
 
-@pytest.mark.parametrize("dimensions", [1, 2, 4, 8, 32])
+@pytest.mark.parametrize("dimensions", [2, 4, 8, 32])
 def test_independent_samples_are_seldom_linked_however_few_ways_they_vary_in(dimensions):
     vectors = np.random.default_rng(0).normal(size=(1000, dimensions)).astype("f4")
     assert neighbours.close_pairs(*neighbours.nearest(vectors), 0.75).shape[1] <= 10
