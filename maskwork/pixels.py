@@ -7,11 +7,12 @@ from typing import Literal, NamedTuple, Tuple
 MAX_BANDS = 512
 Range = Tuple[float, float]
 # The samples that a profile's ranges are for, and what becomes of a deep file where they are not for it.
-#   8_bit      it is scaled by its own values, to the usual range that holds them
-#   high_byte  it keeps its high byte
-#   by_type    it is scaled by its type's range
-#   deep, any  they are for it; with "deep", an 8-bit file keeps its levels
-Depth = Literal["8_bit", "high_byte", "by_type", "deep", "any"]
+#   full_scale  it is scaled from 0 to 65,535, or to 1 for floats, and refused if another scale could be meant
+#   8_bit       it is scaled by its own values, to the usual range that holds them
+#   high_byte   it keeps its high byte
+#   by_type     it is scaled by its type's range
+#   deep, any   they are for it; with "deep", an 8-bit file keeps its levels
+Depth = Literal["full_scale", "8_bit", "high_byte", "by_type", "deep", "any"]
 
 
 class Profile(NamedTuple):
@@ -37,8 +38,13 @@ class Profile(NamedTuple):
         return self.is_photographic and self.channels == 3
 
     def for_learning(self) -> Profile:
-        """Reading a high byte or a type's range can leave almost nothing, so only a model trained so keeps to it."""
-        return self._replace(depth="8_bit") if self.depth in ("high_byte", "by_type") else self
+        """The other rules for deep files can lose their brightness, so only a model trained by one keeps to it."""
+        return self if self.depth in ("deep", "any") else self._replace(depth="full_scale")
+
+    @property
+    def looks_at_values(self) -> bool:
+        """Whether what becomes of a deep file depends on its lowest and highest values."""
+        return self.depth in ("full_scale", "8_bit")
 
     def ranges_for(self, is_deep: bool) -> tuple[Range, ...] | None:
         return self.ranges if self.depth == "any" or is_deep == (self.depth == "deep") else None

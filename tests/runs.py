@@ -28,6 +28,7 @@ SMALL = {
 DECODER = {"decoder_embed_dim": 16, "decoder_depth": 2, "decoder_num_heads": 2}
 WHOLE_MAE = {**DECODER, "decode_ratio": 1, "epochs": 70}  # as in fixtures/losses.json
 FULL_AUGMENTATION = {"mixup": 0.8, "cutmix": 1.0, "drop_path": 0.3, "aa": "rand-m9-mstd0.5-inc1", "reprob": 0.5}
+FULL_AUGMENTATION.update(crop_scale=[0.2, 1], crop_ratio=[3 / 4, 4 / 3], hflip=0.5, shrink=0)
 # Three blocks of width 16, with patches of 6, registers, layer scale and a gated MLP.
 TEACHER = str(ROOT / "tests/fixtures/teacher.safetensors")
 STUDENT = {"config": "distill_tiny", "teacher": TEACHER, "patch_size": 8, "input_size": 32, "precision": "float32"}

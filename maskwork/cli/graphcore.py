@@ -47,4 +47,5 @@ def _evaluate(config: str | None = None, **settings: Any) -> dict[str, Any]:
     used = EvaluateConfig.model_fields.keys()
     if unused := sorted(settings.keys() - used - {"resume", "finetune", "output", "print_freq", "half"}):
         log.info("Not used with --eval: %s.", ", ".join(unused))
-    return evaluate_model(model, weights, given.model_dump(include={*used}, exclude_unset=True), None, given.print_freq)
+    own = given.model_dump(include=used - ({"eval_view"} - settings.keys()), exclude_unset=True)  # a model has its view
+    return evaluate_model(model, weights, own, None, given.print_freq)

@@ -11,6 +11,11 @@ blr: 5.0e-4
 layer_decay: 0.65
 weight_decay: 0.05
 drop_path: 0.1
+eval_view: centre
+crop_scale: [0.08, 1.0]
+crop_ratio: [0.75, 1.3333333333333333]
+hflip: 0.5
+shrink: 0.0
 aa: rand-m9-mstd0.5-inc1
 reprob: 0.25
 mixup: 0.8

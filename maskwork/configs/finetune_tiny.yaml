@@ -11,7 +11,6 @@ warmup_epochs: 1
 blr: 3.2e-2
 layer_decay: 0.85
 drop_path: 0.1
-crop_scale: [0.2, 1.0]
 aa: none
 reprob: 0.0
 mixup: 0.2

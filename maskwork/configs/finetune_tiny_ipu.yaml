@@ -23,5 +23,4 @@ drop_path: 0.1
 mixup: 0.8
 cutmix: 1.0
 aa: none
-crop_scale: [0.35, 1.0]
 print_freq: 4

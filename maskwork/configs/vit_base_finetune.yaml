@@ -12,6 +12,11 @@ blr: 5.0e-4
 layer_decay: 0.65
 weight_decay: 0.05
 drop_path: 0.1
+eval_view: centre
+crop_scale: [0.08, 1.0]
+crop_ratio: [0.75, 1.3333333333333333]
+hflip: 0.5
+shrink: 0.0
 reprob: 0.25
 mixup: 0.8
 cutmix: 1.0

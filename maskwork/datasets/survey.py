@@ -12,8 +12,8 @@ import numpy as np
 
 from maskwork.datasets.decode.base import BadFile, Box
 from maskwork.datasets.decode.images import tiled_tiff_at
-from maskwork.datasets.decode.profiles import USUAL_NO_DATA, bands_of, chosen_values, through
-from maskwork.datasets.decode.raster import Raster
+from maskwork.datasets.decode.profiles import USUAL_NO_DATA, bands_of, chosen_values, has_open_scale, through
+from maskwork.datasets.decode.raster import Raster, is_transparency
 from maskwork.datasets.draws import Draws
 from maskwork.datasets.sources.base import Source
 from maskwork.geometry import Size
@@ -22,8 +22,9 @@ from maskwork.pixels import Profile, Range
 _MOST_FILES, _FEWEST_FILES = 128, 8
 _MOST_DECODED = 2**27  # values, after which the fewest files will do
 _VALUES_KEPT = 2**16  # of a file
-_SIDE = 48  # of what is kept of an ordinary picture
+_SIDE = 48  # of what is kept of an ordinary image
 _TAIL = 0.1  # per cent of the values at each end, which a range leaves out
+_FEW_BANDS = 6  # of so many, the first three are usually the visible ones
 
 
 class Survey(NamedTuple):
@@ -55,6 +56,33 @@ class Survey(NamedTuple):
     def is_deep(self) -> bool:
         return 2 * sum(file.is_deep for file in self.files) > len(self.files)
 
+    @property
+    def deep_part(self) -> Survey:
+        return Survey([file for file in self.files if file.is_deep])
+
+    def with_alpha_as_data(self) -> Survey:
+        """Where the band that most files mark as alpha is no cut-out, it is a band like the others."""
+        marked = [file for file in self.files if file.alpha]
+        if 2 * len(marked) <= len(self.files) or is_transparency(marked):
+            return self
+        return self._replace(files=[replace(file, alpha=False) for file in self.files])
+
+    def colours(self, profile: Profile) -> str | None:
+        """The colour that each channel stands for. Where the files do not say, many bands are taken to rise in
+        wavelength, and become a false-colour image: one grey would lose all differences between them.
+        """
+        count, said = profile.channels, [file.colours for file in self.readable(profile)]
+        if count in (1, 3) or not said:
+            return None
+        known = collections.Counter(said).most_common(1)[0][0]
+        if known and profile.bands:
+            known = "".join(known[band] for band in profile.bands)
+        if set(known) >= set("rgb"):
+            return known
+        if count > _FEW_BANDS:
+            return "".join("bgr"[3 * channel // count] for channel in range(count))
+        return "rb" if count == 2 else "rgb".ljust(count, "-")
+
     def bands(self, profile: Profile) -> int:
         """Of most files."""
         return collections.Counter(bands_of(file, profile) for file in self.files).most_common(1)[0][0]
@@ -79,6 +107,8 @@ class Survey(NamedTuple):
         """By file, `[pixels, channels]` as the model gets them."""
         seen = {}
         for file in self.readable(profile):
+            if profile.depth == "full_scale" and has_open_scale(file, profile):
+                continue
             whole = Box(0, 0, file.height, file.width)
             pixels = through(profile, replace(file, quiet=True), file.name).crop(whole, (file.height, file.width))
             seen[file.name] = pixels.reshape(-1, profile.channels).astype(np.float32)

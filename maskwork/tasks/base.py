@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from maskwork.config.schema.tasks import UNCUT
 from maskwork.config.schema.values import Settings
 from maskwork.core.measure.calibration import Calibration, slope
 from maskwork.core.measure.ridge import Aim
@@ -27,7 +28,7 @@ Result = Mapping[str, Any]
 T = TypeVar("T", bound=Targets)
 
 # Defaults for labels that say where or how much: the model sees all of an image, with nothing blended in or erased.
-WHOLE_AND_UNMIXED = {"eval_view": "whole", "aa": None, "reprob": 0, "mixup": 0, "cutmix": 0, "mixup_prob": 1}
+WHOLE_AND_UNMIXED = {**UNCUT, "shrink": 0, "aa": None, "reprob": 0, "mixup": 0, "cutmix": 0, "mixup_prob": 1}
 
 
 def aimed_at(aim: Aim, rows: np.ndarray) -> tuple[Tensor, Tensor]:

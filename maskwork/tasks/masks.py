@@ -34,7 +34,7 @@ class MaskTask(Task[Masks]):
     loss_title = "cross-entropy and Dice"
     summarised = ("per_class",)
     raw_output = "logits"
-    defaults = dict(WHOLE_AND_UNMIXED, crop_scale=(0.5, 1))  # noqa: RUF012
+    defaults = dict(WHOLE_AND_UNMIXED, crop_scale=(0.5, 1), crop_ratio=(3 / 4, 4 / 3))  # noqa: RUF012
     unused_settings = (
         "smoothing",
         "temperature",

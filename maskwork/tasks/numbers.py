@@ -112,7 +112,7 @@ class NumberTask(Task[Numbers]):
     loss_title = MAE.title
     summarised = (_OF_THE_MEAN.key,)
     # A crop changes a count or a size, a flip changes a position or an angle, and brightness may be the label itself.
-    defaults = dict(WHOLE_AND_UNMIXED, crop_scale=(1, 1), crop_ratio=(1, 1), hflip=0, color_jitter=None)  # noqa: RUF012
+    defaults = dict(WHOLE_AND_UNMIXED, color_jitter=None)  # noqa: RUF012
     unused_settings = ("smoothing", "temperature", "uncertain", "generated_classes")
 
     def facts(self, train: Numbers) -> dict[str, Any]:

@@ -44,7 +44,7 @@ def _from_2(settings: Record) -> None:
 def _from_4(settings: Record) -> None:
     _with_todays_names(settings)
     if settings.get("task") == "finetune":
-        _add(settings, generated_classes=8)
+        _add(settings, generated_classes=8, eval_view=None, shrink=0.0)
     if settings.get("method", "mae") != "mae":  # it had no effect, and its default has changed
         settings.pop("norm_pix_loss", None)
     for name in _OF_TRAINING if settings.get("task") == "fit" else ():

@@ -206,8 +206,8 @@ def test_a_model_of_8_bits_reads_other_scales_alike_and_format_1_keeps_its_rule(
         embed(model, folders[name], tmp_path / "f.npz", **settings)
         return np.load(tmp_path / "f.npz")["features"]
 
-    for name in ("12", "float"):
-        assert np.abs(features(plain_run("mae"), name) - features(plain_run("mae"), "8")).max() < 0.02
+    for name, settings in (("12", {"pixel_range": [0, 4095]}), ("float", {})):
+        assert np.abs(features(plain_run("mae"), name, **settings) - features(plain_run("mae"), "8")).max() < 0.02
     assert "nearly black" not in caplog.text
     assert np.array_equal(features(V1, "12"), features(V1, "high")) and "high byte" in caplog.text
     assert np.abs(features(V1, "12", pixel_range=[0, 4095]) - features(V1, "8")).max() < 0.02
@@ -228,19 +228,22 @@ def test_a_new_run_from_such_a_model_measures_the_range(tmp_path):
     assert job.spec.encoder.pixel_depth == "deep" and whole(job.splits.train.open(0)).max() == 255
 
 
-def test_a_deep_file_among_8_bit_ones_is_scaled_by_its_own_values(tmp_path, caplog):
-    data = save(tmp_path, [*[ramp(0, 255, np.uint8)] * 6, ramp(0, 65535, np.uint16), ramp(0, 2047, np.uint16)])
-    source = runs.job("mae", data_path=data).splits.train
-    assert [whole(source.open(index)).max() for index in (3, 7)] == [255, 127]
-    assert "each is scaled by its own values" in caplog.text
+def test_deep_files_among_8_bit_ones_share_one_scale_and_a_stray_one_is_refused(tmp_path):
+    deep = [ramp(0, 4095, np.uint16), ramp(0, 819, np.uint16)]
+    source = runs.job("mae", data_path=save(tmp_path / "some", [*[ramp(0, 255, np.uint8)] * 6, *deep])).splits.train
+    assert [whole(source.open(index)).max() for index in (0, 3, 7)] == [255, 255, 51]
+    data = save(tmp_path / "stray", [deep[0], *[ramp(0, 255, np.uint8)] * 11])
+    with pytest.raises(UserError, match="--pixel_range 0 4095"):
+        runs.job("mae", data_path=data).splits.train.open(0)
+    source = runs.job("mae", data_path=data, pixel_range=[0, 4095]).splits.train
+    assert [whole(source.open(index)).max() for index in (0, 1)] == [255, 255]
 
 
 @pytest.mark.parametrize("settings", [{}, {"pixel_range": [0, 200]}, {"pixel_range": [0, 4095]}])
 def test_a_files_answer_does_not_depend_on_the_other_files(settings, plain_run, tmp_path):
     kinds = [
-        (0, 4000, np.uint16),
         (0, 60000, np.uint16),
-        (-900, 300, np.int16),
+        *([(0, 4000, np.uint16), (-900, 300, np.int16)] if settings else []),
         (0, 0.5, np.float32),
         (0, 99, np.uint8),
     ]
@@ -248,7 +251,7 @@ def test_a_files_answer_does_not_depend_on_the_other_files(settings, plain_run, 
     encoder, transform = maskwork.load_encoder(model, **settings)
     for number, own in enumerate(kinds):
         answers = []
-        for others in (kinds[1], kinds[-1]):
+        for others in (kinds[0], kinds[-1]):
             data = save(tmp_path / f"{number}-{others[1]}", [ramp(*own), *[ramp(*others)] * 3])
             file = data / "a/0.tif"
             answers += [predict(model, files, top=8, **settings)["predictions"][0] for files in ([file], data)]
@@ -308,10 +311,10 @@ def test_the_real_files(folder, channels, real_data):
 
 def test_the_whole_view_is_stored_and_used_and_a_crop_that_discards_most_is_named(tmp_path, caplog):
     data = save(tmp_path / "data", [np.asarray(scene(100, 300, seed)) for seed in range(12)])
-    runs.job("classifier", data_path=data)
+    runs.job("classifier", data_path=data, eval_view="centre")
     assert "only 26% of these images" in caplog.text and "--eval_view whole" in caplog.text
     caplog.clear()
-    runs.train("classifier", tmp_path / "run", data_path=data, eval_view="whole", max_steps=0)
+    runs.train("classifier", tmp_path / "run", data_path=data, max_steps=0)
     assert "--eval_view" not in caplog.text and "reduced to 32 x 32, which keeps 3.4% of their pixels" in caplog.text
     known, transform = open_model(tmp_path / "run").spec.encoder, maskwork.load_encoder(tmp_path / "run")[1]
     seen = 255 * (transform(data / "a/0.tif").permute(1, 2, 0).numpy() * known.std + known.mean)

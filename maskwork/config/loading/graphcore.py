@@ -25,6 +25,11 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "finetune": {
         **_BOTH,
         "model": "vit_large_patch16",
+        "eval_view": None,  # that of the starting weights, or else the centre
+        "crop_scale": (0.08, 1.0),
+        "crop_ratio": (3 / 4, 4 / 3),
+        "hflip": 0.5,
+        "shrink": 0.0,
         "epochs": 50,
         "batch_size": 2,
         "gradient_accumulation_count": 256,

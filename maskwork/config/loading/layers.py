@@ -73,7 +73,7 @@ def read_config(
     """
     layers = [*_layers(str(source or DEFAULT_RECIPES[task or _task_of(schemas, overrides)]), Path.cwd()), overrides]
     task = task or _task_of(schemas, {name: value for layer in layers for name, value in layer.items()})
-    layers = [graphcore.DEFAULTS[task] if layer is _UNDER_GRAPHCORES else layer for layer in layers]
+    layers = [_NamedRecipe(graphcore.DEFAULTS[task]) if layer is _UNDER_GRAPHCORES else layer for layer in layers]
     for layer in layers:
         if layer.get("task", task) != task:
             raise UserError(f"{source} is a configuration for {reprlib.repr(layer['task'])}, not for {task}.")

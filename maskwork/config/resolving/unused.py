@@ -73,6 +73,7 @@ def mention_unused(
         only(False, "in fine-tuning", ["device_masks", "ema_every", *{"masking"} & {*overrides}])
         only(config.has_mixup_or_cutmix, "without mixup or cutmix", ["mixup_prob", "mixup_switch_prob", "mixup_mode"])
         only(not config.balance, "with --balance", ["start_shuffling_from_epoch"])
+        only(not config.tile, "with --tile", {"shrink"} & {*overrides})
         only(config.reprob > 0, "without erasing", ["remode", "recount"])
     if execution.on_ipu and config.clip_grad and not config.clip_in_warmup:
         log.info("Gradients are clipped during warm-up too: on an IPU the limit is compiled into the graph.")

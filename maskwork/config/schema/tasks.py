@@ -72,6 +72,9 @@ class FinetuneSettings(Settings):
 class AugmentSettings(Settings):
     """Augmentation"""
 
+    shrink: float = setting(
+        0.3, "each side shrinks by up to this share, and the image takes a random place; nothing is cut off", ge=0, lt=1
+    )
     aa: Optional[str] = setting("rand-m9-mstd0.5-inc1", "timm's RandAugment, AutoAugment or AugMix policy, or none")
     color_jitter: Optional[Share] = setting(None, "how far brightness, contrast and saturation may change")
     reprob: Share = setting(0.25, "the chance of erasing")
@@ -158,9 +161,12 @@ RunConfig = Union[PretrainConfig, FinetuneConfig, FitConfig]  # in a run's folde
 
 STARTING_WEIGHTS = {"pretrain": "init_from", "finetune": "finetune"}  # the setting that names them
 
+# A crop may cut off what a label is about, and a flip may exchange two classes.
+UNCUT = {"eval_view": "whole", "crop_scale": (1.0, 1.0), "crop_ratio": (1.0, 1.0), "hflip": 0.0}
+
 # Where a task's default differs from that of the shared setting.
 TASK_DEFAULTS: dict[str, dict[str, object]] = {
     "pretrain": {"betas": (0.9, 0.95)},
-    "finetune": {"crop_scale": (0.08, 1.0), "min_lr": 1e-6},
+    "finetune": {**UNCUT, "min_lr": 1e-6},
     "fit": {"generated_length": 200, "precision": "fastest"},
 }

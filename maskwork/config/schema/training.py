@@ -61,7 +61,7 @@ class BandSettings(Settings):
     """What the model sees"""
 
     eval_view: Optional[Literal["centre", "whole"]] = setting(
-        None, "whether evaluation crops the centre or stretches the whole image; the model's own, or whole for numbers"
+        None, "whether evaluation crops the centre or stretches the whole image; a stored model has its own"
     )
     tile: Optional[int] = setting(
         None,

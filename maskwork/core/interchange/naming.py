@@ -155,7 +155,7 @@ def floor_safe_ratio(width: int, mlp_ratio: float) -> float:
     return mlp_ratio if math.floor(width * mlp_ratio) == hidden else (hidden + 0.25) / width
 
 
-_PROFILE = {"mean", "std", "bands", "pixel_range", "pixel_depth", "eval_view"}
+_PROFILE = {"mean", "std", "bands", "pixel_range", "pixel_depth", "colours", "eval_view"}
 
 
 def own_notes(encoder: Architecture, **notes: Any) -> dict[str, Any]:

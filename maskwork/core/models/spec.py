@@ -72,6 +72,8 @@ class Architecture(Stack):
     bands: Optional[Tuple[NonNegativeInt, ...]] = None
     pixel_range: Optional[Tuple[Tuple[FiniteFloat, FiniteFloat], ...]] = None
     pixel_depth: Depth = "8_bit"
+    # Unless there are one or three channels: the colour of a photograph that each stands for, or "-" for none.
+    colours: Optional[str] = Field(default=None, pattern="^[rgb-]+$")
     eval_view: Literal["centre", "whole"] = "centre"  # what evaluation sees of an image
     tile: Optional[PositiveInt] = None  # or else it sees all of it in tiles, each of so many of its rows
     # Video encoders have a tubelet size. Their clips are `frames` long, taken at `fps`, or else at `frame_stride`.
@@ -90,8 +92,9 @@ class Architecture(Stack):
 
     @model_validator(mode="after")
     def _has_one_of_each_for_a_channel(self) -> Architecture:
-        if any(len(part) != self.channels for part in (self.std, self.bands, self.pixel_range) if part is not None):
-            raise ValueError("mean, std, bands and pixel_range must have one entry for each channel")
+        parts = self.std, self.bands, self.pixel_range, self.colours
+        if any(len(part) != self.channels for part in parts if part is not None):
+            raise ValueError("mean, std, bands, pixel_range and colours must have one entry for each channel")
         if any(low >= high for low, high in self.pixel_range or ()) or (
             self.pixel_depth == "deep" and not self.pixel_range
         ):

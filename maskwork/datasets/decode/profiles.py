@@ -37,19 +37,36 @@ def through(profile: Profile, item: Any, name: str) -> Any:
         return item if is_rgb else _FromRgb(item, profile)
     if not (is_rgb and profile.depth == "high_byte"):
         check_bands(profile, bands_of(item, profile), name)
-    if item.is_deep and profile.depth == "8_bit":
-        item = _within(item, own_range(item, profile), profile)
+    if item.is_deep and profile.looks_at_values:
+        item = _within(item, _scale(_extremes(item, profile), item.values.dtype, profile, name), profile)
     if is_rgb:
         return ArrayPicture(item.as_rgb(by_pillow=profile.depth == "high_byte"))
     return FromRaster(item if item.is_deep and profile.ranges_for(is_deep=True) else item.in_8_bits(), profile)
 
 
 def own_range(raster: Raster, profile: Profile) -> Range:
-    """For a model that has no range for deep files: the first usual one that holds the file's values, or else theirs.
-
-    So a picture that was only saved on another scale gets its 8-bit levels back.
-    """
+    """The first usual range that holds the file's values, or else theirs."""
     return _range_holding(_extremes(raster, profile), raster.values.dtype)
+
+
+def has_open_scale(raster: Raster, profile: Profile) -> bool:
+    """Whether its values do not say what white is: those of a dark file of 12 bits suit a bright one of 10 as well."""
+    return raster.is_deep and _is_open(_extremes(raster, profile), raster.values.dtype)
+
+
+def _is_open(values: list[float], dtype: np.dtype) -> bool:
+    return any(values) and _range_holding(values, dtype) != (0, 1 if dtype.kind == "f" else USUAL_TOPS[-1])
+
+
+def _scale(values: list[float], dtype: np.dtype, profile: Profile, name: str) -> Range:
+    """For a model that has no range for deep files."""
+    low, high = _range_holding(values, dtype)
+    if profile.depth == "full_scale" and _is_open(values, dtype):
+        raise BadFile(
+            f"Cannot use {name}: it is {dtype.name}, and the model has no range for deep files. Give the values of "
+            f"black and white, as in --pixel_range {low:.7g} {high:.7g}."
+        )
+    return low, high
 
 
 def _extremes(raster: Raster, profile: Profile) -> list[float]:
@@ -167,13 +184,13 @@ class _ByRegion:
     @functools.cached_property
     def _own_range(self) -> Range:
         extremes = [value for part in self._file.parts() for value in _extremes(part, self._profile)]
-        return _range_holding(extremes, self._file.page.dtype)
+        return _scale(extremes, self._file.page.dtype, self._profile, self._file.name)
 
     def crop(self, box: Box, size: Size, exact: bool = False) -> np.ndarray:
         """A very large box, as for a thumbnail, is thinned out first."""
         is_huge = box.height * box.width > _MOST_AT_ONCE
         raster = self._file.region(box, max(1, min(box.height // size[0], box.width // size[1]) // 2) if is_huge else 1)
-        if raster.is_deep and self._profile.depth == "8_bit":
+        if raster.is_deep and self._profile.looks_at_values:
             raster = _within(raster, self._own_range, self._profile)
         return through(self._profile, raster, raster.name).crop(Box(0, 0, raster.height, raster.width), size)
 

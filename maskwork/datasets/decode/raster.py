@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 MAX_VALUES = 2**30
 FEW_LEVELS = 20  # of 255: twelve bits in sixteen leave 16
+_OPAQUE = 0.98  # of an alpha band's scale
 _MOST_NAMED = 5
 _named: set[str] = set()
 
@@ -37,6 +38,7 @@ class Raster:
     encoded: bytes = b""  # the file, where Pillow can read it
     quiet: bool = False  # whether to keep from warning of it
     pillow_misreads: bool = False  # whether Pillow would miss channels of `encoded`, or one of its tags
+    colours: str = ""  # if the file says so: for each band r, g, b, or - for another
 
     def __post_init__(self) -> None:
         self.height, self.width = self.values.shape[:2]
@@ -89,6 +91,17 @@ class Raster:
                     f"nothing: levels {colours.min()} to {colours.max()} of 255."
                 )
         return levels
+
+
+def is_transparency(rasters: Sequence[Raster]) -> bool:
+    """Of their last bands. A cut-out is mostly clear or opaque, and a veil is the same everywhere. Data that is only
+    marked as alpha may often be 0, but is seldom full.
+    """
+    bands = [np.nan_to_num(raster.values[:, :, -1].ravel()) for raster in rasters]
+    tops = [max(1, band.max()) if band.dtype.kind == "f" else np.iinfo(band.dtype).max for band in bands]
+    cover = np.concatenate([band.astype(np.float32) / top for band, top in zip(bands, tops)])
+    opaque, partly = (cover >= _OPAQUE).mean(), ((cover > 0) & (cover < _OPAQUE)).mean()
+    return bool(cover.min() == cover.max() > 0.1 or (partly < 0.5 and 10 * opaque > partly))
 
 
 def check_size(shape: Sequence[int], bands: int, name: str, value_bytes: int = 1) -> None:

@@ -31,6 +31,7 @@ class View(NamedTuple):
     turned: bool = False  # by a quarter, after the flips
     exact: bool = False  # whether decoding at a reduced scale is forbidden
     padded: Size | None = None  # to which a tile of a smaller picture is filled up in the end, below and to the right
+    margins: tuple[int, int, int, int] | None = None  # above, below, left and right: there the edge's pixels go on
 
     def of(self, item: Picture | Video, fill: int | None = None) -> np.ndarray:
         """`[(T,) H, W, C]`. Padding is the value `fill`, or else a mirror image."""
@@ -50,6 +51,9 @@ class View(NamedTuple):
         if self.padded and self.padded != pixels.shape[:2]:
             more = [(0, self.padded[0] - pixels.shape[0]), (0, self.padded[1] - pixels.shape[1]), (0, 0)]
             pixels = np.pad(pixels, more, "symmetric") if fill is None else np.pad(pixels, more, constant_values=fill)
+        if self.margins:
+            more = [*[(0, 0)] * (pixels.ndim - 3), self.margins[:2], self.margins[2:], (0, 0)]
+            pixels = np.pad(pixels, more, "edge") if fill is None else np.pad(pixels, more, constant_values=fill)
         return pixels
 
     def share_of(self, picture: Size) -> float:
@@ -93,6 +97,7 @@ class TrainingViews(NamedTuple):
     rot90: float = 0.0
     whole: bool = False  # whether evaluation stretches the whole picture, so that `ratio` is relative to the picture's
     zoom: float = 0.0  # for tiles: how many of the picture's pixels lie along one of the input
+    shrink: float = 0.0  # the most that each side loses, to leave room for a random place in the input
 
     def choose(self, item: Picture | Video, shape: Shape, draws: Sequence[float], clip: int = 0) -> View:
         """From CROP_DRAWS uniform numbers."""
@@ -108,7 +113,13 @@ class TrainingViews(NamedTuple):
         ratio = self.ratio[0] * aspect, self.ratio[1] * aspect
         box = random_box((item.height, item.width), self.scale, ratio, draws[2:-2])
         frames = self.clips.frames(cast(Video, item), shape.frames, clip, draws[1]) if shape.frames else ()
-        return View(box, size, None, frames, hflip, vflip, turned)
+        if not self.shrink:
+            return View(box, size, None, frames, hflip, vflip, turned)
+        # The last two tries' draws, on which the box hardly ever depends.
+        rows, columns = (int(side * self.shrink * draw) for side, draw in zip(shape[:2], draws[-6:-4]))
+        top, left = int(draws[-4] * (rows + 1)), int(draws[-3] * (columns + 1))
+        size = (size[0] - columns, size[1] - rows) if turned else (size[0] - rows, size[1] - columns)
+        return View(box, size, None, frames, hflip, vflip, turned, margins=(top, rows - top, left, columns - left))
 
 
 class EvaluationViews(NamedTuple):

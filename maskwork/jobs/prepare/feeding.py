@@ -84,7 +84,7 @@ def training_feed(
     is_whole = encoder.eval_view == "whole"
     views = TrainingViews(
         config.crop_scale, config.crop_ratio, config.hflip, clips, config.vflip, config.rot90, is_whole, encoder.zoom
-    )
+    )._replace(shrink=getattr(config, "shrink", 0.0))
     batches: TrainingBatches = MaskedBatches(train, views, config.seed, maskers)
     if method.view_count() > 1:
         batches = ViewBatches(train, views, config.seed, maskers, method.view_count())

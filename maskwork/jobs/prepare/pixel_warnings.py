@@ -7,7 +7,7 @@ import math
 import statistics
 
 from maskwork.core.models.spec import Architecture
-from maskwork.datasets.decode.profiles import bands_of, own_range
+from maskwork.datasets.decode.profiles import USUAL_TOPS, bands_of
 from maskwork.datasets.decode.raster import FEW_LEVELS
 from maskwork.datasets.survey import Survey
 from maskwork.jobs.models import views_of
@@ -37,22 +37,23 @@ def describe_pixels(survey: Survey, profile: Profile) -> None:
 
 def warn_of_pixels(survey: Survey, profile: Profile) -> bool:
     """Returns whether the whole sample is blank."""
-    noted = [file for file in survey.files if not file.alpha or bands_of(file, profile) < file.values.shape[2]]
-    for note in dict.fromkeys(file.note for file in noted if file.note):  # unless the alpha channel is read as data
+    for note in dict.fromkeys(file.note for file in survey.files if file.note):
         log.info("%s", note)
+    laid = [file for file in survey.files if bands_of(file, profile) < file.values.shape[2]]
+    if laid and survey.with_alpha_as_data() is not survey:
+        colours = "0 1 2" if laid[0].values.shape[2] > profile.channels == 3 else " ".join("0" * profile.channels)
+        log.warning(
+            f"The model takes an alpha band for transparency, but that of {laid[0].name} is no cut-out. "
+            f"--bands {colours} leaves it out."
+        )
     levels = survey.levels(profile)
-    if profile.depth != "high_byte" and (odd := [file for file in survey.files if file.name not in levels]):
+    odd = [file for file in survey.files if not profile.takes(bands_of(file, profile))]
+    if odd and profile.depth != "high_byte":
         name, bands = odd[0].name, odd[0].values.shape[2]
         log.warning("%s has other bands than most files (%d), and such files count as unreadable.", name, bands)
-    if profile.depth == "deep" and (plain := [file.name for file in survey.files if not file.is_deep]):
+    is_stretched = profile.depth == "deep" and any(low or high not in USUAL_TOPS for low, high in profile.ranges or ())
+    if is_stretched and (plain := [file.name for file in survey.files if not file.is_deep]):
         log.warning("The pixel range is for deep files. Those of 8 bits, such as %s, keep their own levels.", plain[0])
-    if profile.depth == "8_bit" and (deep := [file for file in survey.readable(profile) if file.is_deep]):
-        log.warning(
-            "The model has no range for deep files, so each is scaled by its own values: %s from %.6g to %.6g. If "
-            "their brightness matters, give one range for all with --pixel_range LOW HIGH, or auto to measure it.",
-            deep[0].name,
-            *own_range(deep[0], profile),
-        )
     if not levels:
         return False
     low, high = min(float(seen.min()) for seen in levels.values()), max(float(seen.max()) for seen in levels.values())

@@ -12,7 +12,7 @@ from maskwork.config.schema.training import BandSettings, PixelSettings
 from maskwork.core.models.spec import Architecture
 from maskwork.core.weights.channels import channel_change, fit_channels
 from maskwork.core.weights.model_file import Weights
-from maskwork.datasets.decode.profiles import USUAL_TOPS
+from maskwork.datasets.decode.profiles import USUAL_TOPS, has_open_scale, own_range
 from maskwork.datasets.sources.base import Profiled, Source
 from maskwork.datasets.survey import Survey
 from maskwork.datasets.tiles.source import Tiled
@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 _LEAST_SPREAD = 0.01
 _PILLOWS_BANDS = 4
+_STRAY = 0.1  # the share of deep files among 8-bit ones up to which each counts by itself, as a bad file does
 
 
 class Pixels(NamedTuple):
@@ -38,7 +39,8 @@ class Pixels(NamedTuple):
 
 def pixels_of(encoder: Architecture) -> dict[str, Any]:
     """The fields that say what it is shown."""
-    return encoder.model_dump(include={"mean", "std", "bands", "pixel_range", "pixel_depth", "eval_view", "tile"})
+    names = {"mean", "std", "bands", "pixel_range", "pixel_depth", "colours", "eval_view", "tile"}
+    return encoder.model_dump(include=names)
 
 
 def _as_fields(profile: Profile, given: BandSettings, start: Architecture | None) -> dict[str, Any]:
@@ -49,16 +51,25 @@ def _as_fields(profile: Profile, given: BandSettings, start: Architecture | None
 def for_training(survey: Survey, given: PixelSettings, start: Architecture | None, resumes: bool = False) -> Pixels:
     """A new model keeps what suits the data of the `start`'s profile. A resumed one keeps all of it."""
     old = None if start is None else start.profile if resumes else start.profile.for_learning()
+    if not (resumes or given.in_chans):
+        survey = _with_alpha_decided(survey, given)
     profile = _with_channels(survey, given.bands, given.in_chans, old, keeps=resumes)
     same = old is not None and old[:2] == profile[:2]
+    is_deep = survey.is_deep or _lacks_scale(survey, profile)
     if isinstance(given.pixel_range, list):
-        is_deep = old.depth == "deep" if old and resumes else survey.is_deep or not survey.files
-        profile = _with_ranges(profile, given.pixel_range, is_deep)
-    elif old and same and (resumes or (not given.pixel_range and _suits(old, survey))):
+        profile = _with_given(profile, given.pixel_range, survey.is_deep or not survey.files)
+        profile = profile._replace(depth=old.depth) if old and old.ranges and resumes else profile
+    elif old and same and (resumes or not (given.pixel_range or (survey.files and (old.depth == "deep") != is_deep))):
         profile = old
-    elif survey.files and (survey.is_deep or given.pixel_range):
-        profile = _with_ranges(profile, survey.ranges(profile), survey.is_deep)
+    elif is_deep:
+        ranges, has_8_bits = survey.deep_part.ranges(profile), not all(file.is_deep for file in survey.files)
+        usual = _usual_range(ranges) if has_8_bits else None
+        profile = _with_ranges(profile, [usual] if usual else ranges, deep=True)
+    elif survey.files and given.pixel_range:
+        profile = _with_ranges(profile, survey.ranges(profile), deep=False)
+    profile = profile if resumes else profile.for_learning()
     fields = {**_as_fields(profile, given, start), **_normalisation(profile, survey, given, start)}
+    fields["colours"] = start.colours if start and same and (resumes or start.colours) else survey.colours(profile)
     describe_pixels(survey, profile)
     return Pixels(profile, fields, warn_of_pixels(survey, profile))
 
@@ -70,29 +81,37 @@ def for_inference(weights: Weights, source: Source | None, given: BandSettings, 
     for that or something `learns` from this data, as a probe does.
     """
     encoder = weights.spec.encoder
-    old = encoder.profile.for_learning() if learns else encoder.profile
+    is_new = learns or (weights.is_foreign and encoder.pixel_depth == "8_bit")
+    old = encoder.profile.for_learning() if is_new else encoder.profile
     if weights.spec.target:
         task_of(weights.spec).check_settings(given)
     tile = tile_of(given, encoder, encoder.video)
     survey = Survey.of(source, bool(tile)) if source else Survey([])
     adapts = old.is_photographic and weights.spec.method == "encoder"
+    if adapts and old.depth == "full_scale":
+        survey = _with_alpha_decided(survey, given)
     profile = _with_channels(survey, given.bands, None if adapts else old.channels, old, keeps=not adapts)
     has_deep_range = old.channels == profile.channels and old.depth == "deep"
-    measures = bool(survey.files and given.pixel_range) or (learns and survey.is_deep and not has_deep_range)
+    is_deep = survey.is_deep or _lacks_scale(survey, profile)
+    measures = bool(survey.files and given.pixel_range) or (learns and is_deep and not has_deep_range)
     if isinstance(given.pixel_range, list):
-        suits_8_bits = all(low >= 0 and 1 < high <= 255 for low, high in given.pixel_range)
-        profile = _with_ranges(profile, given.pixel_range, True)._replace(depth="any" if suits_8_bits else "deep")
+        profile = _with_given(profile, given.pixel_range)
     elif measures:
-        ranges = survey.ranges(profile)
+        ranges = (survey.deep_part if is_deep else survey).ranges(profile)
         usual = None if weights.is_foreign or given.pixel_range else _usual_range(ranges)
-        profile = _with_ranges(profile, [usual] if usual else ranges, survey.is_deep)
+        profile = _with_ranges(profile, [usual] if usual else ranges, is_deep)
     elif profile.channels == old.channels:
         profile = old._replace(bands=profile.bands)
+    profile = profile.for_learning() if old.depth == "full_scale" else profile
+    if not (learns or given.pixel_range):
+        _check_deep_files(survey, profile)
+        _check_8_bit_files(survey, profile)
     if profile != old or survey.is_deep:
         describe_pixels(survey, profile)
     warn_of_pixels(survey, profile)
     fields = _as_fields(profile, given, encoder)
     if profile.channels != old.channels:
+        fields["colours"] = survey.colours(profile)
         fields.update(_normalisation(profile, survey if measures or learns else Survey([]), PixelSettings(), encoder))
     new, tensors = encoder.replace(**fields), weights.tensors
     warn_of_view(survey, new)
@@ -119,8 +138,50 @@ def tile_of(given: BandSettings, start: Architecture | None, video: bool = False
     return start.tile if start and given.tile is None else given.tile or None
 
 
-def _suits(old: Profile, survey: Survey) -> bool:
-    return not survey.files or (old.depth == "deep") == survey.is_deep
+def _with_alpha_decided(survey: Survey, given: BandSettings) -> Survey:
+    decided = survey if given.bands else survey.with_alpha_as_data()
+    if decided is not survey:
+        log.info("The band that is marked as alpha is no cut-out, so it is read as data. --bands would leave it out.")
+    return decided
+
+
+def _lacks_scale(survey: Survey, profile: Profile) -> bool:
+    """Whether there are more than stray deep files, and some do not say what white is."""
+    deep = survey.deep_part.readable(profile)
+    return len(deep) > _STRAY * len(survey.files) and any(has_open_scale(file, profile) for file in deep)
+
+
+def _check_deep_files(survey: Survey, profile: Profile) -> None:
+    """A model that scales each file by itself is stopped only where that would lose their brightness."""
+    if not (profile.looks_at_values and _lacks_scale(survey, profile)):
+        return
+    deep = survey.deep_part.readable(profile)
+    lows, highs = zip(*{own_range(file, profile) for file in deep})
+    if profile.depth == "full_scale" or (survey.is_deep and len(lows) > 1):
+        raise UserError(
+            f"The model is one of 8-bit images, and files such as {deep[0].name} are {deep[0].values.dtype.name}. Give "
+            f"their values of black and white: --pixel_range {min(lows):.7g} {max(highs):.7g} holds those that were "
+            "looked at. Or give --pixel_range auto, which stretches the values of these files."
+        )
+
+
+def _check_8_bit_files(survey: Survey, profile: Profile) -> None:
+    """Their levels are right as they are only if the model's range is all of a usual scale."""
+    if not (profile.depth == "deep" and profile.ranges and survey.files) or survey.is_deep:
+        return
+    usual, name = _usual_range(profile.ranges), next(file.name for file in survey.files if not file.is_deep)
+    if set(profile.ranges) == {usual}:
+        return
+    cure = "Give deep files"
+    if usual:
+        ranges = profile.ranges[:1] if len(set(profile.ranges)) == 1 else profile.ranges
+        lows, highs = np.array(ranges).T * 255 / usual[1]
+        ends = " ".join(f"{low:.5g} {high:.5g}" for low, high in zip(lows.clip(max=254), highs.clip(1.01, 255)))
+        cure = f"If their 255 is {usual[1]:g} there, give --pixel_range {ends}"
+    raise UserError(
+        f"The model was trained on deep files, and files such as {name} have 8 bits. {cure}. "
+        "To take their levels as they are, give --pixel_range 0 255."
+    )
 
 
 def _usual_range(ranges: Sequence[Range]) -> Range | None:
@@ -170,6 +231,12 @@ def _for_each(values: Sequence[_T], channels: int, name: str) -> tuple[_T, ...]:
 def _with_ranges(profile: Profile, ranges: Sequence[Range], deep: bool) -> Profile:
     ranges = _for_each(ranges, profile.channels, "pixel_range")
     return profile._replace(ranges=ranges, depth="deep" if deep else "8_bit")
+
+
+def _with_given(profile: Profile, ranges: Sequence[Range], only_deep: bool = False) -> Profile:
+    """A range that could be one of 8-bit files applies to those too."""
+    suits_8_bits = not only_deep and all(low >= 0 and 1 < high <= 255 for low, high in ranges)
+    return _with_ranges(profile, ranges, deep=True)._replace(depth="any" if suits_8_bits else "deep")
 
 
 def _normalisation(

@@ -13,7 +13,14 @@ from typing import Any, Callable, Dict, Mapping, NamedTuple, Sequence
 from maskwork.config.loading.layers import RECIPES, read_config
 from maskwork.config.loading.yaml_file import read_yaml
 from maskwork.config.resolving.sizes import DECODER_SIZES
-from maskwork.config.schema.tasks import DEFAULT_ENCODER, STARTING_WEIGHTS, Config, FinetuneConfig, FitConfig
+from maskwork.config.schema.tasks import (
+    DEFAULT_ENCODER,
+    STARTING_WEIGHTS,
+    UNCUT,
+    Config,
+    FinetuneConfig,
+    FitConfig,
+)
 from maskwork.config.schema.training import LayoutSettings
 from maskwork.core.backends import choose_device
 from maskwork.core.models.spec import Architecture
@@ -30,6 +37,7 @@ from maskwork.jobs.prepare.pixels import tile_of
 from maskwork.jobs.prepare.settings import load_config, methods_for, reading_of, schemas
 from maskwork.jobs.training_record import TrainingRecord
 from maskwork.notices import notices_off
+from maskwork.tasks import task_for
 
 log = logging.getLogger(__name__)
 
@@ -163,6 +171,12 @@ def _fit_head(case: _Case) -> Values:
     return {"fit_head": True} if case.train else {}
 
 
+def _uncut(case: _Case) -> Values:
+    """The paper's crops and flips suit ImageNet's classes, so only who names its recipe gets them."""
+    usual = {**UNCUT, "shrink": FinetuneConfig().shrink}
+    return {name: value for name, value in usual.items() if name not in task_for(case.given).defaults}
+
+
 class _Row(NamedTuple):
     command: str
     weights: str
@@ -191,8 +205,8 @@ _TABLE = [_Row(*row) for row in (
     ("finetune", "MAE of 12", "",         "",    "pod",   "vit_base_finetune", [_own_input]),
     ("finetune", "released",  "",         "few", "",      "finetune_fitted",   [_from_a_fitted_head, _data_shape]),
     ("finetune", "12 blocks", "",         "",    "pod",   "vit_base_finetune", [_own_input]),
-    ("finetune", "released",  "",         "",    "",      "finetune_base",     [_own_input, _fit_head, _batch]),
-    ("finetune", "",          "",         "",    "",      "finetune_base",     [_own_input, _batch]),
+    ("finetune", "released",  "",         "",    "",      "finetune_base",     [_own_input, _fit_head, _batch, _uncut]),
+    ("finetune", "",          "",         "",    "",      "finetune_base",     [_own_input, _batch, _uncut]),
 )]
 # fmt: on
 

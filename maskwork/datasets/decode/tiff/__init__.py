@@ -26,10 +26,6 @@ _PILLOWS_COMPRESSIONS = {  # those that every supported Pillow has
         *("CCITTRLE", "CCITT_T4", "CCITT_T6", "CCIRLEW", "THUNDERSCAN"),
     )
 }
-ALPHA_NOTE = (
-    "The last band of a TIFF is marked as alpha, so the image is laid over white. If it is data, such as infrared, "
-    "count it in --in_chans, or name the bands with --bands."
-)
 
 logging.getLogger("tifffile").addHandler(logging.NullHandler())  # or its remarks on odd tags are printed as bare lines
 
@@ -50,7 +46,7 @@ def read_tiff(data: bytes, name: str) -> Raster | None:
             raster = with_tags_applied(_from_page(page, data, name), page, name)
             is_whole = series is None and page.imagedepth == 1
             note = "" if is_whole else "Only the first page of a TIFF that has several is used."
-    raster.note = ALPHA_NOTE if raster.alpha else f"{note} {raster.note}".strip()
+    raster.note = f"{note} {raster.note}".strip()
     raster.encoded = data if page.samplesperpixel <= _PILLOWS_MOST_BANDS else b""
     return raster
 

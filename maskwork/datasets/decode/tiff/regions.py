@@ -13,7 +13,7 @@ import tifffile
 from maskwork.datasets.decode.base import BadFile, Box, failing_as
 from maskwork.datasets.decode.jpeg.header import ORIENTATION_TAG
 from maskwork.datasets.decode.raster import Raster, check_size
-from maskwork.datasets.decode.tiff import ALPHA_NOTE, pages_as_bands, stack_of
+from maskwork.datasets.decode.tiff import pages_as_bands, stack_of
 from maskwork.datasets.decode.tiff.limits import check_segment
 from maskwork.datasets.decode.tiff.tags import with_tags_applied
 from maskwork.geometry import Size
@@ -88,7 +88,7 @@ class TiffRegions:
     def _with_tags(self, stored: np.ndarray) -> Raster:
         with failing_as(self.name):
             raster = with_tags_applied(stored, self.page, self.name, self._is_stack)
-        raster.note, raster.quiet = ALPHA_NOTE if raster.alpha else raster.note, True
+        raster.quiet = True
         return raster
 
     def parts(self) -> Iterator[Raster]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,8 @@ from maskwork.datasets.decode.jpeg.header import ORIENTATION_TAG
 from maskwork.datasets.decode.pillow import upright
 from maskwork.datasets.decode.raster import Raster, check_size
 
-_GDAL_NODATA = 42113
+_GDAL_METADATA, _GDAL_NODATA = 42112, 42113
+_GDALS_COLOUR = re.compile(r'sample="(\d{1,3})" role="(?:colorinterp|description)">(red|green|blue)<', re.IGNORECASE)
 _PILLOWS_MODES = {PHOTOMETRIC.SEPARATED: "CMYK", PHOTOMETRIC.YCBCR: "YCbCr", PHOTOMETRIC.CIELAB: "LAB"}
 
 
@@ -35,6 +37,15 @@ def no_data(page: Any) -> float | None:
         fits = 0 <= value < 2 ** bits_of(page) if page.dtype.kind in "bu" else math.isfinite(value)
         return value if fits else None
     return None
+
+
+def colours_of(page: Any, bands: int) -> str:
+    """For each band r, g, b or -. Empty unless the tags name all three."""
+    named = dict(enumerate("rgb")) if page.photometric == PHOTOMETRIC.RGB else {}
+    found = _GDALS_COLOUR.findall(str(page.tags.valueof(_GDAL_METADATA))) if bands > 3 else ()
+    named = {int(band): name[0].lower() for band, name in found} or named
+    colours = "".join(named.get(band, "-") for band in range(bands))
+    return colours if set(colours) >= set("rgb") else ""
 
 
 def with_tags_applied(stored: np.ndarray, page: Any, name: str, is_stack: bool = False) -> Raster:
@@ -61,6 +72,7 @@ def with_tags_applied(stored: np.ndarray, page: Any, name: str, is_stack: bool =
         note = f"A TIFF marks the value {marked:g} as no data, so that is shown as black."
     raster = from_array(upright(values, page.tags.valueof(ORIENTATION_TAG, 1)), name, bands_at=2)
     raster.alpha, raster.missing, raster.note = alpha, None if missing is None else (missing, missing), note
+    raster.colours = colours_of(page, values.shape[2])
     raster.pillow_misreads = is_stack or missing is not None or bool(note) or page.photometric == PHOTOMETRIC.MINISWHITE
     return raster
 

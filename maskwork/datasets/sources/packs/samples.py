@@ -14,11 +14,10 @@ import torch
 from PIL import Image
 
 from maskwork.datasets.decode.base import BadFile, Box
-from maskwork.datasets.decode.images import decode_picture
+from maskwork.datasets.decode.images import decode_picture, is_tiff
 from maskwork.datasets.decode.profiles import chosen_values
-from maskwork.datasets.decode.raster import Raster
+from maskwork.datasets.decode.raster import Raster, is_transparency
 from maskwork.datasets.decode.resize_floats import resize_floats
-from maskwork.datasets.decode.tiff import ALPHA_NOTE
 from maskwork.datasets.sources.names import ARRAY, IMAGE, kind_of
 from maskwork.datasets.sources.reading.catalog import Catalog
 from maskwork.geometry import Size
@@ -57,7 +56,7 @@ def _prepare(catalog: Catalog, row: int, short_side: int | None) -> PackedSample
         whole = Box(0, 0, picture.height, picture.width)
         scale = short_side / min(whole.height, whole.width) if short_side else 1
         size = (round(whole.height * scale), round(whole.width * scale))
-        if isinstance(picture, Raster) and _is_more_than_a_jpeg(picture):
+        if isinstance(picture, Raster) and _is_more_than_a_jpeg(picture, data):
             return PackedSample(row, *(_smaller(picture, size) if scale < 1 else (data, _suffix(data, path))))
         if scale >= 1 or max(size) > _MAX_JPEG_SIDE:
             picture.crop(whole, (1, 1))  # the cheapest way to read all of it
@@ -71,8 +70,9 @@ def _prepare(catalog: Catalog, row: int, short_side: int | None) -> PackedSample
     return PackedSample(row, encoded.getvalue(), "jpg")
 
 
-def _is_more_than_a_jpeg(raster: Raster) -> bool:
-    return raster.is_deep or raster.values.shape[2] - raster.alpha not in (1, 3) or raster.note == ALPHA_NOTE
+def _is_more_than_a_jpeg(raster: Raster, data: bytes) -> bool:
+    is_cut_out = raster.alpha and not is_tiff(data) and is_transparency([raster])
+    return raster.is_deep or raster.values.shape[2] - is_cut_out not in (1, 3)
 
 
 def _smaller(raster: Raster, size: Size) -> tuple[bytes, str]:
@@ -86,12 +86,13 @@ def _smaller(raster: Raster, size: Size) -> tuple[bytes, str]:
     if kind.kind != "f" and not missing.any():
         result = result.astype(np.float64).round().clip(np.iinfo(kind).min, np.iinfo(kind).max).astype(kind)
     bands, encoded = result.shape[2], io.BytesIO()
-    is_rgba = raster.alpha and bands == 4
-    extra = {"planarconfig": "contig", "extrasamples": [2] if raster.alpha else [0] * (bands - 1)} if bands > 1 else {}
+    is_rgb = raster.colours.startswith("rgb") or (raster.alpha and bands == 4)
+    more = bands - (3 if is_rgb else 1)
+    extra = {"planarconfig": "contig", "extrasamples": [2] if raster.alpha else [0] * more} if more else {}
     tifffile.imwrite(
         encoded,
         result if bands > 1 else result[:, :, 0],
-        photometric="rgb" if is_rgba else "minisblack",
+        photometric="rgb" if is_rgb else "minisblack",
         metadata=None,
         **extra,
     )

@@ -47,7 +47,7 @@ def fit_teacher(teacher: Weights, student: Architecture) -> tuple[Weights, Teach
     if side != old.patch_size:
         tensors[_KERNEL] = fit_patches(tensors[_KERNEL], side)
         changes.append(f"each patch of {side} px is resized to its {old.patch_size} px")
-    pixels = student.model_dump(include={"mean", "std", "bands", "pixel_range", "pixel_depth"})
+    pixels = student.model_dump(include={"mean", "std", "bands", "pixel_range", "pixel_depth", "colours"})
     if old.channels != student.channels or (old.bands and old.bands != student.bands):
         new = new.replace(**pixels)
         tensors = fit_channels(tensors, old, new)
