@@ -28,7 +28,8 @@ def saved(tmp_path):
 @pytest.mark.parametrize("recipe", [None, "mae_continue"])
 def test_pretraining_goes_on_with_the_weights_own_settings(recipe, saved, caplog):
     job = load_job("pretrain", recipe, {**ANY_DATA, "init_from": saved("mae")})
-    assert job.spec == job.start.spec and (job.spec.decoder, job.spec.mask_ratio) == (DECODER, 0.5)
+    own = job.start.spec.replace(encoder=job.start.spec.encoder.replace(pixel_depth="full_scale"))
+    assert job.spec == own and (job.spec.decoder, job.spec.mask_ratio) == (DECODER, 0.5)
     assert job.schedule.peak_lr < 2e-5 and "contradicts" not in caplog.text
     torch.testing.assert_close(job.build_method().state_dict(), job.start.tensors, rtol=0, atol=0)
 
