@@ -35,13 +35,14 @@ def _fitted(weights: Tensor, old: Architecture, new: Architecture) -> Tensor:
 
 
 def _embedding(weights: Tensor, old: Architecture, new: Architecture) -> Tensor:
-    """The channels of one colour share its weights, and so do those of none. Without colours, an image whose channels
-    are all alike gives about the tokens that it gave.
+    """The channels of one colour share its weights. Those of none are divided by less, so that each still shows beside
+    the colours. Without colours, an image whose channels are all alike gives about the tokens that it gave.
     """
     fitted = _fitted(weights, old, new)
     if not (colours := _colours(old, new)):
         return fitted * (old.channels / new.channels)
-    shares = torch.stack([part / colours.count(colour) for part, colour in zip(fitted.unbind(1), colours)], 1)
+    divisors = [colours.count(colour) ** (0.5 if colour == "-" else 1) for colour in colours]
+    shares = torch.stack([part / divisor for part, divisor in zip(fitted.unbind(1), divisors)], 1)
     lacking = [at for at, colour in enumerate(_RGB) if colour not in colours]
     return shares + weights[:, lacking].sum(1, keepdim=True) / new.channels
 
