@@ -45,7 +45,7 @@ def _from_4(settings: Record) -> None:
     _with_todays_names(settings)
     _add(settings, find_links=settings.get("task") == "pretrain")  # which has no use for it
     if settings.get("task") == "finetune":
-        _add(settings, generated_classes=8)
+        _add(settings, generated_classes=8, eval_view=None, shrink=0.0)
     if settings.get("target") == "number":
         _add(settings, decimal_mark="both", outliers="keep")
     if settings.get("target") == "labels":

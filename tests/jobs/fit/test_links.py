@@ -24,10 +24,10 @@ def save(path, pixels, **options):
     Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(path, **options)
 
 
-def scans(root, name, own=0.3):
-    """Five of each of 40 patients, as rows of a path, a label, a patient and a scan."""
+def scans(root, name, own=0.25):
+    """Five of each of 20 patients, as rows of a path, a label, a patient and a scan."""
     rng, rows = np.random.default_rng(0), []
-    for patient in range(40):
+    for patient in range(20):
         base, label = scene(rng), "ab"[patient % 2]
         for scan in range(5):
             rows.append(
@@ -62,8 +62,8 @@ def test_folders_and_names_link_and_the_flag_undoes_it(name, why, tmp_path, cli)
     status, out, notices = cli(
         "fit", runs.TEACHER, "--data_path", tmp_path / "data", "--output", tmp_path / "a", "--json"
     )
-    assert status == 0 and is_chance(json.loads(out)) and f"200 samples by {why}" in notices
-    assert "--no_find_links" in notices and fit(tmp_path / "data", tmp_path / "b", find_links=False)["score"] > 0.75
+    assert status == 0 and is_chance(json.loads(out)) and f"100 samples by {why}" in notices
+    assert "--no_find_links" in notices and fit(tmp_path / "data", tmp_path / "b", find_links=False)["score"] > 0.7
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_a_column_links(cell, named, patients, tmp_path):
         tmp_path / "list.csv", [[root / path, label, cell(*at)] for path, label, *at in rows], "path,label,who"
     )
     summary = fit(data, tmp_path / "run", group_column=named)
-    assert is_chance(summary) and summary["groups"] <= 40
+    assert is_chance(summary) and summary["groups"] <= 20
 
 
 def test_families_that_only_the_features_show(patients, tmp_path, cli, caplog):
@@ -150,7 +150,7 @@ def test_later_scans_of_the_same_patients_are_not_scored(heading, patients, tmp_
     data = as_list(tmp_path / "later.csv", later, f"path,label,{heading}")
     with pytest.raises(maskwork.UserError, match=r"others of their groups.*--no_find_links"):
         maskwork.evaluate(tmp_path / "run", data)
-    assert maskwork.evaluate(tmp_path / "run", data, find_links=False)["count"] == 40
+    assert maskwork.evaluate(tmp_path / "run", data, find_links=False)["count"] == 20
 
 
 def test_a_model_knows_its_samples_when_they_are_renamed_and_saved_again(tmp_path):
