@@ -12,6 +12,7 @@ from typing import Any, Iterator
 
 from maskwork.core.interchange import onnx_format
 from maskwork.core.interchange.naming import Exported
+from maskwork.core.interchange.onnx_int8 import require_quantiser
 from maskwork.core.interchange.timm_format import to_timm
 from maskwork.core.interchange.transformers_export import to_transformers
 from maskwork.core.weights.model_file import Weights, write_safetensors
@@ -36,7 +37,7 @@ def export(
     """Write `model` with its head, or else its encoder, to `output`, a new or empty folder.
 
     The summary's `load` is the line of Python that loads the result. With `quantize="int8"`, its `int8` compares the
-    ONNX model with the float32 one on `data_path`, by default the run's own data.
+    ONNX model with the float32 one on `data_path`, by default the run's own, leaving out what was trained on.
     """
     if format not in (*FORMATS, "onnx"):
         raise UserError(f"There is no export format {format!r}. Use {', '.join(FORMATS)} or onnx.")
@@ -46,6 +47,8 @@ def export(
         log.info("Not used without --quantize: data_path.")
     if format == "onnx":
         onnx_format.require_onnx()
+    if quantize:
+        require_quantiser()
     folder = Path(output).expanduser()
     clear_leftovers(folder)
     if os.path.lexists(folder) and (not os.path.isdir(folder) or any(folder.iterdir())):

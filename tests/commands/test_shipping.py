@@ -1,18 +1,21 @@
 """Predictions as CSV, ONNX, and the encoder in other code."""
 
 import csv
+import functools
 import json
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
 
 import maskwork
-from maskwork.core.interchange import onnx_format
+from maskwork.core.interchange import onnx_format, onnx_int8
 from maskwork.core.weights.model_file import write_model_file
 from maskwork.errors import RunFailed, UserError
 from maskwork.jobs import models
+from maskwork.jobs.use import quantise
 from maskwork.spreadsheets import as_text
 from tests import runs
 from tests.core.interchange.small import VIDEO, assert_close, pixels_for, small_weights
@@ -110,3 +113,56 @@ def test_an_array_of_frames_is_a_folder_of_them(saved, tmp_path):
     for number, frame in enumerate(frames):
         runs.Image.fromarray(frame).save(tmp_path / f"clip/{number}.png")
     assert torch.equal(transform(frames), transform(tmp_path / "clip"))
+
+
+def test_an_int8_answer_does_not_depend_on_the_batch(saved, tmp_path):
+    weights, model = saved("encoder")
+    summary = maskwork.export(model, "onnx", tmp_path / "out", quantize="int8")
+    session, pixels = eval(summary["load"], {"onnxruntime": onnxruntime}), pixels_for(weights.spec.encoder, 32)
+    pixels = (pixels * torch.linspace(0.1, 1, 32).view(-1, 1, 1, 1)).numpy()
+    alone = np.concatenate([session.run(None, {"pixels": one[None]})[0] for one in pixels])
+    assert np.array_equal(session.run(None, {"pixels": pixels})[0], alone)
+
+
+def test_int8_of_a_large_model_leaves_no_float_weights(saved, tmp_path, monkeypatch):
+    export = torch.onnx.export
+
+    def as_past_2_gb(model, example, path, **options):
+        export(model, example, path, **options)
+        onnx.save(onnx.load(path), path, save_as_external_data=True, all_tensors_to_one_file=False)
+
+    monkeypatch.setattr(torch.onnx, "export", functools.wraps(export)(as_past_2_gb))
+    monkeypatch.setattr(onnx_int8, "_MOST_IN_ONE_FILE", 0)
+    summary = maskwork.export(saved("encoder")[1], "onnx", tmp_path / "out", quantize="int8")
+    assert summary["files"] == ["model.json", "model.onnx", "model.onnx.data", "predict.py"]
+    assert summary["int8"]["float32_bytes"] > 3 * summary["parameters"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["ours.safetensors", "out"]
+
+
+def test_int8_that_cannot_be_trusted_is_not_written(saved, tmp_path, monkeypatch):
+    def export(data=None, quantize="int8"):
+        return maskwork.export(model, "onnx", tmp_path / "out", quantize=quantize, data_path=data)
+
+    def with_other_answers(*arguments):
+        figures, before, after = onnx_int8.quantise(*arguments)
+        return figures, before, -after
+
+    model = saved()[1]
+    with pytest.raises(UserError, match="Give 10 or more with --data_path"):
+        export()
+    monkeypatch.setattr(quantise, "quantise", with_other_answers)
+    with pytest.raises(UserError, match=r"agree only to 0\.0%.*without --quantize"):
+        export(runs.make_pictures(tmp_path / "data", 10))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["data", "ours.safetensors"]
+    monkeypatch.setattr(onnxruntime, "__version__", "1.17.3")
+    with pytest.raises(UserError, match=r"onnxruntime 1\.18 or later"):
+        export(tmp_path / "data")
+    assert "model.onnx" in export(quantize=None)["files"]
+
+
+def test_a_background_does_not_hide_that_int8_lost_a_class():
+    spec = small_weights("encoder").spec.with_head(("ground", "defect"), "levels", "mask")
+    before = torch.tensor([1.0, 0.0]).view(1, 2, 1, 1).repeat(1, 1, 20, 20)
+    after = before.clone()
+    before[0, 1, 0, :4] = 2
+    assert quantise._agreement(spec, before, after)[0] == 0 and quantise._agreement(spec, before, before)[0] == 1

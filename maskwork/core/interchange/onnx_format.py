@@ -19,7 +19,7 @@ from maskwork.errors import RunFailed, UserError
 from maskwork.files import write_json
 from maskwork.lazy import is_installed
 
-FILE = "model.onnx"
+FILE, _ANSWER = "model.onnx", "answer.onnx"
 _OPSET = 17
 _TOLERANCE = 1e-3  # as a share of the largest output, or of 1
 _FACTS = {"input_size", "bands", "pixel_range", "pixel_depth", "eval_view", "tile", "frames", "frame_stride", "fps"}
@@ -47,6 +47,11 @@ def require_onnx() -> None:
         raise UserError("The format onnx needs onnx and onnxruntime. Install them with `pip install 'maskwork[onnx]'`.")
 
 
+def files_of(model: Path) -> list[Path]:
+    """The graph and its weights. Past 2 GB, torch gives each tensor a file beside the graph, named as the tensor is."""
+    return [path for path in model.parent.iterdir() if path.name != _ANSWER and path.suffix not in (".json", ".py")]
+
+
 @torch.no_grad()
 def write_onnx(
     method: Method, folder: Path, facts: dict[str, Any], named: Callable[[Tensor], Mapping[str, Tensor]] | None = None
@@ -69,7 +74,7 @@ def write_onnx(
     model.write(folder / FILE, traced, names, dynamic_axes={name: {0: "batch"} for name in names})
     if named:
         answer = _Graph(lambda raw: tuple(named(raw).values()))
-        answer.write(folder / "answer.onnx", wanted[0], ["raw", *named(wanted[0])])
+        answer.write(folder / _ANSWER, wanted[0], ["raw", *named(wanted[0])])
     session = onnxruntime.InferenceSession(str(folder / FILE), providers=["CPUExecutionProvider"])
     found = torch.cat([torch.from_numpy(session.run(None, {"pixels": pixels.numpy()})[0]) for pixels in others])
     difference = float((found - wanted).abs().max())
