@@ -14,6 +14,10 @@ class RunFailed(RuntimeError):
     """A run that was set up correctly cannot go on. The message says why, and how to continue."""
 
 
+class CanGoOn(RunFailed):
+    """A failure that leaves any checkpoints sound. A command that can resume adds how."""
+
+
 class Interrupted(KeyboardInterrupt):
     """Ctrl-C or SIGTERM stopped a run, after it had saved a checkpoint."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import logging
 import os
@@ -50,9 +51,21 @@ def clear_leftovers(folder: Path, pattern: str = "*") -> None:
 
 
 @contextlib.contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    """A full disk is reported without a file's name, or with that of a temporary one. It gets `path` instead."""
+    try:
+        yield
+    except OSError as error:
+        is_unnamed = error.filename is None and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        if is_unnamed or str(error.filename).endswith(PARTIAL_SUFFIX):
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        raise
+
+
+@contextlib.contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
     """Give a temporary path to write; when the block ends well, it is flushed to disk and becomes `path`."""
-    with scratch_folder(path.parent) as folder:
+    with writing_to(path), scratch_folder(path.parent) as folder:
         partial = folder / f"file{PARTIAL_SUFFIX}"
         yield partial
         with open(partial, "rb") as written:

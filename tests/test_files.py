@@ -1,3 +1,4 @@
+import errno
 from pathlib import Path
 
 import pytest
@@ -58,3 +59,14 @@ def test_a_retry_clears_what_a_killed_command_left_and_not_what_a_living_one_wri
         partial.write_text("whole")
         write_text(out / "quick", "")
     assert (out / "slow").read_text() == "whole"
+
+
+@pytest.mark.parametrize("failing", ["os.fsync", "maskwork.core.run.run_folder.append_line"])
+def test_a_full_disk_is_reported_with_the_path(failing, tmp_path, monkeypatch, cli):
+    def no_room(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(failing, no_room)
+    status, _, error = cli(*runs.command("mae", tmp_path / "run"))
+    where = tmp_path / "run" / ("config.yaml" if failing == "os.fsync" else "")
+    assert status == 2 and f"{where}: No space left" in error

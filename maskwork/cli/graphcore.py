@@ -12,6 +12,7 @@ from maskwork.config.loading import graphcore
 from maskwork.config.schema.tasks import EvaluateConfig, FinetuneConfig
 from maskwork.errors import Problems, UserError
 from maskwork.jobs.prepare.settings import load_config, run_to_resume
+from maskwork.jobs.use.compiling import stops_once_compiled
 
 log = logging.getLogger(__name__)
 
@@ -25,9 +26,19 @@ def main(command: str, words: Sequence[str] | None = None) -> int:
 def _call(command: str, as_json: bool, settings: dict[str, Any]) -> dict[str, Any]:
     evaluates = command == "finetune" and graphcore.is_on("eval", settings.pop("eval", False))
     graphcore.translate(settings)
-    return _evaluate(**settings) if evaluates else cli.call(command, as_json, settings)
+    return _evaluate(**settings) if evaluates else _train(command, **settings)
 
 
+def _train(task: str, /, config: str | None = None, **settings: Any) -> dict[str, Any]:
+    """Several of Graphcore's commands share the output of one configuration, and later ones read the newest run."""
+    from maskwork.jobs.prepare.recipes import load_recipe
+    from maskwork.jobs.train.training import train
+
+    recipe = load_recipe(task, config or run_to_resume(settings), settings, problems := Problems())
+    return train(recipe, problems, settings, replaces="output" not in settings)
+
+
+@stops_once_compiled
 def _evaluate(config: str | None = None, **settings: Any) -> dict[str, Any]:
     """The model is laid out on the hardware as the recipe that trains it would be."""
     from maskwork.core.backends import choose_device

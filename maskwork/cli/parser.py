@@ -92,7 +92,7 @@ _EXPORT = [
     _MODEL,
     _arg("--format", required=True, choices=["timm", "transformers", "onnx"]),
     _arg("--quantize", "for onnx: a quarter of the size, and faster on a CPU", choices=["int8"]),
-    _arg("--data_path", "samples to check the quantised model on [the run's own]"),
+    _arg("--data_path", "samples to check the quantised model on [those of the run that it was not trained on]"),
     _output("DIR"),
 ]
 _INSPECT = [
@@ -114,7 +114,7 @@ _BENCHMARK = [
 _REPORT = [
     _arg("runs", metavar="RUN", nargs="+"),
     _output("F.html", "the page [report.html, in the run if there is only one]", required=False),
-    _arg("--data_path", "labelled data to compare the runs on, in place of their own validation"),
+    _arg("--data_path", "labelled data to score the runs on, in place of their own validation"),
     _HELD_OUT,
 ]
 

@@ -41,9 +41,6 @@ def _training(result: Result) -> Iterator[str]:
     if "status" not in result:
         yield from _evaluation(result)
         return
-    if result["status"] == "compiled":
-        yield from _plain(result)
-        return
     took = datetime.timedelta(seconds=round(result["seconds"]))
     yield f"{result['status'].capitalize()} after {pluralise(result['steps'], 'step')} ({took})."
     if result.get("final_loss") is not None:
@@ -230,4 +227,5 @@ _WORDING: dict[str, Callable[[Result], Iterator[str]]] = {
 def in_words(command: str, result: Result) -> str:
     bad = result.get("bad_files")
     unreadable = [f"Unreadable files: {bad if isinstance(bad, int) else len(bad)}."] if bad else []
-    return printable("\n".join([*unreadable, *_WORDING.get(command, _plain)(result)]), lines=True)
+    wording = _plain if result.get("status") == "compiled" else _WORDING.get(command, _plain)
+    return printable("\n".join([*unreadable, *wording(result)]), lines=True)

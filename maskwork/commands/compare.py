@@ -6,9 +6,12 @@ import os
 from pathlib import Path
 from typing import Any, Sequence
 
+from maskwork.errors import UserError
 from maskwork.jobs.use.compare import compare_models
+from maskwork.jobs.use.compiling import stops_once_compiled
 
 
+@stops_once_compiled
 def compare(
     models: Sequence[str | Path],
     data_path: Any,
@@ -23,4 +26,6 @@ def compare(
     A model with a head is judged by its own predictions, and an encoder by the head that `fit` would give it.
     """
     several = [models] if isinstance(models, (str, os.PathLike)) else list(models)
+    if len(several) < 2:
+        raise UserError("Give two or more models to compare. `evaluate` and `probe` judge one.")
     return compare_models(several, data_path, split, pool, metric, settings)

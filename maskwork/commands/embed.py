@@ -12,11 +12,13 @@ from maskwork.jobs.fit.encoder import at_input_size
 from maskwork.jobs.models import encoder_of, open_model
 from maskwork.jobs.prepare.pixels import for_inference, seen_by
 from maskwork.jobs.training_record import TrainingRecord
+from maskwork.jobs.use.compiling import stops_once_compiled
 from maskwork.jobs.use.features import pooled_features
 from maskwork.jobs.use.inference import Inference
 from maskwork.jobs.use.precision import settled
 
 
+@stops_once_compiled
 def embed(
     model: str | Path,
     data_path: Any,

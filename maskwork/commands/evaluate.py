@@ -5,9 +5,11 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+from maskwork.jobs.use.compiling import stops_once_compiled
 from maskwork.jobs.use.evaluate import evaluate_model
 
 
+@stops_once_compiled
 def evaluate(model: str | Path, data_path: Any = None, *, split: str | None = None, **settings: Any) -> dict[str, Any]:
     """A model's metrics on a `split` of `data_path`.
 

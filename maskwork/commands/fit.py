@@ -13,10 +13,12 @@ from maskwork.jobs.fit.run import check_output, fit_run
 from maskwork.jobs.models import open_model
 from maskwork.jobs.prepare.data import absolute_paths, check_one_source
 from maskwork.jobs.prepare.settings import load_settings
+from maskwork.jobs.use.compiling import for_each_model, stops_once_compiled
 from maskwork.jobs.use.inference import Inference
 from maskwork.tasks import task_for
 
 
+@stops_once_compiled
 def fit(model: str | Path = DEFAULT_ENCODER, data_path: Any = None, **settings: Any) -> dict[str, Any]:
     """Fit a head to the frozen features of `model`, and store both as a run. `settings` are the command's flags.
 
@@ -41,4 +43,5 @@ def fit(model: str | Path = DEFAULT_ENCODER, data_path: Any = None, **settings: 
     problems.raise_any()
     config, weights = config.replace(**absolute_paths(config)), open_model(config.encoder)
     with Inference.together(config, weights.spec.encoder.depth) as inference:
-        return fit_run(config, weights, inference)
+        frozen_too = [config.replace(unlabelled=None)] if config.compile_only and config.unlabelled else []
+        return for_each_model(lambda own: fit_run(own, weights, inference), [config, *frozen_too])[0]

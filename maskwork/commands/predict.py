@@ -19,6 +19,7 @@ from maskwork.files import output_file
 from maskwork.jobs.models import build, open_with_head
 from maskwork.jobs.prepare.pixels import for_inference, seen_by
 from maskwork.jobs.training_record import TrainingRecord
+from maskwork.jobs.use.compiling import stops_once_compiled
 from maskwork.jobs.use.inference import Inference, OutputChunk
 from maskwork.jobs.use.predict_masks import AREAS, mask_paths, predicted_areas
 from maskwork.spreadsheets import write_csv
@@ -31,6 +32,7 @@ UNREADABLE = "(unreadable)"
 Answer = Tuple[str, Optional[Tensor]]  # a sample's path, and the model's output unless it could not be read
 
 
+@stops_once_compiled
 def predict(
     model: str | Path,
     files: Any,
@@ -79,7 +81,7 @@ def predict(
 
 def for_terminal(model: str | Path, files: Any, **settings: Any) -> dict[str, Any]:
     result = predict(model, files, each=lambda one: print(printable(f"{one.pop('path')}: {as_line(one)}")), **settings)
-    return result if "output" in result else {"bad_files": result["bad_files"]}
+    return {"bad_files": result["bad_files"]} if "predictions" in result else result
 
 
 def _is_path(place: Any) -> bool:

@@ -11,11 +11,13 @@ from maskwork.errors import UserError
 from maskwork.jobs.models import open_model
 from maskwork.jobs.prepare.data import check_one_source
 from maskwork.jobs.training_record import TrainingRecord
+from maskwork.jobs.use.compiling import stops_once_compiled
 from maskwork.jobs.use.inference import Inference
 from maskwork.jobs.use.probe import probe_encoder, probe_splits
 from maskwork.tasks.one_label import BALANCED_ACCURACY, TOP1
 
 
+@stops_once_compiled
 def probe(
     model: str | Path,
     data_path: Any = None,

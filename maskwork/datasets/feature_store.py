@@ -14,6 +14,8 @@ import zlib
 from pathlib import Path
 from typing import NamedTuple
 
+from maskwork.files import writing_to
+
 ADAPTED = "adapted"  # beside the store: the runs of `fit --unlabelled`, whose weights count towards its limit
 _BLOCK = 4096  # the least that a file takes on disk
 _CHECKSUM_BYTES = 4
@@ -61,10 +63,12 @@ class FeatureStore(NamedTuple):
     def put(self, key: str, data: bytes) -> None:
         """Call `make_room` first."""
         path = self._path(key)
+        partial = f"{path}.{uuid.uuid4().hex}"  # if it is left, it goes with the oldest
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        with open(partial := f"{path}.{uuid.uuid4().hex}", "wb") as file:  # if it is left, it goes with the oldest
-            file.write(_checksum(key, data) + data)
-        os.replace(partial, path)
+        with writing_to(self.folder), contextlib.suppress(FileNotFoundError):  # another job may remove it at any time
+            with open(partial, "wb") as file:
+                file.write(_checksum(key, data) + data)
+            os.replace(partial, path)
 
     def make_room(self, wanted: int) -> None:
         """Remove the entries that were used longest ago, until so many more bytes would fit within the limit."""

@@ -35,6 +35,10 @@ class TrainingFeed:
         """
         return self.steps
 
+    def mend(self) -> bool:
+        """Make again whatever is gone of that. False if there is nothing that could be."""
+        return False
+
     def tickets(self, steps: Iterable[int], part: int = 0, parts: int = 1) -> Iterator[list[Ticket]]:
         """The micro-batches of each step that fall to one of `parts` equal parts of the replicas."""
         count = self.micro_batches // parts

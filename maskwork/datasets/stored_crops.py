@@ -16,7 +16,7 @@ from maskwork.datasets.batches import Batch, MaskedBatches, Ticket
 from maskwork.datasets.draws import Draws
 from maskwork.datasets.feature_store import FeatureStore
 from maskwork.datasets.feeds import TrainingFeed
-from maskwork.errors import RunFailed
+from maskwork.errors import CanGoOn
 from maskwork.geometry import Shape
 
 EPOCHS_PER_SET = 6
@@ -71,10 +71,7 @@ class StoredBatches(MaskedBatches):
 
     def _read(self, key: str) -> memoryview:
         if (data := self.store.get(key, mark_as_used=False)) is None:
-            raise RunFailed(
-                f"Some of the teacher's features in {self.store.folder} are damaged or gone. Add --resume, which makes "
-                "them again. If other jobs share the cache, raise --cache_size."
-            )
+            raise CanGoOn(f"The teacher's features do not stay in {self.store.folder}. Give another --cache_dir.")
         return data
 
 
@@ -93,3 +90,8 @@ class StoredFeed(TrainingFeed):
             ready.append(made)
         calls = range(first, self.steps, steps_per_call)
         return next((call for call in calls if needed(call) > len(ready)), self.steps)
+
+    def mend(self) -> bool:
+        ready = self.collate.ready
+        ready[:] = [self.make_set(number, bool) or old for number, old in enumerate(ready)]
+        return True

@@ -1,5 +1,6 @@
 """The store of features: what is kept is used again, checked when it is read, and bounded."""
 
+import itertools
 import logging
 import os
 import signal
@@ -8,10 +9,15 @@ import numpy as np
 import pytest
 
 import maskwork
+from maskwork.core.backends.base import Backend
 from maskwork.core.backends.pytorch.frozen.model import FrozenModel
+from maskwork.core.measure import attentive
 from maskwork.datasets.feature_store import FeatureStore, key_of, room_for
 from maskwork.datasets.feeds import EvaluationFeed
+from maskwork.jobs.fit import mask_head
+from maskwork.jobs.use.features import Records
 from tests import runs
+from tests.tasks.masks import shapes
 
 
 def entries(cache):
@@ -101,3 +107,44 @@ def test_the_teachers_pass_stops_within_a_batch_and_its_features_are_checked(tmp
     limit = room_for(120, entries(tmp_path)[0].stat().st_size) / 2**30
     train("other crops", crop_scale=[0.5, 0.6], cache_size=limit)
     assert 100 <= len(entries(tmp_path)) <= 120
+
+
+def losing_entries(monkeypatch, owner, name, cache, at):
+    """Another job empties the store just before that call of the method."""
+    method, calls = getattr(owner, name), itertools.count()
+
+    def after_the_other_job(*arguments):
+        if next(calls) == at:
+            FeatureStore(cache / "features", 0).make_room(0)
+            assert not entries(cache)
+        return method(*arguments)
+
+    monkeypatch.setattr(owner, name, after_the_other_job)
+    return calls
+
+
+@pytest.mark.parametrize("command", ["fit", "probe"])
+def test_tokens_that_another_job_removed_are_computed_again(command, plain_run, tmp_path, monkeypatch):
+    monkeypatch.setattr(mask_head, "_FEWEST_STEPS", 10)
+    monkeypatch.setattr(attentive, "_LEAST_STEPS", 10)
+    settings = {"cache_dir": tmp_path / "cache", "num_workers": 0}
+    data = shapes.folders(tmp_path / "data", 6) if command == "fit" else runs.make_classes(tmp_path / "data")
+
+    def result(name):
+        if command == "probe":
+            return maskwork.probe(plain_run("mae"), data, pool="attentive", **settings)["effective_rank"]
+        return maskwork.fit(runs.TEACHER, data, target="mask", output=tmp_path / name, **settings)["score"]
+
+    undisturbed = result("first")
+    calls = losing_entries(monkeypatch, Records, "get", tmp_path / "cache", at=5)
+    assert result("second") == pytest.approx(undisturbed) and next(calls) > 5
+    assert not list((tmp_path / "cache").glob(".*"))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_teachers_features_that_another_job_removed_are_computed_again(workers, plain_run, tmp_path, monkeypatch):
+    undisturbed = plain_run("stored")
+    calls = losing_entries(monkeypatch, Backend, "next_batch", tmp_path, at=1)
+    runs.train("stored", tmp_path / "run", cache_dir=tmp_path, num_workers=workers)
+    runs.assert_identical(tmp_path / "run", undisturbed)
+    assert next(calls) > 1 and entries(tmp_path)

@@ -104,6 +104,20 @@ def test_a_failure_leaves_no_worker_and_no_stale_model(run, monkeypatch):
     assert [path.name for path in run.glob("*.safetensors")] == ["earlier-model.safetensors"]
 
 
+def test_the_advice_to_resume_works_for_a_run_that_named_no_output(tmp_path, monkeypatch, cli):
+    def fail(loss):
+        raise RuntimeError("DataLoader worker (pid 1) is killed by signal: Killed.")
+
+    monkeypatch.chdir(tmp_path)
+    words = ["pretrain", *runs.flags(runs.settings_of("mae", checkpoint_steps=1, max_steps=3))]
+    with monkeypatch.context() as patch:
+        spoil(patch, {2}, fail)
+        status, _, error = cli(*words)
+    assert status == 1 and cli(*words, *error.rpartition("same command with ")[2].rstrip(".\n").split())[0] == 0
+    (run,) = (tmp_path / "runs").iterdir()
+    assert len(runs.losses(run)) == 3
+
+
 def test_resume_needs_no_other_flags_and_may_lengthen_the_run(run, cli):
     before = runs.losses(run)
     status, _, error = cli("pretrain", "--output", run, "--resume", "--epochs", 3, "--batch_size", 2)

@@ -34,7 +34,7 @@ def report(
     runs: Sequence[str | Path], output: str | Path | None = None, data_path: Any = None, split: str | None = None
 ) -> dict[str, Any]:
     if split and not data_path:
-        raise UserError("--split needs --data_path, the data to compare the runs on.")
+        raise UserError("--split needs --data_path, the data to score the runs on.")
     paths = [Path(run).expanduser() for run in runs]
     target = output_file(output or (paths[0] if len(paths) == 1 else Path()) / "report.html", ".html", ".htm")
     names = [path.resolve().name for path in paths]

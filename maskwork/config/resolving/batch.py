@@ -48,22 +48,21 @@ def resolve_batch(config: TrainConfig, replicas: int, least: int, on_ipu: bool) 
 
 def _accumulation(total: int, replicas: int, micro: int | None, given: int | None, least: int) -> int:
     share, odd = divmod(total, replicas)
+    unit = replicas * (micro or given or 1)
+    larger = f"--global_batch_size {max(math.ceil(total / unit), 1 if given else least) * unit}"
     if odd:
-        raise UserError(
-            f"A global batch of {total} cannot be shared by {replicas} replicas. "
-            f"--global_batch_size {(share + 1) * replicas} can."
-        )
+        raise UserError(f"A global batch of {total} cannot be shared by {replicas} replicas. {larger} can.")
     counts = divisors(share)
     if micro and share % micro:
-        unit = micro * replicas
+        sizes = [size for size in counts if share // size >= least]
         raise UserError(
             f"batch_size {micro} does not divide the {share} samples that a replica has of a global batch of {total}. "
-            f"Use --batch_size {_closest(counts, micro)}, or --global_batch_size {math.ceil(total / unit) * unit}."
+            f"Use {f'--batch_size {_closest(sizes, micro)}, or ' if sizes else ''}{larger}."
         )
     if given and share % given:
         raise UserError(
             f"gradient_accumulation_count {given} does not divide the {share} samples that a replica has of a global "
-            f"batch of {total}. Use {_closest(counts, given)}."
+            f"batch of {total}. Use {_closest([n for n in counts if n >= least] or counts, given)}."
         )
     count = given or (share // micro if micro else next((n for n in counts if n >= least), share))
     if count < least:

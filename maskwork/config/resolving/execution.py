@@ -191,7 +191,7 @@ def _ipu_replicas(config: ExecutionConfig, devices: int, machine: Machine) -> in
     if len(config.memory_proportion) not in (1, devices):
         raise UserError(f"memory_proportion takes one value, or one for each of the {devices} IPUs.")
     if config.use_als and not half:
-        raise UserError("use_als scales float16 gradients. Add --half, or use --no_use_als.")
+        raise UserError("use_als scales float16 gradients. Use --precision float16, or --no_use_als.")
     if config.ipu_version not in (1, 2, 21):
         raise UserError(f"ipu_version cannot be {config.ipu_version}: it is 1, 2 or 21.")
     return replicas

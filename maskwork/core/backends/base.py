@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, Callable, Iterable, Iterator, Protocol, Sequence, TypeVar
+from typing import Any, Callable, Generator, Iterable, Iterator, Protocol, Sequence, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,10 +18,11 @@ from maskwork.core.backends.allocator import keep_freed_memory
 from maskwork.core.backends.loading import load_batches
 from maskwork.core.methods.base import Method, Tensors
 from maskwork.core.optim.schedule import Rates, Schedule
-from maskwork.errors import RunFailed, UserError
+from maskwork.errors import CanGoOn, RunFailed, UserError
 from maskwork.geometry import Shape, Step
 
 _T = TypeVar("_T")
+_MENDINGS = 3  # for one batch
 
 
 class FeedsTraining(Protocol):
@@ -36,6 +38,7 @@ class FeedsTraining(Protocol):
     def tickets(self, steps: Iterable[int], part: int = 0, parts: int = 1) -> Iterator[list[Any]]: ...
     def example(self, shape: Shape) -> Tensors: ...
     def prepare(self, first: int, steps_per_call: int, stop: Callable[[], object] = ...) -> int: ...
+    def mend(self) -> bool: ...
 
 
 class FeedsEvaluation(Protocol):
@@ -54,6 +57,9 @@ class Steps:
 
     def __iter__(self) -> Iterator[int]:
         return (number for number in range(self.start, self.stop) if number not in self.skipped)
+
+    def after(self, count: int) -> Steps:
+        return Steps(next(itertools.islice(self, count, None), self.stop), self.stop, self.skipped)
 
 
 class Group:
@@ -136,7 +142,7 @@ class Backend(ABC):
     def predict(self, feed: FeedsEvaluation) -> Iterator[Tensors]:
         """For each of this process's batches, logits or features as `output`, with `index`, `valid` and `bad`."""
 
-    def compile_all(self, feed: FeedsTraining, validation: FeedsEvaluation | None) -> dict[str, Any]:
+    def compile_all(self, feed: FeedsTraining | None, validation: FeedsEvaluation | None) -> dict[str, Any]:
         """Compile every graph of the run and execute none, where that is a step of its own. Returns a summary."""
         raise UserError("--compile_only is for IPUs. Add --device ipu, or leave it out.")
 
@@ -152,6 +158,23 @@ class Backend(ABC):
         with contextlib.closing(load_batches(numbers, feed.collate, workers, self.host_device == "cuda")) as batches:
             for batch in batches:  # copies, or each would keep a worker's shared memory, or all the tokens
                 yield {name: t.clone() for name, t in {**batch, "output": run(batch)}.items() if name != "pixels"}
+
+    def _mending(
+        self, feed: FeedsTraining, load: Callable[[int], Generator[Tensors, None, None]]
+    ) -> Generator[Tensors, None, None]:
+        """`load` skips so many batches. Where it fails for want of what the feed had stored, that is made again."""
+        taken, failed_at = 0, []
+        while True:
+            try:
+                with contextlib.closing(load(taken)) as batches:
+                    for batch in batches:
+                        taken += 1
+                        yield batch
+                return
+            except CanGoOn:
+                failed_at.append(taken)
+                if failed_at.count(taken) > _MENDINGS or not feed.mend():
+                    raise
 
     def next_batch(self, batches: Iterator[Tensors]) -> Tensors:
         """Take a batch from the loader, noting the wait and any files that it could not read."""

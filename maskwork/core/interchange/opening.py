@@ -60,7 +60,8 @@ def _open_run(run: Path) -> Weights:
     if (run / run_folder.MODEL).is_file():
         return read_model_file(run / run_folder.MODEL)[0]
     if not (checkpoint := checkpoints.newest_checkpoint(run)):
-        raise UserError(f"The run in {run} has no model and no readable checkpoint. Let it train, or --resume it.")
+        again = "run its command again" + " with --resume" * (run_folder.task_in(run) != "fit")
+        raise UserError(f"The run in {run} has no model and no readable checkpoint. Let it finish, or {again}.")
     log.warning("The run in %s is not finished, so its checkpoint %s is used.", run, checkpoint.weights.origin)
     return checkpoint.weights
 

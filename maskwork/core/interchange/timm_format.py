@@ -39,10 +39,10 @@ def _change_eps(tensors: Tensors, old: float, new: float) -> Tensors:
 def to_timm(weights: Weights) -> Exported:
     spec, encoder = weights.spec, weights.spec.encoder
     if encoder.video or encoder.rotary:
-        cure = "--format transformers" if encoder.positions == "rotary_vjepa2" else "it through maskwork.load_encoder"
+        or_else = ", or for V-JEPA 2's encoder --format transformers" * (encoder.positions == "rotary_vjepa2")
         raise UserError(
             f"timm's vision transformer takes still images and a position table, and {weights.origin} "
-            f"{'takes video' if encoder.video else 'has rotary positions'}. Use {cure}."
+            f"{'takes video' if encoder.video else 'has rotary positions'}. Use --format onnx{or_else}."
         )
     classifier = spec.method == "classifier"
     pool = "token" if classifier and spec.pool == "cls" else "avg"

@@ -135,7 +135,7 @@ def _to_vjepa2(weights: Weights) -> Exported:
         raise UserError(
             "transformers' V-JEPA 2 is a video encoder with square frames and rotary_vjepa2 positions, and "
             f"{weights.origin} {' and '.join(what for what, found in obstacles.items() if found)}. "
-            "Use it through maskwork.load_encoder or maskwork predict."
+            "Use --format onnx."
         )
     config = {
         "mlp_ratio": naming.floor_safe_ratio(encoder.width, encoder.mlp_ratio),

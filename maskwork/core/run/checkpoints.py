@@ -11,7 +11,7 @@ import pydantic
 
 from maskwork.core.methods.base import Tensors
 from maskwork.core.weights.model_file import Weights, read_model_file, write_model_file
-from maskwork.errors import NewerFormat, RunFailed, UserError
+from maskwork.errors import CanGoOn, NewerFormat, UserError
 
 log = logging.getLogger(__name__)
 
@@ -58,9 +58,9 @@ def write_checkpoint(run: Path, checkpoint: Checkpoint, keep: int) -> None:
         for old in [other for other in list_checkpoints(run) if step_of(other) <= step][:-keep]:
             old.unlink()
     except OSError as error:
-        raise RunFailed(
+        raise CanGoOn(
             f"The checkpoint of step {step} could not be written ({error}). Earlier checkpoints are intact: free some "
-            f"space for {run}, and run the same command with --resume."
+            f"space for {run}."
         ) from None
 
 

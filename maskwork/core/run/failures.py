@@ -6,7 +6,7 @@ import contextlib
 import re
 from typing import Iterator
 
-from maskwork.errors import RunFailed
+from maskwork.errors import CanGoOn, RunFailed
 
 NO_SHARED_MEMORY = (
     "The loader ran out of shared memory in /dev/shm. Lower --num_workers or --batch_size, or enlarge it "
@@ -35,7 +35,6 @@ def is_out_of_memory(error: Exception) -> bool:
 @contextlib.contextmanager
 def explaining_failures() -> Iterator[None]:
     """torch reports a dead worker or rank as a bare RuntimeError, from wherever the trainer happened to be."""
-    again = "Run the same command with --resume to continue from the last checkpoint."
     try:
         yield
     except (RunFailed, NotImplementedError):
@@ -45,7 +44,7 @@ def explaining_failures() -> Iterator[None]:
         first_line = text.strip().splitlines()[0] if text.strip() else ""
         for pattern, cause in _CAUSES.items():
             if re.search(pattern, text):
-                raise RunFailed(f"{cause.format(first_line)} {again}") from None
+                raise CanGoOn(cause.format(first_line)) from None
         if is_out_of_memory(error):
             raise OutOfMemory(first_line) from None
         if "NCCL" in text:  # whose own cause comes last

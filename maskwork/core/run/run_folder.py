@@ -13,7 +13,7 @@ from typing import Any, Iterator, Mapping
 from maskwork.config.loading.yaml_file import read_yaml
 from maskwork.core.run.checkpoints import list_checkpoints, step_of
 from maskwork.errors import Problems
-from maskwork.files import PARTIAL_SUFFIX, clear_leftovers, locked, read_json, write_json, write_text
+from maskwork.files import PARTIAL_SUFFIX, clear_leftovers, locked, read_json, write_json, write_text, writing_to
 from maskwork.upgrade import configs, results
 from maskwork.upgrade.versions import Format
 
@@ -28,6 +28,8 @@ SAMPLES = "samples.npz"
 REVIEW = "review.csv"
 PICTURES = "pictures"
 LOCK = ".lock"
+_ENTRIES = (MODEL, BEST, "checkpoints", METRICS, EVALUATIONS, VALIDATION, SUMMARY, SAMPLES, REVIEW, PICTURES)
+_EXTRAS = ("tensorboard", "wandb", "wandb_id.txt", "report.html")
 
 
 def holds_run(path: Path) -> bool:
@@ -35,9 +37,8 @@ def holds_run(path: Path) -> bool:
 
 
 def check_log_name(log: str | None, problems: Problems) -> None:
-    name, own = Path(log or "log").name.lower(), (CONFIG, METRICS, EVALUATIONS, VALIDATION, SUMMARY, PICTURES, LOCK)
-    others = ("", "..", "checkpoints", "tensorboard", "wandb", "wandb_id.txt", "report.html", "config.json", SAMPLES)
-    if name in (*own, *others) or name.endswith((".safetensors", PARTIAL_SUFFIX)):
+    name, taken = Path(log or "log").name.lower(), ("", "..", "config.json", CONFIG, LOCK, *_ENTRIES, *_EXTRAS)
+    if name in taken or name.endswith((".safetensors", PARTIAL_SUFFIX)):
         problems.add(f"log cannot be {log!r}, which the run folder needs for itself. Try train.log.")
 
 
@@ -54,12 +55,30 @@ def run_of(path: Path) -> Path | None:
     return place if os.path.isfile(stored) and configs.CONFIG.is_stamped(read_yaml(stored)) else None
 
 
+def task_in(path: Path) -> str | None:
+    """The command that made the run in this folder, if there is one."""
+    return str(read_yaml(path / CONFIG).get("task")) if run_of(path) == path else None
+
+
+def is_unfinished_fit(path: Path) -> bool:
+    """`fit` writes its settings first and its summary last."""
+    return task_in(path) == "fit" and not (path / SUMMARY).exists()
+
+
+def begin_fit(run: Path, settings: str) -> None:
+    """In place of any unfinished one."""
+    set_aside(run, MODEL)
+    (run / SAMPLES).unlink(missing_ok=True)
+    clear_leftovers(run / PICTURES)
+    write_text(run / CONFIG, settings)
+
+
 @contextlib.contextmanager
 def claimed(output: Path | None, name: str) -> Iterator[Path]:
     """The folder `output`, or a new one that is called after `name`. No other job can use it during the block."""
     path = output or _new_run_path(name)
     path.mkdir(parents=True, exist_ok=True)
-    with locked(path / LOCK, path):
+    with writing_to(path), locked(path / LOCK, path):
         yield path
 
 
@@ -124,6 +143,16 @@ def rewind(run: Path, step: int) -> None:
         damaged.rename(damaged.with_suffix(".damaged"))  # or it would count among those that are kept
     for folder in (run, run / "checkpoints", run / PICTURES):
         clear_leftovers(folder)
+
+
+def move_aside(run: Path, log: str | None) -> Path:
+    """Move the run's own files to a new folder inside its own. The settings go last, so a cut move can go on."""
+    earlier = next(path for n in itertools.count(1) if not ((path := run / f"earlier-{n}") / CONFIG).exists())
+    earlier.mkdir(exist_ok=True)
+    for name in (*_ENTRIES, *_EXTRAS, *([Path(log).name] if log else []), CONFIG):
+        with contextlib.suppress(FileNotFoundError):
+            (run / name).rename(earlier / name)
+    return earlier
 
 
 def set_aside(run: Path, name: str) -> None:

@@ -148,7 +148,7 @@ class Trainer:
         self.feed.bad_files.add(index for part in bad for index in part)
         backend.bad_files = []
         if any(gave_up):
-            raise UserError("Almost none of the files can be read. Check that the data is still there, then --resume.")
+            raise UserError("Almost none of the files can be read. Check that the data is there, and resume the run.")
         return max(signals), any(overdues)
 
     def _ends_saved_epoch(self, epoch: int) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import errno
 import hashlib
 import json
 import os
@@ -91,7 +92,7 @@ def write_safetensors(path: Path, tensors: Tensors, metadata: dict[str, str]) ->
         try:
             safetensors.torch.save_file(tensors, str(partial), metadata)
         except safetensors.SafetensorError as error:
-            raise OSError(str(error)) from None
+            raise OSError(errno.EIO, str(error), str(path)) from None
         os.chmod(partial, usual_mode)
 
 

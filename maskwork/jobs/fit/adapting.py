@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 import logging
 import os
+import re
+import shlex
 import shutil
 import statistics
 from typing import Any, Mapping
@@ -18,7 +20,7 @@ from maskwork.core.weights.model_file import Weights, digest
 from maskwork.datasets.feature_store import ADAPTED, key_of
 from maskwork.datasets.sources.base import Source
 from maskwork.datasets.survey import Survey
-from maskwork.errors import Interrupted, Problems, UserError
+from maskwork.errors import Interrupted, Problems, RunFailed, UserError
 from maskwork.jobs.fit.data import FitData
 from maskwork.jobs.fit.encoder import for_input
 from maskwork.jobs.fit.head import Fitted, fit_linear
@@ -29,6 +31,7 @@ from maskwork.jobs.prepare.pixels import pixels_of
 from maskwork.jobs.prepare.recipes import Recipe
 from maskwork.jobs.prepare.settings import load_config
 from maskwork.jobs.train.training import train
+from maskwork.jobs.use.compiling import Compiled
 from maskwork.jobs.use.features import without_head
 from maskwork.jobs.use.inference import Inference
 
@@ -113,7 +116,14 @@ def adapt(
         log.info("Adapting the encoder to %s images. After Ctrl-C, the same command goes on.", f"{count:,}")
         recipe = Recipe(loaded.replace(output=str(run), resume=True), name, start)
         try:
-            train(recipe, problems, {}, images.division)
+            if (summary := train(recipe, problems, {}, images.division))["status"] == "compiled":
+                raise Compiled({**summary, "task": "fit"})
+        except (UserError, RunFailed) as error:
+            if set(re.findall(r" --(\w+)", str(error))) <= FitConfig.model_fields.keys() - {"batch_size"}:
+                raise
+            own_run = shlex.join(["maskwork", "pretrain", "--init_from", config.encoder, "--data_path"])
+            error.args = (f"{error} Those flags are for `{own_run} IMAGES`, whose run `fit` takes as its MODEL.",)
+            raise
         except Interrupted as stop:
             raise Interrupted(stop.signal, {**stop.summary, "task": "fit", "output": None, "next": None}) from None
         group.on_writer(lambda: shutil.rmtree(run / checkpoints.FOLDER))

@@ -17,7 +17,6 @@ from maskwork.core.run import run_folder
 from maskwork.core.weights.model_file import Weights, write_model_file
 from maskwork.datasets.survey import Survey
 from maskwork.errors import UserError
-from maskwork.files import write_text
 from maskwork.jobs.fit import review
 from maskwork.jobs.fit.adapting import adapt, beside, encoders_in, without_unused_encoder
 from maskwork.jobs.fit.against_start import starting_weights
@@ -49,7 +48,7 @@ def check_output(output: str | None) -> None:
         return
     if not path.is_dir():
         raise UserError(f"output {path} is a file. Name a folder.")
-    if run_folder.holds_run(path) or (path / run_folder.REVIEW).exists():
+    if (run_folder.holds_run(path) or (path / run_folder.REVIEW).exists()) and not run_folder.is_unfinished_fit(path):
         raise UserError(f"{path} already holds a run. Choose another --output: the features are kept, so it is quick.")
 
 
@@ -135,14 +134,10 @@ def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str
         with run_folder.claimed(Path(config.output).expanduser() if config.output else None, "fit") as path:
             check_output(str(path))
             summary.update(output=str(path), review=str(path / run_folder.REVIEW), next=_next_step(config, data, path))
-            try:
-                _write_findings(path, result, scorer, duplicates)
-                _write_model(path, config, weights, data)
-                run_folder.write_summary(path, {**summary, "seconds": time.monotonic() - started})
-            except BaseException:  # half a run would stand in the way of the same command
-                for name in (run_folder.MODEL, run_folder.CONFIG, run_folder.REVIEW):
-                    (path / name).unlink(missing_ok=True)
-                raise
+            run_folder.begin_fit(path, dump_config(config.as_stored()))
+            _write_findings(path, result, scorer, duplicates)
+            _write_model(path, config, weights, data)
+            run_folder.write_summary(path, {**summary, "seconds": time.monotonic() - started})
         return {**summary, "seconds": time.monotonic() - started}
 
     return inference.group.on_writer(write)
@@ -167,7 +162,6 @@ def _write_model(path: Path, config: FitConfig, weights: Weights, data: FitData)
     if data.division:
         manifest = TrainingRecord.of(config.encoder).manifest_after(data.division, keeps_head=False)
         manifest.write(path / run_folder.SAMPLES)
-    write_text(path / run_folder.CONFIG, dump_config(config.as_stored()))
     write_model_file(path / run_folder.MODEL, weights)
 
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import logging
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Mapping, TypeVar
 
 import pydantic
 
 from maskwork.config.loading import layers
-from maskwork.config.loading.yaml_file import read_yaml
 from maskwork.config.resolving.sizes import DECODER_SIZES
 from maskwork.config.schema.execution import DeviceSettings, IpuSettings, StepSettings, TorchSettings
 from maskwork.config.schema.tasks import Config, FinetuneConfig, FitConfig, PretrainConfig, RunConfig
@@ -83,10 +83,10 @@ def run_to_resume(settings: Mapping[str, Any]) -> Path | None:
     named = run_folder.as_graphcore_names_it(Path(resume).expanduser()) if isinstance(resume, (str, Path)) else None
     place = named if named and named.exists() else settings.get("output")
     run = run_folder.run_of(Path(place).expanduser()) if place else None
-    if run and read_yaml(run / run_folder.CONFIG).get("task") == "fit":
+    if run and run_folder.task_in(run) == "fit":
         raise UserError(
-            f"{run} was made by `fit`, so there is nothing to resume. To go on from it, give --finetune {run} and "
-            "another --output."
+            f"{run} was made by `fit`, so there is nothing to resume. To go on from it, run `maskwork finetune "
+            f"--finetune {shlex.quote(str(run))}`."
         )
     return run / run_folder.CONFIG if run else None
 

@@ -37,21 +37,32 @@ def output_of(config: RunSettings) -> Path | None:
     return run_folder.run_of(named) if named and not named.is_file() else None
 
 
-def check_output(config: RunSettings) -> None:
+def can_replace(config: Config) -> bool:
+    """Whether the output holds a run that this one neither continues nor reads."""
+    if config.resume or not (output := output_of(config)) or not run_folder.task_in(output):
+        return False
+    models = (getattr(config, name, None) for name in (STARTING_WEIGHTS[config.task], "teacher"))
+    runs = (run_folder.run_of(Path(model).expanduser()) for model in models if model)
+    return not any(run and run.samefile(output) for run in runs)
+
+
+def check_output(config: Config) -> None:
     output = output_of(config)
     if output is None:
         if config.resume is True:
             raise UserError("--resume needs --output RUN, or a checkpoint after the flag.")
     elif output.exists() and not output.is_dir():
         raise UserError(f"output {output} is a file. Name a folder.")
-    elif run_folder.holds_run(output) and not config.resume:
-        raise UserError(f"{output} already holds a run. Add --resume to continue it, or choose another --output.")
     elif (output / run_folder.CONFIG).exists() and not run_folder.run_of(output):
         raise UserError(
             f"{output / run_folder.CONFIG} is not a run's, and would be overwritten. Choose another --output."
         )
     elif (output / run_folder.MODEL).exists() and not list_checkpoints(output):
         raise UserError(f"{output} holds a finished model but no checkpoint to continue from. Choose another --output.")
+    elif run_folder.holds_run(output) and not config.resume:
+        can_continue = run_folder.task_in(output) in (None, config.task)
+        cure = "Add --resume to continue it, or choose" if can_continue else "Choose"
+        raise UserError(f"{output} already holds a run. {cure} another --output.")
 
 
 def find_checkpoint(config: Config) -> Checkpoint | None:
@@ -121,7 +132,8 @@ def _check_settings(now: Mapping[str, Any], stored: Mapping[str, Any], problems:
     """Say what differs from the `stored` settings, and refuse whatever would alter the result unannounced."""
     if stored.get("task") != now["task"]:
         problems.add(
-            f"The run to resume is a {stored.get('task')} run, not a {now['task']} one. Choose another --output."
+            f"The run to resume is a {stored.get('task')} run, not a {now['task']} one. Leave out --resume, and "
+            "choose another --output."
         )
         return
     # A setting that came later either cannot bear on the run, or was not given.
@@ -137,14 +149,15 @@ def _check_settings(now: Mapping[str, Any], stored: Mapping[str, Any], problems:
     if str(stored.get("device")).startswith("ipu") != now["device"].startswith("ipu"):
         problems.add(
             f"{changed.pop('device')}, and an optimiser's state cannot move between an IPU and other hardware. "
-            f"Start a new run from these weights with --{STARTING_WEIGHTS[now['task']]}."
+            f"Start a new run from these weights: give --{STARTING_WEIGHTS[now['task']]} in place of --resume, and "
+            "another --output."
         )
     new_length = bool(changed.keys() & {"epochs", "max_steps"})
     allowed = _MENTIONED | ({"warmup_epochs"} if new_length else set())
     if refused := [text for name, text in changed.items() if name not in allowed | _QUIET]:
         problems.add(
             f"Resuming would alter the result: {'; '.join(refused)}. Put the old values back, or start a new run in "
-            "another --output."
+            "another --output, without --resume."
         )
     elif mentioned := [text for name, text in changed.items() if name in allowed]:
         log.info("%s.%s", "; ".join(mentioned), " The schedules now span the new length." if new_length else "")

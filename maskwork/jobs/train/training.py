@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import shlex
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Callable, Iterator, Mapping
 
 from maskwork.config.loading.layers import dump_config
 from maskwork.core.backends.base import Backend
@@ -21,7 +22,7 @@ from maskwork.core.run.trainer import Trainer
 from maskwork.core.weights.model_file import Weights, write_model_file
 from maskwork.datasets.sources.splitting.division import Division
 from maskwork.datasets.sources.splitting.manifest import HELD_OUT
-from maskwork.errors import Interrupted, Problems, UserError
+from maskwork.errors import CanGoOn, Interrupted, Problems, RunFailed, UserError
 from maskwork.files import write_text
 from maskwork.jobs.fit.start import fit_starting_head, starts_fitted
 from maskwork.jobs.prepare.auto_batch_size import cure_for_memory
@@ -41,37 +42,49 @@ log = logging.getLogger(__name__)
 
 
 def train(
-    recipe: Recipe, problems: Problems, overrides: Mapping[str, Any], division: Division | None = None
+    recipe: Recipe,
+    problems: Problems,
+    overrides: Mapping[str, Any],
+    division: Division | None = None,
+    replaces: bool = False,
 ) -> dict[str, Any]:
-    """With a `division`, it trains on just those samples of the data."""
+    """With a `division`, it trains on just those samples of the data, as a part of another command.
+
+    With `replaces`, a new run moves aside the one that its output holds.
+    """
     config, checkpoint = recipe.config, None
+    replaces = replaces and resume.can_replace(config)
     saves = not (config.synthetic_data or config.compile_only)
     seen = resume.checkpoints_in_output(config)
-    if saves:
+    if saves and not replaces:
         with problems.collect():
             resume.check_output(config)
             checkpoint = resume.find_checkpoint(config)
-    elif config.output or config.resume:
+    elif not saves and (config.output or config.resume):
         log.info("output and resume are not used: nothing is saved with synthetic_data or compile_only.")
     check_trackers(config, problems)
     run_folder.check_log_name(config.log, problems)
     job = prepare_job(config, overrides, problems, start=recipe.start, resumed=checkpoint, division=division)
     try:
-        return _start(job, checkpoint, recipe.name if saves else None, seen)
+        return _start(job, checkpoint, recipe.name if saves else None, seen, replaces, division is None)
     except OutOfMemory as error:
         cause = error.cause  # and not the error, whose traceback holds the back end
     raise OutOfMemory(cause, cure_for_memory(job))
 
 
-def _start(job: Job, checkpoint: Checkpoint | None, name: str | None, seen: list[Path]) -> dict[str, Any]:
+def _start(
+    job: Job, checkpoint: Checkpoint | None, name: str | None, seen: list[Path], replaces: bool, is_own_command: bool
+) -> dict[str, Any]:
     """A new run's folder is called after `name`. Without one, nothing is saved."""
-    with contextlib.ExitStack() as stack:
+    path: Path | None = None
+    with _advising(lambda: path if is_own_command else None), contextlib.ExitStack() as stack:
         stack.callback(job.group.close)
         stack.enter_context(explaining_failures())
         if checkpoint:
             resume.check_continues(job, checkpoint)
             job = job._replace(start=None, sliced_from=None)
-        path = job.group.on_writer(lambda: _claim_folder(job, name, checkpoint, seen, stack)) if name else None
+        if name:
+            path = job.group.on_writer(lambda: _claim_folder(job, name, checkpoint, seen, replaces, stack))
         method = job.build_method()
         if job.sliced_from and not job.execution.ipu.compile_only:
             slice_student(job, method)
@@ -85,14 +98,25 @@ def _start(job: Job, checkpoint: Checkpoint | None, name: str | None, seen: list
         return _run(job, backend, checkpoint, path)
 
 
+@contextlib.contextmanager
+def _advising(run: Callable[[], Path | None]) -> Iterator[None]:
+    try:
+        yield
+    except CanGoOn as error:
+        flags = f" with --output {shlex.quote(str(path))} --resume" if (path := run()) else " again"
+        raise RunFailed(f"{error} To go on, run the same command{flags}.") from None
+
+
 def _claim_folder(
-    job: Job, name: str, checkpoint: Checkpoint | None, seen: list[Path], stack: contextlib.ExitStack
+    job: Job, name: str, checkpoint: Checkpoint | None, seen: list[Path], replaces: bool, stack: contextlib.ExitStack
 ) -> Path:
     """`seen` has the checkpoints that were there when the one to resume from was chosen, which was before the lock."""
     path = stack.enter_context(run_folder.claimed(resume.output_of(job.config), name))
+    if replaces:
+        log.info("The run that was in %s is now in %s.", path, run_folder.move_aside(path, job.config.log))
     if job.config.output:
         resume.check_output(job.config)  # again, now that no other job can get in between
-    if resume.checkpoints_in_output(job.config) != seen:
+    if not replaces and resume.checkpoints_in_output(job.config) != seen:
         raise UserError(f"Another job saved in {path} while this one was starting. Run the same command again.")
     write_text(path / run_folder.CONFIG, dump_config(job.stored_settings()))
     step = checkpoint.progress.step if checkpoint else 0

@@ -19,6 +19,7 @@ from maskwork.jobs.fit.head import fit_linear
 from maskwork.jobs.models import open_model
 from maskwork.jobs.prepare.pixels import for_inference, seen_by, tile_of
 from maskwork.jobs.training_record import TrainingRecord
+from maskwork.jobs.use.compiling import for_each_model
 from maskwork.jobs.use.evaluate import run_and_score, scored_source
 from maskwork.jobs.use.features import without_head
 from maskwork.jobs.use.inference import Inference
@@ -45,8 +46,6 @@ class _Judged(NamedTuple):
 def compare_models(
     models: Sequence[str | Path], data: Any, split: str | None, pool: str, metric: str, settings: Mapping[str, Any]
 ) -> dict[str, Any]:
-    if len(models) < 2:
-        raise UserError("Give two or more models to compare. `evaluate` and `probe` judge one.")
     opened = [open_model(model) for model in models]
     targets = sorted({weights.spec.target or "class" for weights in opened})
     if len(targets) > 1:
@@ -61,12 +60,14 @@ def compare_models(
         log.info("Not used, since all the models have heads: pool.")
     records = list(map(TrainingRecord.of, models))
     leading = next((record for record in records if record.config), records[0])  # encoders take its held-out samples
-    judged = [
-        _by_its_head(Inference.resolve(settings, weights), model, weights, record, data, split)
-        if weights.spec.target
-        else _by_a_new_head(Inference.resolve(settings, weights), weights, leading, data, split, pool)
-        for model, weights, record in zip(models, opened, records)
-    ]
+
+    def judge(model: str | Path, weights: Weights, record: TrainingRecord) -> _Judged:
+        inference = Inference.resolve(settings, weights)
+        if weights.spec.target:
+            return _by_its_head(inference, model, weights, record, data, split)
+        return _by_a_new_head(inference, weights, leading, data, split, pool)
+
+    judged = for_each_model(judge, models, opened, records)
     common, source = _common([one.scorer for one in judged]), judged[0].scorer.source
     metric = task.usual_metric(source.targets.take(common[0])) if metric == "auto" else metric
     measures = [one.scorer.measure(metric, indices) for one, indices in zip(judged, common)]

@@ -49,7 +49,8 @@ class _Stored:
         self._inference, self._encoder, self._source = inference, encoder, source
         how = f"{inference.execution.device} {arithmetic_of(inference.execution)} {inference.settings.num_clips}"
         model = f"{__version__} {_PIXELS} {kind} {digest(encoder)} {how}"
-        self.keys = [(file := source.identity(index)) and key_of(model, file) for index in range(len(source))]
+        files = [None] * len(source) if inference.settings.compile_only else map(source.identity, range(len(source)))
+        self.keys = [file and key_of(model, file) for file in files]
         self.bad_files: list[str] = []
         self.computed = 0  # samples that the store did not have
 
@@ -59,7 +60,7 @@ class _Stored:
         self.computed = len(self._missing)
 
     def _compute(self, method: Callable[[ModelSpec], Method] | None, title: str) -> Iterator[OutputChunk]:
-        if self.computed:
+        if len(self._missing):
             feed = self._inference.feed(self._encoder, Subset(self._source, self._missing))
             feed.bad_files.total = len(self._source)
             for part in self._inference.chunks(build(self._encoder, method), feed, title):
@@ -136,26 +137,42 @@ def scored_from_features(
 
 
 class Records(_Stored):
-    """A record on disk for each sample, for outputs that are too large to hold in memory."""
+    """A record on disk for each sample, for outputs that are too large to hold in memory.
+
+    What another job removes from the store is computed again, and kept where no other job looks.
+    """
 
     def look_in(self, store: FeatureStore, dtype: np.dtype, title: str) -> int:
         """Returns how many are missing. A sample that has no key of its own is called after the `title`."""
         self._agree_on(np.array([bool(key and store.get(key) is not None) for key in self.keys]))
-        self.store, self.dtype = store, dtype
+        self._stores, self.dtype, self._title = [store], dtype, title
         self._names = [key or key_of(title, str(index)) for index, key in enumerate(self.keys)]
         self.is_read = ~np.isin(np.arange(len(self.keys)), self._missing)
         return self.computed
 
-    def fill(self, method: Callable[[ModelSpec], Method], record_of: RecordOf, title: str) -> None:
-        for part in self._compute(method, title):
-            for index, clips in zip(part.indices[part.readable].tolist(), part.clips[part.readable]):
-                self.store.put(self._names[index], np.array(record_of(index, clips), self.dtype).tobytes())
-                self.is_read[index] = True
+    def fill(self, method: Callable[[ModelSpec], Method], record_of: RecordOf, own: Callable[[], FeatureStore]) -> None:
+        """`own` makes a store for this job alone."""
+        self._method, self._record_of, self._own = method, record_of, own
+        self._put_missing()
 
     def get(self, index: int, *fields: str) -> list[Tensor]:
-        if (data := self.store.get(self._names[index], mark_as_used=False)) is None:
-            raise RunFailed(f"Features in {self.store.folder} are damaged or gone. Run the same command again.")
+        if (data := self._find(index)) is None:
+            log.info("Some features have left %s, and are computed again.", self._stores[0].folder)
+            self._inference, self._stores = self._inference.alone(), [self._stores[0], self._own()]
+            self._missing = np.array([at for at in np.flatnonzero(self.is_read) if self._find(at) is None], int)
+            self._put_missing()
+            if (data := self._find(index)) is None:
+                raise RunFailed(f"{self._source.name(index)} can no longer be read. Check that it is still there.")
         return [torch.from_numpy(np.frombuffer(data, self.dtype)[field][0].copy()) for field in fields]
+
+    def _find(self, index: int) -> memoryview | None:
+        return next(filter(None, (store.get(self._names[index], mark_as_used=False) for store in self._stores)), None)
+
+    def _put_missing(self) -> None:
+        for part in self._compute(self._method, self._title):
+            for index, clips in zip(part.indices[part.readable].tolist(), part.clips[part.readable]):
+                self._stores[-1].put(self._names[index], np.array(self._record_of(index, clips), self.dtype).tobytes())
+                self.is_read[index] = True
 
 
 @contextlib.contextmanager
@@ -173,12 +190,17 @@ def stored_records(
     each = {title: Records(inference, encoder, source, str(dtype)) for title, source in sources.items()}
     fits = room_for(sum(map(len, sources.values())), dtype.itemsize) <= share * store.limit
     with contextlib.ExitStack() as stack:
+
+        @functools.lru_cache(maxsize=None)
+        def own() -> FeatureStore:
+            return FeatureStore(stack.enter_context(scratch_folder(inference.execution.cache_dir)) / "features", 2**62)
+
         if not (fits and all(any(records.keys) for records in each.values())):
-            store = FeatureStore(stack.enter_context(scratch_folder(store.folder.parent)) / "features", 2**62)
+            store = own()
         if missing := sum(records.look_in(store, dtype, title) for title, records in each.items()):
             _make_room(store, room_for(missing, dtype.itemsize))
-        for title, records in each.items():
-            records.fill(method, record_of, title)
+        for records in each.values():
+            records.fill(method, record_of, own)
         yield list(each.values())
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from maskwork.config.resolving.execution import Execution, resolve_execution
+from maskwork.config.resolving.pipeline import Placement
 from maskwork.config.resolving.unused import mention_unused
 from maskwork.config.schema.tasks import ExecutionConfig, InferenceSettings
 from maskwork.core.backends import choose_device, describe_machine, join_group, open_backend
@@ -24,6 +25,7 @@ from maskwork.datasets.sources.base import Source
 from maskwork.errors import Problems
 from maskwork.jobs.models import build, views_of
 from maskwork.jobs.prepare.settings import load_settings
+from maskwork.jobs.use.compiling import Compiled
 from maskwork.jobs.use.progress import with_loss_lines, with_progress
 from maskwork.tasks import task_of
 from maskwork.tasks.scorer import Scorer
@@ -174,6 +176,12 @@ class Inference(NamedTuple):
         """Without the faster products that the precision `fastest` allows."""
         return self._replace(execution=self.execution.settled(None))
 
+    def alone(self) -> Inference:
+        """For work that the other processes take no part in."""
+        batch = self.execution.batch._replace(replicas=max(1, self.execution.batch.replicas // self.group.size))
+        placement = self.execution.placement if self.execution.on_ipu else Placement()
+        return Inference(self.execution._replace(batch=batch, placement=placement), self.settings)
+
     def store(self) -> FeatureStore:
         return FeatureStore.in_cache(self.execution.cache_dir, self.settings.cache_size)
 
@@ -186,6 +194,8 @@ class Inference(NamedTuple):
     ) -> Iterator[OutputChunk]:
         """Progress is shown under the `title`, or with `print_freq` as in training."""
         with explaining_failures(), contextlib.closing(open_backend(method, self.execution, self.group)) as backend:
+            if self.settings.compile_only:
+                raise Compiled(backend.compile_all(None, feed))
             batches = backend.predict(feed)
             if print_freq and self.group.is_writer:
                 batches = with_loss_lines(batches, backend, feed.source, print_freq)

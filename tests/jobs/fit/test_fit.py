@@ -1,7 +1,10 @@
 """`fit`, from the files to the exports."""
 
 import json
+import os
+import shlex
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +13,6 @@ from PIL import Image
 
 import maskwork
 from maskwork.jobs.fit import head
-from maskwork.jobs.fit import run as fit_run
 from maskwork.jobs.fit.against_start import starting_weights
 from maskwork.jobs.models import open_model
 from tests import runs
@@ -97,6 +99,16 @@ def test_int8_is_smaller_and_is_checked_on_held_out_samples(fitted, tmp_path, cl
     )[1]
     assert "cosine" in out and "ms for a sample" in out
     assert cli("export", encoder, "--format", "timm", "--quantize", "int8", "--output", tmp_path / "t")[0] == 2
+    (tmp_path / "all").mkdir()
+    for name, *_ in fitted[1]:
+        shutil.copy(root / name, tmp_path / "all")
+    seen = as_list(root / "seen.csv", [row[:2] for row in fitted[1][:60]], "path,label")
+    with pytest.raises(maskwork.UserError, match=r"not trained on, and .* has 0\. Give 10 or more with --data_path"):
+        maskwork.export(tmp_path / "run", "onnx", tmp_path / "new", quantize="int8", data_path=seen)
+    unlabelled = maskwork.export(
+        tmp_path / "run", "onnx", tmp_path / "new", quantize="int8", data_path=tmp_path / "all"
+    )
+    assert unlabelled["int8"]["count"] == 15
 
 
 def test_shuffled_labels_score_chance(tmp_path):
@@ -270,13 +282,31 @@ def test_unreadable_files_stop_it_with_the_cause(fitted, tmp_path):
         fit(as_list(root / "one.csv", [rows[0], ["bad.png", "blue", "train"]]), tmp_path / "run", max_bad_share=1)
 
 
-def test_a_run_that_was_cut_short_can_be_repeated(fitted, tmp_path, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
+def test_a_run_that_was_cut_short_can_be_repeated(fitted, tmp_path, monkeypatch, cli):
+    data, run, replace, states = fitted[0] / "list.csv", tmp_path / "run", os.replace, {}
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(fit_run, "write_model_file", interrupt)
-        fit(fitted[0] / "list.csv", tmp_path)
-    assert fit(fitted[0] / "list.csv", tmp_path)["status"] == "finished"
-    with pytest.raises(maskwork.UserError, match=r"nothing to resume.*--finetune"):
-        maskwork.finetune(output=tmp_path, resume=True)
+    def as_a_kill_leaves_it(partial, path):
+        if run in Path(path).parents and Path(path).name in ("config.yaml", "model.safetensors", "summary.json"):
+            states[Path(path).name] = shutil.copytree(run, tmp_path / f"before-{Path(path).name}")
+        replace(partial, path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", as_a_kill_leaves_it)
+        score = fit(data, run)["score"]
+    with pytest.raises(maskwork.UserError, match=r"no model.*run its command again\.$"):
+        maskwork.evaluate(states["model.safetensors"], data)
+    for state in states.values():
+        assert fit(data, state)["score"] == score and not list(state.rglob("*.partial"))
+    assert len(states) == 3 and (states["summary.json"] / "earlier-model.safetensors").exists()
+
+    assert "--resume" not in cli(*runs.command("mae", run))[2]
+    status, _, error = cli("pretrain", "--output", run, "--resume")
+    advised = shlex.split(error.split("`")[-2])[1:]
+    assert status == 2 and cli(*advised, "--max_steps", 1, "--num_workers", 0, "--output", tmp_path / "on")[0] == 0
+
+
+def test_one_run_is_reported_on_the_given_data(fitted, cli, tmp_path):
+    root, *_ = fitted
+    assert cli("report", root / "run", "--data_path", root / "list.csv", "--output", tmp_path / "r.html")[0] == 0
+    assert "On 15 samples" in (tmp_path / "r.html").read_text()
+    assert cli("compare", root / "run", "--data_path", root / "list.csv")[0] == 2

@@ -7,6 +7,7 @@ and so has validation. One at a time holds the IPUs; the others stay compiled.
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from typing import Any, Generator, Iterator
 
@@ -93,10 +94,9 @@ class IpuBackend(Backend):
         yield from self._predictions(feed, validator.samples, True, lambda batch: validator.run(_pixels(batch)))
         validator.release()
 
-    def compile_all(self, feed: FeedsTraining, validation: FeedsEvaluation | None) -> dict[str, Any]:
+    def compile_all(self, feed: FeedsTraining | None, validation: FeedsEvaluation | None) -> dict[str, Any]:
         seconds = {}
-        for shape in feed.shapes:
-            example = self._example(feed, shape)
+        for shape, example in ((shape, self._example(feed, shape)) for shape in feed.shapes) if feed else ():
             trainer = self._trainer_for(shape, example)
             seconds[trainer.name] = trainer.compile(self._whole_call(example))
             self._destroy_trainers()
@@ -124,8 +124,8 @@ class IpuBackend(Backend):
                 inputs = self._whole_call(example)
                 yield from ((trainer, inputs) for _ in calls)
                 continue
-            loaded = load_calls(feed, stretch, shape, list(example), self.execution, self.group)
-            with contextlib.closing(loaded):
+            load = functools.partial(load_calls, feed, stretch, shape, list(example), self.execution, self.group)
+            with contextlib.closing(self._mending(feed, load)) as loaded:
                 yield from ((trainer, self.next_batch(loaded)) for _ in calls)
 
     def _example(self, feed: FeedsTraining, shape: Shape) -> Tensors:

@@ -37,16 +37,19 @@ class DeviceState(NamedTuple):
 
 
 @contextlib.contextmanager
-def _explaining(doing: str) -> Iterator[None]:
+def _explaining(doing: str, name: str) -> Iterator[None]:
     try:
         yield
     except poptorch.Error as error:
         if re.search(r"out of memory|memory_allocation_error|exceeds? .*memory", str(error), re.IGNORECASE):
+            of_training = " --rts and --optimizer_offchip help too, and `maskwork plan` estimates each IPU's memory."
             raise UserError(
-                f"The IPUs ran out of memory while {doing}: {error}\nLower --batch_size or --memory_proportion, add "
-                "--rts or --optimizer_offchip, or use more IPUs. `maskwork plan` estimates each IPU's memory."
+                f"The IPUs ran out of memory while {doing} {name}: {error}\nLower --batch_size or --memory_proportion, "
+                f"or use more IPUs, with --pipeline auto --ipus N.{of_training * name.startswith('training')}"
             ) from None
-        raise RunFailed(f"PopTorch failed while {doing}: {error}\nSee 'Finding faults' in docs/ipu.md.") from None
+        raise RunFailed(
+            f"PopTorch failed while {doing} {name}: {error}\nSee 'Finding faults' in docs/ipu.md."
+        ) from None
 
 
 class Executable:
@@ -59,19 +62,19 @@ class Executable:
             return 0.0
         log.info("Compiling the graph %s. That can take many minutes, unless it is cached.", self.name)
         started = time.perf_counter()
-        with _explaining(f"compiling {self.name}"):
+        with _explaining("compiling", self.name):
             self._model.compile(**self._graph.streams(inputs))
         return time.perf_counter() - started
 
     def send_weights(self, method: Method) -> None:
         """Take the IPUs if need be, and put the host's weights on them."""
-        with _explaining(f"loading {self.name}"):
+        with _explaining("loading", self.name):
             self._model.load_state_dict(method.state_dict(prefix="method."))
             if not self._model.isAttachedToDevice():
                 self._model.attachToDevice()
 
     def run(self, inputs: Tensors) -> Tensor:
-        with _explaining(f"running {self.name}"):
+        with _explaining("running", self.name):
             return self._model(**self._graph.streams(inputs)).float()
 
     def release(self) -> None:

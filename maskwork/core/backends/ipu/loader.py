@@ -15,7 +15,7 @@ from maskwork.config.schema.execution import IpuSettings
 from maskwork.core.backends.base import FeedsTraining, Group, Steps
 from maskwork.core.backends.loading import KeysAsItems, outlive_interrupts
 from maskwork.core.methods.base import Tensors
-from maskwork.errors import RunFailed
+from maskwork.errors import CanGoOn
 from maskwork.geometry import Shape
 
 
@@ -57,11 +57,17 @@ def micro_batches_per_call(execution: Execution, group: Group) -> int:
 
 
 def load_calls(
-    feed: FeedsTraining, steps: Steps, shape: Shape, inputs: Sequence[str], execution: Execution, group: Group
+    feed: FeedsTraining,
+    steps: Steps,
+    shape: Shape,
+    inputs: Sequence[str],
+    execution: Execution,
+    group: Group,
+    skipped: int = 0,
 ) -> Generator[Tensors, None, None]:
     """A batch for each call of the device, valid until the next is taken. All of `steps` have this one shape."""
     micro, count = shape.batch // execution.batch.micro_batches, micro_batches_per_call(execution, group)
-    share = _Share(feed, steps, micro * count, group)
+    share = _Share(feed, steps.after(skipped * execution.batch.steps_per_call), micro * count, group)
     options = poptorch.Options()  # not the model's: they would be pickled, which those that name stages cannot be
     options.deviceIterations(count)
     options.Distributed.disable()  # the tickets are this instance's already
@@ -85,10 +91,9 @@ def load_calls(
     except (AssertionError, poptorch.Error) as error:
         if execution.ipu.async_type == "normal":
             raise
-        raise RunFailed(
+        raise CanGoOn(
             f"The loader's process died ({error}). If memory or /dev/shm ran out, lower --num_workers or "
-            "--rebatched_worker_size. A Python script that trains needs an `if __name__ == '__main__':` guard. "
-            "Run the same command with --resume to continue from the last checkpoint."
+            "--rebatched_worker_size. A Python script that trains needs an `if __name__ == '__main__':` guard."
         ) from None
     finally:
         if loader is not None:

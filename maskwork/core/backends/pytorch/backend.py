@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from typing import Iterator
+from typing import Generator, Iterator
 
 import torch
 from torch import Tensor
@@ -58,8 +58,13 @@ class PyTorchBackend(Backend):
             count = execution.batch.accumulation
             self._batches = (resident[feed.step(number).shape] for number in steps for _ in range(count))
         else:
-            tickets = feed.tickets(steps, self._runner.replica, execution.batch.replicas)
-            loaded = load_batches(tickets, feed.collate, execution.workers, self._cuda)
+
+            def load(skipped: int) -> Generator[Tensors, None, None]:
+                tickets = feed.tickets(steps, self._runner.replica, execution.batch.replicas)
+                rest = itertools.islice(tickets, skipped, None)
+                return load_batches(rest, feed.collate, execution.workers, self._cuda)
+
+            loaded = self._mending(feed, load)
             self._loader.callback(loaded.close)
             self._batches = (self._to_device(self.next_batch(loaded)) for _ in itertools.count())
 

@@ -27,7 +27,7 @@ from maskwork.datasets.batches import MaskedBatches
 from maskwork.datasets.feature_store import FeatureStore, key_of, room_for
 from maskwork.datasets.feeds import TrainingFeed
 from maskwork.datasets.stored_crops import CropSet, StoredBatches, StoredFeed
-from maskwork.errors import RunFailed, UserError
+from maskwork.errors import CanGoOn, UserError
 from maskwork.geometry import kept_tokens
 from maskwork.jobs import models
 
@@ -65,6 +65,7 @@ class _TeacherPass:
         self._teacher, self._with_class, self._execution = teacher, with_class, execution
         self._store, self._dtype, self._bad_files = feed.collate.store, feed.collate.dtype, feed.bad_files
         self._crops = functools.partial(feed.collate.crops, feed.shapes[0])
+        self._sets_made = 0
         self.samples = len(feed.collate.source) * feed.collate.views.clips.per_video
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -85,9 +86,9 @@ class _TeacherPass:
             with filelock.FileLock(self._store.folder / f"{kind}.lock"), contextlib.closing(batches):
                 return self._fill(batches, number, kind, stop)
         except OSError as error:
-            raise RunFailed(
+            raise CanGoOn(
                 f"The teacher's features cannot be stored in {self._store.folder} ({error}). Free some space or give "
-                "another --cache_dir, and add --resume."
+                "another --cache_dir."
             ) from None
 
     def _fill(self, batches: Iterator[Tensors], number: int, kind: str, stop: Callable[[], object]) -> CropSet | None:
@@ -103,7 +104,8 @@ class _TeacherPass:
             if missing := [row for row, key in enumerate(own) if store.get(key) is None]:
                 if encoder is None:
                     log.info("Running the teacher on crop %d of each sample, for %s.", number + 1, store.folder)
-                    store.make_room(room_for(self.samples - len(keys), self._dtype.itemsize))
+                    if number == self._sets_made:  # or two jobs would remove each other's for ever
+                        store.make_room(room_for(self.samples - len(keys), self._dtype.itemsize))
                     encoder = FrozenModel(*self._model(), self._execution.products)
                     missing = [row for row, key in enumerate(own) if store.get(key) is None]
                 tokens = encoder(batch["pixels"].to(self._execution.device)).cpu().numpy()
@@ -116,6 +118,7 @@ class _TeacherPass:
         if made:
             size = made * self._dtype.itemsize / 2**20
             log.info("That took %.0f s and %.0f MiB, for %d crops.", time.monotonic() - started, size, made)
+        self._sets_made = max(self._sets_made, number + 1)
         return CropSet(np.array(keys, "S"), np.array(index), np.array(bad))
 
     def _model(self) -> tuple[Run, VisionTransformer]:

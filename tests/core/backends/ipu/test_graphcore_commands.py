@@ -3,6 +3,7 @@
 Each has the flags that it has there. Those that are added only make the model and the batch small.
 """
 
+import functools
 import json
 import re
 import sys
@@ -10,11 +11,16 @@ from unittest import mock
 
 import pytest
 import torch
+import yaml
 
 import maskwork
 from maskwork.cli.graphcore import main
+from maskwork.config.loading.layers import RECIPES
+from maskwork.config.loading.yaml_file import read_yaml
+from maskwork.core.run.checkpoints import list_checkpoints
 from maskwork.core.weights.model_file import write_model_file
 from maskwork.jobs.fit import mask_head
+from maskwork.jobs.models import open_model
 from maskwork.jobs.prepare.prepare_job import load_job
 from tests import runs
 from tests.core.interchange.small import small_weights
@@ -53,28 +59,38 @@ def save_as_graphcore(path, weights):
     path.with_name(f"{path.name}.json").write_text(json.dumps({"heads": 2, "decoder_heads": 2}))
 
 
-@pytest.mark.parametrize(
-    ("flags", "instances"),
-    [
-        ("--config vit_base_pod16", 0),
-        (f"--config vit_base_pod16 --epochs 1 --warmup_epochs 0 {TRACKED}", 0),
-        (f"--config vit_base_pod64 --epochs 3 {TRACKED}", 4),
-        (f"--config vit_base_pod64 {TRACKED}", 4),
-    ],
-)
-def test_pretraining(machine, wandb, imagenet, capsys, flags, instances):
+def test_the_benchmarks_run_in_order_in_one_folder(machine, wandb, imagenet, tmp_path, capsys, script):
     import popdist
 
-    steps = [] if "--epochs 1" in flags else ["--max_steps", "2", "--sharded", "--gradient_accumulation_count", "1"]
-    words = [*f"{flags} --data_path {imagenet} {NARROW} {FEW}".split(), *steps]
-    if instances:
-        assert popdist.poprun(lambda: main("pretrain", words), instances, replicas=16, ipus_per_replica=4) == [0] * 4
-    else:
-        assert main("pretrain", words) == 0
-    found = figures(capsys.readouterr().out)
-    assert len(found["throughput"]) == len(found["loss"]) == 1 and 0.5 < found["loss"][0] < 3
-    assert wandb.init.call_count == ("--wandb" in flags)
-    assert {ipu for _, ipu in machine.compiled[0].trace.stages} == {0, 1, 2, 3}
+    def entry(name, output):
+        settings = read_yaml(RECIPES / "vit_base_pod16.yaml") if name == "vit_base_pod64" else {}
+        settings.update(read_yaml(RECIPES / f"{name}.yaml"), output=output, log=name, resume=False)
+        return {key: value for key, value in settings.items() if key not in ("task", "extends")}
+
+    outputs = {"vit_base_pod16": "pod16", "vit_base_pod64": "pod64", "vit_base_finetune": "finetuned"}
+    (tmp_path / "configs.yml").write_text(yaml.safe_dump({name: entry(name, to) for name, to in outputs.items()}))
+    short = "--max_steps 2 --sharded --gradient_accumulation_count 1 --async_type normal"
+    for flags, instances in [
+        ("--config vit_base_pod16 --epochs 1 --warmup_epochs 0", 0),
+        (f"--config vit_base_pod64 --epochs 3 {short}", 4),
+        (f"--config vit_base_pod64 {short}", 4),
+    ]:
+        run = functools.partial(main, "pretrain", f"{NARROW} {FEW} {flags} --data_path {imagenet} {TRACKED}".split())
+        assert not any(popdist.poprun(run, instances, replicas=16, ipus_per_replica=4) if instances else [run()])
+        found = figures(capsys.readouterr().out)
+        assert len(found["throughput"]) == len(found["loss"]) == 1 and 0.5 < found["loss"][0] < 3
+    assert wandb.init.call_count == 3 and {ipu for _, ipu in machine.compiled[0].trace.stages} == {0, 1, 2, 3}
+    for folder, epochs in [("pod64/earlier-1", 3), ("pod64", 1600)]:
+        assert int(read_yaml(tmp_path / folder / "config.yaml")["epochs"]) == epochs
+        assert len(runs.losses(tmp_path / folder)) == 2 and (tmp_path / folder / "vit_base_pod64").exists()
+        assert open_model(tmp_path / folder).spec.method == "mae" and list_checkpoints(tmp_path / folder)
+
+    data = f"--data_path {imagenet} {TRACKED} --num_workers 0"
+    line = f"--config vit_base_finetune --finetune pod64/checkpoint.pth {data} {FEW} {short} --input_size 32"
+    assert script("finetune", *line.split())[0] == 0
+    assert script("finetune", *f"--eval --resume finetuned/checkpoint.pth --batch_size 16 {data}".split())[0] == 0
+    for more in ("--output finetuned", "--finetune finetuned"):
+        assert "already holds a run" in script("finetune", *f"{line} {more}".split())[2]
 
 
 @pytest.mark.parametrize("flags", ["", TRACKED])

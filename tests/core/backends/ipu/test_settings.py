@@ -4,9 +4,22 @@ import pytest
 import torch
 
 from maskwork.cli import main
+from maskwork.core.backends.base import Backend
 from maskwork.errors import RunFailed, UserError
-from tests.core.backends.ipu.runs import CLASSIFIER, IJEPA, LOOPED, MAE, SHAPES, STRAIGHT, losses, on_cpu, train
-from tests.runs import flags
+from tests.core.backends.ipu.runs import (
+    CLASSIFIER,
+    DISTILL,
+    IJEPA,
+    LOOPED,
+    MAE,
+    SHAPES,
+    STRAIGHT,
+    losses,
+    on_cpu,
+    train,
+)
+from tests.jobs.test_features import losing_entries
+from tests.runs import TEACHER, flags, make_classes
 
 HALF = {**MAE, **LOOPED, "precision": "float16", "compile_only": True, "generated_length": 40}
 
@@ -154,3 +167,38 @@ def test_the_simulators_recipes_run(machine, tmp_path, recipe):
     small = ["--embed_dim", "24", "--max_steps", "1", "--num_workers", "0"]
     assert main([command, "--config", recipe, "--output", str(tmp_path), *small]) == 0
     assert all(graph.options["useIpuModel"] and graph.trace.stages[-1][1] == 1 for graph in machine.compiled)
+
+
+@pytest.mark.parametrize(
+    ("line", "graphs"),
+    [
+        ("fit {encoder} --data_path {data} --output {out}", 1),
+        ("fit {encoder} --generated_data --generated_length 8 --target mask --output {out}", 1),
+        ("fit {encoder} --data_path {data} --unlabelled {data}/train --max_steps 1 --output {out}", 2),
+        ("evaluate {classifier} --generated_data", 1),
+        ("predict {classifier} {data}/train", 1),
+        ("predict {classifier} {data}/train --output {out}.csv", 1),
+        ("embed {encoder} --data_path {data} --output {out}.npz", 1),
+        ("probe {encoder} --data_path {data} --pool attentive", 1),
+        ("compare {encoder} {encoder} --data_path {data}", 2),
+    ],
+)
+def test_a_frozen_model_is_only_compiled(machine, tmp_path, cli, line, graphs):
+    data, classifier = make_classes(tmp_path / "data", train=32), tmp_path / "classifier"
+    if "classifier" in line:
+        on_cpu(classifier, CLASSIFIER, max_steps=1)
+    words = line.format(encoder=TEACHER, classifier=classifier, data=data, out=tmp_path / "out").split()
+    if line.startswith("embed"):  # features that are stored already
+        assert cli(*words, "--output", tmp_path / "first.npz", "--num_workers", 0)[0] == 0
+    machine.ipus, compiled, calls = 0, len(machine.compiled), len(machine.calls)
+    status, shown, error = cli(*words, "--compile_only", "--num_workers", 0)
+    assert status == 0 and "status: compiled" in shown, error
+    assert (len(machine.compiled) - compiled, len(machine.calls)) == (graphs, calls) and not list(tmp_path.glob("out*"))
+
+
+def test_a_teachers_features_that_are_gone_are_computed_again(machine, tmp_path, monkeypatch):
+    job = {**DISTILL, "teacher_crops": 1, "cache_dir": tmp_path, "device_iterations": 2}
+    train(tmp_path / "first", job)
+    calls = losing_entries(monkeypatch, Backend, "next_batch", tmp_path, at=1)
+    train(tmp_path / "second", job)
+    assert next(calls) > 1 and losses(tmp_path / "first") == losses(tmp_path / "second")
