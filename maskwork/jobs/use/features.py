@@ -159,7 +159,7 @@ class Records(_Stored):
         if (data := self._find(index)) is None:
             log.info("Some features have left %s, and are computed again.", self._stores[0].folder)
             self._inference, self._stores = self._inference.alone(), [self._stores[0], self._own()]
-            self._missing = np.array([at for at in np.flatnonzero(self.is_read) if self._find(at) is None], int)
+            self._missing = np.flatnonzero([read and self._find(at) is None for at, read in enumerate(self.is_read)])
             self._put_missing()
             if (data := self._find(index)) is None:
                 raise RunFailed(f"{self._source.name(index)} can no longer be read. Check that it is still there.")
