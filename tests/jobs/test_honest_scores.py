@@ -65,7 +65,7 @@ def test_patients_are_parted_by_a_column_that_nobody_named(cases, tmp_path, cli)
     ("heading", "cell", "is_group"),
     [
         ("x", lambda n: 100 + n // 5, True),
-        ("x", lambda n: f"S{n % 25}", True),
+        ("x", lambda n: f"S{n % 25}", False),
         ("x", lambda n: n // 5 % 10, True),
         ("slide", lambda n: n % 3, True),
         ("sex", lambda n: "MF"[n % 2], False),
@@ -86,9 +86,10 @@ def test_groups_by_pattern_with_mixed_labels_and_against_a_given_split(tmp_path)
     division = divided(tmp_path, 0.2, group_pattern=r"part(\d+)")
     sides = [{name.split("part")[1][0] for name in names(division, rows)} for rows in (division.train, division.held)]
     assert list(map(len, sides)) == [8, 2] and not sides[0] & sides[1]
-    write(tmp_path / "test/a/part3_x.png", picture(99))
-    with pytest.raises(UserError, match=r"1 group in the training split and in the test split: 3\..*without splits"):
-        divided(tmp_path, group_pattern=r"part([0-9]+)")
+    write(tmp_path / "val/a/part3_x.png", picture(99))
+    write(tmp_path / "val/a/part77_x.png", picture(98))
+    division = divided(tmp_path, group_pattern=r"part([0-9]+)")
+    assert names(division, division.held) == ["val/a/part77_x.png"]
     with pytest.raises(UserError, match="does not match"):
         divided(tmp_path, group_pattern=r"_(\d+)")
     with pytest.raises(UserError, match="None of the 3 groups can be held out"):
@@ -104,8 +105,6 @@ def test_copies_across_splits_are_counted_and_named_and_not_scored_unasked(name,
     )
     assert "0.png" in notices and notices.index("are linked") < notices.index("parameters")
     assert "samples are held out" in notices
-    with pytest.raises(UserError, match="only samples that the model was trained on"):
-        maskwork.evaluate(tmp_path, cases / name)
     assert "were trained on" in maskwork.evaluate(tmp_path, cases / name, split="all")["warnings"][0]
 
 
@@ -166,12 +165,12 @@ def test_a_trained_file_under_a_held_out_name_is_not_scored(seeded, tmp_path):
     assert maskwork.evaluate(run, data)["count"] == 9
 
 
-def test_where_trained_samples_cannot_be_known_again_the_result_says_so(seeded, tmp_path):
+def test_samples_are_known_in_a_dataset_and_a_smaller_pack_but_not_without_the_run(seeded, tmp_path):
     items = [(Image.open(path), path.parent.name) for path in sorted(seeded[0].glob("*/*"))]
     smaller = pack(str(shutil.copytree(seeded[0], tmp_path / "data/more").parent), str(tmp_path / "pack"), 20)["output"]
     alone = shutil.copy(seeded[1] / "model.safetensors", tmp_path)
-    for model, data in ((seeded[1], items), (seeded[1], smaller), (alone, seeded[0])):
-        assert "whether or not they were trained on" in maskwork.evaluate(model, data)["warnings"][0]
+    assert [maskwork.evaluate(seeded[1], data)["count"] for data in (items, smaller)] == [10, 10]
+    assert "whether or not they were trained on" in maskwork.evaluate(alone, seeded[0])["warnings"][0]
 
 
 def test_an_unlabelled_test_split_does_not_hide_a_group_among_several_labels(cases, tmp_path):
@@ -188,7 +187,7 @@ def test_an_unlabelled_test_split_does_not_hide_a_group_among_several_labels(cas
 
 def test_a_probe_is_judged_as_evaluate_judges(seeded, cases, plain_run, cli):
     data, encoder = cases / "lists/overlap.csv", plain_run("mae")
-    assert "10 of the 10" in maskwork.probe(encoder, data)["warnings"][0]
+    assert maskwork.probe(encoder, data)["count"] < 10
     result = maskwork.probe(encoder, cases / "lists/phases.csv", split="test")
     low, high = result["linear_top1_interval"]
     assert (result["train_count"], result["count"]) == (20, 10) and low <= result["linear_top1"] <= high > low

@@ -19,7 +19,6 @@ from maskwork.datasets.sources.links.find import with_sets
 from maskwork.datasets.sources.links.memory import Memory
 from maskwork.datasets.survey import Survey
 from maskwork.errors import UserError
-from maskwork.files import write_text
 from maskwork.jobs.fit import review
 from maskwork.jobs.fit.adapting import adapt, beside, encoders_in, without_unused_encoder
 from maskwork.jobs.fit.against_start import starting_weights
@@ -52,7 +51,7 @@ def check_output(output: str | None) -> None:
         return
     if not path.is_dir():
         raise UserError(f"output {path} is a file. Name a folder.")
-    if run_folder.holds_run(path) or (path / run_folder.REVIEW).exists():
+    if (run_folder.holds_run(path) or (path / run_folder.REVIEW).exists()) and not run_folder.is_unfinished_fit(path):
         raise UserError(f"{path} already holds a run. Choose another --output: the features are kept, so it is quick.")
 
 
@@ -143,14 +142,10 @@ def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str
         with run_folder.claimed(Path(config.output).expanduser() if config.output else None, "fit") as path:
             check_output(str(path))
             summary.update(output=str(path), review=str(path / run_folder.REVIEW), next=_next_step(config, data, path))
-            try:
-                _write_findings(path, result, scorer, duplicates, review.families_in(alike, scorer.source))
-                _write_model(path, config, weights, data, alike, earlier.memory)
-                run_folder.write_summary(path, {**summary, "seconds": time.monotonic() - started})
-            except BaseException:  # half a run would stand in the way of the same command
-                for name in (run_folder.MODEL, run_folder.CONFIG, run_folder.REVIEW):
-                    (path / name).unlink(missing_ok=True)
-                raise
+            run_folder.begin_fit(path, dump_config(config.as_stored()))
+            _write_findings(path, result, scorer, duplicates, review.families_in(alike, scorer.source))
+            _write_model(path, data, weights, alike, earlier.memory)
+            run_folder.write_summary(path, {**summary, "seconds": time.monotonic() - started})
         return {**summary, "seconds": time.monotonic() - started}
 
     return inference.group.on_writer(write)
@@ -179,14 +174,11 @@ def _write_findings(
     run_folder.write_validation(path, {**result, **findings})
 
 
-def _write_model(
-    path: Path, config: FitConfig, weights: Weights, data: FitData, alike: Alike | None, earlier: Memory
-) -> None:
+def _write_model(path: Path, data: FitData, weights: Weights, alike: Alike | None, earlier: Memory) -> None:
     """The manifest comes first, so that the model never stands without it."""
     if data.division:
         catalog = with_sets(data.division.catalog, data.rows, alike.sets) if alike else data.division.catalog
         data.division._replace(catalog=catalog).manifest(earlier).write(path / run_folder.SAMPLES)
-    write_text(path / run_folder.CONFIG, dump_config(config.as_stored()))
     write_model_file(path / run_folder.MODEL, weights)
 
 

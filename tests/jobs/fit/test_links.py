@@ -2,6 +2,7 @@
 
 import json
 import logging
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -63,7 +64,8 @@ def test_folders_and_names_link_and_the_flag_undoes_it(name, why, tmp_path, cli)
         "fit", runs.TEACHER, "--data_path", tmp_path / "data", "--output", tmp_path / "a", "--json"
     )
     assert status == 0 and is_chance(json.loads(out)) and f"100 samples by {why}" in notices
-    assert "--no_find_links" in notices and fit(tmp_path / "data", tmp_path / "b", find_links=False)["score"] > 0.7
+    unlinked = fit(tmp_path / "data", tmp_path / "b", find_links=False)
+    assert "--no_find_links" in notices and unlinked["score"] > json.loads(out)["score"] + 0.1
 
 
 @pytest.mark.parametrize(
@@ -94,7 +96,8 @@ def test_families_that_only_the_features_show(patients, tmp_path, cli, caplog):
     assert "Hidden families" in (tmp_path / "run/report.html").read_text()
 
     caplog.set_level(logging.INFO, "maskwork")
-    runs.train("classifier", tmp_path / "tuned", data_path=data, finetune=runs.TEACHER, validation_share=0.3, **QUICK)
+    settings = {"device": "cpu", "num_workers": 0, "validation_share": 0.3, **QUICK}
+    maskwork.finetune(output=tmp_path / "tuned", data_path=data, finetune=runs.TEACHER, **settings)
     held, who = manifest_of(tmp_path / "tuned").roles == 1, np.array([row[2] for row in rows])
     assert "divided again" in caplog.text and np.isin(who[held], who[~held]).mean() < 0.5
     assert (
@@ -136,8 +139,10 @@ def test_images_that_were_saved_again_are_left_out_and_counted(tmp_path):
     assert sum(row["reason"] == "near-duplicate in another split" for row in review(tmp_path / "fit")) == 30
     runs.train("classifier", tmp_path / "tuned", data_path=data, **QUICK)
     for run in ("fit", "tuned"):
+        trained = maskwork.predict(tmp_path / run, data, split="train")["predictions"]
+        copies = sum(int(Path(one["path"]).stem) < 30 for one in trained)
         result = maskwork.evaluate(tmp_path / run, data, split="test")
-        assert result["count"] == 30 and "30 samples" in result["warnings"][0]
+        assert result["count"] == 60 - copies <= 36 and f"{copies} samples" in result["warnings"][0]
 
 
 @pytest.mark.parametrize("heading", ["patient", "Patient ID"])
