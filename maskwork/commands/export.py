@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import logging
 import os
@@ -97,7 +98,7 @@ def _write_onnx(folder: Path, weights: Weights, task: Task | None) -> float:
         facts.update({"target": task.name, "classes" if task.raw_output == "logits" else "names": names})
     if is_dense:
         facts["mask_values"] = stored_values(names).tolist()
-    named = task.named_outputs if task and not is_dense else None
+    named = functools.partial(task.answer, weights.spec) if task and not is_dense else None
     difference = onnx_format.write_onnx(build(weights), folder, facts, named)
     for script in ("predict.py", *["tiles.py"] * bool(encoder.tile or is_dense)):
         shutil.copyfile(Path(onnx_scripts.__file__).with_name(script), folder / script)

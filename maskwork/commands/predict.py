@@ -73,7 +73,7 @@ def predict(
         take, top = each or result["predictions"].append, len(spec.outputs) if all_classes else top
         for path, raw in answers:
             if raw is not None:
-                take({"path": path, **as_record(task.named_outputs(raw), spec.outputs, top)})
+                take({"path": path, **as_record(task.answer(spec, raw), spec.outputs, top)})
     return {**result, "count": len(source) - len(feed.bad_files.indices), "bad_files": feed.bad_files.names()}
 
 
@@ -108,7 +108,7 @@ def _answers(parts: Iterator[OutputChunk], source: Source) -> Iterator[Answer]:
 
 def _write(target: Path, answers: Iterator[Answer], spec: ModelSpec, source: Source, all_classes: bool) -> None:
     def columns(raw: Tensor) -> list[tuple[Any, ...]]:
-        return list(zip(*as_columns(task_of(spec).named_outputs(raw), spec.outputs, all_classes)))
+        return list(zip(*as_columns(task_of(spec).answer(spec, raw), spec.outputs, all_classes)))
 
     header = columns(torch.ones(len(spec.outputs)))[0]
     unreadable = [UNREADABLE, *[""] * (len(header) - 1)]

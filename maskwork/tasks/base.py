@@ -46,6 +46,7 @@ class Task(Generic[T]):
     compared_by: ClassVar[Sequence[str]]  # the metrics that the scorer can `measure`; the first is the usual one
     loss_title: ClassVar[str] = "loss"
     summarised: ClassVar[Sequence[str]] = ()  # the keys of a result, beyond its metrics, that a run's summary keeps
+    favours_rare: ClassVar[bool] = False  # whether a balanced fit decides without the shift of its calibration
     raw_output: ClassVar[str] = "values"  # what the model itself gives, and its name in ONNX
     defaults: ClassVar[Mapping[str, Any]] = {}  # settings that win over a named recipe's
     unused_settings: ClassVar[Sequence[str]] = ()
@@ -63,6 +64,14 @@ class Task(Generic[T]):
     def facts(self, train: T) -> dict[str, Any]:
         """What the model stores about its training labels."""
         return {}
+
+    def can_predict(self, spec: ModelSpec, train: T) -> bool:
+        """Whether a head with the facts of `spec` can go on to learn these labels."""
+        return True
+
+    def calibrated(self, spec: ModelSpec, outputs: Tensor, held: T, train: T, is_balanced: bool) -> ModelSpec:
+        """Of a trained model, from its `outputs` for samples that were `held` out."""
+        return spec
 
     def example_fields(self, spec: ModelSpec, shape: Shape) -> dict[str, np.ndarray]:
         """The label fields of a batch of one, for finding costs."""
@@ -83,6 +92,10 @@ class Task(Generic[T]):
         fields = targets.batch(np.arange(len(targets.labelled())))
         known = fields["label_weight"] > 0 if "label_weight" in fields else None
         return Aim(fields["label"].astype(np.float32).__getitem__, None if known is None or known.all() else known)
+
+    def other_scale(self, spec: ModelSpec, targets: T) -> ModelSpec | None:
+        """A model whose head works in other units, if these labels make one worth trying."""
+        return None
 
     def sample_weights(self, targets: T, rows: np.ndarray) -> np.ndarray:
         """For --balance."""
@@ -106,6 +119,10 @@ class Task(Generic[T]):
 
     def usual_metric(self, targets: T) -> str:
         return self.compared_by[0]
+
+    def deciding_metric(self, asked: str, targets: T) -> str:
+        """The one that ranks models, where `asked` is a metric or auto."""
+        return self.usual_metric(targets) if asked == "auto" else asked
 
     def check_metric(self, setting: str, key: str, allowed: Sequence[str]) -> None:
         if key not in ("auto", *allowed):
@@ -141,6 +158,10 @@ class Task(Generic[T]):
         return []
 
     # Predicting and exporting
+
+    def answer(self, spec: ModelSpec, raw: Tensor) -> dict[str, Tensor]:
+        """The `named_outputs` of that model."""
+        return self.named_outputs(raw)
 
     def named_outputs(self, raw: Tensor) -> dict[str, Tensor]:
         """What a prediction says, from the model's output for one sample. The first is the answer itself.

@@ -2,21 +2,39 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator, NamedTuple
+import math
+from typing import Any, Iterator, NamedTuple, Sequence
 
 import numpy as np
+from torch import Tensor
 
-from maskwork.core.measure.ranking import area_under_roc, average_precision, roc_curve
+from maskwork.core.measure.intervals import Measure
+from maskwork.core.measure.ranking import average_precision, placements, roc_curve
 from maskwork.core.models.spec import ModelSpec
 from maskwork.datasets.draws import Draws
 from maskwork.datasets.sources.base import Source
 from maskwork.datasets.targets.classes import Classes
 from maskwork.datasets.targets.label_sets import LabelSets
+from maskwork.tasks.display import Metric
 from maskwork.tasks.scorer import Scorer, mean_of_known
 from maskwork.wording import abbreviate
 
+AUC = Metric("auc", "AUC", is_share=False)
 _KEPT_SCORES = 2**24
 _CURVES = 8  # of the commonest classes; of two, the rarer one's says all
+
+
+def shifted(logits: Tensor, shift: Sequence[float]) -> Tensor:
+    """From those that decide to those of the probabilities."""
+    return logits + logits.new_tensor(shift) if shift else logits
+
+
+def least_evidence(skill: float) -> float:
+    """The log of how many times likelier than its label another answer must be, before the label is in doubt.
+
+    `skill` is the least that the model may have, from 0 for chance to 1. A weak model is often wrong by itself.
+    """
+    return max(math.log(2), -2 * math.log(skill)) if skill > 0 else math.inf
 
 
 class ClassScores(Scorer):
@@ -66,7 +84,9 @@ class ClassScores(Scorer):
 
     def shared_details(self, **more: list[Any]) -> dict[str, Any]:
         """`more` has further values for each class."""
-        totals, areas, curves = self.totals(), [], {}
+        totals, curves, is_read = self.totals(), {}, self.read[self._samples]
+        groups = self.groups_of_classes(self._samples[is_read], self._classes[is_read])
+        area = _MeanArea(len(self.source))
         columns = {"recall": shares(self.hits, totals), "precision": shares(self.hits, self.said), **more}
         plotted = set(
             np.argsort(-totals, kind="stable")[:_CURVES].tolist()
@@ -74,18 +94,19 @@ class ClassScores(Scorer):
             else [int(totals.argmin())]
         )
         for number, ranking in enumerate(self.rankings(self.read)):
-            areas.append(ranking and ranking.area())
-            if ranking and len(ranking.negatives) and number in plotted:
-                curves[self.names[number]] = roc_curve(ranking.positives, ranking.negatives)
+            if ranking and len(ranking.negatives):
+                area.add(ranking)
+                if number in plotted:
+                    curves[self.names[number]] = roc_curve(ranking.positives, ranking.negatives)
         cure = "Label more of their samples." if self.is_cross_validated else "For rare classes, train with --balance."
         never = [repr(self.names[c]) for c in np.flatnonzero((totals > 0) & (self.said == 0))]
         return {
             "macro_f1": mean_of_known(shares(2 * self.hits, totals + self.said)),
-            "auc": mean_of_known(areas),
+            **self.entries(AUC, area.measure(self.read)),
             "roc": curves,
             "classes": list(self.names),
             "per_class": {
-                name: {"count": int(totals[c]), **{title: values[c] for title, values in columns.items()}}
+                name: {"count": int(totals[c]), **groups[c], **{title: values[c] for title, values in columns.items()}}
                 for c, name in enumerate(self.names)
             },
             "warnings": [f"The classifier never predicts {abbreviate(never)}. {cure}"] * bool(never),
@@ -101,9 +122,6 @@ class Ranking(NamedTuple):
     negative_samples: np.ndarray
     weight: float  # how many others each negative stands for
 
-    def area(self) -> float | None:
-        return area_under_roc(self.positives, self.negatives) if len(self.negatives) else None
-
     def precision(self, times: np.ndarray | None = None) -> float | None:
         """`times` says how often each sample counts."""
         if times is None:
@@ -111,6 +129,26 @@ class Ranking(NamedTuple):
         positives = self.positives.repeat(times[self.positive_samples])
         negatives = self.negatives.repeat(times[self.negative_samples])
         return average_precision(positives, negatives, self.weight) if len(positives) else None
+
+
+class _MeanArea:
+    """The classes' mean AUC, and how each sample bears on it, as DeLong has it. No class is ranked twice."""
+
+    def __init__(self, samples: int) -> None:
+        self._areas: list[float] = []
+        self._influences, self._stakes = np.zeros((2, samples))
+
+    def add(self, ranking: Ranking) -> None:
+        sides = placements(ranking.positives, ranking.negatives)
+        self._areas.append(area := float(sides[0].mean()))
+        for samples, own in zip((ranking.positive_samples, ranking.negative_samples), sides):
+            self._influences[samples] += (own - area) / max(1, len(own) - 1)
+            self._stakes[samples] += 0.5 / len(own)
+
+    def measure(self, read: np.ndarray) -> Measure:
+        value = float(np.mean(self._areas)) if self._areas else math.nan
+        influences, stakes = (own[read] / max(1, len(self._areas)) for own in (self._influences, self._stakes))
+        return Measure(lambda times: value + float(influences @ (times - 1)), len(stakes), stakes=stakes)
 
 
 def shares(parts: np.ndarray, wholes: np.ndarray) -> list[float | None]:

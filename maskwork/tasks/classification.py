@@ -5,7 +5,10 @@ from __future__ import annotations
 from typing import Any, ClassVar, Sequence, TypeVar
 
 import numpy as np
+from torch import Tensor
 
+from maskwork.core.measure.calibration import Calibration
+from maskwork.core.models.spec import ModelSpec
 from maskwork.core.weights.model_file import Weights
 from maskwork.datasets.samplers.order import Balance
 from maskwork.datasets.targets.classes import Classes
@@ -16,7 +19,7 @@ from maskwork.tasks.display import Metric, Plot, Table, breakdown
 T = TypeVar("T", Classes, LabelSets)
 
 BALANCED_ACCURACY = Metric("balanced_accuracy", "balanced accuracy")
-MACRO_F1, AUC = Metric("macro_f1", "macro F1"), Metric("auc", "AUC", is_share=False)
+MACRO_F1 = Metric("macro_f1", "macro F1")
 RECALL, PRECISION = Metric("recall", "recall"), Metric("precision", "precision")
 _MOST_LISTED, _WORST = 100, 30  # classes
 
@@ -24,6 +27,11 @@ _MOST_LISTED, _WORST = 100, 30  # classes
 def entropy(shares: np.ndarray) -> np.ndarray:
     """Each share's term of it."""
     return -shares * np.log(shares.clip(min=1e-30))
+
+
+def with_calibration(spec: ModelSpec, calibration: Calibration) -> ModelSpec:
+    scale, shift = calibration
+    return spec.replace(logit_scale=float(scale[0]), logit_shift=shift.tolist() if shift.any() else ())
 
 
 class Classification(Task[T]):
@@ -49,5 +57,14 @@ class Classification(Task[T]):
     def plots(self, result: Result) -> list[Plot]:
         return [Plot("ROC curve", "false positive rate", "true positive rate", result.get("roc", {}), joined=True)]
 
+    def answer(self, spec: ModelSpec, raw: Tensor) -> dict[str, Tensor]:
+        return self.named_outputs(raw, spec.logit_shift)
+
+    def named_outputs(self, raw: Tensor, shift: Sequence[float] = ()) -> dict[str, Tensor]:
+        raise NotImplementedError
+
     def for_libraries(self, weights: Weights) -> Weights:
-        return weights
+        """They have one set of logits, and get those that decide."""
+        head = {name: weights.tensors[name] * weights.spec.logit_scale for name in ("head.weight", "head.bias")}
+        spec = weights.spec.replace(logit_scale=1.0, logit_shift=())
+        return weights._replace(spec=spec, tensors={**weights.tensors, **head})

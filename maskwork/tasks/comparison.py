@@ -20,14 +20,19 @@ def compare_measures(
         for name, measure in zip(names, measures)
     ]
     for model, measure in zip(models[1:], measures[1:]):
-        difference, (low, high) = model["score"] - models[0]["score"], difference_interval(measure, first, groups)
-        verdict = f"{model['name']} {_verdict(metric, names[0], difference, low, high)}"
-        model.update(difference=difference, difference_interval=[low, high], verdict=verdict)
+        difference, interval = model["score"] - models[0]["score"], difference_interval(measure, first, groups)
+        verdict = f"{model['name']} {_verdict(metric, names[0], difference, interval)}"
+        model.update(
+            difference=difference, difference_interval=interval and list(map(float, interval)), verdict=verdict
+        )
     return {"target": task.name, "metric": key, "count": first.count, "models": models}
 
 
-def _verdict(metric: Metric, first: str, difference: float, low: float, high: float) -> str:
+def _verdict(metric: Metric, first: str, difference: float, interval: Sequence[float] | None) -> str:
     unit = " points" if metric.is_share else f" in {metric.title}"
+    if interval is None:
+        return f"cannot be judged against {first}: there are too few independent samples for a verdict."
+    low, high = interval
     span = f"{unit} (95% interval {metric.show_change(low)} to {metric.show_change(high)})"
     if low <= 0 <= high:
         change = metric.show_change(difference)
@@ -40,7 +45,8 @@ def comparison_table(task: Task, result: Mapping[str, Any]) -> Table:
     metric = task.metric(result["metric"])
     rows: list[list[str]] = []
     for model in result["models"]:
-        changes = list(map(metric.show_change, [model["difference"], *model["difference_interval"]])) if rows else []
+        figures = [model["difference"], *(model["difference_interval"] or ())] if rows else []
+        changes = list(map(metric.show_change, figures))
         own = [model.get("judged_by", task.noun), metric.show(model["score"]), metric.show_span(model["interval"])]
         rows.append([model["name"], *own, "".join(changes[:1]), " to ".join(changes[1:])])
     return Table("Comparison", ["model", "judged by", metric.title, "95% interval", "difference", "95% interval"], rows)

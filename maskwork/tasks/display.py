@@ -17,14 +17,14 @@ class Metric(NamedTuple):
     def show(self, value: float | None) -> str:
         return percent(value) if self.is_share else show_number(value)
 
-    def show_span(self, interval: Sequence[float]) -> str:
-        return " to ".join(map(self.show, interval))
+    def show_span(self, interval: Sequence[float] | None) -> str:
+        return " to ".join(map(self.show, interval or ()))
 
     def show_change(self, value: float) -> str:
         return f"{100 * value:+.1f}" if self.is_share else "+" * (value >= 0) + show_number(value)
 
-    def within_bounds(self, interval: Sequence[float]) -> list[float]:
-        return [min(max(value, self.least), self.most) for value in interval]
+    def within_bounds(self, interval: Sequence[float] | None) -> list[float] | None:
+        return [min(max(float(value), self.least), self.most) for value in interval] if interval else None
 
 
 class Table(NamedTuple):
@@ -46,12 +46,14 @@ class Plot(NamedTuple):
 def breakdown(title: str, header: Sequence[str], parts: Mapping[str, Any], metrics: Sequence[Metric]) -> Table:
     """A row for each class or column. `header` has the titles of its name and its count."""
     titles, rows = list(header), [[name, f"{own['count']:,}"] for name, own in parts.items()]
+    if any("groups" in own for own in parts.values()):
+        titles, rows = [*titles, "groups"], [[*row, f"{own['groups']:,}"] for row, own in zip(rows, parts.values())]
     for metric in metrics:
         interval = f"{metric.key}_interval"
         has_interval = any(interval in own for own in parts.values())
         titles += [metric.title, *["95% interval"] * has_interval]
         for row, own in zip(rows, parts.values()):
-            row += [metric.show(own.get(metric.key)), *[metric.show_span(own.get(interval) or ())] * has_interval]
+            row += [metric.show(own.get(metric.key)), *[metric.show_span(own.get(interval))] * has_interval]
     return Table(title, titles, rows)
 
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import heapq
-from typing import Any, Sequence
+from typing import Any, Mapping, Sequence
 
 import numpy as np
 from torch import Tensor
 
-from maskwork.core.measure.intervals import Measure, score_interval
+from maskwork.core.measure.intervals import Measure
 from maskwork.core.models.spec import ModelSpec
 from maskwork.datasets.decode.base import Box
 from maskwork.datasets.sources.base import Source
@@ -16,7 +16,7 @@ from maskwork.datasets.tiles.canvas import Canvas, likeliest
 from maskwork.datasets.transforms.views import EvaluationViews
 from maskwork.geometry import IGNORED, Shape
 from maskwork.tasks.display import Metric
-from maskwork.tasks.scorer import Scorer
+from maskwork.tasks.scorer import GROSS, Scorer, usual_error
 from maskwork.wording import abbreviate
 
 MEAN_IOU = Metric("mean_iou", "mean IoU")
@@ -104,34 +104,66 @@ class MaskScores(Scorer):
 
     def measure(self, metric: str, indices: np.ndarray, classes: slice = slice(None)) -> Measure:
         counts = self._counts[indices][:, :, classes]
-        return Measure(lambda times: float(_score(metric, np.tensordot(times, counts, 1))), len(indices))
+        either = counts[:, 1] + counts[:, 2] - counts[:, 0]
+        either = either[:, either.any(0)]
+        shares = either / either.sum(0) / either.shape[1]
+        if either.shape[1] > 1:  # even an image that is all wrong leaves most of the background right
+            shares[:, either.sum(0).argmax()] = 0
+        return Measure(
+            lambda times: float(_score(metric, np.tensordot(times, counts, 1))), len(indices), stakes=shares.sum(1)
+        )
 
     def details(self) -> dict[str, Any]:
         indices, total = np.flatnonzero(self.read), self._counts.sum(0)
         order = sorted(indices.tolist(), key=self._rank)
         best = order[max((len(order) + 1) // 2, len(order) - _BEST) :][::-1]
-        listed = min(1000, max(_WORST, len(order) // 10)) if self.is_cross_validated else _WORST
+        groups = self.groups_of_classes(*self._counts[:, 1].nonzero())
+        commonest = int(total[1].argmax())
+        share = float(total[1, commonest] / max(1, total[1].sum()))
         missed = [name for name, true, found in zip(self.spec.outputs, total[1], total[2]) if true and not found]
         return {
             **self.with_interval(MEAN_IOU),
             **self.with_interval(MEAN_DICE),
             PIXEL_ACCURACY.key: self.measure(PIXEL_ACCURACY.key, indices).value,
-            "per_class": {name: self._of_class(at, indices) for at, name in enumerate(self.spec.outputs)},
-            "mistakes": list(map(self._listed, order[: min(listed, (len(order) + 1) // 2)])),
+            "per_class": {name: self._of_class(at, groups[at]) for at, name in enumerate(self.spec.outputs)},
+            "baseline": {
+                "class": self.spec.outputs[commonest],
+                MEAN_IOU.key: share / max(1, np.count_nonzero(total[1])),
+                PIXEL_ACCURACY.key: share,
+            },
+            "mistakes": list(map(self._listed, order[: min(_WORST, (len(order) + 1) // 2)])),
             "best": list(map(self._listed, best)),
             "warnings": [f"The model never predicts {abbreviate(missed)}."] if missed else [],
         }
 
+    def suspects(self, details: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """Images with far more wrong pixels than the others, and at least half as many as a usual mask marks.
+
+        Only a model that finds most of what is marked can speak against a mask.
+        """
+        indices, total = np.flatnonzero(self.read), self._counts.sum(0)
+        is_marked = np.arange(total.shape[1]) != total[1].argmax()
+        right, true, predicted = total[:, is_marked].sum(1)
+        if right <= (true + predicted - right) / 2:
+            return []
+        counts = self._counts[indices]
+        pixels = counts[:, 1].sum(1).clip(1)
+        wrong, marked = (counts[:, 1] - counts[:, 0]).sum(1) / pixels, counts[:, 1, is_marked].sum(1) / pixels
+        is_gross = wrong > max(GROSS * usual_error(wrong), np.median(marked[marked > 0]) / 2)
+        return list(map(self._listed, sorted(indices[is_gross].tolist(), key=self._rank)))
+
     def _listed(self, index: int) -> dict[str, Any]:
         return self.mistake(index, f"mean IoU {self._own[index]:.1%}", mean_iou=float(self._own[index]))
 
-    def _of_class(self, at: int, indices: np.ndarray) -> dict[str, Any]:
-        true, groups = self._counts[:, 1], None if self.source.groups is None else self.source.groups[indices]
-        found: dict[str, Any] = {"count": int((true[:, at] > 0).sum()), "share": float(true[:, at].sum() / true.sum())}
+    def _of_class(self, at: int, groups: Mapping[str, int]) -> dict[str, Any]:
+        true, indices = self._counts[:, 1], np.flatnonzero(self.read)
+        found: dict[str, Any] = {"count": int((true[:, at] > 0).sum()), **groups}
+        found["share"] = float(true[:, at].sum() / true.sum())
         for key, metric in (("iou", MEAN_IOU), ("dice", MEAN_DICE)):
             value = float(_per_class(metric.key, self._counts.sum(0))[at])
             found[key], found[f"{key}_interval"] = None if np.isnan(value) else value, None
             if found["count"]:
-                interval = score_interval(self.measure(metric.key, indices, slice(at, at + 1)), groups)
-                found[f"{key}_interval"] = metric.within_bounds(np.nan_to_num(interval, nan=value).tolist())
+                found.update(
+                    self.entries(metric._replace(key=key), self.measure(metric.key, indices, slice(at, at + 1)))
+                )
         return found

@@ -15,7 +15,7 @@ from maskwork.datasets.targets.masks.targets import Masks
 from maskwork.errors import UserError
 from maskwork.geometry import Shape
 from maskwork.tasks.base import WHOLE_AND_UNMIXED, Result, Task
-from maskwork.tasks.display import Metric, Table, breakdown
+from maskwork.tasks.display import Metric, Table, breakdown, percent
 from maskwork.tasks.mask_scores import MEAN_DICE, MEAN_IOU, PIXEL_ACCURACY, MaskScores
 from maskwork.tasks.outputs import AREAS
 
@@ -32,7 +32,7 @@ class MaskTask(Task[Masks]):
     metrics = (MEAN_IOU, MEAN_DICE, PIXEL_ACCURACY)
     compared_by = (MEAN_IOU.key, MEAN_DICE.key)
     loss_title = "cross-entropy and Dice"
-    summarised = ("per_class",)
+    summarised = ("per_class", "baseline")
     raw_output = "logits"
     defaults = dict(WHOLE_AND_UNMIXED, crop_scale=(0.5, 1))  # noqa: RUF012
     unused_settings = (
@@ -60,6 +60,16 @@ class MaskTask(Task[Masks]):
 
     def example_fields(self, spec: ModelSpec, shape: Shape) -> dict[str, np.ndarray]:
         return {"label": np.zeros((1, *shape.axes), np.uint8)}
+
+    def headline(self, result: Result) -> str:
+        """The background's high IoU lifts the mean, so that alone would hide a class that is hardly found."""
+        classes = result.get("per_class", {})
+        each = ", ".join(f"{name!r} {percent(own['iou'])}" for name, own in classes.items() if own["iou"] is not None)
+        lines = [super().headline(result), f"IoU of each class: {each}."]
+        if plain := result.get("baseline"):
+            scores = " and ".join(f"a {one.title} of {one.show(plain[one.key])}" for one in (MEAN_IOU, PIXEL_ACCURACY))
+            lines.append(f"Predicting only {plain['class']!r} has {scores}.")
+        return "\n".join(lines)
 
     def tables(self, result: Result) -> list[Table]:
         return [breakdown("Classes", ["class", "images"], result["per_class"], _CLASS_METRICS)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -19,8 +19,8 @@ from maskwork.datasets.sources.base import Source
 from maskwork.datasets.targets.classes import Classes
 from maskwork.geometry import Shape
 from maskwork.tasks.base import Result
-from maskwork.tasks.class_scores import ClassScores
-from maskwork.tasks.classification import AUC, BALANCED_ACCURACY, MACRO_F1, Classification, entropy
+from maskwork.tasks.class_scores import AUC, ClassScores, least_evidence, shifted
+from maskwork.tasks.classification import BALANCED_ACCURACY, MACRO_F1, Classification, entropy, with_calibration
 from maskwork.tasks.display import Metric, Table
 from maskwork.tasks.outputs import PROBABILITIES, PROBABILITY
 
@@ -34,11 +34,17 @@ class OneLabelScores(ClassScores):
     def __init__(self, source: Source, spec: ModelSpec) -> None:
         super().__init__(source, spec)
         self._in_top5, self._likeliest = np.zeros(len(source), bool), np.zeros(len(source), np.int64)
+        self._evidence = np.zeros(len(source), np.float32)  # against each label
 
     def take_in(self, indices: np.ndarray, outputs: Tensor) -> None:
         classes = self.targets.numbers[indices]
-        self.keep_scores(indices, outputs.double().log_softmax(1).float().numpy())
-        self.confidence[indices], self._likeliest[indices] = (found.numpy() for found in outputs.softmax(1).max(1))
+        rows, chosen = np.arange(len(indices)), outputs.argmax(1).numpy()
+        logs = shifted(outputs.double(), self.spec.logit_shift).log_softmax(1).float().numpy()
+        self.keep_scores(indices, logs)
+        self.confidence[indices], self._likeliest[indices] = np.exp(logs[rows, chosen]), chosen
+        # That a class is rare is no evidence against it, and that it is favoured is none for it.
+        leads = [own[rows, chosen] - own[rows, classes] for own in (outputs.numpy(), logs)]
+        self._evidence[indices] = np.minimum(*leads)
         self.right[indices] = right = self._likeliest[indices] == classes
         self._in_top5[indices] = (outputs.topk(min(5, outputs.shape[1])).indices.numpy() == classes[:, None]).any(1)
         np.add.at(self.said, self._likeliest[indices], 1)
@@ -56,10 +62,7 @@ class OneLabelScores(ClassScores):
             **self.with_interval(BALANCED_ACCURACY),
             **self.shared_details(),
             "confusion_cells": np.vstack(np.unique(pairs, axis=1, return_counts=True)).T.tolist(),
-            "mistakes": [
-                self.mistake(index, self.names[self._likeliest[index]], probability=float(self.confidence[index]))
-                for index in self._worst()
-            ],
+            "mistakes": self._worst(self.read & ~self.right),
         }
         if np.count_nonzero(totals) > 1 and self.right.sum() <= totals.max():
             details["warnings"].insert(
@@ -69,11 +72,17 @@ class OneLabelScores(ClassScores):
             )
         return details
 
-    def _worst(self) -> list[int]:
-        """The most confident mistakes. A wrong label shows better by how unlikely it is."""
-        wrong = np.flatnonzero(self.read & ~self.right)
-        order = self.own_scores if self.is_cross_validated else -self.confidence
-        return wrong[np.argsort(order[wrong], kind="stable")[: self.listed]].tolist()
+    def suspects(self, details: Mapping[str, Any]) -> list[dict[str, Any]]:
+        least, chance = details["balanced_accuracy_interval"][0], 1 / len(self.names)
+        return self._worst(self._evidence >= least_evidence((least - chance) / max(0.5, 1 - chance)))
+
+    def _worst(self, is_wrong: np.ndarray) -> list[dict[str, Any]]:
+        """The most confident of those mistakes. A wrong label shows better by how unlikely it is."""
+        wrong, order = np.flatnonzero(is_wrong), self._evidence if self.is_cross_validated else self.confidence
+        return [
+            self.mistake(index, self.names[self._likeliest[index]], probability=float(self.confidence[index]))
+            for index in wrong[np.argsort(-order[wrong], kind="stable")[: self.listed]].tolist()
+        ]
 
 
 class ClassTask(Classification[Classes]):
@@ -85,6 +94,13 @@ class ClassTask(Classification[Classes]):
     compared_by = (TOP1.key, BALANCED_ACCURACY.key)
     loss_title = "cross-entropy"
     unused_settings = ("uncertain",)
+    favours_rare = True
+
+    def calibrated(
+        self, spec: ModelSpec, outputs: Tensor, held: Classes, train: Classes, is_balanced: bool
+    ) -> ModelSpec:
+        classes, sizes = torch.from_numpy(held.numbers).long(), torch.from_numpy(train.sizes())
+        return with_calibration(spec, temperature(outputs, classes, sizes, usual=1.0, is_shifted=is_balanced))
 
     def example_fields(self, spec: ModelSpec, shape: Shape) -> dict[str, np.ndarray]:
         return {"label": np.zeros(1, np.int64)}
@@ -111,7 +127,7 @@ class ClassTask(Classification[Classes]):
         return np.minimum(sizes.mean() / sizes, _HEAVIEST)[classes]
 
     def calibration(self, outputs: Tensor, aim: Aim, targets: Classes, rows: np.ndarray) -> Calibration:
-        return temperature(outputs, torch.from_numpy(targets.batch(rows)["label"]))
+        return temperature(outputs, torch.from_numpy(targets.batch(rows)["label"]), torch.from_numpy(targets.sizes()))
 
     def fit_errors(self, outputs: Tensor, aims: Tensor, counts: Tensor) -> Tensor:
         return cross_entropies(outputs, aims, counts)
@@ -131,9 +147,9 @@ class ClassTask(Classification[Classes]):
     def tables(self, result: Result) -> list[Table]:
         return [*super().tables(result), _confusions(result)]
 
-    def named_outputs(self, raw: Tensor) -> dict[str, Tensor]:
-        each = raw.softmax(0)
-        return {"class": each.argmax(0), PROBABILITY: each.max(), PROBABILITIES: each}
+    def named_outputs(self, raw: Tensor, shift: Sequence[float] = ()) -> dict[str, Tensor]:
+        chosen, each = raw.argmax(0), shifted(raw, shift).softmax(0)
+        return {"class": chosen, PROBABILITY: each.gather(0, chosen[None])[0], PROBABILITIES: each}
 
 
 def _confusions(result: Result) -> Table:

@@ -57,7 +57,7 @@ def as_columns(outputs: Outputs, names: Sequence[str], all_classes: bool) -> Ite
 
 
 def as_line(record: Mapping[str, Any]) -> str:
-    """The probabilities show which names were chosen, and how surely."""
+    """The probabilities show which names were chosen, and how surely. A rare class may be chosen over a likelier."""
     parts = []
     for key, value in record.items():
         if key in (PROBABILITIES, AREAS):
@@ -67,4 +67,6 @@ def as_line(record: Mapping[str, Any]) -> str:
             parts += [f"{name} {show_number(number)}" for name, number in value.items()]
         elif PROBABILITIES not in record or not (key == PROBABILITY or isinstance(value, (str, list))):
             parts.append(f"{key} {show_number(value) if isinstance(value, float) else value}")
-    return ", ".join(parts)
+    chosen, likeliest = record.get("class"), next(iter(record.get(PROBABILITIES, ())), None)
+    favoured = f"{chosen}, which is favoured as a rare class: " if chosen and chosen != likeliest else ""
+    return favoured + ", ".join(parts)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any, Sequence
+from typing import Any, Mapping, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -12,8 +12,10 @@ from maskwork.core.measure.intervals import Measure, score_interval
 from maskwork.core.models.spec import ModelSpec
 from maskwork.datasets.sources.base import Source
 from maskwork.tasks.display import Metric
+from maskwork.wording import abbreviate, pluralise
 
 MISTAKES = 24  # the worst, which a result lists
+GROSS = 4  # times the `usual_error`: more than noise gives
 _FEW_GROUPS = 10
 
 
@@ -44,6 +46,10 @@ class Scorer(ABC):
     def details(self) -> dict[str, Any]:
         """The metrics by their keys, with `mistakes`, `warnings`, and whatever the task's tables show."""
 
+    def suspects(self, details: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """The mistakes that are evidence of a wrong label, and not only of a weak model. The surest come first."""
+        return []
+
     def result(self) -> dict[str, Any]:
         result = {
             "target": self.spec.target,
@@ -52,6 +58,8 @@ class Scorer(ABC):
             "warnings": [],
             **self.details(),
         }
+        if self.is_cross_validated:
+            result["suspects"] = self.suspects(result) if self.is_finite else []
         if not self.is_finite:
             result["warnings"].insert(0, "Some of the model's outputs are not finite.")
         if self.source.groups is not None:
@@ -63,16 +71,33 @@ class Scorer(ABC):
                     else "Hold out more, as with --validation_share 0.3"
                 )
                 result["warnings"].append(f"The score rests on only {count} of the groups. {cure}.")
+            if few := [
+                f"{name!r} ({own['count']:,} samples from {pluralise(own['groups'], 'group')})"
+                for name, own in result.get("per_class", {}).items()
+                if own["groups"] < min(_FEW_GROUPS, count, own["count"] / 2)
+            ]:
+                result["warnings"].append(f"Few groups stand behind the score of {abbreviate(few)}.")
         return result
 
     def with_interval(self, metric: Metric) -> dict[str, Any]:
         """A metric's entries in the result."""
-        indices, groups = np.flatnonzero(self.read), self.source.groups
-        measure = self.measure(metric.key, indices)
-        if not np.isfinite(measure.value):
+        return self.entries(metric, self.measure(metric.key, np.flatnonzero(self.read)))
+
+    def entries(self, metric: Metric, measure: Measure) -> dict[str, Any]:
+        """From its `measure` on all the samples that were read."""
+        if not np.isfinite(value := measure.value):
             return {metric.key: None}
-        interval = score_interval(measure, None if groups is None else groups[indices])
-        return {metric.key: measure.value, f"{metric.key}_interval": metric.within_bounds(interval)}
+        interval = score_interval(measure, None if self.source.groups is None else self.source.groups[self.read])
+        return {metric.key: value, f"{metric.key}_interval": metric.within_bounds(interval)}
+
+    def groups_of_classes(self, samples: np.ndarray, classes: np.ndarray) -> list[dict[str, int]]:
+        """For `per_class`, from a pair of a sample and a class, for each class that each scored sample has."""
+        if self.source.groups is None:
+            return [{} for _ in self.spec.outputs]
+        pairs = np.unique(self.source.groups[samples].astype(np.int64) * len(self.spec.outputs) + classes)
+        return [
+            {"groups": n} for n in np.bincount(pairs % len(self.spec.outputs), None, len(self.spec.outputs)).tolist()
+        ]
 
     def outlines(self, index: int) -> Sequence[np.ndarray]:
         """Small maps of class numbers to draw over a sample that the result lists."""
@@ -81,6 +106,11 @@ class Scorer(ABC):
     def mistake(self, index: int, predicted: str, **more: Any) -> dict[str, Any]:
         label = self.source.targets.text(index)
         return {"index": index, "path": self.source.name(index), "label": label, "predicted": predicted, **more}
+
+
+def usual_error(errors: np.ndarray) -> float:
+    """One that a tenth of them exceed, so that a few gross ones have no say."""
+    return float(np.sort(errors)[(len(errors) - 1) * 9 // 10])
 
 
 def mean_of_known(values: Sequence[float | None]) -> float | None:

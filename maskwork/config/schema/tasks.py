@@ -64,9 +64,7 @@ class FinetuneSettings(Settings):
         1.0, "with one class for each sample, the loss divides the logits by this", ge=0.1, le=100
     )
     balance: bool = setting(False, "draw every class equally often, and give those with few samples a margin")
-    best_by: str = setting(
-        "auto", "the metric that chooses best.safetensors; auto is top1, balanced_accuracy, map or mean_absolute_error"
-    )
+    best_by: str = setting("auto", "the metric that chooses best.safetensors; auto is the usual one of the target")
 
 
 class AugmentSettings(Settings):

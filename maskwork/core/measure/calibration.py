@@ -13,17 +13,49 @@ _USUAL_SCALE, _LEAST_SCALE = 8.0, 0.1  # of least-squares scores to logits
 _STEEPEST = 2.0
 
 
-def temperature(scores: Tensor, classes: Tensor) -> Calibration:
-    """One scale for all classes, so that no answer changes. Labels are smoothed by one sample's share, as Platt does,
-    or a head that makes no mistake would be certain of everything.
+def temperature(
+    scores: Tensor, classes: Tensor, sizes: Tensor | None = None, usual: float = _USUAL_SCALE, is_shifted: bool = True
+) -> Calibration:
+    """One scale for all classes, and a shift that takes back what a head gives to the rare ones.
+
+    The probabilities are for data whose classes have those `sizes`. Labels are smoothed by one sample's share, as Platt
+    does, or a head that makes no mistake would be certain of everything.
     """
-    change, smoothing = torch.zeros(1), 1 / (len(classes) + 2)
+    own = torch.bincount(classes, minlength=scores.shape[1])
+    sizes = (own if sizes is None else sizes).clamp(min=0.5).float()
+    weights, rarity = (sizes / own.clamp(min=1))[classes], (sizes / sizes.max()).log() * is_shifted
+    changes, smoothing = torch.zeros(2), 1 / (len(classes) + 2)
 
-    def scale() -> Tensor:
-        return _LEAST_SCALE + _USUAL_SCALE * change.exp()
+    def curve() -> Calibration:
+        return (_LEAST_SCALE + usual * changes[0].exp()).expand(len(sizes)), (1 + changes[1]) * rarity
 
-    _minimise(lambda: F.cross_entropy(scores * scale(), classes, label_smoothing=smoothing), [change])
-    return scale().detach().expand(scores.shape[1]), torch.zeros(scores.shape[1])
+    def loss() -> Tensor:
+        scale, shift = curve()
+        each = F.cross_entropy(scores * scale + shift, classes, label_smoothing=smoothing, reduction="none")
+        return each @ weights / weights.sum() + (changes / torch.tensor([3.0, 1.0])).square().sum() / 2 / len(each)
+
+    _minimise(loss, [changes])
+    scale, shift = curve()
+    return scale.detach(), shift.detach()
+
+
+def logistic(logits: Tensor, truth: Tensor, known: Tensor, is_shifted: bool) -> Calibration:
+    """For the logits of several labels: one scale for all, and a shift for each."""
+    shared, own = torch.zeros(2), torch.zeros(logits.shape[1])
+    smoothing = 1 / (known.sum(0) + 2)
+    targets = truth * (1 - smoothing) + smoothing / 2
+
+    def curve() -> Calibration:
+        return (_LEAST_SCALE + shared[0].exp()).expand(len(own)), (shared[1] + own) * is_shifted
+
+    def loss() -> Tensor:
+        scale, shift = curve()
+        total = F.binary_cross_entropy_with_logits(logits * scale + shift, targets, known, reduction="sum")
+        return (total + (own.square().sum() + shared.square().sum() / 9) / 2) / len(logits)
+
+    _minimise(loss, [shared, own])
+    scale, shift = curve()
+    return scale.detach(), shift.detach()
 
 
 def platt(scores: Tensor, truth: Tensor, known: Tensor) -> Calibration:

@@ -1,7 +1,11 @@
-"""95% intervals for a metric, and for the difference between two models on the same samples."""
+"""95% intervals for a metric, and for the difference between two models on the same samples.
+
+A unit is a group of samples, or a sample that has no group. Units are taken to be independent, and may be few.
+"""
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Callable, NamedTuple, Sequence, Tuple
 
@@ -10,7 +14,9 @@ import numpy as np
 Interval = Tuple[float, float]
 _Z = 1.959964
 _STUDENT = (12.706, 4.303, 3.182, 2.776)  # the same quantile, for 1 to 4 degrees of freedom
-_RESAMPLES = 500
+_MOST_PARTS = 100  # that are left out in turn. More units than that are dealt into so many
+_FLIPS = 4000
+_LEVEL = 0.036  # under 5%, since the test is exact only for a metric that is a mean. Six units can reach 1 in 32
 
 
 class Measure(NamedTuple):
@@ -20,17 +26,22 @@ class Measure(NamedTuple):
     count: int  # type: ignore[assignment]
     values: np.ndarray | None = None  # each sample's, if the metric is their mean; booleans for an accuracy
     strata: np.ndarray | None = None  # each of which counts the same in that mean
+    stakes: np.ndarray | None = None  # of a metric from 0 to 1: how much of it rests on each sample
+    best: float | None = None  # of a metric that has no worst value: that of a perfect model
 
     @classmethod
     def mean_of(cls, values: np.ndarray, strata: np.ndarray | None = None) -> Measure:
-        """With the classes as `strata`, accuracy becomes balanced accuracy."""
+        """With the classes as `strata`, accuracy becomes balanced accuracy. Numbers of one sign are taken as errors."""
         own = np.zeros(len(values), int) if strata is None else np.unique(strata, return_inverse=True)[1]
 
         def mean(times: np.ndarray) -> float:
             sums, counts = np.bincount(own, values * times), np.bincount(own, times)
             return float((sums[counts > 0] / counts[counts > 0]).mean())
 
-        return cls(mean, len(values), values, own)
+        if values.dtype != bool:
+            return cls(mean, len(values), values, own, best=0.0 if (values >= 0).all() else None)
+        sizes = np.bincount(own)
+        return cls(mean, len(values), values, own, stakes=1 / sizes[own] / len(sizes))
 
     @property
     def value(self) -> float:
@@ -41,43 +52,54 @@ class Measure(NamedTuple):
         return self.values is not None and self.values.dtype == bool
 
 
-def score_interval(measure: Measure, groups: np.ndarray | None = None) -> Interval:
-    """With `groups`, whole groups are resampled, since the samples of one are not independent."""
-    if not measure.is_accuracy:
-        return _by_resampling(measure.of, measure.count, groups)
+def score_interval(measure: Measure, groups: np.ndarray | None = None) -> Interval | None:
+    """None where the units are too few to give one."""
+    units, value = _units(measure, groups), measure.value
+    plain = _of_accuracy(measure) if measure.is_accuracy else (value, value)
+    if measure.is_accuracy and units.max() + 1 == measure.count:
+        return plain
+    half = _half_width(_influences(measure.of, units))
+    if measure.stakes is not None:
+        # A kind of unit that is rare enough to have been missed may be all wrong, or all right.
+        stakes = np.bincount(units, measure.stakes)
+        missed = stakes.sum() * (1 - 0.05 ** (stakes.sum() ** 2 / (stakes**2).sum())) if stakes.any() else 0.0
+        low, high = value - max(half, missed * value), value + max(half, missed * (1 - value))
+        return _around(plain, (max(0.0, low), min(1.0, high)))
+    if math.isinf(half):
+        return None
+    if measure.best is None or measure.best == value:
+        return value - half, value + half
+    # Errors have a long tail, so the interval reaches further on the side of the large ones, as on a log scale.
+    further = half**2 / (value - measure.best)
+    return value - half + min(0.0, further), value + half + max(0.0, further)
+
+
+def difference_interval(measure: Measure, first: Measure, groups: np.ndarray | None = None) -> Interval | None:
+    """Of `measure` less `first`. Only the samples on which they differ widen it.
+
+    It includes 0 unless the difference also passes a test that holds on any number of units. Five or fewer never do.
+    """
+    units, value = _units(measure, groups), measure.value - first.value
+    influences, count = _influences(lambda times: measure.of(times) - first.of(times), units), units.max() + 1
+    if math.isinf(half := _half_width(influences)):
+        return None
+    low, high = value - half, value + half
+    if measure.is_accuracy:
+        assert measure.values is not None and measure.strata is not None
+        low, high = _adjusted_wald(measure.values.astype(float) - first.values, measure.strata, low=-1, added=1)
+        if count < measure.count:  # adjusted likewise, by a group at each end
+            centre, variance = value * count / (count + 2), influences.var(ddof=1) / len(influences)
+            spread = (count * (variance * count + value**2) + 2) / (count + 2) - centre**2
+            half = _Z * math.sqrt(spread / (count + 2))
+            low, high = _around((low, high), (max(-1.0, centre - half), min(1.0, centre + half)))
+    return (low, high) if _is_more_than_chance(value + influences) else (min(low, 0.0), max(high, 0.0))
+
+
+def _of_accuracy(measure: Measure) -> Interval:
     assert measure.values is not None and measure.strata is not None
-    value = measure.value
     if measure.strata.any():
-        plain = _adjusted_wald(measure.values.astype(float), measure.strata, low=0, added=2)
-    else:
-        plain = wilson(int(measure.values.sum()), measure.count)
-    if groups is None:
-        return plain
-    # Korn and Graubard's: that of as many independent samples as would vary so much. If none varies, one a group.
-    count, variance = _spread_over_groups(measure.of, groups)
-    samples = min(measure.count, value * (1 - value) / variance if variance > 1e-12 else count)
-    samples *= (_Z / _student(count - 1)) ** 2 if variance > 1e-12 else 1
-    return _around(plain, wilson(value * samples, samples))
-
-
-def difference_interval(measure: Measure, first: Measure, groups: np.ndarray | None = None) -> Interval:
-    """Of `measure` less `first`. Only the samples on which they differ widen it."""
-
-    def difference(times: np.ndarray) -> float:
-        return measure.of(times) - first.of(times)
-
-    if not measure.is_accuracy:
-        return _by_resampling(difference, measure.count, groups)
-    assert measure.values is not None and measure.strata is not None
-    plain = _adjusted_wald(measure.values.astype(float) - first.values, measure.strata, low=-1, added=1)
-    if groups is None:
-        return plain
-    # Adjusted likewise, by a group at each end, so that a few groups that all agree do not look certain.
-    (count, variance), value = _spread_over_groups(difference, groups), measure.value - first.value
-    centre = value * count / (count + 2)
-    spread = (count * (variance * count + value**2) + 2) / (count + 2) - centre**2
-    half = _Z * math.sqrt(spread / (count + 2))
-    return _around(plain, (max(-1.0, centre - half), min(1.0, centre + half)))
+        return _adjusted_wald(measure.values.astype(float), measure.strata, low=0, added=2)
+    return wilson(int(measure.values.sum()), measure.count)
 
 
 def wilson(right: float, count: float) -> Interval:
@@ -102,26 +124,43 @@ def _adjusted_wald(values: np.ndarray, strata: np.ndarray, low: float, added: fl
     return max(low, min(estimate, float(means.mean()) - half)), min(1.0, max(estimate, float(means.mean()) + half))
 
 
-def _resampled(of: Callable[[np.ndarray], float], units: np.ndarray) -> np.ndarray:
-    """`units` numbers the samples that are drawn together. The draws are the same at every call."""
-    generator, count = np.random.default_rng(0), units.max() + 1
-    draws = (np.bincount(generator.integers(count, size=count), minlength=count) for _ in range(_RESAMPLES))
-    return np.array([of(times[units]) for times in draws])
+def _units(measure: Measure, groups: np.ndarray | None) -> np.ndarray:
+    return np.arange(measure.count) if groups is None else np.unique(groups, return_inverse=True)[1]
 
 
-def _spread_over_groups(of: Callable[[np.ndarray], float], groups: np.ndarray) -> tuple[int, float]:
-    """How many there are, and the variance of the metric."""
-    names, units = np.unique(groups, return_inverse=True)
-    return len(names), float(np.nanvar(_resampled(of, units))) * len(names) / max(1, len(names) - 1)
+def _influences(of: Callable[[np.ndarray], float], units: np.ndarray) -> np.ndarray:
+    """The jackknife's pseudo-values, less their mean: the metric varies as a mean of such values would."""
+    count = min(int(units.max()) + 1, _MOST_PARTS)
+    if count < 2:
+        return np.full(1, np.nan)
+    parts = np.random.default_rng(0).permutation(units.max() + 1)[units] % count
+    without = np.array([of((parts != part).astype(int)) for part in range(count)])
+    return (count - 1) * (without.mean() - without)
 
 
-def _by_resampling(of: Callable[[np.ndarray], float], count: int, groups: np.ndarray | None) -> Interval:
-    low, high = np.nanpercentile(_resampled(of, np.arange(count)), [2.5, 97.5]).tolist()
-    if groups is None:
-        return low, high
-    (number, variance), value = _spread_over_groups(of, groups), of(np.ones(count, int))
-    half = _student(number - 1) * math.sqrt(variance)
-    return _around((low, high), (value - half, value + half))
+def _half_width(influences: np.ndarray) -> float:
+    """Student's. Where a few units bring most of the spread, as those of a rare class do, it is known only as well as
+    so few can tell, and has fewer degrees of freedom (Satterthwaite's).
+    """
+    count, squares = len(influences), influences**2
+    if not np.isfinite(squares).all():
+        return math.inf
+    if not squares.any():
+        return 0.0
+    kurtosis = ((squares / squares.mean()) ** 2).mean()
+    freedom = min(count - 1, int(2 * count / (kurtosis - (count - 3) / (count - 1))))
+    return _student(freedom) * math.sqrt(squares.sum() / (count - 1) / count)
+
+
+def _is_more_than_chance(differences: np.ndarray) -> bool:
+    """Fisher's test: between equally good models, each unit's difference could as well have had the other sign."""
+    totals = np.abs(_signs()[:, : len(differences)] @ differences)
+    return bool((totals >= abs(differences.sum()) * (1 - 1e-9)).mean() <= _LEVEL)
+
+
+@functools.lru_cache(maxsize=None)
+def _signs() -> np.ndarray:
+    return np.random.default_rng(0).choice([-1.0, 1.0], (_FLIPS, _MOST_PARTS))
 
 
 def _student(freedom: int) -> float:

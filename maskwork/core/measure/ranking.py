@@ -5,10 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 
-def area_under_roc(positives: np.ndarray, negatives: np.ndarray) -> float:
-    """The chance that a positive scores above a negative, with a tie as a half."""
-    below = negatives.searchsorted(positives, "left") + negatives.searchsorted(positives, "right")
-    return float(below.mean() / (2 * len(negatives)))
+def placements(positives: np.ndarray, negatives: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each positive the share of the negatives below it, and for each negative that of the positives above it.
+
+    A tie counts as a half. The mean of either is the area under the ROC curve.
+    """
+    places = np.concatenate([negatives.searchsorted(positives, side) for side in ("left", "right")])
+    not_above = np.bincount(places, minlength=len(negatives) + 1)[:-1].cumsum()
+    return places.reshape(2, -1).mean(0) / len(negatives), 1 - not_above / len(places)
 
 
 def average_precision(positives: np.ndarray, negatives: np.ndarray, weight: float = 1.0) -> float:

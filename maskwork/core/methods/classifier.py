@@ -10,7 +10,12 @@ from maskwork.core.methods.base import Tensors
 from maskwork.core.methods.supervised import Supervised, mixed
 
 
-class Classifier(Supervised):
+class _Logits(Supervised):
+    def prediction(self, outputs: Tensor) -> Tensor:
+        return outputs if self.spec.logit_scale == 1 else outputs * self.spec.logit_scale
+
+
+class Classifier(_Logits):
     def loss(self, predicted: Tensor, batch: Tensors) -> Tensor:
         count = len(self.spec.outputs)
 
@@ -23,7 +28,7 @@ class Classifier(Supervised):
         return -(targets * logits.log_softmax(-1)).sum(-1).mean()
 
 
-class MultiLabelClassifier(Supervised):
+class MultiLabelClassifier(_Logits):
     def loss(self, predicted: Tensor, batch: Tensors) -> Tensor:
         """Binary cross-entropy is spelled out, since PopTorch takes the built-in for a final loss."""
         floor = self.smoothing / max(2, len(self.spec.outputs))

@@ -172,6 +172,9 @@ class ModelSpec(_Spec):
     target: Optional[str] = None
     outputs: Tuple[str, ...] = ()
     target_facts: Dict[str, Any] = {}
+    # A classifier's logits are its head's outputs times the scale. They decide; with the shift, they are probabilities.
+    logit_scale: PositiveFloat = 1.0
+    logit_shift: Tuple[FiniteFloat, ...] = ()
     pool: Literal["mean", "cls", "levels"] = "mean"
 
     @model_validator(mode="after")

@@ -41,8 +41,9 @@ class Best:
                 self.figures = figures
 
     def if_stale(self) -> Weights | None:
-        """The weights, if they were validated on other samples than these."""
-        return _read(self.path)[0] if self.figures and self.figures.get("samples") != self._samples else None
+        """The weights, if they were validated on other samples than these, or without this metric."""
+        is_current = self.figures.get("samples") == self._samples and self.by in self.figures
+        return _read(self.path)[0] if self.figures and not is_current else None
 
     def summary(self) -> dict[str, Any]:
         if not self.figures:

@@ -152,5 +152,5 @@ def without_unused_encoder(
     if fitted.share:
         learned = {name: source for name, source in sources.items() if name != "test"}
         again = fit_linear(inference.exact(), [encoder], spec, learned, config, fitted.folds)
-        fitted = fitted._replace(tensors=again.tensors, validation=again.validation)
+        fitted = fitted._replace(tensors=again.tensors, validation=again.validation, stored=again.stored)
     return encoder._replace(spec=spec), fitted

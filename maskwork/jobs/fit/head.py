@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import logging
-from typing import Callable, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 import torch
 
 from maskwork.config.resolving.limits import machine_memory
-from maskwork.config.schema.tasks import FitSettings
+from maskwork.config.schema.tasks import FitConfig, FitSettings
 from maskwork.core.measure.calibration import Calibration
 from maskwork.core.measure.near_duplicates import Pairs, near_duplicates, projection
 from maskwork.core.measure.ridge import Linear, Ridge, in_parts
@@ -48,6 +49,7 @@ class Fitted(NamedTuple):
     computed: int  # samples or views that the store did not have
     share: float = 0.0  # of an adapted encoder. At 0 the head does not read it
     trial: Sequence[Scorer] = ()  # where there is one, the cross-validation without it and with it
+    stored: Mapping[str, Any] = {}  # the fields of the model's spec that go with the `tensors`
 
 
 def fit_linear(
@@ -68,15 +70,21 @@ def fit_linear(
         pairs = head.near_duplicates()
         folds, duplicates = head.folds(pairs), list(duplicates_that_matter(sources, pairs))
     (calibration, scorer), share, trial = head.cross_validate(folds, lambda rows: 0.0), 0.0, []
+    # Fine-tuning has fixed its units by now, and the other pools are for libraries that have no other scale.
+    if isinstance(settings, FitConfig) and spec.pool == "levels" and (other := head.on_other_scale()):
+        tried = other.cross_validate(folds, lambda rows: 0.0)
+        if gain_in([scorer, tried[1]]) > 0:
+            head, (calibration, scorer) = other, tried
     if spec.adapted:
         tried = head.cross_validate(folds, head.share_for)
         trial = [scorer, tried[1]]
         if gain_in(trial) >= 0 and (share := head.share_for(head.rows)):
             calibration, scorer = tried
     linear = head.solve(head.rows, share).rescaled(*calibration)
-    held = head.validated(linear, share) if "validation" in sources else None
+    held = head.validated(linear, share, scorer.spec) if "validation" in sources else None
     findings = duplicates, head.warnings, features.bad_files, features.computed
-    return Fitted(head.tensors(linear, share), scorer, held, head.rows, folds, *findings, share, trial)
+    stored = scorer.spec.model_dump(include={"target_facts", "logit_shift"})
+    return Fitted(head.tensors(linear, share), scorer, held, head.rows, folds, *findings, share, trial, stored)
 
 
 def gain_in(trial: Sequence[Scorer]) -> float:
@@ -135,9 +143,17 @@ class Head:
         self.warnings: list[str] = []
         self._last_ridge: dict[float, Ridge] = {}
         self._groups = np.arange(len(self.source)) if self.source.groups is None else self.source.groups
-        self._aim = self.task.aim(self.source.targets, spec)
+        self._aim_for(spec)
+
+    def _aim_for(self, spec: ModelSpec) -> Head:
+        self.spec, self._aim = spec, self.task.aim(self.source.targets, spec)
         with torch.device("meta"):
-            self._prediction = self.task.method(spec).prediction
+            self._prediction = self.task.method(spec).eval().prediction
+        return self
+
+    def on_other_scale(self) -> Head | None:
+        spec = self.task.other_scale(self.spec, self.source.targets)
+        return copy.copy(self)._aim_for(spec) if spec else None
 
     def _ridge(self, share: float) -> Ridge:
         """Only the last is kept, since each holds a matrix of samples by samples."""
@@ -195,7 +211,10 @@ class Head:
         return best_share(frozen, adapted, aims, counts, folds, self.task.fit_errors)
 
     def cross_validate(self, folds: np.ndarray, share_for: Callable[[np.ndarray], float]) -> tuple[Calibration, Scorer]:
-        """The calibration for a head of all the labels, and the score of such heads on the folds."""
+        """The calibration for a head of all the labels, and the score of such heads on the folds.
+
+        The scorer's `spec` has what the model must store beside that head.
+        """
         is_tested = folds >= 0
         rows, own = self.rows[is_tested], folds[is_tested]
         outputs = torch.zeros(len(rows), len(self.spec.outputs))
@@ -203,13 +222,16 @@ class Head:
             share = share_for(self.rows[~held])
             found = self._ridge(share).apply(self.solve(self.rows[~held], share), self.rows[held])
             outputs[torch.from_numpy(held[is_tested])] = found
-        scorer = self.task.scorer(self.source, self.spec)
+        whole, spec = self.task.calibration(outputs, self._aim, self.source.targets, rows), self.spec
+        if favours_rare := self.settings.balance and self.task.favours_rare and bool(whole[1].any()):
+            whole, spec = (whole[0], 0 * whole[1]), spec.replace(logit_shift=whole[1].tolist())
+        scorer = self.task.scorer(self.source, spec)
         scorer.is_cross_validated, scorer.listed = True, min(1000, max(30, len(rows) // 10))
         for half in (own % 2 == 0, own % 2 == 1):  # no sample's label takes part in its own calibration
             scale, shift = self.task.calibration(outputs[~half], self._aim, self.source.targets, rows[~half])
             for part in in_parts(np.flatnonzero(half)):
-                scorer.add(rows[part], self._prediction(outputs[part] * scale + shift))
-        return self.task.calibration(outputs, self._aim, self.source.targets, rows), scorer
+                scorer.add(rows[part], self._prediction(outputs[part] * scale + (0 if favours_rare else shift)))
+        return whole, scorer
 
     def solve(self, rows: np.ndarray, share: float) -> Linear:
         """The emphasis is that of all the labels. A fold's own would favour the classes that were held out."""
@@ -219,9 +241,9 @@ class Head:
     def _weights(self, rows: np.ndarray) -> np.ndarray:
         return self.task.sample_weights(self.source.targets, rows) if self.settings.balance else np.ones(len(rows))
 
-    def validated(self, linear: Linear, share: float) -> Scorer:
+    def validated(self, linear: Linear, share: float, spec: ModelSpec) -> Scorer:
         features = self.features
-        scorer = self.task.scorer(features.sources["validation"], self.spec)
+        scorer = self.task.scorer(features.sources["validation"], spec)
         for indices, rows in zip(in_parts(features.read["validation"]), in_parts(features.rows["validation"])):
             scorer.add(indices, self._prediction(self._ridge(share).apply(linear, rows)))
         return scorer

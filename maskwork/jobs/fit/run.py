@@ -85,8 +85,8 @@ def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str
     warnings += why_too_high(config.encoder, model.spec, data, duplicates, fitted.rows[folds == 0])
     result["warnings"] = [*warnings, *fitted.warnings, *result["warnings"], *why_too_low(targets, fitted.rows, folds)]
     metric = task.metric(task.fit_metric(targets))
-    score = scorer.with_interval(metric)
-    reasons = [review.WRONG_LABEL] * len(result["mistakes"]) + [one.reason for one in duplicates]
+    score = result if f"{metric.key}_interval" in result else scorer.with_interval(metric)
+    reasons = [review.WRONG_LABEL] * len(result["suspects"]) + [one.reason for one in duplicates]
     summary = {
         "task": "fit",
         "status": "finished",
@@ -129,7 +129,9 @@ def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str
         before, train = for_input(encoder_of(start), known, pool), {"train": sources["train"]}
         first = fit_head(settled(inference, before, sources["train"]), [before], spec, train, config, folds).scorer
         summary["against_start"] = against([first, scorer], "its start", config.encoder)
-    weights = weights._replace(tensors={**weights.tensors, **fitted.tensors})
+    weights = weights._replace(
+        spec=weights.spec.replace(**fitted.stored), tensors={**weights.tensors, **fitted.tensors}
+    )
 
     def write() -> dict[str, Any]:
         with run_folder.claimed(Path(config.output).expanduser() if config.output else None, "fit") as path:
@@ -153,7 +155,7 @@ def _write_findings(path: Path, result: dict[str, Any], scorer: Scorer, duplicat
         thumbnail = save_thumbnail(path, name, sample.source, sample.at, scorer.spec.encoder.video)
         return {**sample.as_record(), "picture": thumbnail}
 
-    review.write_review(path / run_folder.REVIEW, result["mistakes"], duplicates)
+    review.write_review(path / run_folder.REVIEW, result["suspects"], duplicates)
     pairs = [
         {"reason": reason, "samples": [shown(f"pair-{place:02}-{side}.jpg", one) for side, one in enumerate(pair)]}
         for place, (reason, *pair) in enumerate(duplicates[:_PAIRS_SHOWN])

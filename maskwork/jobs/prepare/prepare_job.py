@@ -169,7 +169,8 @@ def _head(config: Config, data: Data, start: Weights | None) -> dict[str, Any]:
     task, targets = task_for(config), data.splits.train.targets
     facts = task.facts(targets)
     if start and (start.spec.target, start.spec.outputs) == (task.name, tuple(targets.names)):
-        facts = start.spec.target_facts or facts  # in whose units its head works
+        own = start.spec.target_facts  # in whose units its head works
+        facts = own if own and task.can_predict(start.spec, targets) else facts
     return {"target": task.name, "outputs": targets.names, "target_facts": facts}
 
 

@@ -68,7 +68,7 @@ def compare_models(
         for model, weights, record in zip(models, opened, records)
     ]
     common, source = _common([one.scorer for one in judged]), judged[0].scorer.source
-    metric = task.usual_metric(source.targets.take(common[0])) if metric == "auto" else metric
+    metric = task.deciding_metric(metric, source.targets.take(common[0]))
     measures = [one.scorer.measure(metric, indices) for one, indices in zip(judged, common)]
     groups = next((own[at] for one, at in zip(judged, common) if (own := one.scorer.source.groups) is not None), None)
     result = compare_measures(task, metric, [str(model) for model in models], measures, groups)
