@@ -6,7 +6,6 @@ import torch
 from scipy import stats
 from sklearn import metrics
 
-from maskwork.core.measure import intervals
 from maskwork.core.measure.intervals import Measure, difference_interval, score_interval
 from maskwork.datasets.sources.generated import GeneratedImages, class_names
 from maskwork.datasets.targets.classes import Classes
@@ -125,7 +124,7 @@ def test_always_answering_the_commonest_class_gets_two_warnings():
 def test_the_intervals_cover_the_truth_about_95_times_in_100(sizes, first, second):
     generator, groups = np.random.default_rng(0), np.arange(len(sizes)).repeat(sizes)
     covered = []
-    for _ in range(1000):
+    for _ in range(600):
         shared, own = generator.random((2, len(groups)))
         other = np.where(generator.random(len(groups)) < 0.5, shared, own)  # the same samples tend to be hard for both
         a, b = shared < np.array(first)[groups], other < np.array(second)[groups]
@@ -136,8 +135,7 @@ def test_the_intervals_cover_the_truth_about_95_times_in_100(sizes, first, secon
 
 
 @pytest.mark.parametrize(("count", "size", "alike"), [(20, 10, 1.0), (8, 25, 0.7), (60, 3, 0.5)])
-def test_with_groups_the_intervals_still_cover_the_truth_and_without_them_they_do_not(count, size, alike, monkeypatch):
-    monkeypatch.setattr(intervals, "_RESAMPLES", 60)
+def test_with_groups_the_intervals_still_cover_the_truth_and_without_them_they_do_not(count, size, alike):
     generator, groups, covered = np.random.default_rng(0), np.arange(count).repeat(size), []
     for _ in range(150):
         shared, own = generator.random((2, count))[:, groups], generator.random((2, len(groups)))

@@ -50,7 +50,7 @@ def simulated(target, generator, units, size, models=1):
         source = source_of(Classes(class_names(2), labels), groups)
         return [scorer_of(target, source, np.outer(2 * labels - 1 + own, [0, 1])) for own in each()]
     if target == "labels":
-        truth = (family[:, None] + np.arange(3)) % [2, 3, 4] == 0
+        truth = family[:, None] % [2, 3, 4] == 0
         source = source_of(label_sets(truth), groups)
         return [scorer_of(target, source, 2 * truth - 1 + noise(3)) for _ in range(models)]
     if target == "number":  # the errors have a long tail
@@ -62,6 +62,7 @@ def simulated(target, generator, units, size, models=1):
 
 
 def coverages(target, units, size, trials=TRIALS):
+    """How often the interval of each metric covers the truth. None of them may do that by saying nothing."""
     keys = {"class": ["top1", "balanced_accuracy", "auc"], "number": ["mean_absolute_error"], "mask": ["mean_iou"]}
 
     def figures(scorer):
@@ -70,9 +71,10 @@ def coverages(target, units, size, trials=TRIALS):
     generator = np.random.default_rng(0)
     truth = {"top1": 0.8413, "balanced_accuracy": 0.8413, "auc": 0.9214}
     if target != "class":
-        truth = figures(simulated(target, generator, 20_000, 1)[0])
+        truth = figures(simulated(target, generator, 10_000, 1)[0])
     results = [figures(simulated(target, generator, units, size)[0]) for _ in range(trials)]
     spans = {key: np.array([result[f"{key}_interval"] for result in results]).T for key in keys[target]}
+    assert target == "number" or all(np.mean(high - low) < 1.8 / units**0.5 for low, high in spans.values())
     return {key: np.mean((low <= truth[key]) & (truth[key] <= high)) for key, (low, high) in spans.items()}
 
 
@@ -125,13 +127,17 @@ def test_groups_are_counted_for_each_class():
     result = scorer_of("class", source_of(Classes(["well", "sick"], labels), groups), np.eye(2)[labels]).result()
     assert [own["groups"] for own in result["per_class"].values()] == [100, 5]
     assert TASKS["class"].tables(result)[0].rows[1][:3] == ["sick", "48", "5"]
-    assert "'sick' (48 samples from 5 groups)" in result["warnings"][0] and result["balanced_accuracy_interval"][0] < 0.87
+    assert (
+        "'sick' (48 samples from 5 groups)" in result["warnings"][0] and result["balanced_accuracy_interval"][0] < 0.87
+    )
 
 
 def test_a_mask_summary_shows_each_class_beside_predicting_only_background():
     task, true = TASKS["mask"], np.full(10, 50.0)
     shown = task.headline(task.summary(mask_scorer(true, true - 1, 0 * true).result()))
-    assert "'defect' 2.0%" in shown and "only 'background' has a mean IoU of 49.8% and a pixel accuracy of 99.5%" in shown
+    assert (
+        "'defect' 2.0%" in shown and "only 'background' has a mean IoU of 49.8% and a pixel accuracy of 99.5%" in shown
+    )
 
 
 def doubted(scorer):

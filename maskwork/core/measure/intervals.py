@@ -62,7 +62,7 @@ def score_interval(measure: Measure, groups: np.ndarray | None = None) -> Interv
     if measure.stakes is not None:
         # A kind of unit that is rare enough to have been missed may be all wrong, or all right.
         stakes = np.bincount(units, measure.stakes)
-        missed = stakes.sum() * (1 - 0.05 ** (stakes.sum() ** 2 / (stakes**2).sum())) if stakes.any() else 0.0
+        missed = stakes.sum() * (1 - 0.025 ** ((stakes**2).sum() / stakes.sum() ** 2)) if stakes.any() else 0.0
         low, high = value - max(half, missed * value), value + max(half, missed * (1 - value))
         return _around(plain, (max(0.0, low), min(1.0, high)))
     if math.isinf(half):
@@ -80,19 +80,25 @@ def difference_interval(measure: Measure, first: Measure, groups: np.ndarray | N
     It includes 0 unless the difference also passes a test that holds on any number of units. Five or fewer never do.
     """
     units, value = _units(measure, groups), measure.value - first.value
-    influences, count = _influences(lambda times: measure.of(times) - first.of(times), units), units.max() + 1
-    if math.isinf(half := _half_width(influences)):
+    if not units.any():
         return None
-    low, high = value - half, value + half
     if measure.is_accuracy:
-        assert measure.values is not None and measure.strata is not None
-        low, high = _adjusted_wald(measure.values.astype(float) - first.values, measure.strata, low=-1, added=1)
+        assert measure.values is not None and measure.strata is not None and measure.stakes is not None
+        each, count = measure.values.astype(float) - first.values, units.max() + 1
+        low, high = _adjusted_wald(each, measure.strata, low=-1, added=1)
+        differences = np.bincount(_parts(units), each * measure.stakes)
         if count < measure.count:  # adjusted likewise, by a group at each end
+            influences = _influences(lambda times: measure.of(times) - first.of(times), units)
             centre, variance = value * count / (count + 2), influences.var(ddof=1) / len(influences)
             spread = (count * (variance * count + value**2) + 2) / (count + 2) - centre**2
             half = _Z * math.sqrt(spread / (count + 2))
             low, high = _around((low, high), (max(-1.0, centre - half), min(1.0, centre + half)))
-    return (low, high) if _is_more_than_chance(value + influences) else (min(low, 0.0), max(high, 0.0))
+    else:
+        influences = _influences(lambda times: measure.of(times) - first.of(times), units)
+        if math.isinf(half := _half_width(influences)):
+            return None
+        low, high, differences = value - half, value + half, value + influences
+    return (low, high) if low <= 0 <= high or _is_more_than_chance(differences) else (min(low, 0.0), max(high, 0.0))
 
 
 def _of_accuracy(measure: Measure) -> Interval:
@@ -128,12 +134,16 @@ def _units(measure: Measure, groups: np.ndarray | None) -> np.ndarray:
     return np.arange(measure.count) if groups is None else np.unique(groups, return_inverse=True)[1]
 
 
+def _parts(units: np.ndarray) -> np.ndarray:
+    count = units.max() + 1
+    return units if count <= _MOST_PARTS else np.random.default_rng(0).permutation(count)[units] % _MOST_PARTS
+
+
 def _influences(of: Callable[[np.ndarray], float], units: np.ndarray) -> np.ndarray:
     """The jackknife's pseudo-values, less their mean: the metric varies as a mean of such values would."""
-    count = min(int(units.max()) + 1, _MOST_PARTS)
-    if count < 2:
+    parts = _parts(units)
+    if (count := parts.max() + 1) < 2:
         return np.full(1, np.nan)
-    parts = np.random.default_rng(0).permutation(units.max() + 1)[units] % count
     without = np.array([of((parts != part).astype(int)) for part in range(count)])
     return (count - 1) * (without.mean() - without)
 
