@@ -55,7 +55,7 @@ def test_both_columns_are_learned_and_all_figures_are_in_their_units(measured, c
     for own in result["per_column"].values():
         assert own["mean_absolute_error"] < 0.4 * own["mean_predictor_error"]
     assert summary["first_loss"] > 1000 > summary["final_loss"] and result["warnings"] == []
-    assert summary["best_score"] == min(line["mean_absolute_error"] for line in runs.records(run, "evaluations.jsonl"))
+    assert summary["best_score"] == min(line["scaled_error"] for line in runs.records(run, "evaluations.jsonl"))
     assert "Always predicting the mean has an error of" in cli("evaluate", run, "--data_path", data)[1]
     assert maskwork.evaluate(run, data, eval_view="centre")["r2"] < 0.5 < result["r2"]
 
