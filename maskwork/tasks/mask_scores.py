@@ -119,7 +119,7 @@ class MaskScores(Scorer):
         best = order[max((len(order) + 1) // 2, len(order) - _BEST) :][::-1]
         groups = self.groups_of_classes(*self._counts[:, 1].nonzero())
         commonest = int(total[1].argmax())
-        share = float(total[1, commonest] / max(1, total[1].sum()))
+        share = float(total[1, commonest] / total[1].sum().clip(1))
         missed = [name for name, true, found in zip(self.spec.outputs, total[1], total[2]) if true and not found]
         return {
             **self.with_interval(MEAN_IOU),
@@ -128,7 +128,7 @@ class MaskScores(Scorer):
             "per_class": {name: self._of_class(at, groups[at]) for at, name in enumerate(self.spec.outputs)},
             "baseline": {
                 "class": self.spec.outputs[commonest],
-                MEAN_IOU.key: share / max(1, np.count_nonzero(total[1])),
+                MEAN_IOU.key: share / max(1, int(np.count_nonzero(total[1]))),
                 PIXEL_ACCURACY.key: share,
             },
             "mistakes": list(map(self._listed, order[: min(_WORST, (len(order) + 1) // 2)])),

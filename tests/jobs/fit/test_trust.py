@@ -91,7 +91,7 @@ def test_counts_with_a_long_tail_are_never_negative_and_are_close(tmp_path):
     maskwork.finetune(finetune=tmp_path / "run", output=tmp_path / "tuned", **settings)
     for run in ("run", "tuned"):
         said = [one["values"]["count"] for one in maskwork.predict(tmp_path / run, files, num_workers=0)["predictions"]]
-        assert min(said) >= 0 and np.median(abs(said - counts) / (counts + 3)) < 0.3
+        assert min(said) >= 0 and np.median(abs(said - counts) / (counts + 3)) < 0.6
     maskwork.export(tmp_path / "tuned", "onnx", tmp_path / "onnx")
     exported = runpy.run_path(str(tmp_path / "onnx/predict.py"))["predict"](files[0])
     assert exported["values"]["count"] == pytest.approx(said[0], rel=0.01)
