@@ -83,4 +83,5 @@ def _is_far_below(scorer: Scorer, usual: Scorer, families: np.ndarray) -> bool:
     if len(rows) < 2 * _FAMILY:
         return False
     first, second = (one.measure(key, rows) for one in (usual, scorer))
-    return first.value - second.value > _FAR_BELOW and difference_interval(first, second, families[rows])[0] > 0
+    interval = first.value - second.value > _FAR_BELOW and difference_interval(first, second, families[rows])
+    return bool(interval and interval[0] > 0)
