@@ -24,6 +24,7 @@ MEAN_DICE = Metric("mean_dice", "mean Dice")
 PIXEL_ACCURACY = Metric("pixel_accuracy", "pixel accuracy")
 _WORST, _BEST = 12, 6
 _DRAWN_SIDE = 384
+_AT_STAKE = 0.6  # of an image's part in a score. Unlike a class, a mask is seldom all wrong
 
 
 def canvas_for(spec: ModelSpec, size: tuple[int, int]) -> Canvas:
@@ -106,7 +107,7 @@ class MaskScores(Scorer):
         counts = self._counts[indices][:, :, classes]
         either = counts[:, 1] + counts[:, 2] - counts[:, 0]
         either = either[:, either.any(0)]
-        shares = either / either.sum(0) / either.shape[1]
+        shares = _AT_STAKE * either / either.sum(0) / either.shape[1]
         if either.shape[1] > 1:  # even an image that is all wrong leaves most of the background right
             shares[:, either.sum(0).argmax()] = 0
         return Measure(
