@@ -6,18 +6,28 @@ from typing import Any, Mapping, Sequence
 
 import numpy as np
 
-from maskwork.core.measure.intervals import Measure, difference_interval, score_interval
+from maskwork.core.measure.intervals import Measure, difference_interval, for_folds, score_interval
 from maskwork.tasks.base import Task
 from maskwork.tasks.display import Metric, Table
 
 
 def compare_measures(
-    task: Task, key: str, names: Sequence[str], measures: Sequence[Measure], groups: np.ndarray | None
+    task: Task,
+    key: str,
+    names: Sequence[str],
+    measures: Sequence[Measure],
+    groups: np.ndarray | None,
+    in_folds: bool = False,
 ) -> dict[str, Any]:
     metric, first = task.metric(key), measures[0]
+    widened = for_folds if in_folds else lambda value, interval: interval
     models: list[dict[str, Any]] = [
-        {"name": name, "score": measure.value, "interval": metric.within_bounds(score_interval(measure, groups))}
-        for name, measure in zip(names, measures)
+        {
+            "name": name,
+            "score": one.value,
+            "interval": metric.within_bounds(widened(one.value, score_interval(one, groups))),
+        }
+        for name, one in zip(names, measures)
     ]
     for model, measure in zip(models[1:], measures[1:]):
         difference, interval = model["score"] - models[0]["score"], difference_interval(measure, first, groups)

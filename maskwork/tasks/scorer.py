@@ -8,7 +8,7 @@ from typing import Any, Mapping, Sequence
 import numpy as np
 from torch import Tensor
 
-from maskwork.core.measure.intervals import Measure, score_interval
+from maskwork.core.measure.intervals import Measure, for_folds, score_interval
 from maskwork.core.models.spec import ModelSpec
 from maskwork.datasets.sources.base import Source
 from maskwork.tasks.display import Metric
@@ -88,6 +88,7 @@ class Scorer(ABC):
         if not np.isfinite(value := measure.value):
             return {metric.key: None}
         interval = score_interval(measure, None if self.source.groups is None else self.source.groups[self.read])
+        interval = for_folds(value, interval) if self.is_cross_validated else interval
         return {metric.key: value, f"{metric.key}_interval": metric.within_bounds(interval)}
 
     def groups_of_classes(self, samples: np.ndarray, classes: np.ndarray) -> list[dict[str, int]]:

@@ -230,3 +230,10 @@ def test_the_best_weights_are_validated_again_when_the_validation_files_change(t
         (data / "validation" / old).rename(data / "validation" / new)
     summary = runs.train("classifier", tmp_path / "run", **settings, resume=True)
     assert summary["best_score"] == summary["top1"] == 0 and "validated again" in caplog.text
+
+
+def test_the_best_weights_are_scored_on_a_split_that_did_not_choose_them(tmp_path):
+    data = runs.make_classes(tmp_path / "data", validation=(5, 5))
+    runs.make_pictures(data / "test/red", 3, seed=9)
+    runs.train("classifier", tmp_path / "run", data_path=data, **QUICK)
+    assert [maskwork.evaluate(tmp_path / model, data)["count"] for model in ("run", "run/best.safetensors")] == [10, 3]

@@ -74,6 +74,11 @@ def score_interval(measure: Measure, groups: np.ndarray | None = None) -> Interv
     return value - half + min(0.0, further), value + half + max(0.0, further)
 
 
+def for_folds(value: float, interval: Interval | None) -> Interval | None:
+    """In a cross-validation each of two samples teaches the other's head, which can double the score's variance."""
+    return interval and (value - 2**0.5 * (value - interval[0]), value + 2**0.5 * (interval[1] - value))
+
+
 def difference_interval(measure: Measure, first: Measure, groups: np.ndarray | None = None) -> Interval | None:
     """Of `measure` less `first`. Only the samples on which they differ widen it.
 

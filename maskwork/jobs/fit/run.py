@@ -118,7 +118,9 @@ def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str
     def against(scorers: Sequence[Scorer], *names: str) -> dict[str, Any]:
         tested, groups = np.flatnonzero(scorer.read), scorer.source.groups
         measures = [one.measure(metric.key, tested) for one in scorers]
-        return compare_measures(task, metric.key, names, measures, None if groups is None else groups[tested])
+        return compare_measures(
+            task, metric.key, names, measures, None if groups is None else groups[tested], in_folds=True
+        )
 
     if second:
         comparison = against(fitted.trial, "the frozen encoder", "With the unlabelled images, the model")

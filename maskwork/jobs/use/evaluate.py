@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from pathlib import Path
 from typing import Any, Mapping
 
@@ -24,6 +25,8 @@ from maskwork.tasks import task_of
 from maskwork.tasks.scorer import Scorer
 
 _IPU_LAYOUT = ("pipeline", "batch_size", "precision", "memory_proportion")
+
+log = logging.getLogger(__name__)
 
 
 def evaluate_model(
@@ -76,9 +79,11 @@ def scored_source(
     names = weights.spec.outputs
     unnamed = weights.is_foreign and names == tuple(map(str, range(len(names))))
     selection = record.select(data, given, weights.spec)
+    is_chosen = Path(weights.origin).name == BEST and record.is_at(data)
+    if is_chosen and split is None and selection.catalog.targets.labelled()[selection.splits["test"]].any():
+        log.info("The validation split chose these weights, so the %s split is used.", split := "test")
     source, warnings = selection.scored(split, names, unnamed)
-    is_validation = split in (None, "validation") and len(selection.splits["validation"]) and record.is_at(data)
-    if is_validation and Path(weights.origin).name == BEST:
+    if is_chosen and split in (None, "validation") and len(selection.splits["validation"]):
         warnings.append(f"The score is too high: {weights.origin} was chosen as the best on these same samples.")
     return source, warnings
 
