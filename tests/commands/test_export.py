@@ -144,10 +144,10 @@ def test_preprocessing_is_the_evaluation_crop(exported, format, size, picture, r
 @pytest.mark.parametrize(
     ("model", "format", "message"),
     [
-        ("vjepa2", "timm", "Use --format transformers"),
-        ("vjepa", "timm", "load_encoder"),
-        ("vjepa", "transformers", "has fixed positions.*load_encoder"),
-        ("rotary", "transformers", "has rotary positions.*load_encoder"),
+        ("vjepa2", "timm", "--format transformers"),
+        ("vjepa", "timm", "Use --format onnx"),
+        ("vjepa", "transformers", "has fixed positions.*--format onnx"),
+        ("rotary", "transformers", "has rotary positions.*--format onnx"),
         ("tokenless", "transformers", "Use --format timm"),
         ("mae", "tflite", "Use timm, transformers or onnx"),
     ],

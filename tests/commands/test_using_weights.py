@@ -33,7 +33,7 @@ MARKUP = "<img src=x onerror=alert(1)>[bold]&\"'"
 def made(tmp_path_factory):
     root = tmp_path_factory.mktemp("made")
     data = runs.make_classes(root / "data", classes=(MARKUP, "red"))
-    (data / "validation/red/0.jpg").write_bytes((data / "train" / MARKUP / "0.jpg").read_bytes())  # a sure mistake
+    runs.make_pictures(data / "validation/red", 1, 99, (40, 60, 210))  # a sure mistake
     runs.train("mae", root / "mae", data_path=data, eval_every=3)
     gentle = {"aa": None, "mixup": 0, "cutmix": 0, "lr": 0.01, "max_steps": 20}
     runs.train("classifier", root / "classifier", data_path=data, finetune=root / "mae", **gentle)

@@ -70,7 +70,13 @@ def test_tokens_are_kept_for_the_next_probe_if_they_fit(plain_run, tmp_path, loa
     for size in (0, 1, 1):
         loaded.clear()
         result = maskwork.probe(
-            plain_run("mae"), data, pool="attentive", cache_dir=tmp_path, cache_size=size, num_workers=0
+            plain_run("mae"),
+            data,
+            pool="attentive",
+            cache_dir=tmp_path,
+            cache_size=size,
+            num_workers=0,
+            find_links=False,
         )
         found.append((len(loaded), len(entries(tmp_path)), result["attentive_top1"]))
     assert found == [(35, 0, 1), (35, 35, 1), (0, 35, 1)]

@@ -22,6 +22,7 @@ from maskwork.jobs.prepare.settings import reading_of
 from maskwork.jobs.training_record import TrainingRecord, start_of
 from maskwork.jobs.use.features import without_head
 from maskwork.jobs.use.inference import Inference
+from maskwork.notices import notices_off
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +66,8 @@ def divided_by_families(job: Job) -> Division | None:
     config, division = job.config, job.division
     if not (isinstance(config, FinetuneConfig) and job.start and division) or config.has_masks or job.spec.encoder.tile:
         return None
-    encoder = without_head(Weights(job.spec, job.build_method().stored(), job.start.origin))[-1]
+    with notices_off():
+        encoder = without_head(Weights(job.spec, job.build_method().stored(), job.start.origin))[-1]
     how, start = reading_of(config, job.spec.encoder.video), start_of(config)
     return with_families(_inference(job), encoder, job.spec, division, how, config.validation_share, start)
 

@@ -73,7 +73,7 @@ def choose_unlabelled(config: FitConfig, data: FitData, most: int, tile: int) ->
         rows, held = leave_out(IN_A_GROUP, in_a_group[rows]), Memory(thumbnails=thumbnails_of(labelled.source(scored)))
     rows = rows[: most + len(held.thumbnails)]
     thumbnails = thumbnails_of(catalog.source(rows))
-    kept = np.flatnonzero(~(is_copy := held.copies_in(thumbnails)))[:most]
+    kept = np.flatnonzero(~(is_copy := held.copies_in(thumbnails, eagerly=True)))[:most]
     kept, rows = kept[rows[kept].argsort()], np.sort(leave_out(COPIES, is_copy)[:most])
     source, samples = catalog.source(rows), len(rows)
     if tile:

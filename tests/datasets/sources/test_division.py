@@ -61,7 +61,9 @@ def test_the_seeded_split_is_stratified_repeatable_and_stable(tmp_path, caplog):
     assert sorted(name[:3] for name in held) == ["ant"] * 8 + ["bee"] * 2 + ["cow"]
     assert split()[1] == held
     record = divide(tmp_path, labelled=True, validation_share=0.2).manifest()
-    evaluated, _ = Selection.of(read_catalog(tmp_path, Reading()), record).scored(None, ["ant", "bee", "cow", "doe"])
+    evaluated, _ = Selection.of(read_catalog(tmp_path, Reading()), Reading(), record).scored(
+        None, ["ant", "bee", "cow", "doe"]
+    )
     assert {name for name, _ in listed(evaluated, tmp_path)} == held
     make_files(tmp_path, ["ant/00.jpg"])
     assert len(held - split()[1]) <= 1
@@ -70,10 +72,10 @@ def test_the_seeded_split_is_stratified_repeatable_and_stable(tmp_path, caplog):
 def test_evaluation_maps_labels_on_to_the_models_classes(tmp_path):
     make_files(tmp_path, ["train/a/1.jpg", "val/b/2.jpg", "val/c/3.jpg"])
     for path in (tmp_path, tmp_path / "val"):
-        source, _ = Selection.of(read_catalog(path, Reading())).scored(None, ["a", "b", "c"])
+        source, _ = Selection.of(read_catalog(path, Reading()), Reading()).scored(None, ["a", "b", "c"])
         assert source.targets.numbers.tolist() == [1, 2]
     with pytest.raises(UserError, match="the model lacks: 'c'"):
-        Selection.of(read_catalog(tmp_path, Reading())).scored(None, ["a", "b"])
+        Selection.of(read_catalog(tmp_path, Reading()), Reading()).scored(None, ["a", "b"])
 
 
 def test_a_share_gets_a_notice_where_there_is_a_validation_split(tmp_path, caplog):

@@ -192,7 +192,7 @@ def test_keys_that_differ_for_each_sample_do_not_each_become_a_column(tmp_path, 
 def test_a_model_without_class_names_takes_folders_in_torchvisions_order_and_tables_in_their_own(cases, tmp_path):
     folders = folder(tmp_path, files("1/{}.png 2/{}.png 10/{}.png"))
     for data, names in ((folders, ["1", "10", "2"]), (cases / "order.parquet", ["tench", "goldfish", "shark"])):
-        assert Selection.of(read_catalog(data, how())).scored(None, list("012"), True)[0].targets.names == names
+        assert Selection.of(read_catalog(data, how()), how()).scored(None, list("012"), True)[0].targets.names == names
 
 
 def test_writing_a_file_leaves_the_partial_files_of_other_programs(tmp_path):

@@ -48,4 +48,6 @@ def test_the_clusters_are_wards():
 def test_a_copy_is_known_in_every_pose():
     images = np.random.default_rng(0).integers(0, 250, (100, SIDE, SIDE), np.uint8)
     poses = [np.rot90(images[n] if n < 4 else images[n].T, n) + 3 for n in range(8)]
-    assert copies_among(np.vstack([images, poses]).reshape(108, -1)).T.tolist() == [[n, 100 + n] for n in range(8)]
+    assert sorted(map(sorted, copies_among(np.vstack([images, poses]).reshape(108, -1)).T.tolist())) == [
+        [n, 100 + n] for n in range(8)
+    ]

@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 import maskwork
+from maskwork.datasets.sources.splitting.division import divide
 from maskwork.jobs.training_record import manifest_of
 from tests import runs
 from tests.jobs.fit.pictures import as_list, fit, review
@@ -96,7 +97,7 @@ def test_families_that_only_the_features_show(patients, tmp_path, cli, caplog):
     assert "Hidden families" in (tmp_path / "run/report.html").read_text()
 
     caplog.set_level(logging.INFO, "maskwork")
-    settings = {"device": "cpu", "num_workers": 0, "validation_share": 0.3, **QUICK}
+    settings = {"device": "cpu", "num_workers": 0, "validation_share": 0.3, "pool": "levels", "input_size": 24, **QUICK}
     maskwork.finetune(output=tmp_path / "tuned", data_path=data, finetune=runs.TEACHER, **settings)
     held, who = manifest_of(tmp_path / "tuned").roles == 1, np.array([row[2] for row in rows])
     assert "divided again" in caplog.text and np.isin(who[held], who[~held]).mean() < 0.5
@@ -189,3 +190,12 @@ def test_a_weak_encoder_links_no_different_images(plain_run, tmp_path):
         save(tmp_path / f"data/{'ab'[number % 2]}/{number}.png", scene(rng) * rng.uniform(0.2, 1))
     summary = fit(tmp_path / "data", tmp_path / "run", plain_run("mae"))
     assert not any(row["other_path"] for row in review(tmp_path / "run")) and "families" not in summary
+
+
+def test_names_of_another_scheme_are_not_linked_with_the_leaves(tmp_path):
+    rng = np.random.default_rng(0)
+    for number in range(120):
+        label = "ab"[number // 3 % 2]
+        name = f"{number // 3}_{rng.integers(10**6)}" if number < 60 else f"{label}photo{number}"
+        save(tmp_path / f"data/{label}/{name}.png", scene(rng))
+    assert len(set(divide(tmp_path / "data", labelled=True).catalog.links.sets)) == 20 + 60

@@ -142,7 +142,7 @@ def test_every_view_of_fine_tuning_shows_a_defect_at_the_edge_on_its_own_side(st
     if start == "large":
         runs.train("mae", tmp_path / "large", embed_dim=600, mlp_ratio=1, max_steps=0)
     starts = {"none": {}, "small": {"finetune": runs.TEACHER}, "large": {"finetune": tmp_path / "large"}}
-    job = load_job("finetune", None, {**settings, **starts[start]})
+    job = load_job("finetune", None, {**settings, **starts[start], "find_links": False})
     batch = job.feed.example(job.feed.shapes[0])
     assert job.spec.encoder.eval_view == "whole" and batch["pixels"][..., -1].min() > 150
     assert torch.equal(batch["pixels"][:, 0, :, 0].amax(1) < 100, batch["label"] == 1)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import re
+from dataclasses import replace
 from typing import Iterator, NamedTuple
 
 import numpy as np
@@ -14,10 +16,13 @@ from maskwork.datasets.sources.split_names import TRAIN, named_split
 from maskwork.datasets.targets.columns import Column, as_number
 
 _WORDS = "patient|subject|person|participant|case|exam|study|series|slide|lesion|video|session|scene|specimen|group"
-_NAMES_A_GROUP = re.compile(rf"(?<![a-z])({_WORDS}|animal|donor|part)s?(id|no|nr|number|name|uid)?(?![a-z])")
+_IN_A_PATH, _IN_A_HEADING = (  # a folder or a file called `part1` is seldom a machine's part
+    re.compile(rf"(?<![a-z])({_WORDS}|animal|donor{more})s?(id|no|nr|number|name|uid)?(?![a-z])")
+    for more in ("", "|part")
+)
 _BEGINNINGS = [re.compile(rf"(?:[\W_]*(?:\d+(?!\d)|[^\W\d_]+(?![^\W\d_]))){{{n}}}(?=.*[^\W_])") for n in range(1, 7)]
 _FOLDER, _MOST_FOLDERS = "their folder", 8
-_FEWEST_VALUES, _FEWEST_PAIRS = 5, 8
+_FEWEST_VALUES, _FEWEST_PAIRS, _MOST_SCHEMES = 5, 8, 3
 _RESTARTED = 0.2  # of the held-out samples' names that training samples have too
 _LARGEST_FAMILY = 50
 
@@ -40,12 +45,12 @@ def keys_in(catalog: Catalog) -> Iterator[Key]:
     for column in catalog.spare_columns:
         numbers = map(as_number, column.values[:1000])
         if column.origin != "paths" and all(number is None or number.is_integer() for number in numbers):
-            yield Key(column.title, group_names(column), _names_a_group(column.heading))
+            yield Key(column.title, group_names(column), _names_a_group(column.heading, _IN_A_HEADING))
     yield from _parts_of_paths(catalog)
 
 
-def _names_a_group(text: str) -> bool:
-    return bool(_NAMES_A_GROUP.search(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).lower()))
+def _names_a_group(text: str, pattern: re.Pattern[str]) -> bool:
+    return bool(pattern.search(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).lower()))
 
 
 def _parts_of_paths(catalog: Catalog) -> Iterator[Key]:
@@ -59,7 +64,7 @@ def _parts_of_paths(catalog: Catalog) -> Iterator[Key]:
     for depth in depths[-_MOST_FOLDERS:]:
         own = Column.of("", ("/".join(place[:depth]) or None if len(place) >= depth else None for place in places))
         rests = Column.of("", ("/".join([*place[depth:], stem]) for place, stem in zip(places, stems)))
-        yield Key(_FOLDER, own, all(_names_a_group(v.rpartition("/")[2]) for v in own.values[:8]), rests)
+        yield Key(_FOLDER, own, all(_names_a_group(v.rpartition("/")[2], _IN_A_PATH) for v in own.values[:8]), rests)
     if any(".rf." in stem for stem in stems):
         originals = (f"{'/'.join(place)}/{stem.partition('.rf.')[0]}" for place, stem in zip(places, stems))
         yield Key("the name before .rf.", Column.of("", originals), True, Column.of("", stems))
@@ -69,10 +74,20 @@ def _parts_of_paths(catalog: Catalog) -> Iterator[Key]:
         if not any(found):
             return
         own, rests = Column.of("", found), Column.of("", (stem[len(one or "") :] for stem, one in zip(stems, found)))
-        is_named = all(_names_a_group(value) and value[-1].isdigit() for value in own.values[:8])
-        yield Key("the start of their names", own, is_named, rests)
+        for kind in _kinds_of(own):
+            is_named = all(_names_a_group(value, _IN_A_PATH) and value[-1].isdigit() for value in kind.values[:8])
+            yield Key("the start of their names", kind, is_named, rests)
         if len(own.values) > 0.99 * len(stems):
             return
+
+
+def _kinds_of(starts: Column) -> Iterator[Column]:
+    """Names from several sources follow several schemes, as `1676_` and `rust` do. The usual ones are judged apart."""
+    shapes = Column.of("", (re.sub(r"\d+", "0", re.sub(r"[^\W\d_]+", "a", value)) for value in starts.values))
+    for shape in np.argsort(-shapes.counts(), kind="stable")[:_MOST_SCHEMES]:
+        own = np.where(shapes.codes == shape, np.cumsum(shapes.codes == shape) - 1, -1)
+        values = list(itertools.compress(starts.values, own >= 0))
+        yield replace(starts, values=values, codes=starts.per_row(own.tolist(), -1).astype(np.int32))
 
 
 def _is_split(name: str) -> bool:

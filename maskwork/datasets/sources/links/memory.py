@@ -32,11 +32,11 @@ class Memory(NamedTuple):
             seen |= self.copies_in(prints.thumbnails)
         return linked_to(seen | self.groups_in(catalog, by_paths), catalog.links.sets)
 
-    def copies_in(self, thumbnails: np.ndarray) -> np.ndarray:
+    def copies_in(self, thumbnails: np.ndarray, eagerly: bool = False) -> np.ndarray:
         count, both = len(self.thumbnails), np.vstack([self.thumbnails, thumbnails])
         if not count:
             return np.zeros(len(thumbnails), bool)
-        return joined(np.arange(len(both)), copies_among(both))[count:] < count
+        return joined(np.arange(len(both)), copies_among(both, eagerly))[count:] < count
 
     def groups_in(self, catalog: Catalog, by_paths: bool = True) -> np.ndarray:
         """Under any heading. Bare numbers count only where something says that they are groups."""

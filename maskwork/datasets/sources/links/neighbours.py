@@ -34,20 +34,35 @@ def by_first(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndar
     return np.take_along_axis(first, order, 1), np.take_along_axis(second, order, 1)
 
 
-def close_pairs(which: np.ndarray, distances: np.ndarray, most: float, usual_at_most: float = np.inf) -> np.ndarray:
+def close_pairs(
+    which: np.ndarray, distances: np.ndarray, most: float, limits: tuple[float, float] = (0, np.inf)
+) -> np.ndarray:
     """`[2, pairs]` that are far closer than both usually are to their neighbours, and within that share at `most`.
 
     Where the data varies in few ways, as a weak encoder's features do, close pairs are common by chance. So the share
-    follows the number of dimensions, which is told by how fast distances grow from one neighbour to the next.
+    follows the number of dimensions.
     """
-    middle = max(1, distances.shape[1] // 2)
-    usual, is_apart = distances[:, middle - 1], distances[:, middle - 1] > 0
-    if distances.shape[1] < 4 or not is_apart.any():
+    middle = distances.shape[1] // 2
+    if middle < 2 or not distances[:, middle - 1].any():
         return NO_PAIRS
-    growth = np.median(np.log2(distances[is_apart, -1] / usual[is_apart]))  # one over the dimensions
-    share, usual = min(most, (_BY_CHANCE / middle) ** growth), np.minimum(usual, usual_at_most)
+    share = min(most, (_BY_CHANCE / middle) ** _growth(distances))
+    usual = distances[:, middle - 1].clip(*limits)
     rows, at = np.nonzero(distances < share * np.minimum(usual[:, None], usual[which]))
     return np.unique(np.sort([rows, which[rows, at]], axis=0), axis=1)
+
+
+def spacing(distances: np.ndarray) -> float:
+    """The usual distance to the nearest sample, as a share of what independent samples would have."""
+    middle = distances.shape[1] // 2
+    if middle < 2 or not (is_apart := distances[:, middle - 1] > 0).any():
+        return 1.0
+    return float(np.median(distances[is_apart, 0] / distances[is_apart, middle - 1]) * middle ** _growth(distances))
+
+
+def _growth(distances: np.ndarray) -> float:
+    """One over the number of dimensions, from how far distances grow when the neighbours are doubled."""
+    usual = distances[:, distances.shape[1] // 2 - 1]
+    return float(np.median(np.log2(distances[usual > 0, -1] / usual[usual > 0])))
 
 
 def clusters(vectors: np.ndarray, sets: np.ndarray, size: float) -> np.ndarray:

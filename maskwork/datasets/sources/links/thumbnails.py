@@ -49,8 +49,11 @@ def _grey(item: Any) -> np.ndarray:
     return pixels @ np.array([0.299, 0.587, 0.114], "f4") if pixels.shape[2] == 3 else pixels.mean(2)
 
 
-def copies_among(thumbnails: np.ndarray) -> np.ndarray:
-    """`[2, pairs]` of those that show one image. Images of a kind may all look alike, so a copy must be far closer."""
+def copies_among(thumbnails: np.ndarray, eagerly: bool = False) -> np.ndarray:
+    """`[2, pairs]` of those that show one image. Images of a kind may all look alike, so a copy must be far closer.
+
+    `eagerly` finds an image that has dozens of copies too, but may take a class whose images all look alike for one.
+    """
     _, first, codes = np.unique(thumbnails.view(f"V{SIDE**2}").ravel(), return_index=True, return_inverse=True)
     same, rows = pairs_of(np.where(thumbnails.any(1), codes, -1)), first[thumbnails[first].any(1)]
     if len(rows) < 2:
@@ -60,7 +63,8 @@ def copies_among(thumbnails: np.ndarray) -> np.ndarray:
     which = nearest((abs(spectra) + abs(spectra).swapaxes(1, 2))[(..., *np.triu_indices(SIDE))])[0]
     parts = np.array_split(np.arange(len(rows)), -(-len(rows) // _AT_ONCE))
     distances, which = by_first(np.vstack([_in_any_pose(spectra[part], spectra[which[part]]) for part in parts]), which)
-    return np.hstack([same, rows[close_pairs(which, distances, _COPY, usual_at_most=1)]])
+    least = float(np.median(distances)) if eagerly else 0.0
+    return np.hstack([same, rows[close_pairs(which, distances, _COPY, (least, 1))]])
 
 
 def _spectra(thumbnails: np.ndarray) -> np.ndarray:
