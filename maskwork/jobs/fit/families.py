@@ -11,7 +11,7 @@ import torch
 from maskwork.core.measure.intervals import difference_interval
 from maskwork.datasets.sources.base import Source
 from maskwork.datasets.sources.links.find import UNDO
-from maskwork.datasets.sources.links.neighbours import close_pairs, clusters, nearest, spacing
+from maskwork.datasets.sources.links.neighbours import are_crowded, close_pairs, clusters, nearest
 from maskwork.datasets.sources.links.sets import joined, pairs_of, sets_of
 from maskwork.datasets.targets.classes import Classes
 from maskwork.tasks import task_of
@@ -23,8 +23,7 @@ log = logging.getLogger(__name__)
 _SKETCH = 256  # dimensions that features are projected to, which keeps distances to within about 5%
 _RELATED, _COPY = 0.75, 0.42  # shares of the usual distance between neighbours
 _FAMILY = 6  # samples
-# Clusters cost independent photographs up to 17 points. So the lower limit needs a second sign, of crowded neighbours.
-_BELOW, _FAR_BELOW, _CROWDED = 0.15, 0.3, 0.9
+_FAR_BELOW = 0.15
 _MOST_OF_A_CLASS = 0.4
 
 
@@ -52,12 +51,11 @@ def find_alike(sketches: np.ndarray, read: np.ndarray, source: Source, score: Ca
     sets, plain = _grown(known, train[close_pairs(*around, _RELATED)], source), None
     if found := int(np.isin(sets, sets[sets != known]).sum()):
         log.info("Linked by their features, and so kept in one fold: %s. %s", pluralise(found, "sample"), UNDO)
-    families = _grown(
-        sets, train[pairs_of(clusters(sketches[train], sets_of(sets[train], len(train)), _FAMILY))], source
-    )
-    by = _BELOW if spacing(around[1]) < _CROWDED else _FAR_BELOW
-    if (families != sets).any() and _is_below(score(families), usual := score(sets), families, by):
-        sets, plain = families, usual
+    if are_crowded(around[1]):  # or else clusters would only cut up a continuum, which also lowers the score
+        ward = clusters(sketches[train], sets_of(sets[train], len(train)), _FAMILY)
+        families = _grown(sets, train[pairs_of(ward)], source)
+        if (families != sets).any() and _is_far_below(score(families), usual := score(sets), families):
+            sets, plain = families, usual
     around = around if len(read) == len(train) else nearest(sketches[read])
     links = copies = read[close_pairs(*around, _COPY)]
     if plain and len(read) > len(train):
@@ -77,13 +75,13 @@ def _grown(sets: np.ndarray, pairs: np.ndarray, source: Source) -> np.ndarray:
     return np.where(np.isin(grown, own[is_large]), sets, grown)
 
 
-def _is_below(scorer: Scorer, usual: Scorer, families: np.ndarray, by: float) -> bool:
-    """And by more than noise. Numbers are judged by R²."""
+def _is_far_below(scorer: Scorer, usual: Scorer, families: np.ndarray) -> bool:
+    """By 15 points, and by more than noise. For numbers they are points of R²."""
     task, rows = task_of(usual.spec), np.flatnonzero(usual.read & scorer.read)
     keys = task.fit_metric(usual.source.targets), *task.compared_by
     key = next(key for key in keys if task.metric(key).higher_is_better)
     if len(rows) < 2 * _FAMILY:
         return False
     first, second = (one.measure(key, rows) for one in (usual, scorer))
-    interval = first.value - second.value > by and difference_interval(first, second, families[rows])
+    interval = first.value - second.value > _FAR_BELOW and difference_interval(first, second, families[rows])
     return bool(interval and interval[0] > 0)

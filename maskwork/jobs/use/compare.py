@@ -110,6 +110,7 @@ def _by_a_new_head(
     model = beside(model, adapted, survey, is_dense=False) if adapted else model
     assert held is not None
     sources = {"train": seen_by(frozen.spec.encoder, train), "validation": seen_by(frozen.spec.encoder, held)}
+    sources["train"].seen = None  # the folds only calibrate this head
     fitted = fit_linear(
         settled(inference, frozen, sources["train"]), without_head(model), model.spec, sources, config, None, False
     )

@@ -51,3 +51,10 @@ def test_a_copy_is_known_in_every_pose():
     assert sorted(map(sorted, copies_among(np.vstack([images, poses]).reshape(108, -1)).T.tolist())) == [
         [n, 100 + n] for n in range(8)
     ]
+
+
+@pytest.mark.parametrize("dimensions", [1, 3, 30])
+def test_families_are_crowded_and_a_continuum_is_not(dimensions):
+    vectors, own = np.random.default_rng(0).normal(size=(2, 200, dimensions)).astype("f4")
+    families = vectors[np.arange(200) // 4] + 0.3 ** (6 / dimensions**0.5) * own
+    assert [neighbours.are_crowded(neighbours.nearest(one)[1]) for one in (vectors, families)] == [False, True]

@@ -10,6 +10,7 @@ from maskwork.datasets.sources.links.sets import NO_PAIRS, joined, pairs_of
 
 NEIGHBOURS = 20
 _AT_ONCE, _TREES = 2048, 3
+_CROWDED = 0.25  # samples that chance would put as close as the nearest. Independent ones have 0.7 or more
 _BY_CHANCE = 0.005  # the share of independent samples that may get a link
 
 
@@ -51,12 +52,13 @@ def close_pairs(
     return np.unique(np.sort([rows, which[rows, at]], axis=0), axis=1)
 
 
-def spacing(distances: np.ndarray) -> float:
-    """The usual distance to the nearest sample, as a share of what independent samples would have."""
+def are_crowded(distances: np.ndarray) -> bool:
+    """Whether most samples have a neighbour that is far closer than chance would put it, as those of a family do."""
     middle = distances.shape[1] // 2
     if middle < 2 or not (is_apart := distances[:, middle - 1] > 0).any():
-        return 1.0
-    return float(np.median(distances[is_apart, 0] / distances[is_apart, middle - 1]) * middle ** _growth(distances))
+        return False
+    nearest = np.median(distances[is_apart, 0] / distances[is_apart, middle - 1])
+    return bool(nearest < (_CROWDED / middle) ** _growth(distances))
 
 
 def _growth(distances: np.ndarray) -> float:
