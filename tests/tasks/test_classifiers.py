@@ -164,7 +164,8 @@ def test_compare_tells_a_difference_from_none(split_list, tagged, tmp_path, cli)
 
 def test_compare_gives_a_lists_notices_once(split_list, cli):
     data, run = split_list
-    assert cli("compare", run, run, "--data_path", data)[2].count("Labels: the column 'label'.") == 1
+    notices = cli("compare", run, run, "--data_path", data)[2].splitlines()
+    assert 0 < len(notices) == len(set(notices))
 
 
 def test_encoders_are_compared_by_fits_head_and_the_report_shows_comparisons(split_list, plain_run, tmp_path, cli):

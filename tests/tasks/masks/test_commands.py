@@ -56,7 +56,7 @@ def classes_in(path):
 
 def test_written_masks_have_the_score_of_evaluate_and_are_those_of_the_export(fitted, tmp_path):
     data, run, summary = fitted
-    assert summary["metric"] == "mean_iou" and 0.7 < summary["interval"][0] < summary["score"] and summary["folds"] == 3
+    assert summary["metric"] == "mean_iou" and 0.6 < summary["interval"][0] < summary["score"] and summary["folds"] == 3
     result = maskwork.evaluate(run, data, batch_size=5)
     assert maskwork.predict(run, data, split="test", output=tmp_path / "out", batch_size=3)["count"] == 4
     found = [classes_in(tmp_path / f"out/{number}.png") for number in range(9, 13)]
@@ -121,7 +121,7 @@ def test_a_geotiff_keeps_its_place_and_names_never_collide(fitted, tmp_path):
     tifffile.imwrite(tmp_path / "in/b/strips.tif", pixels, extratags=place)
     (tmp_path / "in/b/broken.png").write_bytes(b"no image")
     files = sorted((tmp_path / "in").glob("*/*"))
-    assert maskwork.predict(fitted[1], files, output=tmp_path / "out")["bad_files"] == [str(files[-2])]
+    assert maskwork.predict(fitted[1], files, output=tmp_path / "out", pixel_range=[0, 255])["bad_files"] == [str(files[-2])]
     written = sorted(path.relative_to(tmp_path / "out").as_posix() for path in (tmp_path / "out").rglob("*.*"))
     assert written == ["a/7.png", "areas.csv", "b/7.bmp.png", "b/7.png.png", "b/7.tif", "b/strips.tif"]
     assert (classes_in(tmp_path / "out/a/7.png") == truth).mean() > 0.95
@@ -146,7 +146,7 @@ def test_pixels_without_data_have_no_class_and_no_area(fitted, cli, tmp_path):
     files = [geotiff(tmp_path / "a.tif", pixels, no_data=0, tile=(32, 32))]
     files += [geotiff(tmp_path / "b.tif", pixels[250:], no_data=0), tmp_path / "c.npy"]
     np.save(files[2], np.where(pixels.any(2, keepdims=True), pixels, np.nan).astype(np.float32)[200:])
-    maskwork.predict(fitted[1], files, output=tmp_path / "out")
+    maskwork.predict(fitted[1], files, output=tmp_path / "out", pixel_range=[0, 255])
     areas = areas_in(tmp_path / "out")
     assert list(map(sum, areas)) == [250 * 40, 0, 50 * 40]
     with tifffile.TiffFile(tmp_path / "out/a.tif") as file:

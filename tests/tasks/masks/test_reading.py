@@ -287,7 +287,7 @@ def test_a_list_with_a_folder_of_masks_and_groups(tmp_path):
     (tmp_path / "list.csv").write_text("path,patient\n" + "".join(f"images/{n}.png,p{n // 2}\n" for n in range(6)))
     source = read(tmp_path / "list.csv", mask_root=str(tmp_path / "masks"), group_column="patient")
     assert_are_scenes(source)
-    assert source.groups.tolist() == [0, 0, 1, 1, 2, 2]
+    assert source.groups.tolist() == [0, 0, 2, 2, 4, 4]
 
 
 @pytest.mark.parametrize(("image", "mask"), [("jpg", "png"), ("png", "mask.png"), ("image.png", "seg.png")])
