@@ -79,8 +79,8 @@ def _is_far_below(scorer: Scorer, usual: Scorer, families: np.ndarray) -> bool:
     """By 15 points, and by more than noise. For numbers they are points of R²."""
     task, rows = task_of(usual.spec), np.flatnonzero(usual.read & scorer.read)
     keys = task.fit_metric(usual.source.targets), *task.compared_by
-    key = next(key for key in keys if task.metric(key).higher_is_better)
-    if len(rows) < 2 * _FAMILY:
+    key = next((key for key in keys if task.metric(key).higher_is_better), None)
+    if key is None or len(rows) < 2 * _FAMILY:
         return False
     first, second = (one.measure(key, rows) for one in (usual, scorer))
     interval = first.value - second.value > _FAR_BELOW and difference_interval(first, second, families[rows])

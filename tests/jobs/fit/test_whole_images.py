@@ -155,6 +155,7 @@ def test_only_the_papers_recipes_crop_and_flip_and_never_for_masks(recipe):
     assert (masks.eval_view, masks.hflip, masks.shrink) == ("whole", 0, 0)
 
 
+@pytest.mark.slow
 def test_masks_of_left_and_right_keep_their_sides(tmp_path):
     mask = np.zeros((24, 24), np.uint8)
     mask[:, :12], mask[:, 12:] = 1, 2
