@@ -45,7 +45,7 @@ def clear_leftovers(folder: Path, pattern: str = "*") -> None:
         with contextlib.suppress(OSError, NotImplementedError):  # a lock's timeout is the first
             if not leftover.is_dir():
                 leftover.unlink()
-            elif any(entry.name != _IN_USE for entry in leftover.iterdir()):
+            elif pattern == "*" or any(entry.name != _IN_USE for entry in leftover.iterdir()):
                 with filelock.FileLock(leftover / _IN_USE, timeout=0):
                     shutil.rmtree(leftover)
 

@@ -80,7 +80,9 @@ def belongings(tmp_path_factory):
     (root / "idx").mkdir()
     for prefix in ("train", "t10k"):
         (root / f"idx/{prefix}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(bytes(8) + bytes(range(10)) * 3))
-        (root / f"idx/{prefix}-images-idx3-ubyte.gz").write_bytes(gzip.compress(bytes(16) + bytes(range(28)) * 28 * 30))
+        (root / f"idx/{prefix}-images-idx3-ubyte.gz").write_bytes(
+            gzip.compress(bytes(16) + np.random.default_rng(len(prefix)).bytes(28 * 28 * 30))
+        )
     return root
 
 

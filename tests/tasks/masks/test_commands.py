@@ -121,7 +121,7 @@ def test_a_geotiff_keeps_its_place_and_names_never_collide(fitted, tmp_path):
     tifffile.imwrite(tmp_path / "in/b/strips.tif", pixels, extratags=place)
     (tmp_path / "in/b/broken.png").write_bytes(b"no image")
     files = sorted((tmp_path / "in").glob("*/*"))
-    assert maskwork.predict(fitted[1], files, output=tmp_path / "out", pixel_range=[0, 255])["bad_files"] == [str(files[-2])]
+    assert maskwork.predict(fitted[1], files, output=tmp_path / "out")["bad_files"] == [str(files[-2])]
     written = sorted(path.relative_to(tmp_path / "out").as_posix() for path in (tmp_path / "out").rglob("*.*"))
     assert written == ["a/7.png", "areas.csv", "b/7.bmp.png", "b/7.png.png", "b/7.tif", "b/strips.tif"]
     assert (classes_in(tmp_path / "out/a/7.png") == truth).mean() > 0.95

@@ -9,6 +9,7 @@ from maskwork.datasets.sources.links.find import UNDO
 from maskwork.datasets.sources.names import Names
 from maskwork.datasets.sources.reading.catalog import Catalog
 from maskwork.errors import UserError
+from maskwork.wording import pluralise
 
 
 def hold_out(catalog: Catalog, rows: np.ndarray, share: float) -> np.ndarray:
@@ -37,8 +38,8 @@ def hold_out(catalog: Catalog, rows: np.ndarray, share: float) -> np.ndarray:
     held &= ~np.isin(group_of, group_of[~np.isin(strata, strata[~held])])  # or training would lack a class
     if not held.any():
         raise UserError(
-            f"None of the {len(groups)} groups can be held out, since training needs each for some class. Add samples "
-            f"of other groups{', or name finer groups.' if named else '. ' + UNDO}"
+            f"None of the {pluralise(len(groups), 'group')} can be held out: training needs each for some class. "
+            f"Add samples of other groups{', or name finer groups.' if named else '. ' + UNDO}"
         )
     return held
 
