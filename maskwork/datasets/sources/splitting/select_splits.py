@@ -109,11 +109,10 @@ class Selection(NamedTuple):
             count = f"{seen.sum():,} of these {len(rows):,} samples were trained on, or are linked to some that were."
             return catalog, rows, [count] * bool(seen.any())
         if seen.all():
+            undo = "" if is_itself else f" {UNDO}"
             raise UserError(
                 f"{what} has only samples that the model was trained on, or copies of them, or others of their groups. "
-                f"Give other data or, to score a model with a head on them all the same, --split all. "
-                + UNDO
-                * (not is_itself)
+                f"Give other data or, to score a model with a head on them all the same, --split all.{undo}"
             )
         if seen.any():
             examples = abbreviate(list(catalog.listing.names.take(rows[seen])))
