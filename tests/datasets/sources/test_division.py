@@ -179,4 +179,4 @@ def test_frames_are_in_natural_order(tmp_path):
 
 def test_the_real_flowers(real_data):
     train, validation = open_splits(real_data / "flowers", labelled=True)
-    assert (len(train), len(validation), len(train.targets.names)) == (2134, 797, 5)
+    assert (len(train), len(validation), len(train.targets.names)) == (2134, 795, 5)  # two are copies

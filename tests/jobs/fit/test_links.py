@@ -197,3 +197,13 @@ def test_names_of_another_scheme_are_not_linked_with_the_leaves(tmp_path):
         name = f"{number // 3}_{rng.integers(10**6)}" if number < 60 else f"{label}photo{number}"
         save(tmp_path / f"data/{label}/{name}.png", scene(rng))
     assert len(set(divide(tmp_path / "data", labelled=True).catalog.links.sets)) == 20 + 60
+
+
+def test_class_folders_are_no_groups_when_a_list_corrects_some_labels(tmp_path):
+    rng, rows = np.random.default_rng(0), []
+    for number in range(120):
+        folder, label = "abcdef"[number % 6], "abcdef"[(number + (number < 12)) % 6]
+        rows.append([f"{folder}/{folder}{number}.png", label])
+        save(tmp_path / rows[-1][0], scene(rng))
+    division = divide(as_list(tmp_path / "list.csv", rows, "path,label"), labelled=True)
+    assert len(set(division.catalog.links.sets)) == 120

@@ -109,7 +109,8 @@ def is_a_group(key: Key, catalog: Catalog, rows: np.ndarray) -> bool:
         return False
     if key.is_named:
         return True
-    if count < _FEWEST_VALUES or len(both) < 2 * labels or _pairs(sizes) < _FEWEST_PAIRS:
+    # With about one value for each label they are the classes, even if some labels have been changed since.
+    if count < max(_FEWEST_VALUES, 2 * labels) or _pairs(sizes) < _FEWEST_PAIRS:
         return False
     # The chance that two samples have one label: if they have one value, and in general.
     within, overall = _pairs(both) / _pairs(sizes), _pairs(np.bincount(strata)) / _pairs(np.array([len(rows)]))
