@@ -56,11 +56,12 @@ def probe_splits(
         with_links, held, warnings = selection.scored_rows(split)
         catalog = with_links if selection.manifest else catalog
     division = divide_labelled(catalog, selection.how, held, start=record.start)
-    encoder = for_inference(encoder_of(weights, pool), division.splits().train, inference.settings, learns=True)
+    splits = division.splits()
+    encoder = for_inference(encoder_of(weights, pool), splits.train, inference.settings, learns=True)
     spec = encoder.spec.with_head(division.names, pool)
-    inference = settled(inference, encoder, seen_by(spec.encoder, division.splits().train))
+    inference = settled(inference, encoder, seen_by(spec.encoder, splits.train))
     again = with_families(inference, encoder, spec, division, selection.how, VALIDATION_SHARE, record.start, False)
-    return (again or division).splits(), warnings
+    return again.splits() if again else splits, warnings
 
 
 def probe_encoder(inference: Inference, weights: Weights, splits: Splits, pool: str, generated: bool = False) -> Probed:
