@@ -56,6 +56,10 @@ def _from_4(settings: Record) -> None:
         settings.pop(name, None)
 
 
+def _from_5(settings: Record) -> None:
+    _add(settings)
+
+
 def _with_todays_names(settings: Record) -> None:
     settings.pop("fast_teacher", None)  # a checkpoint keeps it with its teacher
     if graphcore.is_on("multi_label", settings.pop("multi_label", False)):
@@ -63,7 +67,7 @@ def _with_todays_names(settings: Record) -> None:
     graphcore.translate(settings)
 
 
-CONFIG = Format(5, {1: _from_1, 2: _from_2, 4: _from_4})
+CONFIG = Format(6, {1: _from_1, 2: _from_2, 4: _from_4, 5: _from_5})
 
 
 def opened_config(values: Mapping[str, Any], origin: object) -> Record:
