@@ -28,7 +28,7 @@ DEFAULT_RECIPES = {"pretrain": "mae_tiny", "finetune": "finetune_tiny"}
 SIZE_OVERRIDES = ("patch_size", "embed_dim", "depth", "num_heads", "mlp_ratio")
 _SOURCES = ("data_path", "generated_data", "synthetic_data")
 _MAX_EXTENDS = 16
-_TAKE_NONE = ("lr_decay", "missing_values")  # as a word of their own
+_TAKE_NONE = ("lr_decay", "missing_values", "empty_labels", "positive")  # as a word of their own
 
 # Giving a setting withdraws these from the layers below, where they would otherwise win over it.
 _WITHDRAWS = {
