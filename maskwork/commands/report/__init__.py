@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 from pathlib import Path
 from typing import Any, Sequence
 
@@ -31,8 +32,18 @@ _TEMPLATES.globals.update(class_colour=class_colour, gain_in_words=gain_in_words
 
 
 def report(
-    runs: Sequence[str | Path], output: str | Path | None = None, data_path: Any = None, split: str | None = None
+    runs: str | Path | Sequence[str | Path],
+    output: str | Path | None = None,
+    *,
+    data_path: Any = None,
+    split: str | None = None,
 ) -> dict[str, Any]:
+    """Write the page `output`, by default report.html, in the run if there is only one.
+
+    With `data_path`, the runs are also scored on a `split` of that.
+    """
+    if not (runs := [runs] if isinstance(runs, (str, os.PathLike)) else list(runs)):
+        raise UserError("Give at least one run folder to report on.")
     if split and not data_path:
         raise UserError("--split needs --data_path, the data to score the runs on.")
     paths = [Path(run).expanduser() for run in runs]
