@@ -46,6 +46,7 @@ _MODEL, _RUN = _arg("model", _ANY_MODEL, metavar="MODEL"), _arg("model", _ANY_MO
 _HELD_OUT = _arg("--split", "which samples [validation, or else what the run held out, or else test]", choices=SPLITS)
 _ALL = _arg("--split", "which samples [all]", choices=SPLITS)
 _FIT = [_arg("model", f"{_ANY_MODEL} [{DEFAULT_ENCODER}]", metavar="MODEL", nargs="?")]
+_EVALUATE = [_RUN, _HELD_OUT, _arg("--by", "also score each value of a column, group or folder", metavar="COLUMN")]
 _PROBE = [
     _MODEL,
     _arg("--data_path", "labelled images or videos"),
@@ -122,7 +123,7 @@ COMMANDS = {
     "fit": Command("fit a head on a frozen encoder: the quick way from a few labels to a model", _FIT, FitConfig),
     "pretrain": Command("pre-train an encoder without labels", tasks=["pretrain"]),
     "finetune": Command("train a model to predict classes or numbers", tasks=["finetune"]),
-    "evaluate": Command("a model's metrics, overall and for each class or column", [_RUN, _HELD_OUT], EvaluateConfig),
+    "evaluate": Command("a model's metrics, overall and for each class or column", _EVALUATE, EvaluateConfig),
     "probe": Command("nearest-neighbour and linear accuracy of frozen features", _PROBE, InferenceSettings),
     "compare": Command("whether one model is better than another by more than noise", _COMPARE, InferenceSettings),
     "embed": Command("write the features of a folder", _EMBED, InferenceSettings),

@@ -123,6 +123,8 @@ def _warnings(result: Result) -> Iterator[str]:
 def _evaluation(result: Result) -> Iterator[str]:
     for shown in _task(result).tables(result):
         yield from _shown(shown)
+    if "by" in result:
+        yield from _shown(_task(result).table_by(result["by"]))
     headline = _task(result).headline(result)
     yield headline[0].upper() + headline[1:]
     yield from _warnings(result)

@@ -34,10 +34,14 @@ def fit(model: str | Path = DEFAULT_ENCODER, data_path: Any = None, **settings: 
     with problems.collect():
         task_for(config).check_settings(config)
         check_output(config.output)
+        if config.min_recall and not task_for(config).has_threshold:
+            problems.add(f"min_recall sets a threshold, and --target {config.target_name} has none. Leave it out.")
     with problems.collect():
         choose_device(config)
     if config.max_steps and not config.unlabelled:
         problems.add("max_steps is the length of adapting. Give --unlabelled DIR too, or leave it out.")
+    if config.positive and not config.min_recall:
+        problems.add("positive names the classes that a threshold must find. Give --min_recall R too, or leave it out.")
     if config.against_start and config.unlabelled:
         problems.add("With --unlabelled, the gain over MODEL alone is given anyway. Leave out --against_start.")
     problems.raise_any()

@@ -20,7 +20,7 @@ from maskwork.datasets.samplers.order import Balance
 from maskwork.datasets.targets.base import Targets
 from maskwork.errors import UserError
 from maskwork.geometry import Shape
-from maskwork.tasks.display import Metric, Plot, Table
+from maskwork.tasks.display import Metric, Plot, Table, breakdown, only_the_worst
 from maskwork.tasks.scorer import Scorer
 from maskwork.wording import pluralise
 
@@ -48,6 +48,7 @@ class Task(Generic[T]):
     loss_title: ClassVar[str] = "loss"
     summarised: ClassVar[Sequence[str]] = ()  # the keys of a result, beyond its metrics, that a run's summary keeps
     favours_rare: ClassVar[bool] = False  # whether a balanced fit decides without the shift of its calibration
+    has_threshold: ClassVar[bool] = False  # whether `fit` takes --min_recall
     raw_output: ClassVar[str] = "values"  # what the model itself gives, and its name in ONNX
     defaults: ClassVar[Mapping[str, Any]] = {}  # settings that win over a named recipe's
     unused_settings: ClassVar[Sequence[str]] = ()
@@ -131,6 +132,10 @@ class Task(Generic[T]):
                 f"{setting} cannot be {key!r} for --target {self.name}: it is auto or {' or '.join(allowed)}."
             )
 
+    def metrics_by_value(self) -> Sequence[Metric]:
+        """Those of `evaluate --by`."""
+        return list(map(self.metric, self.compared_by))
+
     def shown_metrics(self, result: Result) -> list[Metric]:
         return [metric for metric in self.metrics if result.get(metric.key) is not None]
 
@@ -142,18 +147,18 @@ class Task(Generic[T]):
     # Showing a result
 
     def headline(self, result: Result) -> str:
-        def shown(metric: Metric) -> str:
-            interval = result.get(f"{metric.key}_interval")
-            span = f" (95% interval {metric.show_span(interval)})" if interval else ""
-            return f"{metric.title} {metric.show(result[metric.key])}{span}"
-
+        scores = ", ".join(metric.in_words(result) for metric in self.shown_metrics(result))
         groups = f" of {pluralise(result['groups'], 'group')}" if result.get("groups") else ""
-        return (
-            f"{', '.join(map(shown, self.shown_metrics(result)))}, on {pluralise(result['count'], 'sample')}{groups}."
-        )
+        return f"{scores}, on {pluralise(result['count'], 'sample')}{groups}."
 
     def tables(self, result: Result) -> list[Table]:
         return []
+
+    def table_by(self, by: Result, more: Sequence[Metric] = ()) -> Table:
+        """Of a result's `by`, whose values may have `more` metrics."""
+        parts, metrics = {value or "(empty)": own for value, own in by["values"].items()}, self.metrics_by_value()
+        shown, note = only_the_worst(parts, metrics[0], "values")
+        return breakdown(by["column"], [by["column"], "count"], shown, [*metrics, *more])._replace(note=note)
 
     def plots(self, result: Result) -> list[Plot]:
         return []

@@ -17,6 +17,7 @@ from maskwork.datasets.targets.classes import Classes
 from maskwork.datasets.targets.label_sets import LabelSets
 from maskwork.tasks.display import Metric
 from maskwork.tasks.scorer import Scorer, mean_of_known
+from maskwork.tasks.thresholds import ThresholdScores
 from maskwork.wording import abbreviate
 
 AUC = Metric("auc", "AUC", is_share=False)
@@ -50,59 +51,76 @@ class ClassScores(Scorer):
         self.said, self.hits = np.zeros(len(self.names), np.int64), np.zeros(len(self.names), np.int64)
         self._samples, self._classes = self.targets.pairs(np.arange(count))
         self.own_scores = np.zeros(len(self._samples), np.float32)
-        self._kept = np.sort(Draws("kept scores").permutation(count)[0][: max(1, _KEPT_SCORES // len(self.names))])
-        self._kept_scores = np.zeros((len(self._kept), len(self.names)), np.float32)
+        kept = np.sort(Draws("kept scores").permutation(count)[0][: max(1, _KEPT_SCORES // len(self.names))])
+        self._kept_scores = np.zeros((len(kept), len(self.names)), np.float32)
+        self._kept_at = np.full(count, -1)
+        self._kept_at[kept] = np.arange(len(kept))
+        self._at_threshold = spec.threshold and ThresholdScores(self, self.targets, spec.threshold)
+
+    def add(self, indices: np.ndarray, outputs: Tensor) -> None:
+        super().add(indices, outputs)
+        if self._at_threshold:
+            self._at_threshold.take_in(indices, outputs.numpy())
+
+    def of_part(self, indices: np.ndarray, metrics: Sequence[Metric]) -> dict[str, Any]:
+        found = super().of_part(indices, metrics)
+        if self._at_threshold and len(self._at_threshold.titles) == 1:
+            found.update(self._at_threshold.rates(0, indices, singly=found.get("groups") == 1))
+        return found
 
     def keep_scores(self, indices: np.ndarray, scores: np.ndarray) -> None:
         """NaN stands for a label that is not known, and so is not ranked."""
+        rows, classes, places = self._pairs(indices)
+        self.own_scores[places] = scores[rows, classes]
+        at = self._kept_at[indices]
+        self._kept_scores[at[at >= 0]] = scores[at >= 0]
+
+    def _pairs(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Those of the targets, with each one's place in `own_scores`."""
         rows, classes = self.targets.pairs(indices)
-        within_sample = np.arange(len(rows)) - rows.searchsorted(rows)
-        self.own_scores[self._samples.searchsorted(indices)[rows] + within_sample] = scores[rows, classes]
-        is_kept = np.isin(indices, self._kept)
-        self._kept_scores[self._kept.searchsorted(indices[is_kept])] = scores[is_kept]
+        return rows, classes, self._samples.searchsorted(indices)[rows] + np.arange(len(rows)) - rows.searchsorted(rows)
 
     def totals(self) -> np.ndarray:
         return np.bincount(self._classes[self.read[self._samples]], minlength=len(self.names))
 
-    def rankings(self, among: np.ndarray) -> Iterator[Ranking | None]:
-        """For each class, of the samples that are `among` those wanted. None for a class that has none of them."""
-        is_in = among[self._samples]
-        samples, classes, own = self._samples[is_in], self._classes[is_in], self.own_scores[is_in]
+    def rankings(self, indices: np.ndarray) -> Iterator[Ranking | None]:
+        """For each class, of those samples, which it numbers from 0. None for a class that has none of them."""
+        samples, classes, places = self._pairs(indices)
+        own, count, at = self.own_scores[places], len(indices), self._kept_at[indices]
         order, totals = np.lexsort([own, classes]), np.bincount(classes, minlength=len(self.names))
-        others, count = among.copy(), int(among.sum())
         for number, (total, end) in enumerate(zip(totals.tolist(), totals.cumsum().tolist())):
             members = order[end - total : end]
             if not (total and self.is_finite):
                 yield None
                 continue
+            others = at >= 0
             others[samples[members]] = False
-            rows = np.flatnonzero(others[self._kept])
-            others[samples[members]] = True
-            scores, weight = self._kept_scores[rows, number], (count - total) / max(1, len(rows))
+            rows = np.flatnonzero(others)
+            scores, weight = self._kept_scores[at[rows], number], (count - total) / max(1, len(rows))
             ranked = np.argsort(scores)[: np.count_nonzero(~np.isnan(scores))]
-            yield Ranking(own[members], samples[members], scores[ranked], self._kept[rows[ranked]], weight)
+            yield Ranking(own[members], samples[members], scores[ranked], rows[ranked], weight)
 
     def shared_details(self, **more: list[Any]) -> dict[str, Any]:
         """`more` has further values for each class."""
         totals, curves, is_read = self.totals(), {}, self.read[self._samples]
         groups = self.groups_of_classes(self._samples[is_read], self._classes[is_read])
-        area = _MeanArea(len(self.source))
+        area = _MeanArea(int(self.read.sum()))
         columns = {"recall": shares(self.hits, totals), "precision": shares(self.hits, self.said), **more}
         plotted = set(
             np.argsort(-totals, kind="stable")[:_CURVES].tolist()
             if len(totals) != 2 or isinstance(self.targets, LabelSets)
             else [int(totals.argmin())]
         )
-        for number, ranking in enumerate(self.rankings(self.read)):
+        for number, ranking in enumerate(self.rankings(np.flatnonzero(self.read))):
             if ranking and len(ranking.negatives):
                 area.add(ranking)
                 if number in plotted:
                     curves[self.names[number]] = roc_curve(ranking.positives, ranking.negatives)
         cure = "Label more of their samples." if self.is_cross_validated else "For rare classes, train with --balance."
         never = [repr(self.names[c]) for c in np.flatnonzero((totals > 0) & (self.said == 0))]
-        return {
+        details: dict[str, Any] = {
             "macro_f1": mean_of_known(shares(2 * self.hits, totals + self.said)),
-            **self.entries(AUC, area.measure(self.read)),
+            **self.entries(AUC, area.measure()),
             "roc": curves,
             "classes": list(self.names),
             "per_class": {
@@ -111,6 +129,10 @@ class ClassScores(Scorer):
             },
             "warnings": [f"The classifier never predicts {abbreviate(never)}. {cure}"] * bool(never),
         }
+        if self._at_threshold:
+            details["min_recall"], warnings = self._at_threshold.details()
+            details["warnings"] += warnings
+        return details
 
 
 class Ranking(NamedTuple):
@@ -145,9 +167,9 @@ class _MeanArea:
             self._influences[samples] += (own - area) / max(1, len(own) - 1)
             self._stakes[samples] += 0.5 / len(own)
 
-    def measure(self, read: np.ndarray) -> Measure:
+    def measure(self) -> Measure:
         value = float(np.mean(self._areas)) if self._areas else math.nan
-        influences, stakes = (own[read] / max(1, len(self._areas)) for own in (self._influences, self._stakes))
+        influences, stakes = (own / max(1, len(self._areas)) for own in (self._influences, self._stakes))
         return Measure(lambda times: value + float(influences @ (times - 1)), len(stakes), stakes=stakes)
 
 

@@ -14,14 +14,14 @@ from maskwork.datasets.samplers.order import Balance
 from maskwork.datasets.targets.classes import Classes
 from maskwork.datasets.targets.label_sets import LabelSets
 from maskwork.tasks.base import Result, Task
-from maskwork.tasks.display import Metric, Plot, Table, breakdown
+from maskwork.tasks.display import Metric, Plot, Table, breakdown, only_the_worst
+from maskwork.tasks.thresholds import RECALL, SPECIFICITY, in_words
 
 T = TypeVar("T", Classes, LabelSets)
 
 BALANCED_ACCURACY = Metric("balanced_accuracy", "balanced accuracy")
 MACRO_F1 = Metric("macro_f1", "macro F1")
-RECALL, PRECISION = Metric("recall", "recall"), Metric("precision", "precision")
-_MOST_LISTED, _WORST = 100, 30  # classes
+PRECISION = Metric("precision", "precision")
 
 
 def entropy(shares: np.ndarray) -> np.ndarray:
@@ -37,22 +37,28 @@ def with_calibration(spec: ModelSpec, calibration: Calibration) -> ModelSpec:
 class Classification(Task[T]):
     noun = "classifier"
     raw_output = "logits"
+    has_threshold = True
+    summarised = ("min_recall",)
     class_metrics: ClassVar[Sequence[Metric]] = (RECALL, PRECISION)  # of many classes, the worst by the first are shown
 
     def balance(self, train: T, clips: int) -> tuple[Balance, dict[str, np.ndarray]]:
         count = len(train.numbers) * clips
         return Balance.of(*train.pairs(np.arange(count) // clips), count), {}
 
+    def headline(self, result: Result) -> str:
+        lines: list[str] = in_words(result["min_recall"]) if "min_recall" in result else []
+        return "\n".join([super().headline(result), *lines])
+
     def summary(self, result: Result) -> dict[str, Any]:
         return {**super().summary(result), "nb_classes": len(result["classes"])}
 
     def tables(self, result: Result) -> list[Table]:
-        classes, note, first = result["per_class"], "", self.class_metrics[0].key
-        if len(classes) > _MOST_LISTED:
-            worst = sorted((name for name in classes if classes[name]["count"]), key=lambda n: classes[n][first] or 0)
-            note = f"The {len(worst[:_WORST])} worst of {len(classes):,} classes; --json has all."
-            classes = {name: classes[name] for name in worst[:_WORST]}
+        classes, note = only_the_worst(result["per_class"], self.class_metrics[0], "classes")
         return [breakdown("Classes", ["class", "count"], classes, self.class_metrics)._replace(note=note)]
+
+    def table_by(self, by: Result, more: Sequence[Metric] = ()) -> Table:
+        has_rates = any(RECALL.key in own for own in by["values"].values())
+        return super().table_by(by, [RECALL, SPECIFICITY] * has_rates)
 
     def plots(self, result: Result) -> list[Plot]:
         return [Plot("ROC curve", "false positive rate", "true positive rate", result.get("roc", {}), joined=True)]
@@ -66,5 +72,5 @@ class Classification(Task[T]):
     def for_libraries(self, weights: Weights) -> Weights:
         """They have one set of logits, and get those that decide."""
         head = {name: weights.tensors[name] * weights.spec.logit_scale for name in ("head.weight", "head.bias")}
-        spec = weights.spec.replace(logit_scale=1.0, logit_shift=())
+        spec = weights.spec.replace(logit_scale=1.0, logit_shift=(), threshold=None)
         return weights._replace(spec=spec, tensors={**weights.tensors, **head})

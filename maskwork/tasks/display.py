@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any, Mapping, NamedTuple, Sequence
 
+_MOST_LISTED, _WORST = 100, 30  # rows
+
 
 class Metric(NamedTuple):
     key: str  # in results
@@ -19,6 +21,11 @@ class Metric(NamedTuple):
 
     def show_span(self, interval: Sequence[float] | None) -> str:
         return " to ".join(map(self.show, interval or ()))
+
+    def in_words(self, result: Mapping[str, Any]) -> str:
+        interval = result.get(f"{self.key}_interval")
+        span = f" (95% interval {self.show_span(interval)})" if interval else ""
+        return f"{self.title} {self.show(result[self.key])}{span}"
 
     def show_change(self, value: float) -> str:
         return f"{100 * value:+.1f}" if self.is_share else "+" * (value >= 0) + show_number(value)
@@ -55,6 +62,15 @@ def breakdown(title: str, header: Sequence[str], parts: Mapping[str, Any], metri
         for row, own in zip(rows, parts.values()):
             row += [metric.show(own.get(metric.key)), *[metric.show_span(own.get(interval))] * has_interval]
     return Table(title, titles, rows)
+
+
+def only_the_worst(parts: Mapping[str, Any], metric: Metric, noun: str) -> tuple[Mapping[str, Any], str]:
+    """Of too many rows for a `breakdown`, with a note that says so."""
+    if len(parts) <= _MOST_LISTED:
+        return parts, ""
+    sign, scored = 1 if metric.higher_is_better else -1, [name for name in parts if parts[name][metric.key] is not None]
+    worst = sorted(scored, key=lambda name: (sign * parts[name][metric.key], -parts[name]["count"]))[:_WORST]
+    return {name: parts[name] for name in worst}, f"The {len(worst)} worst of {len(parts):,} {noun}; --json has all."
 
 
 def percent(value: float | None) -> str:

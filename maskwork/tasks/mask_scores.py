@@ -16,7 +16,7 @@ from maskwork.datasets.tiles.canvas import Canvas, likeliest
 from maskwork.datasets.transforms.views import EvaluationViews
 from maskwork.geometry import IGNORED, Shape
 from maskwork.tasks.display import Metric
-from maskwork.tasks.scorer import GROSS, Scorer, usual_error
+from maskwork.tasks.scorer import GROSS, Scorer, named_cells, usual_error
 from maskwork.wording import abbreviate
 
 MEAN_IOU = Metric("mean_iou", "mean IoU")
@@ -113,6 +113,14 @@ class MaskScores(Scorer):
         return Measure(
             lambda times: float(_score(metric, np.tensordot(times, counts, 1))), len(indices), stakes=shares.sum(1)
         )
+
+    def cells(self, index: int) -> dict[str, str | float]:
+        found: dict[str, str | float] = {}
+        for metric in (MEAN_IOU, MEAN_DICE, PIXEL_ACCURACY):
+            found[metric.key] = "" if np.isnan(score := _score(metric.key, self._counts[index])) else float(score)
+        for kind, pixels in zip(("right", "true", "predicted"), self._counts[index].astype(np.int64)):
+            found.update(named_cells(f"{kind} pixels of", self.spec.outputs, pixels))
+        return found
 
     def details(self) -> dict[str, Any]:
         indices, total = np.flatnonzero(self.read), self._counts.sum(0)

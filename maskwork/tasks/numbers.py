@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Mapping
+from typing import Any, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from maskwork.datasets.targets.numbers import Numbers
 from maskwork.errors import UserError
 from maskwork.tasks.base import WHOLE_AND_UNMIXED, Result, Task
 from maskwork.tasks.display import Metric, Plot, Table, breakdown, show_number
-from maskwork.tasks.scorer import GROSS, Scorer, usual_error
+from maskwork.tasks.scorer import GROSS, Scorer, named_cells, usual_error
 
 MAE = Metric("mean_absolute_error", "mean absolute error", higher_is_better=False, is_share=False, most=math.inf)
 RMSE = Metric("rmse", "RMSE", higher_is_better=False, is_share=False, most=math.inf)
@@ -99,6 +99,10 @@ class NumberScores(Scorer):
         counts = known.sum(0)
         shares = np.abs(errors) * known * len(truth) / np.maximum(counts, 1) / np.count_nonzero(counts)
         return measure._replace(values=shares.sum(1))
+
+    def cells(self, index: int) -> dict[str, str | float]:
+        names, truth = self.source.targets.names, np.where(self._known[index], self._truth[index], np.nan)
+        return {**named_cells("true", names, truth), **named_cells("predicted", names, self._predicted[index])}
 
     def details(self) -> dict[str, Any]:
         names, indices = self.source.targets.names, np.flatnonzero(self.read)
@@ -193,6 +197,10 @@ class NumberTask(Task[Numbers]):
         if len(targets.names) > 1:
             return R2.key if asked in (RMSE.key, R2.key) else SCALED.key
         return MAE.key if asked in ("auto", SCALED.key) else asked
+
+    def metrics_by_value(self) -> Sequence[Metric]:
+        """The others depend on the spread of each value's own labels."""
+        return MAE, RMSE
 
     def headline(self, result: Result) -> str:
         usual = show_number(result[_OF_THE_MEAN.key])

@@ -23,6 +23,7 @@ from maskwork.tasks.class_scores import AUC, ClassScores, least_evidence, shifte
 from maskwork.tasks.classification import BALANCED_ACCURACY, MACRO_F1, Classification, entropy, with_calibration
 from maskwork.tasks.display import Metric, Table
 from maskwork.tasks.outputs import PROBABILITIES, PROBABILITY
+from maskwork.tasks.scorer import named_cells
 
 TOP1 = Metric("top1", "top-1")
 _MOST_IN_A_MATRIX, _CONFUSIONS_LISTED = 20, 20
@@ -35,12 +36,15 @@ class OneLabelScores(ClassScores):
         super().__init__(source, spec)
         self._in_top5, self._likeliest = np.zeros(len(source), bool), np.zeros(len(source), np.int64)
         self._evidence = np.zeros(len(source), np.float32)  # against each label
+        self._logs: dict[int, np.ndarray] = {}  # of each cross-validated sample's probabilities
 
     def take_in(self, indices: np.ndarray, outputs: Tensor) -> None:
         classes = self.targets.numbers[indices]
         rows, chosen = np.arange(len(indices)), outputs.argmax(1).numpy()
         logs = shifted(outputs.double(), self.spec.logit_shift).log_softmax(1).float().numpy()
         self.keep_scores(indices, logs)
+        if self.is_cross_validated:
+            self._logs.update(zip(indices.tolist(), logs))
         self.confidence[indices], self._likeliest[indices] = np.exp(logs[rows, chosen]), chosen
         # That a class is rare is no evidence against it, and that it is favoured is none for it.
         leads = [own[rows, chosen] - own[rows, classes] for own in (outputs.numpy(), logs)]
@@ -53,6 +57,10 @@ class OneLabelScores(ClassScores):
     def measure(self, metric: str, indices: np.ndarray) -> Measure:
         return Measure.mean_of(self.right[indices], None if metric == TOP1.key else self.targets.numbers[indices])
 
+    def cells(self, index: int) -> dict[str, str | float]:
+        each = named_cells("probability of", self.names, np.exp(self._logs[index], dtype=float))
+        return {"predicted": self.names[self._likeliest[index]], **each}
+
     def details(self) -> dict[str, Any]:
         totals, count = self.totals(), int(self.read.sum())
         pairs = np.stack([self.targets.numbers, self._likeliest])[:, self.read]
@@ -64,7 +72,7 @@ class OneLabelScores(ClassScores):
             "confusion_cells": np.vstack(np.unique(pairs, axis=1, return_counts=True)).T.tolist(),
             "mistakes": self._worst(self.read & ~self.right),
         }
-        if np.count_nonzero(totals) > 1 and self.right.sum() <= totals.max():
+        if np.count_nonzero(totals) > 1 and self.right.sum() <= totals.max() and not self.spec.threshold:
             details["warnings"].insert(
                 0,
                 f"In top-1 the classifier does no better than always answering the commonest class, "

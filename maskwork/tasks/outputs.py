@@ -67,6 +67,9 @@ def as_line(record: Mapping[str, Any]) -> str:
             parts += [f"{name} {show_number(number)}" for name, number in value.items()]
         elif PROBABILITIES not in record or not (key == PROBABILITY or isinstance(value, (str, list))):
             parts.append(f"{key} {show_number(value) if isinstance(value, float) else value}")
-    chosen, likeliest = record.get("class"), next(iter(record.get(PROBABILITIES, ())), None)
-    favoured = f"{chosen}, which is favoured as a rare class: " if chosen and chosen != likeliest else ""
-    return favoured + ", ".join(parts)
+    each, chosen = record.get(PROBABILITIES, {}), ""
+    if "class" in record and record["class"] != next(iter(each), record["class"]):
+        chosen = f"{record['class']}, which is favoured as a rare class or by a threshold: "
+    elif "labels" in record and set(record["labels"]) != {name for name, odds in each.items() if odds > 0.5}:
+        chosen = f"{'|'.join(record['labels']) or 'none'}, by the labels' own thresholds: "
+    return chosen + ", ".join(parts)

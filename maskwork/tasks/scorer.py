@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from typing import Any, Mapping, Sequence
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from maskwork.core.measure.intervals import Measure, for_folds, score_interval
 from maskwork.core.models.spec import ModelSpec
 from maskwork.datasets.sources.base import Source
+from maskwork.datasets.targets.columns import Column, in_class_order
 from maskwork.tasks.display import Metric
 from maskwork.wording import abbreviate, pluralise
 
@@ -29,6 +31,7 @@ class Scorer(ABC):
         self.is_finite = True
         self.is_cross_validated = False  # whether these are training samples, each predicted by a head that lacked it
         self.listed = MISTAKES
+        self.plain: Scorer | None = None  # of the same heads without a threshold, whose errors are no evidence
 
     def add(self, indices: np.ndarray, outputs: Tensor) -> None:
         self.read[indices] = True
@@ -50,6 +53,10 @@ class Scorer(ABC):
         """The mistakes that are evidence of a wrong label, and not only of a weak model. The surest come first."""
         return []
 
+    def cells(self, index: int) -> dict[str, str | float]:
+        """A cross-validated sample's columns in folds.csv, from which the metrics can be computed again."""
+        return {}
+
     def result(self) -> dict[str, Any]:
         result = {
             "target": self.spec.target,
@@ -59,7 +66,8 @@ class Scorer(ABC):
             **self.details(),
         }
         if self.is_cross_validated:
-            result["suspects"] = self.suspects(result) if self.is_finite else []
+            judge, details = (self.plain, self.plain.details()) if self.plain else (self, result)
+            result["suspects"] = judge.suspects(details) if self.is_finite else []
         if not self.is_finite:
             result["warnings"].insert(0, "Some of the model's outputs are not finite.")
         if self.source.groups is not None:
@@ -83,11 +91,33 @@ class Scorer(ABC):
         """A metric's entries in the result."""
         return self.entries(metric, self.measure(metric.key, np.flatnonzero(self.read)))
 
-    def entries(self, metric: Metric, measure: Measure) -> dict[str, Any]:
-        """From its `measure` on all the samples that were read."""
+    def by_value(self, cells: Column, metrics: Sequence[Metric]) -> dict[str, dict[str, Any]]:
+        """The scores for each value that the samples have in those `cells`."""
+        indices = np.flatnonzero(self.read)
+        cells = cells.take(indices)
+        parts = np.split(indices[np.argsort(cells.codes, kind="stable")], cells.counts().cumsum()[:-1])
+        found = {value: self.of_part(part, metrics) for value, part in zip(cells.values, parts)}
+        return {value: found[value] for value in [*in_class_order(found), ""] if value in found}
+
+    def of_part(self, indices: np.ndarray, metrics: Sequence[Metric]) -> dict[str, Any]:
+        """The intervals of a part that lies in one group are for that group alone, so its samples count singly."""
+        found: dict[str, Any] = self.counts(indices)
+        for metric in metrics:
+            found.update(self.entries(metric, self.measure(metric.key, indices), indices, found.get("groups") == 1))
+        return found
+
+    def counts(self, indices: np.ndarray) -> dict[str, int]:
+        groups = self.source.groups
+        return {"count": len(indices), **({} if groups is None else {"groups": len(np.unique(groups[indices]))})}
+
+    def entries(
+        self, metric: Metric, measure: Measure, part: np.ndarray | None = None, singly: bool = False
+    ) -> dict[str, Any]:
+        """From its `measure` on all the samples that were read, or on a `part` of them."""
         if not np.isfinite(value := measure.value):
             return {metric.key: None}
-        interval = score_interval(measure, None if self.source.groups is None else self.source.groups[self.read])
+        groups, rows = None if singly else self.source.groups, self.read if part is None else part
+        interval = score_interval(measure, None if groups is None else groups[rows])
         interval = for_folds(value, interval) if self.is_cross_validated else interval
         return {metric.key: value, f"{metric.key}_interval": metric.within_bounds(interval)}
 
@@ -107,6 +137,11 @@ class Scorer(ABC):
     def mistake(self, index: int, predicted: str, **more: Any) -> dict[str, Any]:
         label = self.source.targets.text(index)
         return {"index": index, "path": self.source.name(index), "label": label, "predicted": predicted, **more}
+
+
+def named_cells(title: str, names: Sequence[str], values: np.ndarray) -> dict[str, str | float]:
+    """A column for each name. NaN leaves its cell empty."""
+    return {f"{title} {name}": "" if math.isnan(value) else value for name, value in zip(names, values.tolist())}
 
 
 def usual_error(errors: np.ndarray) -> float:

@@ -21,7 +21,7 @@ from maskwork.tasks.class_scores import AUC, ClassScores, least_evidence, shares
 from maskwork.tasks.classification import BALANCED_ACCURACY, MACRO_F1, Classification, entropy, with_calibration
 from maskwork.tasks.display import Metric
 from maskwork.tasks.outputs import PROBABILITIES, PROBABILITY
-from maskwork.tasks.scorer import mean_of_known
+from maskwork.tasks.scorer import mean_of_known, named_cells
 
 EXACT_MATCH, MAP = Metric("exact_match", "exact match"), Metric("map", "mAP")
 
@@ -39,12 +39,16 @@ class LabelsScores(ClassScores):
         self._evidence = np.zeros(len(source), np.float32)  # against the most doubtful of each sample's labels
         sizes = self.targets.sizes()
         self._usual = np.log((sizes + 1) / (len(source) - sizes + 1))  # each label's logit, with no image
+        self._answers: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # of each cross-validated sample
 
     def take_in(self, indices: np.ndarray, outputs: Tensor) -> None:
         fields, logits = self.targets.batch(indices), outputs.numpy()
         truth, known = fields["label"] > 0, fields.get("label_weight", np.ones_like(logits)) > 0
         said = (logits > 0) & known
-        self.keep_scores(indices, np.where(known, logits, np.nan))
+        odds = shifted(outputs, self.spec.logit_shift).numpy()  # which are ranked, since folds differ in threshold
+        self.keep_scores(indices, np.where(known, odds, np.nan))
+        if self.is_cross_validated:
+            self._answers.update(zip(indices.tolist(), zip(logits > 0, odds)))
         self._known += known.sum(0)
         self.said += said.sum(0)
         self.hits += (said & truth).sum(0)
@@ -59,25 +63,39 @@ class LabelsScores(ClassScores):
     def measure(self, metric: str, indices: np.ndarray) -> Measure:
         if metric == EXACT_MATCH.key:
             return Measure.mean_of(self.right[indices])
-        rankings = list(filter(None, self.rankings(np.isin(np.arange(len(self.source)), indices))))
+        rankings = list(filter(None, self.rankings(indices)))
 
         def mean_precision(times: np.ndarray) -> float:
-            for_each = np.zeros(len(self.source), int)
-            for_each[indices] = times
-            found = mean_of_known([ranking.precision(for_each) for ranking in rankings])
+            found = mean_of_known([ranking.precision(times) for ranking in rankings])
             return math.nan if found is None else found
 
-        stakes = np.zeros(len(self.source))
+        stakes = np.zeros(len(indices))
         for ranking in rankings:
             stakes[ranking.positive_samples] += 1 / len(ranking.positives) / len(rankings)
-        return Measure(mean_precision, len(indices), stakes=stakes[indices])
+        return Measure(mean_precision, len(indices), stakes=stakes)
+
+    def of_part(self, indices: np.ndarray, metrics: Sequence[Metric]) -> dict[str, Any]:
+        """Where all the samples have the same labels there is nothing to rank, and any model would have a mAP of 1."""
+        if (self.targets.numbers[indices] == self.targets.numbers[indices[0]]).all():
+            return {**super().of_part(indices, [one for one in metrics if one != MAP]), MAP.key: None}
+        return super().of_part(indices, metrics)
+
+    def cells(self, index: int) -> dict[str, str | float]:
+        (said, odds), fields = self._answers[index], self.targets.batch(np.array([index]))
+        truth = np.where(fields.get("label_weight", 1) > 0, fields["label"], np.nan)[0]
+        return {
+            "predicted": "|".join(self.names[at] for at in np.flatnonzero(said)),
+            **named_cells("true", self.names, truth),
+            **named_cells("predicted", self.names, said.astype(int)),
+            **named_cells("probability of", self.names, np.exp(-np.logaddexp(0, -odds.astype(float)))),
+        }
 
     def details(self) -> dict[str, Any]:
         totals = self.totals()
         recalls = shares(self.hits, totals)
         specificities = shares(self._known - totals - (self.said - self.hits), self._known - totals)
         balanced = [(a + b) / 2 for a, b in zip(recalls, specificities) if a is not None and b is not None]
-        precisions = [ranking and ranking.precision() for ranking in self.rankings(self.read)]
+        precisions = [ranking and ranking.precision() for ranking in self.rankings(np.flatnonzero(self.read))]
         return {
             # Its interval ranks every label a hundred times, which only the few samples of a fit can afford.
             **(self.with_interval(MAP) if self.is_cross_validated else {MAP.key: mean_of_known(precisions)}),

@@ -76,7 +76,8 @@ def test_it_trains_resumes_and_is_evaluated_compared_predicted_reported_and_expo
     (run / "checkpoints/step-00000040.safetensors").unlink()
     assert "Best degrees off" in cli("finetune", "--output", run, "--resume")[1] and runs.losses(run) == unbroken
 
-    assert "Degrees off" in cli("evaluate", run, "--data_path", data)[1]
+    out = cli("evaluate", run, "--data_path", data, "--by", "folder")[1]
+    assert "Degrees off" in out and "folder  count  degrees off" in out
     assert "is better than" in cli("compare", idle, run, "--data_path", data)[1]
     assert cli("report", idle, run, "--output", tmp_path / "r.html")[0] == 0
     assert "is better than" in (tmp_path / "r.html").read_text()

@@ -23,6 +23,7 @@ from maskwork.config.schema.values import (
     Settings,
     Share,
     ShareRange,
+    Words,
     setting,
 )
 
@@ -128,6 +129,12 @@ class FitSettings(Settings):
         "levels", "what the head reads: statistics of four blocks, or the last one's class token or mean patch"
     )
     balance: bool = setting(True, "let every class count the same, however many samples it has")
+    min_recall: Optional[float] = setting(
+        None, "set the threshold so that this share of the positive samples is found, such as 0.95", gt=0, lt=1
+    )
+    positive: Optional[Words] = setting(
+        None, "the classes that must not be missed; by default every label, or all classes but one such as good"
+    )
     against_start: bool = setting(False, "also score the weights that MODEL's own run began with, on the same folds")
     frames: Optional[Few] = setting(
         None, "read videos, and give an image encoder so many frames of each; 4 if not given"

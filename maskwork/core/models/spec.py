@@ -156,6 +156,16 @@ class Adapted(_Spec):
     windows: Tuple[PositiveInt, PositiveInt] = (1, 1)  # for masks: the rows and columns that the input is cut into
 
 
+class Threshold(_Spec):
+    """Of a classifier that was fitted for a least recall."""
+
+    recall: float = Field(gt=0, lt=1)
+    positives: Tuple[NonNegativeInt, ...]  # among the outputs
+    offsets: Tuple[
+        FiniteFloat, ...
+    ]  # for each output. The head's bias includes them, and `logit_shift` takes them back
+
+
 class ModelSpec(_Spec):
     """An encoder and what stands on it. The method "encoder" means nothing does: such weights come from elsewhere."""
 
@@ -178,6 +188,7 @@ class ModelSpec(_Spec):
     # A classifier's logits are its head's outputs times the scale. They decide; with the shift, they are probabilities.
     logit_scale: PositiveFloat = 1.0
     logit_shift: Tuple[FiniteFloat, ...] = ()
+    threshold: Optional[Threshold] = None
     pool: Literal["mean", "cls", "levels"] = "mean"
 
     @model_validator(mode="after")

@@ -26,9 +26,10 @@ MODEL = "model.safetensors"
 BEST = "best.safetensors"
 SAMPLES = "samples.npz"
 REVIEW = "review.csv"
+FOLDS = "folds.csv"
 PICTURES = "pictures"
 LOCK = ".lock"
-_ENTRIES = (MODEL, BEST, "checkpoints", METRICS, EVALUATIONS, VALIDATION, SUMMARY, SAMPLES, REVIEW, PICTURES)
+_ENTRIES = (MODEL, BEST, "checkpoints", METRICS, EVALUATIONS, VALIDATION, SUMMARY, SAMPLES, REVIEW, FOLDS, PICTURES)
 _EXTRAS = ("tensorboard", "wandb", "wandb_id.txt", "report.html")
 
 

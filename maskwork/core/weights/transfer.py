@@ -71,6 +71,9 @@ def start_from(method: Method, weights: Weights, downstream: Weights) -> None:
         changes.append("the decoder is new" if new.decoder else "the decoder is dropped")
     if new.target and has_same_head(old, new):
         load("head")
+        if old.threshold:
+            method.get_parameter("head.bias").data -= torch.tensor(old.threshold.offsets)
+            changes.append("the threshold of --min_recall is dropped")
     elif old.target or new.target:
         changes.append("the head is new" if new.target else "the head is dropped")
     log.info("Starting from %s%s.", weights.origin, ": " + "; ".join(changes) if changes else "")

@@ -65,6 +65,12 @@ class Column:
         joined = np.concatenate(codes).astype(np.int32)
         return replace(columns[0], values=list(values), codes=joined, class_names=tuple(names))
 
+    @staticmethod
+    def named(given: str, columns: Sequence[Column]) -> Column | None:
+        """By its heading, or else by its number."""
+        by_heading = (c for same in (str, str.casefold) for c in columns if same(c.heading) == same(given))
+        return next(by_heading, None) or next((c for c in columns if c.number and str(c.number) == given), None)
+
     def _renumbered(self, numbers: dict[str, int]) -> list[str]:
         new = {str(old): str(numbers[name]) for old, name in enumerate(self.class_names) if numbers[name] != old}
         return [re.sub(r"-?\d+", lambda n: new.get(n[0], n[0]), cell) for cell in self.values] if new else self.values

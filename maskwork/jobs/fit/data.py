@@ -21,6 +21,8 @@ from maskwork.errors import UserError
 from maskwork.jobs.prepare.settings import reading_of
 from maskwork.notices import notices_off
 from maskwork.tasks import task_for
+from maskwork.tasks.classification import Classification
+from maskwork.tasks.thresholds import positives_in
 
 
 class FitData(NamedTuple):
@@ -41,6 +43,8 @@ def open_fit_data(config: FitConfig, video: bool, start: Start) -> FitData:
         return FitData({"train": train, "validation": held}, None, video)
     how, catalog = _read(config, video)
     division = divide_labelled(catalog, how, catalog.rows(VALIDATION), None, start)
+    if config.min_recall and isinstance(task_for(config), Classification):  # a mistake shows before the encoder runs
+        positives_in(division.splits().train.targets, config)
     splits = {**division.splits()._asdict(), "test": catalog.source(catalog.rows(TEST))}
     rows = np.r_[division.train, division.held[: len(splits["validation"] or ())], catalog.rows(TEST)]
     return FitData({name: source for name, source in splits.items() if source}, division, how.video, rows)

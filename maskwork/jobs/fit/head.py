@@ -8,6 +8,7 @@ from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from maskwork.config.resolving.limits import machine_memory
 from maskwork.config.schema.tasks import FitConfig, FitSettings
@@ -30,6 +31,7 @@ from maskwork.jobs.use.inference import Inference
 from maskwork.tasks import task_of
 from maskwork.tasks.base import aimed_at
 from maskwork.tasks.scorer import Scorer
+from maskwork.tasks.thresholds import positives_in, with_threshold
 
 _FOLDS, _MANY_LABELS, _FOLDS_HELD_OUT = 10, 5000, 2
 _ENOUGH_TO_CHOOSE = 1000  # samples, for the encoders' shares
@@ -49,6 +51,15 @@ class Fitted(NamedTuple):
     stored: Mapping[str, Any] = {}  # the fields of the model's spec that go with the `tensors`
 
 
+class CrossValidation(NamedTuple):
+    calibration: Calibration  # for a head of all the labels
+    scorer: Scorer  # whose `spec` has what the model must store beside that head
+    rows: np.ndarray  # the samples that were scored
+    outputs: Tensor  # for each of those, before calibration
+    parts: np.ndarray  # for each its fold or, if there is only one, its half of that
+    halves: Sequence[Calibration]  # for the even and the odd parts, each from the others
+
+
 def fit_linear(
     inference: Inference,
     encoders: Sequence[Weights],
@@ -60,27 +71,29 @@ def fit_linear(
 ) -> Fitted:
     """`sources` begin with the training split, and `spec` describes the whole model. `folds` are an earlier fit's.
 
-    `encoders` are those of `without_head`.
+    `encoders` are those of `without_head`. Unless the `settings` are a whole FitConfig, the head serves another
+    command, and the folds only calibrate it.
     """
     features = SplitFeatures(inference, encoders, sources)
     head = Head(features, spec, settings)
     alike = head.link() if find_links and folds is None else None
     folds = head.folds() if folds is None else folds
-    (calibration, scorer), share, trial = head.cross_validate(folds, lambda rows: 0.0), 0.0, []
+    found, share, trial = head.cross_validate(folds, lambda rows: 0.0), 0.0, []
     # Fine-tuning has fixed its units by now, and the other pools are for libraries that have no other scale.
-    if isinstance(settings, FitConfig) and spec.pool == "levels" and (other := head.on_other_scale()):
+    if head.is_scored and spec.pool == "levels" and (other := head.on_other_scale()):
         tried = other.cross_validate(folds, lambda rows: 0.0)
-        if gain_in([scorer, tried[1]]) > 0:
-            head, (calibration, scorer) = other, tried
+        if gain_in([found.scorer, tried.scorer]) > 0:
+            head, found = other, tried
     if spec.adapted:
         tried = head.cross_validate(folds, head.share_for)
-        trial = [scorer, tried[1]]
+        trial = [found.scorer, tried.scorer]
         if gain_in(trial) >= 0 and (share := head.share_for(head.rows)):
-            calibration, scorer = tried
+            found = tried
+    calibration, scorer = head.at_threshold(found) if settings.min_recall else (found.calibration, found.scorer)
     linear = head.solve(head.rows, share).rescaled(*calibration)
     held = head.validated(linear, share, scorer.spec) if len(features.read.get("validation", ())) else None
     findings = alike, features.bad_files, features.computed
-    stored = scorer.spec.model_dump(include={"target_facts", "logit_shift"})
+    stored = scorer.spec.model_dump(include={"target_facts", "logit_shift", "threshold"})
     return Fitted(head.tensors(linear, share), scorer, held, head.rows, folds, *findings, share, trial, stored)
 
 
@@ -145,6 +158,10 @@ class Head:
     def __init__(self, features: SplitFeatures, spec: ModelSpec, settings: FitSettings) -> None:
         self.features, self.spec, self.settings = features, spec, settings
         self.task, self.source, self.rows = task_of(spec), features.sources["train"], features.read["train"]
+        self.is_scored = isinstance(settings, FitConfig)
+        if not self.is_scored:  # then any sample may be held out, even from the only group
+            self.source, groups = Wrapped(self.source), self.source.groups
+            self.source.seen, self.source.groups = None, groups if groups is not None and np.ptp(groups) else None
         self._last_ridge: dict[float, Ridge] = {}
         self._groups = sets_of(self.source.groups, len(self.source))
         self._aim_for(spec)
@@ -190,7 +207,7 @@ class Head:
 
         def score(sets: np.ndarray) -> Scorer:
             keep_whole(sets)
-            return self.cross_validate(self.folds(), lambda rows: 0.0)[1]
+            return self.cross_validate(self.folds(), lambda rows: 0.0).scorer
 
         alike = find_alike(sketches, np.concatenate(list(features.rows.values())), source, score)
         keep_whole(alike.sets[: len(source)])
@@ -204,8 +221,9 @@ class Head:
         """For each readable sample its fold, or -1 if it is only learned from."""
         count = self.settings.folds or _FOLDS
         folds = folds_for(self.source, self.rows, self._groups, count, self.settings)
-        holds_out_a_part = not self.settings.folds and (folds >= 0).sum() > _MANY_LABELS and folds.max() == count - 1
-        return np.where(folds < _FOLDS_HELD_OUT, folds, -1) if holds_out_a_part else folds
+        wants_all = self.settings.folds or self.settings.min_recall  # a threshold needs every positive
+        holds_out_a_part = not wants_all and (folds >= 0).sum() > _MANY_LABELS and folds.max() == count - 1
+        return np.where(np.isin(folds, range(_FOLDS_HELD_OUT)), 0, -1) if holds_out_a_part else folds
 
     def share_for(self, rows: np.ndarray) -> float:
         """That of an adapted encoder, from the labels of those samples and of no others."""
@@ -217,35 +235,56 @@ class Head:
         counts = known * torch.from_numpy(self._weights(rows))[:, None]
         return best_share(frozen, adapted, aims, counts, folds, self.task.fit_errors)
 
-    def parts(self, folds: np.ndarray) -> list[np.ndarray]:
-        """What each head of a cross-validation is scored on. Of many labels, one head is scored on all the folds."""
-        is_many = len(self.rows) > _MANY_LABELS and not self.settings.folds
-        if is_many and folds.min() < 0 < folds.max() < _FOLDS_HELD_OUT:
-            return [folds >= 0]
-        return [folds == fold for fold in range(folds.max() + 1)]
-
-    def cross_validate(self, folds: np.ndarray, share_for: Callable[[np.ndarray], float]) -> tuple[Calibration, Scorer]:
-        """The calibration for a head of all the labels, and the score of such heads on the folds.
-
-        The scorer's `spec` has what the model must store beside that head.
-        """
-        is_tested = folds >= 0
-        rows, own = self.rows[is_tested], folds[is_tested]
+    def cross_validate(self, folds: np.ndarray, share_for: Callable[[np.ndarray], float]) -> CrossValidation:
+        is_tested, targets = folds >= 0, self.source.targets
+        rows, parts = self.rows[is_tested], folds[is_tested]
         outputs = torch.zeros(len(rows), len(self.spec.outputs))
-        for held in self.parts(folds):
+        for held in (folds == fold for fold in range(folds.max() + 1)):
             share = share_for(self.rows[~held])
             found = self._ridge(share).apply(self.solve(self.rows[~held], share), self.rows[held])
             outputs[torch.from_numpy(held[is_tested])] = found
-        whole, spec = self.task.calibration(outputs, self._aim, self.source.targets, rows), self.spec
-        if favours_rare := self.settings.balance and self.task.favours_rare and bool(whole[1].any()):
-            whole, spec = (whole[0], 0 * whole[1]), spec.replace(logit_shift=whole[1].tolist())
-        scorer = self.task.scorer(self.source, spec)
-        scorer.is_cross_validated, scorer.listed = True, min(1000, max(30, len(rows) // 10))
-        for half in (own % 2 == 0, own % 2 == 1):  # no sample's label takes part in its own calibration
-            scale, shift = self.task.calibration(outputs[~half], self._aim, self.source.targets, rows[~half])
+        if not parts.any():
+            parts = folds_of(targets.strata(1 / _FOLDS)[rows], self._groups[rows], 2, self.settings.seed)
+        # No sample's label takes part in its own calibration.
+        everything, odd, even = np.ones(len(rows), bool), parts % 2 == 1, parts % 2 == 0
+        whole, *halves = (
+            self.task.calibration(outputs[own], self._aim, targets, rows[own]) for own in (everything, odd, even)
+        )
+        spec = self.spec
+        if self.settings.balance and self.task.favours_rare and whole[1].any():
+            spec = spec.replace(logit_shift=whole[1].tolist())
+            whole, *halves = ((scale, 0 * shift) for scale, shift in (whole, *halves))
+        scorer = self._scorer(spec, len(rows))
+        for half, (scale, shift) in zip((even, odd), halves):
             for part in in_parts(np.flatnonzero(half)):
-                scorer.add(rows[part], self._prediction(outputs[part] * scale + (0 if favours_rare else shift)))
+                scorer.add(rows[part], self._prediction(outputs[part] * scale + shift))
+        return CrossValidation(whole, scorer, rows, outputs, parts, halves)
+
+    def at_threshold(self, plain: CrossValidation) -> tuple[Calibration, Scorer]:
+        """Those of `plain`, for --min_recall. Each part is scored with the threshold that the other parts give."""
+        rows, outputs, parts = plain.rows, plain.outputs, plain.parts
+        targets, recall = self.source.targets.take(rows), self.settings.min_recall or 0
+        positives = positives_in(targets, self.settings)
+
+        def moved(scale: Tensor, shift: Tensor, among: np.ndarray) -> tuple[ModelSpec, Calibration]:
+            logits = (outputs[among] * scale + shift).numpy()
+            spec = with_threshold(plain.scorer.spec, recall, positives, logits, targets.take(among))
+            assert spec.threshold
+            return spec, (scale, shift + torch.tensor(spec.threshold.offsets))
+
+        spec, whole = moved(*plain.calibration, np.arange(len(rows)))
+        scorer = self._scorer(spec, len(rows))
+        for number in range(parts.max() + 1):
+            scorer.spec, (scale, shift) = moved(*plain.halves[number % 2], np.flatnonzero(parts != number))
+            for part in in_parts(np.flatnonzero(parts == number)):
+                scorer.add(rows[part], self._prediction(outputs[part] * scale + shift))
+        scorer.spec, scorer.plain = spec, plain.scorer
         return whole, scorer
+
+    def _scorer(self, spec: ModelSpec, count: int) -> Scorer:
+        scorer = self.task.scorer(self.source, spec)
+        scorer.is_cross_validated, scorer.listed = True, min(1000, max(30, count // 10))
+        return scorer
 
     def solve(self, rows: np.ndarray, share: float) -> Linear:
         """The emphasis is that of all the labels. A fold's own would favour the classes that were held out."""

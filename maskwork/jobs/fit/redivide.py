@@ -40,7 +40,6 @@ def with_families(
     own = held[catalog.splits[held] != TRAIN]
     rows = {"train": np.union1d(train, np.setdiff1d(held, own)), "validation": own}
     sources = {name: seen_by(spec.encoder, catalog.source(part, names)) for name, part in rows.items() if len(part)}
-    sources["train"].seen = None
     if sources["train"].groups is not None and len(np.unique(sources["train"].groups)) == 1:
         return None
     features = SplitFeatures(inference, [encoder], sources, for_head)

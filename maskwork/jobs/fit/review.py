@@ -1,4 +1,4 @@
-"""What a person should look at: labels that may be wrong, near-duplicates that matter, and families."""
+"""What a person should look at: labels that may be wrong, near-duplicates, families, and the folds' predictions."""
 
 from __future__ import annotations
 
@@ -9,10 +9,12 @@ import numpy as np
 
 from maskwork.core.models.spec import Architecture
 from maskwork.datasets.sources.base import Source
-from maskwork.datasets.sources.links.sets import NO_PAIRS
+from maskwork.datasets.sources.links.sets import NO_PAIRS, sets_of
+from maskwork.datasets.sources.reading.spelled import group_names
 from maskwork.datasets.sources.split_names import SPLIT_NAMES
 from maskwork.jobs.fit.data import FitData
 from maskwork.jobs.fit.families import Alike
+from maskwork.jobs.fit.head import Fitted
 from maskwork.jobs.prepare.pixels import seen_by
 from maskwork.spreadsheets import write_csv
 
@@ -72,3 +74,17 @@ def write_review(path: Path, mistakes: Sequence[Mapping[str, Any]], duplicates: 
     ]
     cells = [[round(c, 4) if isinstance(c := row.get(key, ""), float) else c for key in _HEADER] for row in rows]
     write_csv(path, _HEADER, cells, all(str(cell).isascii() for row in cells for cell in row))
+
+
+def write_folds(path: Path, fitted: Fitted, data: FitData) -> None:
+    """A row for each sample that was scored. Linked samples have the group of the first, or else one number."""
+    scorer, source, is_scored = fitted.scorer, fitted.scorer.source, fitted.folds >= 0
+    sets, catalog = sets_of(source.groups, len(source)), data.division and data.division.catalog
+    groups = (np.unique(sets, return_inverse=True)[1] + 1).tolist()
+    if catalog and catalog.groups:
+        groups = list(map(group_names(catalog).__getitem__, data.rows[sets].tolist()))
+    indices, folds = fitted.rows[is_scored].tolist(), fitted.folds[is_scored].tolist()
+    starts = [[source.name(at), source.targets.text(at), fold + 1, groups[at]] for at, fold in zip(indices, folds)]
+    header = ["path", "label", "fold", "group", *scorer.cells(indices[0])]
+    rows = ([*start, *scorer.cells(at).values()] for at, start in zip(indices, starts))
+    write_csv(path, header, rows, all(str(cell).isascii() for row in (header, *starts) for cell in row))

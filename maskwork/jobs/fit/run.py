@@ -51,8 +51,9 @@ def check_output(output: str | None) -> None:
         return
     if not path.is_dir():
         raise UserError(f"output {path} is a file. Name a folder.")
-    if (run_folder.holds_run(path) or (path / run_folder.REVIEW).exists()) and not run_folder.is_unfinished_fit(path):
-        raise UserError(f"{path} already holds a run. Choose another --output: the features are kept, so it is quick.")
+    taken = next((name for name in (run_folder.REVIEW, run_folder.FOLDS) if (path / name).exists()), None)
+    if (taken := "run" if run_folder.holds_run(path) else taken) and not run_folder.is_unfinished_fit(path):
+        raise UserError(f"{path} already holds a {taken}. Choose another --output: features are kept, so it is quick.")
 
 
 def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str, Any]:
@@ -85,7 +86,7 @@ def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str
         weights, fitted = without_unused_encoder(weights, fitted, inference, sources, config)
     scorer, folds, alike = fitted.scorer, fitted.folds, fitted.alike
     duplicates = review.duplicates_that_matter(data, alike, known)
-    result = {**scorer.result(), "folds": int(folds.max()) + 1 if 2 * (folds >= 0).sum() > len(folds) else 1}
+    result = {**scorer.result(), "folds": int(folds.max()) + 1}
     warnings += what_is_not_scored(config.encoder, data, alike)
     result["warnings"] = [*warnings, *result["warnings"], *why_too_low(targets, fitted.rows, folds)]
     metric = task.metric(task.fit_metric(targets))
@@ -148,6 +149,7 @@ def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str
             summary.update(output=str(path), review=str(path / run_folder.REVIEW), next=_next_step(config, data, path))
             run_folder.begin_fit(path, dump_config(config.as_stored()))
             _write_findings(path, result, scorer, duplicates, review.families_in(alike, scorer.source))
+            review.write_folds(path / run_folder.FOLDS, fitted, data)
             _write_model(path, data, weights, alike, earlier.memory)
             run_folder.write_summary(path, {**summary, "seconds": time.monotonic() - started})
         return {**summary, "seconds": time.monotonic() - started}

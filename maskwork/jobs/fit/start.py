@@ -12,7 +12,7 @@ from maskwork.core.methods.base import Method
 from maskwork.core.weights.model_file import Weights
 from maskwork.core.weights.transfer import has_same_head
 from maskwork.datasets.draws import Draws
-from maskwork.datasets.sources.base import Subset, Wrapped
+from maskwork.datasets.sources.base import Subset
 from maskwork.datasets.sources.splitting.division import Division
 from maskwork.jobs.fit.head import fit_linear
 from maskwork.jobs.fit.mask_head import fit_masks
@@ -51,9 +51,6 @@ def fit_starting_head(job: Job, method: Method) -> None:
     train = job.splits.train
     if len(train) > _MOST_SAMPLES:
         train = Subset(train, np.sort(Draws(job.config.seed, "head").permutation(len(train))[0][:_MOST_SAMPLES]))
-    train = Wrapped(train)
-    train.seen = None  # the folds only calibrate this head
-    train.groups = train.groups if train.groups is not None and len(np.unique(train.groups)) > 1 else None
     encoders = without_head(Weights(job.spec, method.stored(), job.start.origin))
     settings = FitSettings(**job.config.model_dump(include={"seed", "balance"}, exclude_unset=True))
     arguments = _inference(job), encoders, job.spec, {"train": train}, settings

@@ -8,7 +8,7 @@ from typing import Any, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
-from maskwork.config.schema.tasks import FitConfig
+from maskwork.config.schema.tasks import FitConfig, FitSettings
 from maskwork.core.weights.model_file import Weights
 from maskwork.datasets.sources.base import Splits
 from maskwork.datasets.survey import Survey
@@ -85,7 +85,7 @@ def compare_models(
 def _by_its_head(
     inference: Inference, model: str | Path, weights: Weights, record: TrainingRecord, data: Any, split: str | None
 ) -> _Judged:
-    source, warnings = scored_source(data, inference.settings, weights, record, split)
+    source, warnings, _ = scored_source(data, inference.settings, weights, record, split)
     weights = for_inference(weights, source, inference.settings)
     source = seen_by(weights.spec.encoder, source)
     return _Judged(
@@ -110,10 +110,8 @@ def _by_a_new_head(
     model = beside(model, adapted, survey, is_dense=False) if adapted else model
     assert held is not None
     sources = {"train": seen_by(frozen.spec.encoder, train), "validation": seen_by(frozen.spec.encoder, held)}
-    sources["train"].seen = None  # the folds only calibrate this head
-    fitted = fit_linear(
-        settled(inference, frozen, sources["train"]), without_head(model), model.spec, sources, config, None, False
-    )
+    checked = settled(inference, frozen, sources["train"])
+    fitted = fit_linear(checked, without_head(model), model.spec, sources, FitSettings(), None, False)
     assert fitted.validation
     return _Judged("fitted head", fitted.validation, fitted.bad_files, warnings)
 

@@ -13,6 +13,8 @@ from maskwork.core.run.run_folder import BEST
 from maskwork.core.weights.model_file import Weights
 from maskwork.datasets.sources.base import Source
 from maskwork.datasets.sources.generated import generated_splits
+from maskwork.datasets.sources.reading.spelled import cells_by
+from maskwork.datasets.targets.columns import Column
 from maskwork.errors import Problems, UserError
 from maskwork.jobs.models import build, open_with_head
 from maskwork.jobs.prepare.data import check_one_source
@@ -30,7 +32,12 @@ log = logging.getLogger(__name__)
 
 
 def evaluate_model(
-    model: str | Path, opened: Weights | None, settings: Mapping[str, Any], split: str | None, print_freq: int = 0
+    model: str | Path,
+    opened: Weights | None,
+    settings: Mapping[str, Any],
+    split: str | None,
+    print_freq: int = 0,
+    by: str | None = None,
 ) -> dict[str, Any]:
     """`opened` has the model's weights, if they are at hand. With `print_freq`, progress is logged as in training."""
     problems, weights = Problems(), open_with_head(model, opened)
@@ -41,6 +48,8 @@ def evaluate_model(
         check_one_source(config.data_path, config.generated_data)
     with problems.collect():
         device = choose_device(config)
+    if by is not None and not config.data_path:
+        problems.add("by names a column of the data. Give --data_path, or leave it out.")
     problems.raise_any()
     on_ipu = device.startswith("ipu")
     if trained:
@@ -49,13 +58,15 @@ def evaluate_model(
 
     with Inference.together(config, spec.encoder.depth) as inference:
         if config.data_path:
-            source, warnings = scored_source(config.data_path, config, weights, record, split)
+            source, warnings, cells = scored_source(config.data_path, config, weights, record, split, by)
         else:
-            source, warnings = _generated(config, weights, split), []
+            source, warnings, cells = _generated(config, weights, split), [], None
         weights = for_inference(weights, source if config.data_path else None, config)
         source = seen_by(weights.spec.encoder, source, generated=not config.data_path)
         scorer, bad_files = run_and_score(inference, weights, record, source, "Evaluating", print_freq)
     result = scorer.result()
+    if cells:
+        result["by"] = {"column": cells.heading, "values": scorer.by_value(cells, task_of(spec).metrics_by_value())}
     return {**result, "warnings": warnings + result["warnings"], "bad_files": bad_files}
 
 
@@ -73,19 +84,20 @@ def run_and_score(
 
 
 def scored_source(
-    data: Any, given: LayoutSettings, weights: Weights, record: TrainingRecord, split: str | None
-) -> tuple[Source, list[str]]:
-    """The samples that a model with a head is scored on, and warnings."""
+    data: Any, given: LayoutSettings, weights: Weights, record: TrainingRecord, split: str | None, by: str | None = None
+) -> tuple[Source, list[str], Column | None]:
+    """The samples that a model with a head is scored on, warnings, and the samples' cells in the column `by`."""
     names = weights.spec.outputs
     unnamed = weights.is_foreign and names == tuple(map(str, range(len(names))))
     selection = record.select(data, given, weights.spec)
+    cells = None if by is None else cells_by(selection.catalog, str(by))
     is_chosen = Path(weights.origin).name == BEST and record.is_at(data)
     if is_chosen and split is None and selection.catalog.targets.labelled()[selection.splits["test"]].any():
         log.info("The validation split chose these weights, so the %s split is used.", split := "test")
     source, warnings = selection.scored(split, names, unnamed)
     if is_chosen and split in (None, "validation") and len(selection.splits["validation"]):
         warnings.append(f"The score is too high: {weights.origin} was chosen as the best on these same samples.")
-    return source, warnings
+    return source, warnings, cells and cells.take(source.rows)
 
 
 def _generated(config: EvaluateConfig, weights: Weights, split: str | None) -> Source:

@@ -29,6 +29,7 @@ _AREAS = "areas.csv"
 # A mark's name, how its content begins, and the names that belong to it.
 _MARKS = [
     (r"config\.yaml", rb"format_version: \d+\ntask: ", _RUN),
+    (r"config\.yaml", rb"format_version: \d+\ntask: fit\n", re.compile(r"folds\.csv")),
     (r"review\.csv", rb'"path","label","reason",', _RUN),
     (r"validation\.json", rb'\{"format_version": ', _RUN),
     (r"maskwork-pack\.(npz|unfinished/plan\.npz)", b"", _PACK),

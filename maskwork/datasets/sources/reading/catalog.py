@@ -47,31 +47,31 @@ class Catalog:
         sets = self.links.sets[rows]
         return sets if self.groups or len(np.unique(sets)) < len(sets) else None
 
-    def source(self, rows: np.ndarray | None = None, names: Sequence[str] | None = None) -> Source:
+    def source(self, rows: np.ndarray | None = None, names: Sequence[str] | None = None) -> CatalogSource:
         """Those rows or all, with their labels matched to `names`."""
-        return _CatalogSource(self, np.arange(len(self)) if rows is None else rows, names)
+        return CatalogSource(self, np.arange(len(self)) if rows is None else rows, names)
 
 
-class _CatalogSource(Source):
+class CatalogSource(Source):
     def __init__(self, catalog: Catalog, rows: np.ndarray, names: Sequence[str] | None) -> None:
         files, targets = catalog.listing.only_files(), catalog.targets.take(rows)
-        self._files, self._store, self._rows = files, files.store, rows
+        self._files, self._store, self.rows = files, files.store, rows
         self.targets = targets = targets if names is None else targets.with_names(names)
         self.groups, self.seen = catalog.sets_of(rows), None if catalog.seen is None else catalog.seen[rows]
         self.fingerprint = fingerprint(files.names.keys[rows], targets.identity(), targets.names, files.store.variant)
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self.rows)
 
     def name(self, index: int) -> str:
-        return self._files.path(self._rows[index])
+        return self._files.path(self.rows[index])
 
     def open(self, index: int) -> Picture | Video:
-        return self._store.open(*self._files.at(self._rows[index]))
+        return self._store.open(*self._files.at(self.rows[index]))
 
     def identity(self, index: int) -> str | None:
-        return self._store.identity(*self._files.at(self._rows[index]))
+        return self._store.identity(*self._files.at(self.rows[index]))
 
     def encoded(self, index: int) -> bytes:
-        file = self._files.at(self._rows[index])
+        file = self._files.at(self.rows[index])
         return self._store.read(*file) if self._store.size(*file) else b""

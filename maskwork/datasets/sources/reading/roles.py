@@ -37,8 +37,7 @@ def find_roles(listing: Listing, layout: LayoutSettings, plain: Callable[[str], 
     has_headings = any(column.heading for column in columns if column.origin != "place")
 
     def find(given: str) -> Column | None:
-        by_heading = (c for same in (str, str.casefold) for c in columns if same(c.heading) == same(given))
-        return next(by_heading, None) or next((c for c in columns if c.number and str(c.number) == given), None)
+        return Column.named(given, columns)
 
     def named(flag: str) -> list[Column]:
         if not (given := getattr(layout, flag)):

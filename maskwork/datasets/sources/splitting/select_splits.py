@@ -17,7 +17,7 @@ from maskwork.datasets.sources.containers.loose_files import existing, list_file
 from maskwork.datasets.sources.containers.options import Reading
 from maskwork.datasets.sources.links.find import UNDO, linked
 from maskwork.datasets.sources.names import IMAGE, LITTER, VIDEO
-from maskwork.datasets.sources.reading.catalog import Catalog
+from maskwork.datasets.sources.reading.catalog import Catalog, CatalogSource
 from maskwork.datasets.sources.reading.folder_layout import read_layout
 from maskwork.datasets.sources.split_names import SPLIT_NAMES, TRAIN, VALIDATION
 from maskwork.datasets.sources.splitting.division import check_names, labelled_rows
@@ -122,7 +122,7 @@ class Selection(NamedTuple):
             )
         return catalog, rows[~seen], warnings
 
-    def scored(self, split: str | None, names: Sequence[str], unnamed: bool = False) -> tuple[Source, list[str]]:
+    def scored(self, split: str | None, names: Sequence[str], unnamed: bool = False) -> tuple[CatalogSource, list[str]]:
         """Labelled by a model's `names`. Those that are `unnamed` are numbers, and stand for the data's own order."""
         catalog, rows, warnings = self.scored_rows(split)
         found = catalog.targets.take(rows).names_in_use()
