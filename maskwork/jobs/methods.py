@@ -153,7 +153,7 @@ class Contrast(RandomlyMasked):
     adapts = True
 
     def describe(self, encoder: Architecture) -> dict[str, Any]:
-        return {"mask_ratio": self.mask_ratio, "encoder": encoder.replace(positions="learned")}
+        return {"mask_ratio": self.mask_ratio, "encoder": encoder.with_learned_table()}
 
     def build(self, spec: ModelSpec) -> Method:
         from maskwork.core.methods import contrast
@@ -257,9 +257,8 @@ class Supervision(MethodConfig, FinetuneSettings, LayoutSettings):
     stored_as = "classifier"
 
     def describe(self, encoder: Architecture) -> dict[str, Any]:
-        learned = encoder if encoder.rotary else encoder.replace(positions="learned")
         pool = "levels" if self.has_masks else self.pool or "mean"
-        return {"encoder": learned, "pool": pool}
+        return {"encoder": encoder.with_learned_table(), "pool": pool}
 
     def build(self, spec: ModelSpec) -> Method:
         from maskwork.tasks import task_of

@@ -52,10 +52,9 @@ def spec_of(
     fields.update({name: getattr(sizes, setting) for name, setting in _SETTING_OF.items()})
     if sizes.frames:
         fields.update({name: getattr(sizes, name) for name in _VIDEO_SETTINGS}, frames=max(sizes.frames))
-    if not (sizes.frames and sizes.rotary):
-        fields["positions"] = "fixed"
-    elif not start:
-        fields.update(positions="rotary", class_token=False)
+    if not (start and start.spec.encoder.rotary):
+        is_rotary = sizes.frames and sizes.rotary
+        fields.update({"positions": "rotary", "class_token": False} if is_rotary else {"positions": "fixed"})
     encoder = Architecture(**fields)
     decoder = Stack.model_validate(dict(zip(_STACK, sizes.decoder))) if sizes.decoder else None
     if start and (own := start.spec.decoder) and sizes.decoder == own.sizes and start.spec.method == method.stored_as:

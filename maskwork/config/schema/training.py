@@ -155,7 +155,7 @@ class ModelSettings(Settings):
     depth: Optional[int] = setting(None, "overrides the model's number of blocks", gt=0, le=1000)
     num_heads: Optional[Count] = setting(None, "overrides the model's number of heads")
     mlp_ratio: Optional[float] = setting(None, "overrides the model's MLP ratio", ge=1, le=64)
-    gelu_type: Literal["erf", "tanh"] = setting("erf", "the form of GELU; it is stored with the weights")
+    gelu_type: Literal["erf", "tanh", "quick"] = setting("erf", "the form of GELU; it is stored with the weights")
 
 
 class VideoSettings(Settings):

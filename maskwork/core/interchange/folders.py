@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import re
 from pathlib import Path
@@ -67,8 +68,8 @@ class Folder:
 
 
 def hub_id(model: str) -> str | None:
-    """The repository that `model` names, unless it looks more like a path on this machine."""
-    match = re.fullmatch(r"(hf:/+)?((\w[\w.-]*)/\w[\w.-]*)", model)
+    """The repository that `model` names, with any `@revision`, unless it looks more like a path on this machine."""
+    match = re.fullmatch(r"(hf:/+|hf[-_]hub:)?((\w[\w.-]*)/\w[\w.-]*(@\w[\w./-]*)?)", model)
     if match and (match[1] or not (Path(match[3]).exists() or model.endswith(_WEIGHTS_SUFFIXES))):
         return match[2]
     return None
@@ -77,8 +78,10 @@ def hub_id(model: str) -> str | None:
 class HubFolder(Folder):
     """Downloads a file when it is first asked for. Where the Hub cannot be reached, the cache stands for it."""
 
-    def __init__(self, repository: str) -> None:
-        super().__init__(repository)
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._repository, _, revision = name.partition("@")
+        self._revision = revision or None
         self._is_offline = False
         self._not_cached: set[str] = set()
 
@@ -89,22 +92,36 @@ class HubFolder(Folder):
 
     def find(self, file: str) -> Path | None:
         import huggingface_hub as hub
-        from huggingface_hub.utils import EntryNotFoundError, LocalEntryNotFoundError
+        from huggingface_hub.utils import (
+            EntryNotFoundError,
+            GatedRepoError,
+            LocalEntryNotFoundError,
+            RevisionNotFoundError,
+        )
 
-        cached = hub.try_to_load_from_cache(self.name, file)
+        in_cache = functools.partial(hub.try_to_load_from_cache, self._repository, revision=self._revision)
+        cached = in_cache(file)
         if cached is not None and not isinstance(cached, str):  # the Hub has said before that there is no such file
             return None
         if self._is_offline:  # asking again would only wait again
             return Path(cached) if cached else self._taken_as_absent(file)
         try:
-            return Path(hub.hf_hub_download(self.name, file))
+            return Path(hub.hf_hub_download(self._repository, file, revision=self._revision))
+        except GatedRepoError:
+            raise UserError(
+                f"{self._repository} is gated: its owner must let you in. Ask for access at "
+                f"https://huggingface.co/{self._repository}. Once it is granted, set HF_TOKEN to a token of that "
+                "account, from https://huggingface.co/settings/tokens, or log in with `hf auth login`."
+            ) from None
+        except RevisionNotFoundError:
+            raise UserError(
+                f"{self._repository} has no branch, tag or commit {self._revision}. Correct it, or leave it out."
+            ) from None
         except Exception as error:  # the classes of network errors change with the library's HTTP client
             if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
                 return None
             log.debug("Fetching %s of %s failed.", file, self.name, exc_info=True)
-            if isinstance(error, LocalEntryNotFoundError) and any(
-                isinstance(hub.try_to_load_from_cache(self.name, first), str) for first in _FIRST_FILES
-            ):
+            if isinstance(error, LocalEntryNotFoundError) and any(isinstance(in_cache(f), str) for f in _FIRST_FILES):
                 self._is_offline = True
                 return self._taken_as_absent(file)
             raise UserError(

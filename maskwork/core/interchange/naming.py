@@ -21,6 +21,8 @@ from maskwork.wording import abbreviate
 log = logging.getLogger(__name__)
 
 DINOV2_TABLE, DINOV2_INPUT = (518, 518), (224, 224)  # the released models' position table, and their usual input
+CLIP_PIXELS = {"mean": (0.48145466, 0.4578275, 0.40821073), "std": (0.26862954, 0.26130258, 0.27577711)}
+_CLIP_EMBEDDINGS = (512, 640, 768, 1024, 1280)  # the widths of the released models' spaces of images and texts
 
 
 class Naming(NamedTuple):
@@ -57,11 +59,17 @@ def timm_naming(norm_after_pool: bool) -> Naming:
         {
             **{f"encoder.{part}": part for part in ("cls_token", "reg_token", "pos_embed", "patch_embed", "blocks")},
             **{f"decoder.{part}": f"decoder_{part}" for part in ("embed", "pos_embed", "blocks", "norm", "pred")},
+            "encoder.norm_pre": "norm_pre",
             "encoder.norm": "fc_norm" if norm_after_pool else "norm",
             "decoder.mask_token": "mask_token",
             "head": "head",
         }
     )
+
+
+def is_clips_projection(encoder: Architecture, outputs: int, names: Any) -> bool:
+    """timm keeps it as a head, though its outputs are no classes."""
+    return encoder.pre_norm and outputs in _CLIP_EMBEDDINGS and not names
 
 
 def to_theirs(tensors: Tensors, naming: Naming) -> Tensors:
@@ -87,12 +95,12 @@ def to_ours(spec: ModelSpec, source: Mapping[str, Any], naming: Naming, origin: 
             tensor = left.pop(name, torch.zeros(shape) if name.endswith(naming.zero) else None)
             if tensor is None:
                 faults.append(f"{name} is missing")
-            elif list(tensor.shape) != shape:
+            elif [1] * (len(shape) - tensor.ndim) + list(tensor.shape) != shape:
                 faults.append(f"{name} has shape {list(tensor.shape)}, not {shape}")
             elif not tensor.is_floating_point():
                 faults.append(f"{name} holds {tensor.dtype}, not floating-point numbers")
             else:
-                pieces[ours].append(tensor)
+                pieces[ours].append(tensor.reshape(shape))
     unknown = [f"{name} has no place in it" for name in left if not name.startswith(spare)]
     if listed := "; ".join(abbreviate(part, "; ") for part in (faults, unknown) if part):
         raise UserError(
@@ -133,6 +141,12 @@ def at_input_size(weights: Weights, size: Sequence[int] | None = None) -> Weight
     return weights._replace(
         spec=weights.spec.replace(encoder=new), tensors={**weights.tensors, "encoder.pos_embed": table}
     )
+
+
+def at_dinov2s_usual_input(encoder: Architecture) -> Architecture:
+    """Any other encoder stays as it is."""
+    is_dinov2 = encoder.layer_scale and not encoder.rotary and encoder.input_size == DINOV2_TABLE
+    return encoder.replace(input_size=DINOV2_INPUT, table_size=DINOV2_TABLE) if is_dinov2 else encoder
 
 
 def neutral_layer_scales(encoder: Architecture) -> Tensors:
@@ -181,7 +195,7 @@ def normalisation(encoder: Architecture) -> tuple[list[float], list[float]]:
 
 
 def not_gelu(origin: str, activation: str) -> UserError:
-    return UserError(f"{origin} has the activation {activation}, and maskwork builds only GELU. Use other weights.")
+    return UserError(f"{origin} has the activation {activation}, and maskwork has GELU and SwiGLU. Use other weights.")
 
 
 def per_channel(values: Any, channels: int) -> list[float]:

@@ -1,4 +1,4 @@
-"""Checkpoints that come without a config: Meta's MAE, JEPAs and DINOv2, Graphcore's MAE, and timm state dictionaries.
+"""Checkpoints that come without a config: Meta's MAE, JEPAs and DINOs, Graphcore's MAE, and timm state dictionaries.
 
 Sizes are read from the shapes. What shapes cannot tell is taken from the standard models, unless a JSON file beside
 the checkpoint states it.
@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from maskwork.core.interchange import naming
+from maskwork.core.interchange import dinov3, naming
 from maskwork.core.interchange.folders import read_tensors
 from maskwork.core.methods.base import Tensors
 from maskwork.core.models.spec import Architecture, ModelSpec, Resizing, Stack
@@ -35,6 +35,7 @@ _STANDARD_HEADS = {
     "heads": {192: 3, 384: 6, 768: 12, 1024: 16, 1280: 16, 1408: 16, 1536: 24, 1664: 16},
     "decoder_heads": {512: 16},
 }
+_DINOV3_HEADS = {1280: 20, 4096: 32}  # where they are not the standard ones
 _VJEPA_TABLES = ((1, 1568, 1024), (1, 1568, 1280), (1, 4608, 1280))  # of the three released models
 _VJEPA2_TABLES = [
     (1, slices * side**2, width)
@@ -63,7 +64,8 @@ def read_bare(path: Path) -> Weights:
     if entry and len(contents) > 1:
         others = ", ".join(key for key in contents if key != entry)
         log.info("Reading %s: the weights are its entry %s; not loaded: %s.", path, entry, others)
-    return _BareFile(path, tensors, _recorded_facts(contents)).weights()
+    reader = _Dinov3File if dinov3.is_in(tensors) else _BareFile
+    return reader(path, tensors, _recorded_facts(contents)).weights()
 
 
 def _flat(contents: dict[str, Any], depth: int = 3) -> Tensors:
@@ -118,15 +120,22 @@ class _BareFile:
         if any(name.startswith("decoder_blocks.") for name in self.tensors):
             mae = {name: self.facts[name] for name in _MAE_FACTS if name in self.facts}
             spec = spec.replace(method="mae", decoder=self._stack("decoder_", "decoder_heads"), **mae)
-        elif "head.weight" in self.tensors and (averages or spec.encoder.class_token):
+        elif "head.weight" in self.tensors and (averages or self._classifies_its_class_token(spec.encoder)):
             classes = naming.class_names(self.facts.get("classes"), self._shape("head.weight", 2)[0])
             spec = spec.with_head(classes, "mean" if averages else "cls")
         spare: tuple[str, ...] = ("head.",) if spec.decoder else ("head.", "decoder_", "mask_token")
-        spare += ("pos_embed",) if spec.encoder.rotary else ()
+        spare += ("pos_embed", "local_cls_norm.") if spec.encoder.rotary else ()  # that norm serves only training
         tensors = self._with_one_row_before_the_patches(spec.encoder)
-        weights = naming.to_ours(spec, tensors, naming.timm_naming(averages), str(self.path), spare)
+        optional = {"patch_embed.proj.bias": spec.encoder.pre_norm, "qkv.bias": spec.encoder.rotary_periods}
+        zero = tuple(end for end, may in optional.items() if may and not any(name.endswith(end) for name in tensors))
+        weights = naming.to_ours(spec, tensors, naming.timm_naming(averages)._replace(zero=zero), str(self.path), spare)
         self._log_assumptions(weights.spec)
         return weights
+
+    def _classifies_its_class_token(self, encoder: Architecture) -> bool:
+        """timm's DINOv3 averages after the last norm by default, and its weights do not show whether it did."""
+        is_projection = naming.is_clips_projection(encoder, self._shape("head.weight", 2)[0], self.facts.get("classes"))
+        return encoder.class_token and not encoder.rotary_periods and not is_projection
 
     def _rows_before_the_patches(self, tokens: int) -> int:
         """timm's table has rows for all the tokens before them, or for none. Meta's has one for the class token."""
@@ -162,7 +171,11 @@ class _BareFile:
 
     def _log_assumptions(self, spec: ModelSpec) -> None:
         shown = ["heads", "gelu", "norm_eps", "mean", "std"]
-        shown += ["positions", "frames", "input_size"] * spec.encoder.video + ["resizing"] * spec.encoder.layer_scale
+        shown += ["positions", "frames"] * spec.encoder.video
+        if spec.encoder.video or spec.encoder.rotary:
+            shown.append("input_size")
+        elif spec.encoder.layer_scale:
+            shown.append("resizing")
         assumed = {name: getattr(spec.encoder, name) for name in shown}
         if spec.decoder:
             assumed.update(decoder_heads=spec.decoder.heads, norm_pix_loss=spec.norm_pix_loss)
@@ -202,6 +215,7 @@ class _BareFile:
         if len(kernel) == 5:
             fields.update(self._video_fields(), tubelet_size=kernel[2], class_token=False)
         fields.update(self._stack("", "heads"))
+        fields.update(self._family_fields(fields["width"] // fields["heads"]))
         fields.update({name: self.facts[name] for name in _ENCODER_FACTS if name in self.facts})
         for name, usual in (("mean", IMAGENET_MEAN), ("std", IMAGENET_STD)):
             fields[name] = naming.per_channel(fields.get(name, usual), kernel[1])
@@ -220,10 +234,16 @@ class _BareFile:
                 side = _square_side(tokens)
                 if side is None:
                     raise self._ask("its input size, and pos_embed fits no square one", '"input_size": [224, 320]')
-                fields["input_size"] = (side * kernel[-1],) * 2
-                if fields["layer_scale"] and fields["input_size"] == naming.DINOV2_TABLE:
-                    fields.update(input_size=naming.DINOV2_INPUT, table_size=naming.DINOV2_TABLE)
+                return naming.at_dinov2s_usual_input(Architecture(**fields, input_size=(side * kernel[-1],) * 2))
         return Architecture(**fields)
+
+    def _family_fields(self, head_width: int) -> dict[str, Any]:
+        """Where the released models of its kind differ from a plain ViT."""
+        if "norm_pre.weight" not in self.tensors:
+            return {}
+        if "gelu" not in self.facts:
+            raise self._ask('which GELU it has: OpenAI\'s CLIP has "quick", and most others "erf"', '"gelu": "quick"')
+        return {"pre_norm": True, "norm_eps": 1e-5, "resizing": "antialiased", **naming.CLIP_PIXELS}
 
     def _video_fields(self) -> dict[str, Any]:
         """V-JEPA 2 may store a position table that it never uses, so a table alone does not make a file V-JEPA's."""
@@ -244,6 +264,26 @@ class _BareFile:
         is_384 = re.search(r"(?<!\d)384(?!\d)", self.path.stem) or (table is not None and table.shape[1] % 24**2 == 0)
         side = released or (384 if is_384 else 256)
         return {"positions": positions, "frames": 16, "fps": 4.0, "input_size": (side, side)}
+
+
+class _Dinov3File(_BareFile):
+    def __init__(self, path: Path, tensors: Tensors, recorded: dict[str, Any]) -> None:
+        super().__init__(path, dinov3.with_plain_names(tensors), recorded)
+        self._periods = tuple(self.tensors.pop(dinov3.PERIODS, torch.empty(0)).tolist())
+        self._width = self._shape(_MARK, 4)[0]
+        if heads := self._width // (4 * len(self._periods)) if self._periods else _DINOV3_HEADS.get(self._width):
+            self.facts.setdefault("heads", heads)
+
+    def _family_fields(self, head_width: int) -> dict[str, Any]:
+        """Of the released ViT-Ls, only the one for satellite images has a norm for local crops."""
+        is_satellite = "sat493m" in self.path.name or (self._width == 1024 and "local_cls_norm.weight" in self.tensors)
+        return {
+            "positions": "rotary_dinov3",
+            "rotary_periods": self._periods or dinov3.periods_of(dinov3.BASE, head_width),
+            "input_size": 224,
+            "norm_eps": 1e-5,
+            **(dinov3.SATELLITE if is_satellite else {}),
+        }
 
 
 def _square_side(count: int) -> int | None:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import logging
 from typing import Any
 
+import numpy as np
 import torch
 
-from maskwork.core.interchange import naming, transformers_names
+from maskwork.core.interchange import dinov3, naming, transformers_names
 from maskwork.core.interchange.naming import Exported
-from maskwork.core.interchange.transformers_names import GELU_FORMS, PROBLEM_TYPES, SETTINGS
+from maskwork.core.interchange.transformers_names import DINOV3, GELU_FORMS, PROBLEM_TYPES, SETTINGS
 from maskwork.core.methods.base import Tensors
 from maskwork.core.models.positions import resize_table
 from maskwork.core.models.spec import Architecture, Resizing
@@ -31,8 +32,12 @@ _PLAIN_BEIT = {
 
 def to_transformers(weights: Weights) -> Exported:
     spec, encoder = weights.spec, weights.spec.encoder
+    if encoder.rotary_periods:
+        return _to_dinov3(weights._replace(tensors={**naming.neutral_layer_scales(encoder), **weights.tensors}))
     if encoder.video or encoder.rotary:
         return _to_vjepa2(weights)
+    if encoder.pre_norm:
+        raise UserError(f"{weights.origin} has CLIP's norm before its first block. Use --format timm or --format onnx.")
     is_like_dinov2 = encoder.layer_scale or encoder.registers or encoder.gated_mlp
     if is_like_dinov2 and encoder.class_token and spec.method != "classifier":
         return _to_dinov2(weights._replace(tensors={**naming.neutral_layer_scales(encoder), **weights.tensors}))
@@ -123,6 +128,36 @@ def _to_dinov2(weights: Weights) -> Exported:
     return exported
 
 
+def _to_dinov3(weights: Weights) -> Exported:
+    encoder, periods = weights.spec.encoder, weights.spec.encoder.rotary_periods
+    base = round(periods[1] ** len(periods), 6) if periods[1:] else dinov3.BASE
+    obstacles = {
+        "takes video": encoder.video,
+        "has a head": weights.spec.method == "classifier",
+        "has no class token": not encoder.class_token,
+        "has rounded periods, as Meta's files do": not np.allclose(periods, dinov3.periods_of(base, 4 * len(periods))),
+    }
+    _refuse(weights, obstacles, "DINOv3 is an image encoder with a class token and exact rotary periods")
+    config = {
+        "intermediate_size": round(encoder.width * encoder.mlp_ratio),
+        "image_size": encoder.input_size[0] if _is_square(encoder) else encoder.input_size,
+        "rope_theta": base,
+        "key_bias": True,  # which training moves from zero
+        "num_register_tokens": encoder.registers,
+        "use_gated_mlp": encoder.gated_mlp,
+        **({"hidden_act": "silu"} if encoder.gated_mlp else {}),
+    }
+    exported = _folder(weights, DINOV3, "DINOv3ViTModel", config)
+    exported.tensors["embeddings.mask_token"] = torch.zeros(1, 1, encoder.width)
+    exported.tensors.setdefault("embeddings.register_tokens", torch.zeros(1, 0, encoder.width))
+    return exported
+
+
+def _refuse(weights: Weights, obstacles: dict[str, bool], what_it_is: str) -> None:
+    if found := " and ".join(what for what, is_so in obstacles.items() if is_so):
+        raise UserError(f"transformers' {what_it_is}, and {weights.origin} {found}. Use --format onnx.")
+
+
 def _to_vjepa2(weights: Weights) -> Exported:
     encoder = weights.spec.encoder
     obstacles = {
@@ -131,12 +166,7 @@ def _to_vjepa2(weights: Weights) -> Exported:
         f"has {encoder.positions} positions": encoder.positions != "rotary_vjepa2",
         "has frames that are not square": not _is_square(encoder),
     }
-    if any(obstacles.values()):
-        raise UserError(
-            "transformers' V-JEPA 2 is a video encoder with square frames and rotary_vjepa2 positions, and "
-            f"{weights.origin} {' and '.join(what for what, found in obstacles.items() if found)}. "
-            "Use --format onnx."
-        )
+    _refuse(weights, obstacles, "V-JEPA 2 is a video encoder with square frames and rotary_vjepa2 positions")
     config = {
         "mlp_ratio": naming.floor_safe_ratio(encoder.width, encoder.mlp_ratio),
         "crop_size": encoder.input_size[0],

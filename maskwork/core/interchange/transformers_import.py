@@ -5,9 +5,9 @@ from __future__ import annotations
 import logging
 from typing import Any, Callable
 
-from maskwork.core.interchange import naming, transformers_names
+from maskwork.core.interchange import dinov3, naming, transformers_names
 from maskwork.core.interchange.folders import Folder
-from maskwork.core.interchange.transformers_names import GELU_FORMS, PROBLEM_TYPES, SETTINGS
+from maskwork.core.interchange.transformers_names import CLIP, DINOV3, GELU_FORMS, PROBLEM_TYPES, SETTINGS, SIGLIP
 from maskwork.core.methods.base import Tensors
 from maskwork.core.models.spec import Architecture, ModelSpec, Stack
 from maskwork.core.weights.model_file import Weights
@@ -32,6 +32,18 @@ _DINOV2_DEFAULTS = {**_IMAGE_DEFAULTS, "layer_norm_eps": 1e-6, "mlp_ratio": 4, "
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "dinov2": {**_DINOV2_DEFAULTS, "patch_size": 14},
     "dinov2_with_registers": {**_DINOV2_DEFAULTS, "num_register_tokens": 4},
+    DINOV3: {
+        **_IMAGE_DEFAULTS,
+        "hidden_size": 384,
+        "num_attention_heads": 6,
+        "intermediate_size": 1536,
+        "layer_norm_eps": 1e-5,
+        "rope_theta": dinov3.BASE,
+        "use_gated_mlp": False,
+        "num_register_tokens": 0,
+    },
+    CLIP: {**_IMAGE_DEFAULTS, "patch_size": 32, "hidden_act": "quick_gelu", "layer_norm_eps": 1e-5},
+    SIGLIP: {**_IMAGE_DEFAULTS, "hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6},
     "vit": _IMAGE_DEFAULTS,
     "ijepa": _IMAGE_DEFAULTS,
     "beit": {**_IMAGE_DEFAULTS, "use_mean_pooling": True},
@@ -56,17 +68,24 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
         "tubelet_size": 2,
     },
 }
+_WITH_TEXT = {"clip": CLIP, "siglip": SIGLIP}  # whole models, and the kind of their image encoder
+_BESIDE_THE_IMAGE_ENCODER = ("text_model.", "text_projection.", "visual_projection.", "logit_scale", "logit_bias")
+_BASES = {"vit_mae": "vit", CLIP: "vision_model", SIGLIP: "vision_model"}
+_USUAL_PIXELS = {**dict.fromkeys(("vit", "beit", SIGLIP), (0.5, 0.5)), CLIP: tuple(naming.CLIP_PIXELS.values())}
 
 
 def from_transformers(folder: Folder, config: dict[str, Any], read: Callable[[], Tensors]) -> Weights:
-    kind = config["model_type"]
+    if (kind := config["model_type"]) in _WITH_TEXT:
+        kind = _WITH_TEXT[kind]
+        config = {**(config.get("vision_config_dict") or config.get("vision_config") or {}), "model_type": kind}
     if kind not in _DEFAULTS:
-        raise UserError(f"{folder.name} is a {kind} model. Of transformers' kinds, use one of {', '.join(_DEFAULTS)}.")
+        kinds = ", ".join(sorted([*_DEFAULTS, *_WITH_TEXT]))
+        raise UserError(f"{folder.name} is a {kind} model. Of transformers' kinds, use one of {kinds}.")
     config = {**_DEFAULTS[kind], **config}
     spec = ModelSpec(method="encoder", encoder=_encoder(folder, config))
     tensors = read()
 
-    base = "vit." if kind == "vit_mae" else f"{kind}."  # a model with a head holds its encoder under this name
+    base = f"{_BASES.get(kind, kind)}."  # a model with a head holds its encoder under this name
     prefix = base if any(name.startswith(base) for name in tensors) else ""
     if kind == "vit_mae" and any(name.startswith("decoder.") for name in tensors):
         width, depth, heads = (config[f"decoder_{SETTINGS[name]}"] for name in ("width", "depth", "heads"))
@@ -81,6 +100,8 @@ def from_transformers(folder: Folder, config: dict[str, Any], read: Callable[[],
     spare: tuple[str, ...] = ("classifier.", "decoder.", "pooler.", f"{prefix}pooler.dense.", f"{prefix}predictor.")
     unused = ("mask_token", *(["register_tokens"] if config.get("num_register_tokens") == 0 else []))
     spare += tuple(f"{prefix}embeddings.{name}" for name in unused)
+    if kind in (CLIP, SIGLIP):
+        spare += (*_BESIDE_THE_IMAGE_ENCODER, f"{prefix}head.", f"{prefix}embeddings.position_ids")
     weights = naming.to_ours(spec, tensors, transformers_names.naming_of(config, prefix, tensors), folder.name, spare)
     size = config.get("maskwork", {}).get("input_size")
     return naming.at_input_size(weights, size) if size else weights
@@ -92,12 +113,18 @@ def _pair(size: Any) -> tuple[int, ...]:
 
 def _encoder(folder: Folder, config: dict[str, Any]) -> Architecture:
     kind, width = config["model_type"], config["hidden_size"]
-    if not (gelu := GELU_FORMS.get(config["hidden_act"])):
+    gated = kind == DINOV3 and config["use_gated_mlp"]
+    if not (gelu := ({"silu": "erf", "swish": "erf"} if gated else GELU_FORMS).get(config["hidden_act"])):
         raise naming.not_gelu(folder.name, config["hidden_act"])
     fields = {ours: config[theirs] for ours, theirs in SETTINGS.items()}
     channels = config.get(transformers_names.channels_key(kind), 3)
     fields.update(naming.stored_profile(config) or _normalisation(folder, kind, channels))
-    fields.update(patch_size=_pair(config["patch_size"])[0], gelu=gelu, class_token="jepa" not in kind)
+    fields.update(patch_size=_pair(config["patch_size"])[0], gelu=gelu, pre_norm=kind == CLIP)
+    fields.update(class_token=kind not in ("ijepa", "vjepa2", SIGLIP))
+    if kind == DINOV3:
+        periods = dinov3.periods_of(config["rope_theta"], width // fields["heads"])
+        fields.update(positions="rotary_dinov3", rotary_periods=periods, layer_scale=True, gated_mlp=gated)
+        fields.update(registers=config["num_register_tokens"])
     if kind.startswith("dinov2"):
         return Architecture(**fields, **_dinov2_fields(folder, config))
     if kind != "vjepa2":
@@ -137,7 +164,7 @@ def _normalisation(folder: Folder, kind: str, channels: int) -> dict[str, Any]:
     """The mean and spread of pixels from 0 to 1 that have the effect of the folder's processor."""
     processor = folder.json("video_preprocessor_config.json") if kind == "vjepa2" else {}
     processor = processor or folder.json("preprocessor_config.json")
-    usual = (0.5, 0.5) if kind in ("vit", "beit") else (IMAGENET_MEAN, IMAGENET_STD)
+    usual = _USUAL_PIXELS.get(kind, (IMAGENET_MEAN, IMAGENET_STD))
     mean, std = processor.get("image_mean", usual[0]), processor.get("image_std", usual[1])
     if not processor.get("do_normalize", True):
         mean, std = 0.0, 1.0

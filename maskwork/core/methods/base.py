@@ -107,7 +107,7 @@ def block_segments(
 
 
 def embedding_modules(stack: str) -> tuple[str, ...]:
-    return f"{stack}.patch_embed", f"{stack}.cls_token", f"{stack}.reg_token", f"{stack}.pos_embed"
+    return tuple(f"{stack}.{part}" for part in ("patch_embed", "cls_token", "reg_token", "pos_embed", "norm_pre"))
 
 
 def smooth_l1(error: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from maskwork.core.methods.base import Method, Segment, Tensors, at_least_float3
 from maskwork.core.models.constants import constant
 from maskwork.core.models.initialise import initialise
 from maskwork.core.models.spec import ModelSpec
-from maskwork.core.models.vit import Pick, grid_of
+from maskwork.core.models.vit import Pick
 from maskwork.geometry import Grid, kept_tokens
 
 _MOST_HIDDEN, _OUTPUTS = 2048, 128
@@ -89,7 +89,7 @@ class Contrast(Method):
         ]
 
     def grid(self, batch: Tensors) -> Grid:
-        return grid_of(batch["pixels"][:, 0], self.spec.encoder)
+        return tuple(int(side) // self.spec.encoder.patch_size for side in batch["pixels"].shape[3:])
 
     def _visible(self, batch: Tensors) -> Pick:
         kept = kept_tokens(math.prod(self.grid(batch)), self.spec.mask_ratio)
@@ -104,7 +104,11 @@ class Contrast(Method):
         return {"x": self.encoder.embed(views["pixels"], self._visible(batch), recolour)}
 
     def _encode(self, i: int, batch: Tensors, carried: Tensors) -> Tensors:
-        return {"x": self.encoder.blocks[i](carried["x"])}
+        x = carried["x"]
+        rotation = (
+            self.encoder.rotation(self.grid(batch), x, self._visible(batch)) if self.spec.encoder.rotary else None
+        )
+        return {"x": self.encoder.blocks[i](x, None, rotation)}
 
     def _loss(self, batch: Tensors, carried: Tensors) -> Tensors:
         tokens, (samples, views) = self.encoder.norm(carried["x"]), map(int, batch["pixels"].shape[:2])

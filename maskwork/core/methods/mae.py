@@ -82,7 +82,11 @@ class MAE(Method):
         return {"x": self.encoder.embed(batch["pixels"], self._visible(batch))}
 
     def _encode(self, i: int, batch: Tensors, carried: Tensors) -> Tensors:
-        return {"x": self.encoder.blocks[i](carried["x"])}
+        x = carried["x"]
+        rotation = (
+            self.encoder.rotation(self.grid(batch), x, self._visible(batch)) if self.spec.encoder.rotary else None
+        )
+        return {"x": self.encoder.blocks[i](x, None, rotation)}
 
     def _project(self, batch: Tensors, carried: Tensors) -> Tensors:
         return {"x": self.decoder.embed(self.encoder.norm(carried["x"]))}

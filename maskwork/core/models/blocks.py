@@ -8,15 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from maskwork.core.models.forms import Attend, fused_attention, gelu_erf, gelu_tanh
-from maskwork.core.models.positions import rotate
+from maskwork.core.models.forms import Attend, fused_attention, gelu_erf, gelu_quick, gelu_tanh
+from maskwork.core.models.positions import rotate, rotate_halves
 from maskwork.core.models.spec import Architecture, Stack
 
 
 class Attention(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
+    def __init__(self, width: int, heads: int, positions: str) -> None:
         super().__init__()
         self.heads = heads
+        self.rotate = rotate_halves if positions == "rotary_dinov3" else rotate
         self.qkv = nn.Linear(width, 3 * width)
         self.proj = nn.Linear(width, width)
         self.attend: Attend = fused_attention
@@ -30,7 +31,7 @@ class Attention(nn.Module):
             parts = self.qkv(x).chunk(3, -1)
         query, key, value = (part.reshape(batch, -1, self.heads, width // self.heads).transpose(1, 2) for part in parts)
         if rotation is not None:
-            query, key = rotate(query, rotation[:, start:]), rotate(key, rotation)
+            query, key = self.rotate(query, rotation[:, start:]), self.rotate(key, rotation)
         return self.proj(self.attend(query, key, value, key_bias).transpose(1, 2).reshape(batch, -1, width))
 
 
@@ -39,7 +40,7 @@ class Mlp(nn.Module):
         super().__init__()
         self.fc1 = nn.Linear(width, hidden)
         self.fc2 = nn.Linear(hidden, width)
-        self.gelu: Callable[[Tensor], Tensor] = gelu_tanh if gelu == "tanh" else gelu_erf
+        self.gelu: Callable[[Tensor], Tensor] = {"erf": gelu_erf, "tanh": gelu_tanh, "quick": gelu_quick}[gelu]
 
     def forward(self, x: Tensor) -> Tensor:
         return self.fc2(self.gelu(self.fc1(x)))
@@ -69,7 +70,7 @@ class Block(nn.Module):
     def __init__(self, stack: Stack, like: Architecture) -> None:
         super().__init__()
         self.norm1 = nn.LayerNorm(stack.width, eps=like.norm_eps)
-        self.attn = Attention(stack.width, stack.heads)
+        self.attn = Attention(stack.width, stack.heads, like.positions)
         self.norm2 = nn.LayerNorm(stack.width, eps=like.norm_eps)
         hidden = round(stack.width * stack.mlp_ratio)
         self.mlp = GatedMlp(stack.width, hidden) if stack.gated_mlp else Mlp(stack.width, hidden, like.gelu)
@@ -97,5 +98,5 @@ def _add(x: Tensor, branch: Tensor, drop_path: Tensor | None, which: int) -> Ten
 
 
 def make_blocks(stack: Stack, like: Architecture) -> nn.ModuleList:
-    """Blocks of the stack's sizes, with the norm and GELU of `like`."""
+    """Blocks of the stack's sizes, with the norm, GELU and positions of `like`."""
     return nn.ModuleList(Block(stack, like) for _ in range(stack.depth))

@@ -60,6 +60,11 @@ def gelu_tanh(x: Tensor) -> Tensor:
     return F.gelu(x, approximate="tanh")
 
 
+def gelu_quick(x: Tensor) -> Tensor:
+    """The approximation that OpenAI's CLIP was trained with."""
+    return x * torch.sigmoid(1.702 * x)
+
+
 def gelu_erf_spelled_out(x: Tensor) -> Tensor:
     """For PopTorch, which compiles both modes of `F.gelu` to the tanh form."""
     return 0.5 * x * (1 + torch.erf(x * math.sqrt(0.5)))

@@ -84,6 +84,27 @@ def rotary_table(grid: Grid, head_width: int, as_vjepa2: bool) -> np.ndarray:
     return np.concatenate([np.cos(angles), np.sin(angles) * signs], axis=1).astype(np.float32)[None]
 
 
+@constant
+def dinov3_table(grid: Grid, periods: tuple[float, ...]) -> np.ndarray:
+    """A rotary table for `rotate_halves`. Patch centres lie between -1 and 1, and all frames of a video are alike."""
+    centres = (2 * _coordinates(grid)[-2:].T + 1) / grid[-2:] - 1
+    angles = (2 * np.pi * centres[:, :, None] / periods).reshape(len(centres), -1)
+    cos, sin = np.cos(angles), np.sin(angles)
+    return np.concatenate([cos, cos, -sin, sin], axis=1).astype(np.float32)[None]
+
+
+@constant
+def unturned(tokens: int, head_width: int) -> np.ndarray:
+    """The rows of a rotary table for tokens that have no position."""
+    return np.tile(np.float32([1, 0]).repeat(head_width), (1, tokens, 1))
+
+
+def rotate_halves(x: Tensor, rotation: Tensor) -> Tensor:
+    """As `rotate`, where a channel's partner is in the other half of the head."""
+    cos, sin = rotation[:, None].to(x.dtype).chunk(2, dim=-1)
+    return torch.addcmul(x * cos, torch.cat(x.chunk(2, dim=-1)[::-1], dim=-1), sin)
+
+
 def rotate(x: Tensor, rotation: Tensor) -> Tensor:
     """Turn adjacent channel pairs of `x` `[B, heads, tokens, channels]` by those tokens' rows of a rotary table."""
     cos, sin = rotation[:, None].to(x.dtype).chunk(2, dim=-1)

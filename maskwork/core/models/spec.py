@@ -61,11 +61,13 @@ class Architecture(Stack):
     class_token: bool = True
     registers: int = Field(default=0, ge=0, le=1024)  # tokens after the class token, with no position
     # "fixed" is a table that is not trained. "rotary_vjepa2" has the frequencies of V-JEPA 2's released weights.
-    positions: Literal["fixed", "learned", "rotary", "rotary_vjepa2"] = "fixed"
+    positions: Literal["fixed", "learned", "rotary", "rotary_vjepa2", "rotary_dinov3"] = "fixed"
+    rotary_periods: Tuple[PositiveFloat, ...] = ()  # DINOv3's, where an image spans -1 to 1
     table_size: Optional[Tuple[PositiveInt, PositiveInt]] = None  # the input that the table is for, if it is another
     resizing: Resizing = "bicubic"  # of the table, to any other grid
     norm_eps: PositiveFloat = 1e-6
-    gelu: Literal["erf", "tanh"] = "erf"
+    pre_norm: bool = False  # a norm before the first block, as CLIP has
+    gelu: Literal["erf", "tanh", "quick"] = "erf"
     # The pixel profile. There is a mean and a spread for each channel, on the scale of 0 to 1.
     mean: Tuple[FiniteFloat, ...] = Field(default=IMAGENET_MEAN, min_length=1, max_length=MAX_BANDS)
     std: Tuple[PositiveFloat, ...] = IMAGENET_STD
@@ -100,6 +102,16 @@ class Architecture(Stack):
         ):
             raise ValueError("pixel_range must rise")
         return self
+
+    @model_validator(mode="after")
+    def _has_its_periods(self) -> Architecture:
+        if 4 * self.heads * len(self.rotary_periods) != self.width * (self.positions == "rotary_dinov3"):
+            raise ValueError("rotary_dinov3 positions, and no others, need a period for every four channels of a head")
+        return self
+
+    def with_learned_table(self) -> Architecture:
+        """Rotary positions have no table, and stay as they are."""
+        return self if self.rotary else self.replace(positions="learned")
 
     @property
     def channels(self) -> int:

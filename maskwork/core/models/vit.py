@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from maskwork.core.models.blocks import make_blocks
 from maskwork.core.models.constants import constant
-from maskwork.core.models.positions import resize_table, rotary_table, sincos_table
+from maskwork.core.models.positions import dinov3_table, resize_table, rotary_table, sincos_table, unturned
 from maskwork.core.models.spec import Architecture, Stack
 from maskwork.geometry import Grid
 
@@ -97,11 +97,17 @@ class Transformer(nn.Module):
         return x + pick(resize_table(table, known.table_grid, grid, known.resizing))
 
     def rotation(self, grid: Grid, like: Tensor, pick: Pick = _every_token) -> Tensor | None:
-        """The picked tokens' rotary angles, if the model has any."""
-        if not self.architecture.rotary:
+        """The rotary angles of any class token and registers and of the picked patches, if the model has any."""
+        known, head_width = self.architecture, self.stack.width // self.stack.heads
+        if not known.rotary:
             return None
-        as_vjepa2 = self.architecture.positions == "rotary_vjepa2"
-        return pick(rotary_table(like, grid, self.stack.width // self.stack.heads, as_vjepa2))
+        if known.positions == "rotary_dinov3":
+            patches = pick(dinov3_table(like, grid, known.rotary_periods))
+        else:
+            patches = pick(rotary_table(like, grid, head_width, known.positions == "rotary_vjepa2"))
+        if not self.prefix:
+            return patches
+        return torch.cat([unturned(patches, self.prefix, head_width).expand(patches.shape[0], -1, -1), patches], dim=1)
 
 
 class Decoder(Transformer):
@@ -109,6 +115,8 @@ class Decoder(Transformer):
 
     def __init__(self, stack: Stack | None, encoder: Architecture, outputs: int, mask_tokens: int = 1) -> None:
         assert stack is not None
+        if encoder.rotary_periods:  # they are made for the encoder's heads alone
+            encoder = encoder.replace(positions="fixed", rotary_periods=())
         super().__init__(stack, encoder)
         self.embed = nn.Linear(encoder.width, stack.width)
         self.mask_token = nn.Parameter(torch.zeros(mask_tokens, 1, stack.width))
@@ -123,6 +131,8 @@ class VisionTransformer(Transformer):
             self.cls_token = nn.Parameter(torch.zeros(1, 1, architecture.width))
         if architecture.registers:
             self.reg_token = nn.Parameter(torch.zeros(1, architecture.registers, architecture.width))
+        if architecture.pre_norm:
+            self.norm_pre = nn.LayerNorm(architecture.width, eps=architecture.norm_eps)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -130,11 +140,15 @@ class VisionTransformer(Transformer):
 
     def embed(self, pixels: Tensor, pick: Pick = _every_token, recolour: Pick = _every_token) -> Tensor:
         """Pixels from 0 to 255 to the first block's input: any class token and registers, then the picked patches."""
-        patches = normalise(recolour(pick(to_patches(pixels, self.architecture))), self.architecture, self.dtype)
-        x = self.add_positions(self.patch_embed(patches), grid_of(pixels, self.architecture), pick)
-        first = [self.cls_token + self.pos_embed[:, :1]] if self.architecture.class_token else []
-        first += [self.reg_token] if self.architecture.registers else []
-        return torch.cat([*(tokens.expand(x.shape[0], -1, -1) for tokens in first), x], dim=1) if first else x
+        known, first = self.architecture, []
+        patches = normalise(recolour(pick(to_patches(pixels, known))), known, self.dtype)
+        x = self.add_positions(self.patch_embed(patches), grid_of(pixels, known), pick)
+        if known.class_token:
+            first.append(self.cls_token if known.rotary else self.cls_token + self.pos_embed[:, :1])
+        if known.registers:
+            first.append(self.reg_token)
+        x = torch.cat([*(tokens.expand(x.shape[0], -1, -1) for tokens in first), x], dim=1) if first else x
+        return self.norm_pre(x) if known.pre_norm else x
 
     def forward(self, pixels: Tensor) -> Tensor:
         """Pixels `[B, C, (T,) H, W]` from 0 to 255 to normed tokens `[B, tokens, width]`, the patches last."""

@@ -20,6 +20,7 @@ from maskwork.core.weights.transfer import fit_positions
 
 _RIDGE = 1.0  # what the teacher's own weights count for, in tokens for each input of a layer
 _STREAM = 3.0  # its deviation; a smaller one changes more at each step, and did worse
+_KIND = {"class_token", "registers", "gated_mlp", "gelu", "norm_eps", "pre_norm", "resizing", "rotary_periods"}
 
 
 class _Branch(NamedTuple):
@@ -56,8 +57,9 @@ def _branches(blocks: nn.ModuleList) -> Iterator[_Branch]:
 
 def as_slice_of(student: Architecture, teacher: Architecture) -> Architecture:
     """The student's sizes and input, with the teacher's kind of tokens, positions and blocks."""
-    kind = teacher.model_dump(include={"class_token", "registers", "gated_mlp", "gelu", "norm_eps", "resizing"})
-    return student.replace(**kind, positions=teacher.positions if teacher.rotary else "fixed")
+    return student.replace(
+        **teacher.model_dump(include=_KIND), positions=teacher.positions if teacher.rotary else "fixed"
+    )
 
 
 @torch.no_grad()
@@ -67,7 +69,10 @@ def slice_encoder(student: VisionTransformer, teacher: VisionTransformer, pixels
     rotation = teacher.rotation(grid_of(pixels, teacher.architecture), x)
     kept = list(_branches(teacher.blocks))[: 2 * student.stack.depth]
     basis, gain = _main_directions(kept, x, rotation, student.stack.width)
-    _slice_embedding(student, teacher, gain * basis)
+    projection = gain * basis
+    if teacher.architecture.pre_norm:
+        projection = _slice_first_norm(student.norm_pre, teacher.norm_pre, x, projection)
+    _slice_embedding(student, teacher, projection)
     stream = student.embed(pixels)
     for own, source in zip(_branches(student.blocks), kept):
         units = source.units(x, rotation)
@@ -126,6 +131,14 @@ def _with_zero_sum(width: int) -> Tensor:
     """Orthonormal columns that span such vectors. Being cosines, each spreads over all channels."""
     places = torch.arange(width, dtype=torch.float64)
     return F.normalize(torch.cos(torch.pi / width * (places[:, None] + 0.5) * places[1:]), dim=0)
+
+
+def _slice_first_norm(own: nn.LayerNorm, source: nn.LayerNorm, x: Tensor, projection: Tensor) -> Tensor:
+    """Gives the projection of what goes into the norm, with the teacher's gains folded in. `x` came out of it."""
+    own.weight.fill_(((x - source.bias) @ projection).square().mean(-1).sqrt().mean())
+    own.bias.copy_(source.bias @ projection)
+    scaled = source.weight[:, None] * projection
+    return scaled - scaled.mean(0)
 
 
 def _slice_embedding(student: VisionTransformer, teacher: VisionTransformer, projection: Tensor) -> None:

@@ -16,10 +16,10 @@ from maskwork.core.backends.pytorch.frozen.model import FrozenModel
 from maskwork.core.models.vit import VisionTransformer
 from maskwork.core.weights.model_file import write_model_file
 from tests import runs
-from tests.core.interchange.small import ENCODER, VIDEO, pixels_for, scramble, small_weights
+from tests.core.interchange.small import DINOV3, ENCODER, VIDEO, pixels_for, scramble, small_weights
 
 packs = pytest.mark.skipif(not capabilities.HAS_PACKED_PRODUCTS, reason="this torch cannot pack weights")
-KINDS = [{}, {"layer_scale": True, "registers": 2, "gated_mlp": True}, {**VIDEO, "positions": "rotary"}]
+KINDS = [{}, {"layer_scale": True, "registers": 2, "gated_mlp": True}, {**VIDEO, "positions": "rotary"}, DINOV3]
 
 
 def compared(kind, precision):

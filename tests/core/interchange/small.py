@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from maskwork.core.interchange.dinov3 import periods_of
 from maskwork.core.models.spec import Architecture, ModelSpec, Stack
 from maskwork.core.weights.model_file import Weights
 from maskwork.jobs import models
@@ -11,6 +12,10 @@ ENCODER = Architecture(width=48, depth=2, heads=3, patch_size=4, input_size=(16,
 DECODER = Stack(width=24, depth=2, heads=2)
 CLASSES = ("daisy", "pâquerette <b>", "tulip")
 VIDEO = {"class_token": False, "tubelet_size": 2, "frames": 6}
+DINOV3 = {"positions": "rotary_dinov3", "rotary_periods": periods_of(100.0, 16), "registers": 2, "layer_scale": True}
+CLIP = {"positions": "learned", "pre_norm": True, "gelu": "quick", "norm_eps": 1e-5}
+SIGLIP = {"positions": "learned", "class_token": False, "gelu": "tanh"}
+FAMILIES = {"dinov3": DINOV3, "clip": CLIP, "siglip": SIGLIP}
 
 
 def scramble(module, seed=0):
@@ -45,6 +50,10 @@ def small_weights(method="encoder", seed=0, **changes):
 def pixels_for(encoder, count=2):
     shape = (count, 3, *[encoder.frames] * encoder.video, *encoder.input_size)
     return torch.randint(256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(1))
+
+
+def pixels_of(*size):
+    return torch.randint(256, (2, 3, *size), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 
 
 def normalised(pixels, mean, std):

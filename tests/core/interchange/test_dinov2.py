@@ -12,15 +12,17 @@ from maskwork.commands.export import export
 from maskwork.core.interchange.naming import at_input_size
 from maskwork.core.interchange.opening import open_weights
 from maskwork.core.models.positions import resize_table
-from maskwork.core.weights.model_file import write_model_file
+from maskwork.core.weights.model_file import digest, write_model_file
 from maskwork.errors import UserError
 from maskwork.geometry import IMAGENET_MEAN, IMAGENET_STD
+from maskwork.jobs.prepare.teaching.teacher import fit_teacher, open_teacher
 from tests import runs
 from tests.commands.test_export import both_inputs, load
 from tests.core.interchange.small import (
     assert_close,
     normalised,
     outputs,
+    pixels_of,
     scramble,
     small_weights,
     transformers_class,
@@ -35,10 +37,6 @@ FORMS = {
     "oblong_offset": {"resizing": "bicubic_offset", "input_size": (12, 20)},
     "oblong": {"registers": 3, "input_size": (12, 20)},
 }
-
-
-def pixels_of(*size):
-    return torch.randint(256, (2, 3, *size), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 
 
 @pytest.mark.parametrize(
@@ -85,6 +83,19 @@ def test_timms_features_at_any_size_and_its_state_dict_alone(name, tmp_path):
     torch.save(theirs.state_dict(), tmp_path / "alone.pth")
     (tmp_path / "alone.pth.json").write_text('{"heads": 3}')
     assert_close(outputs(open_weights(tmp_path / "alone.pth"), pixels), wanted)
+
+
+@pytest.mark.parametrize(("given", "side"), [({}, 224), ({"img_size": 518}, 518), ({"num_classes": 3}, 518)])
+def test_timms_opens_at_224_unless_it_was_made_for_its_size_and_a_teacher_resumes_at_either(given, side, tmp_path):
+    name, sizes = "vit_small_patch14_dinov2", {"embed_dim": 8, "depth": 1, "num_heads": 1, **given}
+    safetensors.torch.save_file(timm.create_model(name, **sizes).state_dict(), tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps({"architecture": name, "model_args": sizes}))
+    teacher = open_teacher(str(tmp_path))
+    encoder = teacher.spec.encoder
+    assert encoder.input_size == (side, side) and encoder.table_grid == (37, 37)
+    for then in (encoder, encoder.replace(input_size=(518, 518), table_size=None)):
+        stored = fit_teacher(teacher._replace(spec=teacher.spec.replace(encoder=then)), encoder)[1]
+        assert digest(open_teacher(str(tmp_path), stored)) == stored.digest
 
 
 def metas_checkpoint(path, **others):

@@ -1,6 +1,9 @@
-"""Without a connection, a model opens from Hugging Face's cache, which need not record what a repository lacks."""
+"""Hugging Face's refusals, and its cache, which stands in for it and need not record what a repository lacks."""
 
+import functools
+import http.server
 import json
+import threading
 
 import huggingface_hub
 import pytest
@@ -21,9 +24,9 @@ def failed_requests(tmp_path, monkeypatch):
     """The library's own cache code, told to use no network."""
     download, failed = huggingface_hub.hf_hub_download, []
 
-    def offline(repository, file):
+    def offline(repository, file, revision):
         failed.append(file)
-        path = download(repository, file, local_files_only=True)
+        path = download(repository, file, revision=revision, local_files_only=True)
         failed.pop()
         return path
 
@@ -70,6 +73,44 @@ def test_a_missing_processor_is_named_once_and_dinov2_keeps_its_usual_input(snap
     (snapshot / "preprocessor_config.json").unlink()
     assert open_weights("owner/model").spec == weights.spec
     assert caplog.text.count("has no preprocessor_config.json") == 1
+
+
+@pytest.mark.parametrize("name", ["owner/model@v1.0", "hf-hub:owner/model@refs/pr/1", f"hf://owner/model@{'b' * 40}"])
+def test_a_revision_chooses_the_weights(name, snapshot):
+    for seed, commit in enumerate([COMMIT, "b" * 40]):
+        write_model_file(snapshot.with_name(commit) / "model.safetensors", small_weights(seed=seed))
+    for reference in (snapshot.parents[1] / "refs" / name for name in ("v1.0", "refs/pr/1")):
+        reference.parent.mkdir(parents=True, exist_ok=True)
+        reference.write_text("b" * 40)
+    torch.testing.assert_close(open_weights(name).tensors, small_weights(seed=1).tensors)
+    torch.testing.assert_close(open_weights("hf-hub:owner/model").tensors, small_weights(seed=0).tensors)
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "advice"),
+    [
+        (401, "GatedRepo", r"gated.*access at https://huggingface.co/owner/model\. .*HF_TOKEN"),
+        (403, "GatedRepo", "Ask for access"),
+        (404, "RevisionNotFound", "owner/model has no branch, tag or commit v2"),
+    ],
+)
+def test_a_refusal_of_the_hub_is_explained(status, code, advice, tmp_path, monkeypatch):
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(status)
+            self.send_header("X-Error-Code", code)
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        own = {"endpoint": f"http://127.0.0.1:{server.server_port}", "token": False, "cache_dir": tmp_path}
+        monkeypatch.setattr(
+            huggingface_hub, "hf_hub_download", functools.partial(huggingface_hub.hf_hub_download, **own)
+        )
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        with pytest.raises(UserError, match=advice):
+            open_weights("owner/model@v2")
+        server.shutdown()
 
 
 def test_our_own_file_needs_no_config(snapshot):

@@ -17,7 +17,7 @@ def downloads(tmp_path, monkeypatch):
     """A hub whose repositories are the folders under tmp_path/hub. Lists the files that were asked for."""
     asked = []
 
-    def download(repository, file):
+    def download(repository, file, revision):
         asked.append(file)
         path = tmp_path / "hub" / repository / file
         if not path.is_file():
@@ -25,7 +25,7 @@ def downloads(tmp_path, monkeypatch):
         return str(path)
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda repository, file: None)
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda repository, file, revision: None)
     monkeypatch.chdir(tmp_path)
     return asked
 

@@ -1,7 +1,8 @@
-"""Released weights give the results of transformers."""
+"""Released weights give the results of transformers and timm."""
 
 import huggingface_hub
 import pytest
+import timm
 import torch
 
 from maskwork.commands.export import export
@@ -14,13 +15,17 @@ from tests.core.interchange.small import assert_close, normalised, outputs, tran
 pytestmark = pytest.mark.hub
 
 
-def released(class_name, repository):
-    model_class = transformers_class(class_name)
+def download(repository, *others):
     try:
-        for file in ("config.json", "preprocessor_config.json", "model.safetensors"):
+        for file in ("config.json", "model.safetensors", *others):
             huggingface_hub.hf_hub_download(repository, file)
     except Exception as error:
         pytest.skip(f"cannot download {repository}: {type(error).__name__}")
+
+
+def released(class_name, repository):
+    model_class = transformers_class(class_name)
+    download(repository, "preprocessor_config.json")
     return model_class.from_pretrained(repository).eval().requires_grad_(False), open_weights(repository)
 
 
@@ -57,3 +62,21 @@ def test_dinov2_has_the_same_features_at_two_sizes_and_exports(pixels, tmp_path)
     exports = {to: load(export("facebook/dinov2-small", to, str(tmp_path / to))) for to in ("timm", "transformers")}
     assert_close(exports["timm"].forward_features(floats), wanted)
     assert_close(exports["transformers"](floats).last_hidden_state, wanted)
+
+
+def test_timms_dinov2_opens_by_timms_name_at_224(pixels):
+    download(repository := "timm/vit_small_patch14_dinov2.lvd142m")
+    theirs = timm.create_model(f"hf-hub:{repository}", pretrained=True, dynamic_img_size=True).eval()
+    weights = open_weights(f"hf-hub:{repository}@main")
+    assert weights.spec.encoder.input_size == (224, 224)
+    assert_close(outputs(weights, pixels), theirs.forward_features(normalised(pixels, IMAGENET_MEAN, IMAGENET_STD)))
+
+
+def test_siglip_has_the_same_features_at_two_sizes(pixels):
+    """Single tokens are compared in float64, since in float32 transformers' own rounding passes 1e-4."""
+    theirs, weights = released("SiglipVisionModel", "google/siglip-base-patch16-224")
+    ours = models.build(weights).encoder.requires_grad_(False)
+    for dtype, compared in ((torch.float32, lambda tokens: tokens.mean(1)), (torch.float64, lambda tokens: tokens)):
+        for shown in (pixels[..., :112, :160], pixels):
+            wanted = theirs.to(dtype)(shown.to(dtype) / 127.5 - 1, interpolate_pos_encoding=True).last_hidden_state
+            assert_close(compared(ours.to(dtype)(shown)), compared(wanted))

@@ -7,12 +7,13 @@ import torch.nn.functional as F
 from maskwork.core.models.vit import VisionTransformer
 from maskwork.core.weights import slicing
 from maskwork.core.weights.slicing import as_slice_of, refit, slice_encoder
-from tests.core.interchange.small import ENCODER, VIDEO, pixels_for, scramble
+from tests.core.interchange.small import CLIP, DINOV3, ENCODER, VIDEO, pixels_for, scramble
 
 KINDS = {
     "plain": {},
     "dinov2": {"layer_scale": True, "registers": 2, "gated_mlp": True, "positions": "learned", "table_size": (24, 24)},
     "video": {**VIDEO, "positions": "rotary_vjepa2", "gelu": "tanh"},
+    "dinov3": DINOV3,
 }
 
 
@@ -63,6 +64,14 @@ def test_the_heads_and_units_that_do_nothing_are_the_ones_left_out(kind):
     pixels = pixels_for(teacher.architecture, 10)
     student = sliced(teacher, pixels[:8], width=32, heads=2)
     torch.testing.assert_close(likeness(student, pixels[8:], 2), likeness(teacher, pixels[8:], 2), atol=1e-3, rtol=0)
+
+
+def test_a_slice_has_its_teachers_first_norm():
+    """Its own norm follows the projection, so each token's length is a little off."""
+    teacher = scramble(VisionTransformer(ENCODER.replace(**CLIP)))
+    pixels = pixels_for(teacher.architecture, 10)
+    student = sliced(teacher, pixels[:8], mean=(0.1, 0.5, 0.7))
+    torch.testing.assert_close(likeness(student, pixels[8:], 1), likeness(teacher, pixels[8:], 1), atol=0.02, rtol=0)
 
 
 def test_a_tiny_stream_is_scaled_up():

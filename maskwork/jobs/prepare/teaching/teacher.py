@@ -26,14 +26,16 @@ _KERNEL = "encoder.patch_embed.proj.weight"
 
 
 def open_teacher(model: str, resumed: Teacher | None = None) -> Weights:
-    """A run that is `resumed` keeps the way of resizing positions that its release took the teacher to have."""
+    """A run that is `resumed` keeps the resizing of positions and the input size that it took the teacher to have."""
     if not model:
         raise UserError("Distillation needs a teacher, as in --teacher facebook/dinov2-small.")
     teacher = models.encoder_of(models.open_model(model))
     if resumed is None:
         return teacher
     encoder = teacher.spec.encoder.replace(resizing=resumed.encoder.resizing)
-    return teacher._replace(spec=teacher.spec.replace(encoder=encoder))
+    at_table_size = encoder.replace(input_size=encoder.table_size or encoder.input_size, table_size=None)
+    usual, other = (teacher._replace(spec=teacher.spec.replace(encoder=one)) for one in (encoder, at_table_size))
+    return other if encoder.table_size and digest(other) == resumed.digest else usual
 
 
 def fit_teacher(teacher: Weights, student: Architecture) -> tuple[Weights, Teacher]:

@@ -7,6 +7,7 @@ from torch import nn
 
 from maskwork.core.methods.mae import MAE as MaskedAutoencoder
 from maskwork.core.models.forms import SelectByMatmul
+from maskwork.core.weights.model_file import write_model_file
 from maskwork.errors import RunFailed
 from tests.core.backends.ipu import audit
 from tests.core.backends.ipu.runs import (
@@ -21,6 +22,7 @@ from tests.core.backends.ipu.runs import (
     VJEPA,
     train,
 )
+from tests.core.interchange.small import FAMILIES, small_weights
 
 RESIZED = {"sampler": "views", "resolutions": ["24x40"]}
 FORMS = {
@@ -58,6 +60,25 @@ def test_the_form_passes_the_audit(machine, form):
         assert ("index_select" in graph.trace.operators) == (job.get("masking") == "gather")
         assert graph.trace.ipu_of.keys() == graph.model.state_dict().keys(), "a weight is never used"
         assert graph.trace.output.dtype == torch.float32
+
+
+@pytest.mark.parametrize(
+    ("family", "job", "flag"),
+    [
+        *((family, CLASSIFIER, "finetune") for family in FAMILIES),
+        *((family, CONTRAST, "init_from") for family in ("dinov3", "clip")),
+        *((family, DISTILL, "teacher") for family in ("dinov3", "clip")),
+        ("dinov3", {**MAE, "method": "mae"}, "init_from"),
+    ],
+)
+def test_other_encoders_pass_the_audit(machine, family, job, flag, tmp_path):
+    start = small_weights(**FAMILIES[family], width=16, heads=1)
+    write_model_file(tmp_path / "start.safetensors", start)
+    compile_only({**job, flag: tmp_path / "start.safetensors", "num_heads": 1, **RESIZED})
+    assert machine.compiled
+    for graph in machine.compiled:
+        assert ("sigmoid" in graph.trace.operators) == (family == "clip")
+        assert graph.trace.ipu_of.keys() == graph.model.state_dict().keys(), "a weight is never used"
 
 
 def test_the_decoder_loops_back_and_the_teacher_stays_with_its_student(machine):
