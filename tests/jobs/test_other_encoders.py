@@ -63,5 +63,5 @@ def test_dinov3_gives_each_frame_of_a_video_the_positions_of_an_image():
     weights = small_weights(**{**DINOV3, "registers": 0, "class_token": False})
     video = for_input(weights, weights.spec.encoder.replace(tubelet_size=1, frames=2), "mean")
     pixels = pixels_of(16, 24)
-    still = models.build(video).encoder(torch.stack([pixels, pixels], 2))
-    assert_close(still, outputs(weights, pixels).repeat(1, 2, 1))
+    found = models.build(video).encoder(torch.stack([pixels, pixels], 2))
+    assert_close(found, outputs(weights, pixels).repeat(1, 2, 1))

@@ -26,7 +26,7 @@ def periods_of(base: float, head_width: int) -> tuple[float, ...]:
 def is_in(tensors: Tensors) -> bool:
     """timm stores no periods. Of its models without a position table, DINOv3 has both kinds of extra token."""
     is_timms = {"cls_token", "reg_token", "blocks.0.gamma_1"} <= tensors.keys() and "pos_embed" not in tensors
-    return is_timms or PERIODS in tensors
+    return is_timms or PERIODS in tensors or "storage_tokens" in tensors
 
 
 def with_plain_names(tensors: Tensors) -> Tensors:

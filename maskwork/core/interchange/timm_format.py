@@ -25,16 +25,8 @@ _PLAIN, _GATED, _CLIP = "vit_base_patch16_224", "vit_giant_patch14_dinov2", "vit
 _ACTIVATIONS = {"erf": "gelu", "tanh": "gelu_tanh", "quick": "quick_gelu"}
 _GELU_FORMS = {"GELU": "erf", "GELUTanh": "tanh", "QuickGELU": "quick"}  # by the class of the layer
 _NEGLIGIBLE_EPS = 1e-9  # to imitate a smaller one would only make activations larger
-_WRITE_TO_RESIDUAL: tuple[str, ...] = (
-    "cls_token",
-    "reg_token",
-    "pos_embed",
-    "proj.weight",
-    "proj.bias",
-    "fc2.weight",
-    "fc2.bias",
-)
-_WRITE_TO_RESIDUAL += ("norm_pre.weight", "norm_pre.bias")
+_LAST_LAYERS = [f"{layer}.{leaf}" for layer in ("proj", "fc2", "norm_pre") for leaf in ("weight", "bias")]
+_WRITE_TO_RESIDUAL = ("cls_token", "reg_token", "pos_embed", *_LAST_LAYERS)
 
 
 def _change_eps(tensors: Tensors, old: float, new: float) -> Tensors:
@@ -127,8 +119,8 @@ def from_timm(folder: Folder, config: dict[str, Any], read: Callable[[], Tensors
     data = config.get("pretrained_cfg", config)  # older folders keep these keys at the top
     model = _model_without_weights(folder.name, config, data)
     block, embedding = model.blocks[0], model.patch_embed
-    is_gated = type(block.mlp).__name__ in ("GluMlp", "SwiGLU") and not getattr(block.mlp, "gate_last", False)
-    gated = is_gated and isinstance(block.mlp.act, nn.SiLU)
+    has_gates_first = type(block.mlp).__name__ in ("GluMlp", "SwiGLU") and not getattr(block.mlp, "gate_last", False)
+    gated = has_gates_first and isinstance(block.mlp.act, nn.SiLU)
     if (activation := "GELU" if gated else type(block.mlp.act).__name__) not in _GELU_FORMS:
         raise naming.not_gelu(folder.name, activation)
     tensors, notes = read(), config.get("maskwork", {})

@@ -104,11 +104,8 @@ class Contrast(Method):
         return {"x": self.encoder.embed(views["pixels"], self._visible(batch), recolour)}
 
     def _encode(self, i: int, batch: Tensors, carried: Tensors) -> Tensors:
-        x = carried["x"]
-        rotation = (
-            self.encoder.rotation(self.grid(batch), x, self._visible(batch)) if self.spec.encoder.rotary else None
-        )
-        return {"x": self.encoder.blocks[i](x, None, rotation)}
+        rotation = self.encoder.rotation(self.grid(batch), carried["x"], lambda table: self._visible(batch)(table))
+        return {"x": self.encoder.blocks[i](carried["x"], None, rotation)}
 
     def _loss(self, batch: Tensors, carried: Tensors) -> Tensors:
         tokens, (samples, views) = self.encoder.norm(carried["x"]), map(int, batch["pixels"].shape[:2])

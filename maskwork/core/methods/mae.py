@@ -82,11 +82,8 @@ class MAE(Method):
         return {"x": self.encoder.embed(batch["pixels"], self._visible(batch))}
 
     def _encode(self, i: int, batch: Tensors, carried: Tensors) -> Tensors:
-        x = carried["x"]
-        rotation = (
-            self.encoder.rotation(self.grid(batch), x, self._visible(batch)) if self.spec.encoder.rotary else None
-        )
-        return {"x": self.encoder.blocks[i](x, None, rotation)}
+        rotation = self.encoder.rotation(self.grid(batch), carried["x"], lambda table: self._visible(batch)(table))
+        return {"x": self.encoder.blocks[i](carried["x"], None, rotation)}
 
     def _project(self, batch: Tensors, carried: Tensors) -> Tensors:
         return {"x": self.decoder.embed(self.encoder.norm(carried["x"]))}
