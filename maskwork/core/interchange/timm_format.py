@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 # An export's arguments replace all the sizes of these. Only a name can choose the gated MLP or the norms' epsilon.
 _PLAIN, _GATED, _CLIP = "vit_base_patch16_224", "vit_giant_patch14_dinov2", "vit_base_patch16_clip_224"
 _ACTIVATIONS = {"erf": "gelu", "tanh": "gelu_tanh", "quick": "quick_gelu"}
-_GELU_FORMS = {"GELU": "erf", "GELUTanh": "tanh", "QuickGELU": "quick"}  # by the class of the layer
+_GELU_FORMS: dict[str, Any] = {"GELU": "erf", "GELUTanh": "tanh", "QuickGELU": "quick"}  # by the class of the layer
 _NEGLIGIBLE_EPS = 1e-9  # to imitate a smaller one would only make activations larger
 _LAST_LAYERS = [f"{layer}.{leaf}" for layer in ("proj", "fc2", "norm_pre") for leaf in ("weight", "bias")]
 _WRITE_TO_RESIDUAL = ("cls_token", "reg_token", "pos_embed", *_LAST_LAYERS)

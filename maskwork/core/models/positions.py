@@ -96,7 +96,7 @@ def dinov3_table(grid: Grid, periods: tuple[float, ...]) -> np.ndarray:
 @constant
 def unturned(tokens: int, head_width: int) -> np.ndarray:
     """The rows of a rotary table for tokens that have no position."""
-    return np.tile(np.float32([1, 0]).repeat(head_width), (1, tokens, 1))
+    return np.tile(np.repeat([1.0, 0.0], head_width), (1, tokens, 1))
 
 
 def rotate_halves(x: Tensor, rotation: Tensor) -> Tensor:
