@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple, Tuple
+from typing import Literal, NamedTuple, Tuple
 
 from maskwork.errors import UserError
 
@@ -14,6 +14,15 @@ IGNORED = 255  # among the class numbers of a mask, for a pixel that has no labe
 MAX_TOKENS = 2**17  # in one sample
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
+Glass = Literal["auto", "skip", "keep"]  # what becomes of tiles of empty glass; "auto" skips those of slides
+
+
+class Tiling(NamedTuple):
+    """How a model cuts an image. Without a `tile`, it does not."""
+
+    tile: int | None = None
+    level: int = 0  # of a pyramid
+    glass: Glass | None = None  # None keeps it
 
 
 class Shape(NamedTuple):

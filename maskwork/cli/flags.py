@@ -16,7 +16,7 @@ from maskwork.config.schema.values import Settings
 _OF_TRAINING = ["data_path", "generated_data", "output", "resume", "method", "init_from", "teacher", "finetune"]
 _OF_TRAINING += ["model", "input_size", "epochs", "max_steps", "global_batch_size", "batch_size", "blr", "lr", "seed"]
 _OF_TRAINING += ["eval_every", "device", "precision", "num_workers", "balance", "target"]
-_OF_FIT = ["data_path", "output", "target", "label_column", "group_column", "group_pattern", "tile"]
+_OF_FIT = ["data_path", "output", "target", "label_column", "group_column", "group_pattern", "tile", "level"]
 _EVERYDAY: dict[type[Settings], list[str]] = {
     TrainConfig: _OF_TRAINING,
     FitConfig: [*_OF_FIT, *FitSettings.model_fields, "device", "precision"],

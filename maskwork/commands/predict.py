@@ -68,7 +68,7 @@ def predict(
     source, rest = (masks.source, masks.rest) if masks else (source, source)
     feed = options.feed(weights, seen_by(weights.spec.encoder, rest))
     parts = options.chunks(build(weights), feed, "Predicting")
-    answers = predicted_areas(parts, feed, spec, rest, masks) if task.is_dense else _answers(parts, source)
+    answers = predicted_areas(parts, feed, weights.spec, rest, masks) if task.is_dense else _answers(parts, source)
     result: dict[str, Any] = {"predictions": []}
     if masks:
         with masks.finishing(answers) as (table, every):

@@ -12,7 +12,8 @@ from maskwork.datasets.batches import Batch, LabelledBatches, Ticket, TrainingBa
 from maskwork.datasets.decode.base import BadFile
 from maskwork.datasets.draws import Draws
 from maskwork.datasets.planner import StepPlan
-from maskwork.datasets.sources.base import Source, sizes_in
+from maskwork.datasets.sources.base import Source
+from maskwork.datasets.tiles.listed import Tiles
 from maskwork.datasets.transforms.views import EvaluationViews
 from maskwork.geometry import Shape, Size, Step
 
@@ -86,18 +87,16 @@ class EvaluationFeed:
     def __init__(self, source: Source, views: EvaluationViews, max_bad_share: float = 0.1, quiet: bool = False) -> None:
         self.source, self.views, self._shape = source, views, views.shape
         self.bad_files = BadFiles(source, max_bad_share, None if quiet else "It is left out.")
-        self.counts = np.full(len(source), views.clips.per_video)  # of each sample's views
-        self._sizes = np.array(sizes_in(source) if views.zoom else [])
-        if views.zoom:
-            self.counts[:] = [len(views.grid(size)) for size in self._sizes.tolist()]
+        self._tiles = tiles = Tiles(source, views, quiet) if views.zoom else None
+        self.counts = tiles.counts if tiles else np.full(len(source), views.clips.per_video)  # of each sample's views
         self.starts = np.concatenate([[0], self.counts.cumsum()])
 
     def __len__(self) -> int:
         return int(self.starts[-1])
 
     def size_of(self, index: int) -> Size:
-        if self.views.zoom:
-            return tuple(self._sizes[index].tolist())
+        if self._tiles:
+            return self._tiles.size_of(index)
         item = self.source.open(index)
         return item.height, item.width
 
@@ -112,8 +111,8 @@ class EvaluationFeed:
         pixels, bad = [blank_pixels(self._shape, self.source.profile)] * len(numbers), np.full(len(numbers), -1)
         for row in np.flatnonzero(index >= 0).tolist():
             try:
-                item = self.source.open(int(index[row]))
-                pixels[row] = self.views.choose(item, int(numbers[row] - self.starts[index[row]])).of(item)
+                item, nth = self.source.open(at := int(index[row])), int(numbers[row] - self.starts[index[row]])
+                pixels[row] = self.views.choose(item, self._tiles.number(at, nth) if self._tiles else nth).of(item)
             except BadFile:
                 bad[row] = index[row]
         fields = {"index": index, "valid": (index >= 0) & (bad < 0), "bad": bad}

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, Sequence
 import numpy as np
 
 from maskwork.datasets.decode.base import BadFile, Box
-from maskwork.datasets.decode.images import tiled_tiff_at
 from maskwork.datasets.decode.profiles import USUAL_NO_DATA, bands_of, chosen_values, has_open_scale, through
 from maskwork.datasets.decode.raster import Raster, is_transparency
 from maskwork.datasets.draws import Draws
@@ -40,7 +39,7 @@ class Survey(NamedTuple):
         order = Draws("survey").permutation(min(len(source), 2**16))[0] * len(source) // min(len(source), 2**16)
         for index in order[:_MOST_FILES].tolist():
             with contextlib.suppress(BadFile):
-                regions = tiled_tiff_at(source.name(index)) if in_tiles else None
+                regions = source.by_region(index) if in_tiles else None
                 item = regions or source.open(index)
                 is_video = hasattr(item, "frame_count")
                 files.append(

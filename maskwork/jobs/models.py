@@ -127,7 +127,7 @@ def for_single_tiles(weights: Weights) -> Weights:
     """For samples that are each one tile, at the size of the input."""
     if not weights.spec.encoder.tile:
         return weights
-    encoder = weights.spec.encoder.replace(tile=None, eval_view="whole")
+    encoder = weights.spec.encoder.replace(tile=None, glass=None, eval_view="whole")
     return weights._replace(spec=weights.spec.replace(encoder=encoder))
 
 

@@ -73,8 +73,12 @@ class TrainingRecord(NamedTuple):
         """Whether the model may have learned the label of a held-out sample, or of one linked to it."""
         if self.manifest is None:
             return False
-        roles = self.manifest.roles_in(division.catalog, np.arange(len(division.catalog)))
-        return not roles.are_known or bool(self.manifest.seen_in(division.catalog, roles.trained)[division.held].any())
+        catalog, held = division.catalog, division.held
+        if catalog.regions and not len(held):  # a run's regions are taken over, so it has seen none that it held out
+            own = self.manifest.regions_of(catalog, division.train)
+            held = held if own and own.is_held.any() else division.train
+        roles = self.manifest.roles_in(catalog, np.arange(len(catalog)))
+        return not roles.are_known or bool(self.manifest.seen_in(catalog, roles.trained)[held].any())
 
     def layouts(self, data: Any, given: LayoutSettings) -> Iterator[dict[str, Any]]:
         """Which of the run's settings for reading may hold for `data`, in the order in which to try them.

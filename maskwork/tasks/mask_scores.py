@@ -12,7 +12,7 @@ from maskwork.core.measure.intervals import Measure
 from maskwork.core.models.spec import ModelSpec
 from maskwork.datasets.decode.base import Box
 from maskwork.datasets.sources.base import Source
-from maskwork.datasets.tiles.canvas import Canvas, likeliest
+from maskwork.datasets.tiles.canvas import Canvas
 from maskwork.datasets.transforms.views import EvaluationViews
 from maskwork.geometry import IGNORED, Shape
 from maskwork.tasks.display import Metric
@@ -27,8 +27,9 @@ _DRAWN_SIDE = 384
 _AT_STAKE = 0.6  # of an image's part in a score. Unlike a class, a mask is seldom all wrong
 
 
-def canvas_for(spec: ModelSpec, size: tuple[int, int]) -> Canvas:
-    return Canvas(EvaluationViews(Shape(*spec.encoder.input_size, 0, 1), whole=True, zoom=spec.encoder.zoom), size)
+def canvas_for(spec: ModelSpec, size: tuple[int, int], source: Source, index: int) -> Canvas:
+    views = EvaluationViews(Shape(*spec.encoder.input_size, 0, 1), whole=True, zoom=spec.encoder.zoom)
+    return Canvas(views, size, source.tissue(index, views.grid(size)))
 
 
 def _per_class(metric: str, counts: np.ndarray) -> np.ndarray:
@@ -50,15 +51,18 @@ class _Image:
     def __init__(self, index: int, source: Source, spec: ModelSpec) -> None:
         self.index, self._mask, self._classes = index, source.open_mask(index), len(spec.outputs)
         size = self._mask.height, self._mask.width
-        self.canvas, self.counts = canvas_for(spec, size), np.zeros((3, self._classes), np.int64)
+        self.canvas, self.counts = canvas_for(spec, size, source, index), np.zeros((3, self._classes), np.int64)
+        self.on_glass = np.zeros(self._classes, np.int64)  # the pixels of each class that no tile covers
         small = [max(1, side * _DRAWN_SIDE // max(size)) for side in size]
         self._rows, self._columns = ((2 * np.arange(new) + 1) * old // (2 * new) for old, new in zip(size, small))
         self.drawn = np.zeros((2, *small), np.uint8)  # the true and the predicted classes
 
     def add(self, outputs: Tensor) -> None:
-        for top, logits in self.canvas.add(outputs):
-            predicted = likeliest(logits).numpy()
+        for top, predicted in self.canvas.classes(outputs):
             truth = self._mask.crop(Box(top, 0, *predicted.shape), predicted.shape)[:, :, 0]
+            if (is_glass := predicted == IGNORED).any():
+                self.on_glass += np.bincount(truth[is_glass], None, self._classes)[: self._classes]
+                truth = np.where(is_glass, IGNORED, truth)
             cells = np.bincount((truth.astype(np.int32) * self._classes + predicted).ravel(), None, self._classes**2)
             cells = cells[: self._classes**2].reshape(self._classes, -1)  # without the ignored pixels
             self.counts += np.stack([cells.diagonal(), cells.sum(1), cells.sum(0)])
@@ -76,6 +80,7 @@ class MaskScores(Scorer):
         super().__init__(source, spec)
         assert len(spec.outputs) <= IGNORED
         self._counts = np.zeros((len(source), 3, len(spec.outputs)))
+        self._on_glass = np.zeros(len(spec.outputs), np.int64)
         self._own = np.full(len(source), np.nan)  # each image's mean IoU
         self._image: _Image | None = None
         self._drawn: dict[int, np.ndarray] = {}
@@ -92,6 +97,7 @@ class MaskScores(Scorer):
             self._image.add(output)
             if self._image.canvas.is_complete:
                 self.read[index], self._counts[index] = True, self._image.counts
+                self._on_glass += self._image.on_glass
                 self._own[index] = _score(MEAN_IOU.key, self._image.counts)
                 self._drawn[index], self._image = self._image.drawn, None
                 worst = heapq.nsmallest(_WORST, self._drawn, self._rank)
@@ -134,8 +140,18 @@ class MaskScores(Scorer):
             },
             "mistakes": list(map(self._listed, order[: min(_WORST, (len(order) + 1) // 2)])),
             "best": list(map(self._listed, best)),
-            "warnings": [f"The model never predicts {abbreviate(missed)}."] if missed else [],
+            "warnings": [f"The model never predicts {abbreviate(missed)}."] * bool(missed) + self._lost_on_glass(),
         }
+
+    def _lost_on_glass(self) -> list[str]:
+        """The commonest class may be that of the glass itself. Any other was marked on what the model never saw."""
+        marked = self._on_glass + self._counts[:, 1].sum(0)
+        if not np.delete(self._on_glass, marked.argmax()).any():
+            return []
+        lost = [
+            f"{n / total:.2%} of {name!r}" for name, n, total in zip(self.spec.outputs, self._on_glass, marked) if n
+        ]
+        return [f"Not scored, since they were skipped as empty glass: {abbreviate(lost)}. --glass keep scores them."]
 
     def suspects(self, details: Mapping[str, Any]) -> list[dict[str, Any]]:
         """Images with far more wrong pixels than the others, and at least half as many as a usual mask marks.

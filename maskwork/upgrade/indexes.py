@@ -29,5 +29,5 @@ def _manifest_without_contents(manifest: Record) -> None:
 
 
 PACK = Format(4, {2: _pack_with_columns}, "version")
-MANIFEST = Format(2, {1: _manifest_without_contents}, "version")
+MANIFEST = Format(3, {1: _manifest_without_contents, 2: lambda manifest: manifest.update(regions=None)}, "version")
 CACHE = Format(2, key="version")  # one that cannot be read is made again

@@ -6,6 +6,7 @@ from typing import Literal, Optional, Union
 
 from maskwork.config.schema import values
 from maskwork.config.schema.values import Count, Positive, Settings, Share, setting
+from maskwork.geometry import Glass
 from maskwork.pixels import MAX_BANDS
 
 
@@ -83,6 +84,12 @@ class BandSettings(Settings):
         "work on tiles of so many pixels a side, at the images' own resolution unless input_size differs; 0 for none",
         ge=0,
         le=8192,
+    )
+    level: Optional[int] = setting(
+        None, "take the tiles from this level of a slide or pyramid, where 0 is the full resolution", ge=0
+    )
+    glass: Optional[Glass] = setting(
+        None, "whether tiles of empty glass are skipped; auto does that only in files that are marked as slides"
     )
     bands: Optional[values.Bands] = setting(None, "which of the files' bands to take, in this order, counted from 0")
     pixel_range: Optional[values.PixelRanges] = setting(

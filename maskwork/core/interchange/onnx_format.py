@@ -23,6 +23,7 @@ FILE, _ANSWER = "model.onnx", "answer.onnx"
 _OPSET = 17
 _TOLERANCE = 1e-3  # as a share of the largest output, or of 1
 _FACTS = {"input_size", "bands", "pixel_range", "pixel_depth", "eval_view", "tile", "frames", "frame_stride", "fps"}
+_FACTS |= {"level", "glass"}
 
 
 class _Graph(nn.Module):

@@ -16,7 +16,16 @@ from pydantic import (
     model_validator,
 )
 
-from maskwork.geometry import IMAGENET_MEAN, IMAGENET_STD, MAX_TOKENS, Grid, evaluation_resize, token_grid
+from maskwork.geometry import (
+    IMAGENET_MEAN,
+    IMAGENET_STD,
+    MAX_TOKENS,
+    Glass,
+    Grid,
+    Tiling,
+    evaluation_resize,
+    token_grid,
+)
 from maskwork.pixels import MAX_BANDS, Depth, Profile
 
 SUPERVISED = "classifier"  # the `method` of every model that has a head
@@ -76,6 +85,8 @@ class Architecture(Stack):
     colours: Optional[str] = Field(default=None, pattern="^[rgb-]+$")
     eval_view: Literal["centre", "whole"] = "centre"  # what evaluation sees of an image
     tile: Optional[PositiveInt] = None  # or else it sees all of it in tiles, each of so many of its rows
+    level: NonNegativeInt = 0  # these two as in Tiling
+    glass: Optional[Glass] = None
     # Video encoders have a tubelet size. Their clips are `frames` long, taken at `fps`, or else at `frame_stride`.
     tubelet_size: Optional[PositiveInt] = None
     frames: int = Field(default=0, ge=0)
@@ -118,6 +129,10 @@ class Architecture(Stack):
     def zoom(self) -> float:
         """How many of an image's pixels lie along one of the input. 0 unless it works on tiles."""
         return (self.tile or 0) / self.input_size[0]
+
+    @property
+    def tiling(self) -> Tiling:
+        return Tiling(self.tile, self.level, self.glass)
 
     @property
     def video(self) -> bool:

@@ -40,6 +40,24 @@ class Box(NamedTuple):
     def of(self, pixels: np.ndarray) -> np.ndarray:
         return pixels[self.top : self.top + self.height, self.left : self.left + self.width]
 
+    def within(self, outer: Box) -> Box:
+        """For a box that was measured from the corner of the `outer` one."""
+        return self._replace(top=self.top + outer.top, left=self.left + outer.left)
+
+    def scaled(self, old: Size, new: Size) -> Box:
+        """The same place, after the image is resized."""
+        top, left = (start * n // o for start, o, n in zip(self[:2], old, new))
+        bottom, right = (-(-(start + length) * n // o) for start, length, o, n in zip(self[:2], self[2:], old, new))
+        return Box(top, left, bottom - top, right - left)
+
+    def cut(self, side: int) -> list[list[Box]]:
+        """Rows of pieces."""
+        down, across = (
+            [(at, min(side, start + length - at)) for at in range(start, start + length, side)]
+            for start, length in zip(self[:2], self[2:])
+        )
+        return [[Box(top, left, height, width) for left, width in across] for top, height in down]
+
 
 class Picture(Protocol):
     """An image whose upright size is known, so that a crop can be chosen before anything is decoded."""

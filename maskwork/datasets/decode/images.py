@@ -15,6 +15,7 @@ from maskwork.datasets.decode.arrays import ArrayPicture, from_array, read_deep_
 from maskwork.datasets.decode.base import MAX_FILE_BYTES, BadFile, Picture, failing_as
 from maskwork.datasets.decode.dicom import read_dicom
 from maskwork.datasets.decode.jpeg.header import JpegHeader, read_jpeg_header
+from maskwork.datasets.decode.jpeg.jpeg2000 import is_jpeg2000, read_jpeg2000
 from maskwork.datasets.decode.jpeg.picture import JpegPicture
 from maskwork.datasets.decode.pillow import (
     MAX_PIXELS,
@@ -87,6 +88,8 @@ def _beyond_pillow(data: bytes, name: str) -> Raster | None:
         from maskwork.datasets.decode.tiff import read_tiff  # tifffile takes a while to import
 
         return read_tiff(data, name)
+    if is_jpeg2000(data):
+        return read_jpeg2000(data, name)
     return read_npy(data, name) if data.startswith(_NPY_MARK) else read_deep_colour(data, name)
 
 
@@ -127,7 +130,10 @@ def _read(descriptor: int, path: str) -> bytes:
     if status.st_size > MAX_FILE_BYTES:
         raise BadFile(f"Cannot read {path}: it is larger than the limit of {MAX_FILE_BYTES // 10**9} GB.")
     start = os.read(descriptor, _DICOM_MARK.stop) if status.st_size > _LARGE_FILE_BYTES else b""
-    if start and not (start.startswith((*_TIFF_MARKS, _NPY_MARK)) or start[_DICOM_MARK] == b"DICM"):
+    if is_tiff(start):
+        if (regions := tiled_tiff_at(path)) and regions.height * regions.width > MAX_PIXELS:
+            raise BadFile(f"Cannot read {path}: {TOO_MANY_PIXELS}.")
+    elif start and not (start.startswith(_NPY_MARK) or is_jpeg2000(start) or start[_DICOM_MARK] == b"DICM"):
         with open(descriptor, "rb", closefd=False) as file, opened_image(file, path):
             pass
     return os.pread(descriptor, status.st_size, 0)

@@ -12,6 +12,7 @@ from PIL import Image
 from maskwork.datasets.decode.arrays import from_array, read_deep_colour, read_npy
 from maskwork.datasets.decode.base import BadFile, Box, failing_as
 from maskwork.datasets.decode.images import is_tiff, read_image_file, tiled_tiff_at
+from maskwork.datasets.decode.jpeg.jpeg2000 import is_jpeg2000, read_jpeg2000
 from maskwork.datasets.decode.pillow import opened_image, orientation_of, upright
 from maskwork.geometry import Size
 
@@ -63,6 +64,8 @@ def _decoded(data: bytes, name: str) -> MaskImage:
         return MaskImage.of(values, _tiff_palette(page))
     if data.startswith(b"\x93NUMPY"):
         return MaskImage.of(read_npy(data, name).values)
+    if is_jpeg2000(data):
+        return MaskImage.of(read_jpeg2000(data, name, as_stored=True).values)
     if raster := read_deep_colour(data, name):
         return MaskImage.of(raster.values)
     with opened_image(io.BytesIO(data), name) as image:

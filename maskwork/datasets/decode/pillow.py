@@ -16,7 +16,8 @@ from maskwork.datasets.decode.jpeg.header import FLIP_COLUMNS, FLIP_ROWS, ORIENT
 
 MAX_PIXELS = 2**28
 TOO_MANY_PIXELS = (
-    f"it has more than the limit of {MAX_PIXELS // 10**6} megapixels; scale it down, or give --tile and a tiled TIFF"
+    f"it has more than the limit of {MAX_PIXELS // 10**6} megapixels; give --tile for a slide or a tiled TIFF, or else "
+    "scale it down"
 )
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "PPM", "GIF", "AVIF")
 

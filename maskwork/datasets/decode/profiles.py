@@ -178,18 +178,22 @@ class _ByRegion:
     """A file that is read by region. A region gives what it would as a part of the whole file."""
 
     def __init__(self, file: Any, profile: Profile) -> None:
-        self._file, self._profile, self.height, self.width = file, profile, file.height, file.width
+        self.file, self._profile, self.height, self.width = file, profile, file.height, file.width
         through(profile, file.region(Box(0, 0, 1, 1)), file.name)  # which refuses other bands
 
     @functools.cached_property
     def _own_range(self) -> Range:
-        extremes = [value for part in self._file.parts() for value in _extremes(part, self._profile)]
-        return _scale(extremes, self._file.page.dtype, self._profile, self._file.name)
+        extremes = [value for part in self.file.parts() for value in _extremes(part, self._profile)]
+        return _scale(extremes, self.file.page.dtype, self._profile, self.file.name)
 
     def crop(self, box: Box, size: Size, exact: bool = False) -> np.ndarray:
-        """A very large box, as for a thumbnail, is thinned out first."""
-        is_huge = box.height * box.width > _MOST_AT_ONCE
-        raster = self._file.region(box, max(1, min(box.height // size[0], box.width // size[1]) // 2) if is_huge else 1)
+        """A very large box, as for a thumbnail, is thinned out first, or taken from a smaller level of a slide."""
+        file, step = self.file, 1
+        if box.height * box.width > _MOST_AT_ONCE:
+            file = file.reduced(min(box.height / size[0], box.width / size[1])) if file.is_slide else file
+            box = box.scaled((self.height, self.width), (file.height, file.width))
+            step = max(1, min(box.height // size[0], box.width // size[1]) // 2)
+        raster = file.region(box, step)
         if raster.is_deep and self._profile.looks_at_values:
             raster = _within(raster, self._own_range, self._profile)
         return through(self._profile, raster, raster.name).crop(Box(0, 0, raster.height, raster.width), size)

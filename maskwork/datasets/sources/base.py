@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, NamedTuple, Sequence, cast
 
 import numpy as np
 
-from maskwork.datasets.decode.base import BadFile, Picture, Video
+from maskwork.datasets.decode.base import Picture, Video
 from maskwork.datasets.targets.base import Targets
 from maskwork.datasets.targets.classes import Classes
-from maskwork.geometry import Size
 from maskwork.pixels import Profile
 
 if TYPE_CHECKING:
+    from maskwork.datasets.decode.tiff.regions import TiffRegions
     from maskwork.datasets.targets.masks.targets import Masks
+    from maskwork.datasets.tiles.grid import TileGrid
 
 
 class Source(ABC):
@@ -51,17 +51,15 @@ class Source(ABC):
         """For targets that are masks: a picture of one band, whose values are class numbers."""
         return cast("Masks", self.targets).open(index)
 
+    def by_region(self, index: int) -> TiffRegions | None:
+        """The sample, if a part of it can be read without the rest."""
+        from maskwork.datasets.decode.images import tiled_tiff_at  # on first use, since it imports torch
 
-def sizes_in(source: Source) -> list[Size]:
-    """A file that cannot be read counts as one pixel."""
+        return tiled_tiff_at(self.name(index))
 
-    def size(index: int) -> Size:
-        with contextlib.suppress(BadFile):
-            item = source.open(index)
-            return item.height, item.width
-        return 1, 1
-
-    return list(map(size, range(len(source))))
+    def tissue(self, index: int, grid: TileGrid) -> np.ndarray | None:
+        """The numbers of the tiles to work on, if others are skipped as the empty glass of a slide."""
+        return None
 
 
 class Splits(NamedTuple):
@@ -115,6 +113,14 @@ class Wrapped(Source):
     def open_mask(self, index: int) -> Picture:
         source, own = self._find(index)
         return source.open_mask(own)
+
+    def by_region(self, index: int) -> TiffRegions | None:
+        source, own = self._find(index)
+        return source.by_region(own)
+
+    def tissue(self, index: int, grid: TileGrid) -> np.ndarray | None:
+        source, own = self._find(index)
+        return source.tissue(own, grid)
 
 
 class Subset(Wrapped):

@@ -19,8 +19,9 @@ OWN_OUTPUT = 255  # which no name tells
 ARCHIVES = (PARQUET, TAR, ZIP)
 LIST_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".lst", ".list")
 _LABEL_TABLES = ("metadata.jsonl", "metadata.csv", "metadata.parquet", "_classes.csv")  # Hugging Face's and Roboflow's
+SLIDE_SUFFIXES, _JPEG_2000 = ("svs", "ndpi", "scn", "bif", "qptiff"), ("jp2", "j2k", "j2c", "jpx", "jpf")
 _SUFFIXES = {
-    IMAGE: "avif bmp gif jfif jpe jpeg jpg pbm pgm png pnm ppm tif tiff webp",
+    IMAGE: " ".join(["avif bmp gif jfif jpe jpeg jpg pbm pgm png pnm ppm tif tiff webp", *SLIDE_SUFFIXES, *_JPEG_2000]),
     VIDEO: "3gp avi flv m4v mkv mov mp4 mpeg mpg mts ogv webm wmv",
     UNSUPPORTED_IMAGE: "arw cr2 cr3 dng heic heif jxl nef",
     ARRAY: "dcm dicom ima npy",
@@ -46,6 +47,14 @@ def kind_in_a_tree(name: str) -> int:
     if name in _LABEL_TABLES:
         return LABEL_TABLE
     return kind_of(name) or (LABEL_FILE if name.endswith(".cls") else LIST if name.endswith(".csv") else OTHER)
+
+
+def predicted_mask_name(image: str) -> str:
+    """An image that may be huge, or have geo tags, gets a TIFF."""
+    stem, suffix = os.path.splitext(image)
+    if (kind := suffix[1:].lower()) in ("tif", "tiff"):
+        return image
+    return f"{stem}.tif" if kind in (*SLIDE_SUFFIXES, *_JPEG_2000) else f"{stem}.png"
 
 
 def kinds_of_paths(paths: Sequence[str]) -> np.ndarray:

@@ -18,9 +18,11 @@ class Axis:
 
     length: int
     side: int  # at most the length
+    overlaps: bool = True  # or else there are only as many as cover it
 
     def __len__(self) -> int:
-        return max(1, -(-(self.length - self.side // OVERLAP) // (self.side - self.side // OVERLAP)))
+        shared = self.side // OVERLAP if self.overlaps else 0
+        return max(1, -(-(self.length - shared) // (self.side - shared)))
 
     def start(self, number: int) -> int:
         return number * (self.length - self.side) // max(1, len(self) - 1)
@@ -36,8 +38,8 @@ class Axis:
 class TileGrid:
     """Tiles are numbered row by row."""
 
-    def __init__(self, image: Size, tile: Size) -> None:
-        self.rows, self.columns = (Axis(length, min(length, side)) for length, side in zip(image, tile))
+    def __init__(self, image: Size, tile: Size, overlaps: bool = True) -> None:
+        self.rows, self.columns = (Axis(length, min(length, side), overlaps) for length, side in zip(image, tile))
 
     def __len__(self) -> int:
         return len(self.rows) * len(self.columns)

@@ -10,7 +10,8 @@ import numpy as np
 from maskwork.datasets.decode.base import Box, Picture
 from maskwork.datasets.decode.resize_floats import resize_levels
 from maskwork.datasets.draws import Draws
-from maskwork.datasets.sources.base import Source, Subset, sizes_in
+from maskwork.datasets.sources.base import Source, Subset
+from maskwork.datasets.tiles.listed import Tiles
 from maskwork.datasets.transforms.views import EvaluationViews, View
 from maskwork.geometry import Size
 
@@ -39,12 +40,12 @@ class Viewed(Subset):
     @classmethod
     def some_tiles(cls, source: Source, views: EvaluationViews, most: int) -> Viewed:
         """A seeded choice among the tiles of all samples."""
-        sizes = sizes_in(source)
-        starts = np.cumsum([0, *(len(views.grid(size)) for size in sizes)])
+        tiles = Tiles(source, views, quiet=True)
+        starts = np.append(0, tiles.counts.cumsum())
         chosen = np.sort(Draws("tiles").permutation(int(starts[-1]))[0][:most])
         indices = starts.searchsorted(chosen, "right") - 1
         numbers = (chosen - starts[indices]).tolist()
-        return cls(source, indices, [views.for_size(sizes[at], number) for at, number in zip(indices, numbers)])
+        return cls(source, indices, list(map(tiles.view, indices.tolist(), numbers)))
 
     def open(self, index: int) -> Picture:
         view = self.views[index]

@@ -148,6 +148,7 @@ def _settings(config: FitConfig, known: Architecture, survey: Survey, inference:
         "in_chans": known.channels,
         "input_size": size,
         "tile": tile or 0,
+        **({"level": known.level, "glass": known.glass} if known.tile else {}),
     }
 
 

@@ -18,6 +18,7 @@ from maskwork.datasets.sources.reading.read_catalog import read_catalog
 from maskwork.datasets.sources.split_names import TEST, VALIDATION
 from maskwork.datasets.sources.splitting.division import Division, Start, divide_labelled
 from maskwork.errors import UserError
+from maskwork.geometry import Tiling
 from maskwork.jobs.prepare.settings import reading_of
 from maskwork.notices import notices_off
 from maskwork.tasks import task_for
@@ -30,7 +31,7 @@ class FitData(NamedTuple):
     rows: np.ndarray = np.zeros(0, np.int64)  # of the catalog, for the samples of all the sources
 
 
-def open_fit_data(config: FitConfig, video: bool, start: Start) -> FitData:
+def open_fit_data(config: FitConfig, video: bool, start: Start, tiling: Tiling) -> FitData:
     """`video` says whether the encoder reads nothing else."""
     if video and config.has_masks:
         raise UserError("--target mask takes images, and this encoder reads video. Give an image encoder.")
@@ -40,7 +41,7 @@ def open_fit_data(config: FitConfig, video: bool, start: Start) -> FitData:
         assert held is not None
         return FitData({"train": train, "validation": held}, None, video)
     how, catalog = _read(config, video)
-    division = divide_labelled(catalog, how, catalog.rows(VALIDATION), None, start)
+    division = divide_labelled(catalog, how._replace(tiling=tiling), catalog.rows(VALIDATION), None, start)
     splits = {**division.splits()._asdict(), "test": catalog.source(catalog.rows(TEST))}
     rows = np.r_[division.train, division.held[: len(splits["validation"] or ())], catalog.rows(TEST)]
     return FitData({name: source for name, source in splits.items() if source}, division, how.video, rows)

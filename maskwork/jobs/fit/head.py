@@ -23,6 +23,7 @@ from maskwork.datasets.sources.base import Source, Wrapped
 from maskwork.datasets.sources.links.find import UNDO
 from maskwork.datasets.sources.links.sets import sets_of
 from maskwork.datasets.sources.splitting.folds import folds_of
+from maskwork.datasets.sources.splitting.hold_out import BY_REGIONS
 from maskwork.errors import UserError
 from maskwork.jobs.fit.families import Alike, find_alike, projection
 from maskwork.jobs.use.features import Features
@@ -100,10 +101,8 @@ def folds_for(source: Source, rows: np.ndarray, groups: np.ndarray, count: int, 
         folds[is_new] = folds_of(source.targets.strata(1 / count)[own], groups[own], count, settings.seed)
     if folds.max() < 0 or not folds.any():
         raise UserError(
-            "There is only one training sample or group, so none could test the head. Add others, or cut a single "
-            "large image and its mask into several."
-            + f" Samples that are linked count as one group. {UNDO}"
-            * (len(rows) > 1)
+            "There is only one training sample or group, so none could test the head. Add others."
+            + (f" Samples that are linked count as one group. {UNDO}" if len(rows) > 1 else BY_REGIONS)
         )
     return folds
 

@@ -22,8 +22,9 @@ from maskwork.core.models.spec import ModelSpec
 from maskwork.core.weights.model_file import Weights
 from maskwork.datasets.decode.base import Box
 from maskwork.datasets.draws import Draws
-from maskwork.datasets.sources.base import Source, sizes_in
+from maskwork.datasets.sources.base import Source
 from maskwork.datasets.sources.splitting.folds import folds_of
+from maskwork.datasets.tiles.listed import Tiles
 from maskwork.datasets.tiles.viewed import Viewed
 from maskwork.datasets.transforms.views import View, random_box
 from maskwork.errors import UserError
@@ -138,11 +139,11 @@ class _Split:
         source: Source,
         name: str,
     ) -> None:
-        self._spec, evaluation, sizes = spec, views_of(spec.encoder), sizes_in(source)
+        self._spec, tiles = spec, Tiles(source, views_of(spec.encoder))
         crops = 0 if spec.encoder.tile or name != "train" else min(_MOST_CROPS, _ENOUGH_VIEWS // len(source) - 1)
         found = []
-        for index, size in enumerate(sizes):
-            found += [(index, evaluation.for_size(size, tile), True) for tile in range(len(evaluation.grid(size)))]
+        for index, size in enumerate(map(tiles.size_of, range(len(source)))):
+            found += [(index, tiles.view(index, nth), True) for nth in range(tiles.counts[index])]
             name_alone = os.path.basename(source.name(index))  # crops stay when the data moves, or other files join it
             for draws in Draws("mask crops", name_alone).uniform(max(0, crops), 22)[0].tolist():
                 ratio = size[1] / size[0] * 3 / 4, size[1] / size[0] * 4 / 3

@@ -29,7 +29,7 @@ from maskwork.jobs.fit.families import Alike
 from maskwork.jobs.fit.head import fit_linear
 from maskwork.jobs.fit.mask_head import fit_masks
 from maskwork.jobs.models import encoder_of
-from maskwork.jobs.prepare.pixels import seen_by, tile_of
+from maskwork.jobs.prepare.pixels import seen_by, tile_of, tiling_of
 from maskwork.jobs.thumbnails import save_thumbnail, with_pictures
 from maskwork.jobs.train.summary import command_line, run_word
 from maskwork.jobs.train.validation import outcomes
@@ -61,7 +61,7 @@ def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str
     frozen, adapted = encoders_in(model, "cls" if config.pool == "cls" and not task.is_dense else "mean")
     old = frozen.spec.encoder
     earlier = TrainingRecord.of(model.spec.adapted_from or config.encoder).start
-    data = open_fit_data(config, old.video, earlier)
+    data = open_fit_data(config, old.video, earlier, tiling_of(config, old))
     in_tiles = bool(tile_of(config, old, data.video))
     survey = Survey.of(data.sources["train"], in_tiles) if config.data_path else Survey([])
     known = architecture_for(old, data.sources["train"], survey, config, data.video, inference.store())

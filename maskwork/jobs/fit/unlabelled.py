@@ -12,9 +12,10 @@ import numpy as np
 
 from maskwork.config.schema.tasks import FitConfig
 from maskwork.config.schema.training import LayoutSettings
+from maskwork.datasets.decode.base import BadFile
 from maskwork.datasets.draws import Draws
 from maskwork.datasets.feature_store import key_of
-from maskwork.datasets.sources.base import sizes_in
+from maskwork.datasets.sources.base import Source
 from maskwork.datasets.sources.links.memory import Memory, marks_of
 from maskwork.datasets.sources.links.prints import thumbnails_of
 from maskwork.datasets.sources.reading.catalog import Catalog
@@ -77,7 +78,7 @@ def choose_unlabelled(config: FitConfig, data: FitData, most: int, tile: int) ->
     kept, rows = kept[rows[kept].argsort()], np.sort(leave_out(COPIES, is_copy)[:most])
     source, samples = catalog.source(rows), len(rows)
     if tile:
-        samples = sum(max(1, round(height * width / tile**2)) for height, width in sizes_in(source))
+        samples = sum(max(1, round(_pixels(source, index) / tile**2)) for index in range(len(source)))
     if samples < _FEWEST:
         why = "".join(f", beside {count:,} {reason}" for reason, count in left_out.items())
         raise UserError(
@@ -87,6 +88,13 @@ def choose_unlabelled(config: FitConfig, data: FitData, most: int, tile: int) ->
     files = (source.identity(index) or "" for index in range(len(source)))
     identity = key_of(source.fingerprint, thumbnails[kept].tobytes(), *files)
     return Unlabelled(Division(catalog, rows, rows[:0], []), samples, len(catalog), left_out, warnings, identity)
+
+
+def _pixels(source: Source, index: int) -> int:
+    with contextlib.suppress(BadFile):
+        item = source.by_region(index) or source.open(index)
+        return item.height * item.width
+    return 1
 
 
 def _read(config: FitConfig) -> Catalog:

@@ -13,6 +13,7 @@ from maskwork.core.run.checkpoints import Checkpoint
 from maskwork.datasets.decode import native
 from maskwork.datasets.feature_store import FeatureStore
 from maskwork.datasets.sources.base import Splits
+from maskwork.datasets.sources.containers.options import Reading
 from maskwork.datasets.sources.generated import generated_splits
 from maskwork.datasets.sources.memory import MemoryCached
 from maskwork.datasets.sources.splitting.division import Division, divide
@@ -21,7 +22,7 @@ from maskwork.datasets.targets.classes import Classes
 from maskwork.datasets.tiles.source import Tiled
 from maskwork.errors import UserError
 from maskwork.files import cache_folder
-from maskwork.jobs.prepare.pixels import Pixels, for_generated, for_training, tile_of
+from maskwork.jobs.prepare.pixels import Pixels, for_generated, for_training, tile_of, tiling_of
 from maskwork.jobs.prepare.settings import reading_of
 from maskwork.jobs.training_record import manifest_of, start_of
 from maskwork.tasks import task_for
@@ -65,16 +66,18 @@ def open_data(
     decided: dict[str, Any] = {"generated_length": generated_length}
     made_up = config.generated_data or config.synthetic_data or (config.compile_only and not config.data_path)
     check_one_source(config.data_path, made_up, "synthetic_data" if config.synthetic_data else "generated_data")
-    survey, tile = Survey([]), tile_of(config, start, video)
+    survey, tile, tiling = Survey([]), tile_of(config, start, video), tiling_of(config, start, not resumed)
     if config.data_path:
         decided.update(absolute_paths(config))
-        division = division or _division(config, decided.get("data_path", config.data_path), video, resumed)
+        how = reading_of(config, video)._replace(tiling=tiling)
+        division = division or _division(config, decided.get("data_path", config.data_path), how, resumed)
         splits = division.splits()
         survey = Survey.of(splits.train, bool(tile))
         pixels = for_training(survey, config, start, bool(resumed))
         if tile:
             store, held = FeatureStore.in_cache(cache_folder(config.cache_dir), config.cache_size), splits.validation
-            splits = Splits(Tiled(splits.train, pixels.profile, store), held and Tiled(held, pixels.profile))
+            train = Tiled(splits.train, pixels.profile, tiling, store)
+            splits = Splits(train, held and Tiled(held, pixels.profile, tiling))
         else:
             splits = splits.through(pixels.profile)
         if not native.cut_jpeg:
@@ -95,9 +98,8 @@ def open_data(
     return Data(splits, division, survey, pixels, decided)
 
 
-def _division(config: Config, data: Any, video: bool, resumed: Checkpoint | None) -> Division:
-    how, share, manifest = reading_of(config, video), getattr(config, "validation_share", None), None
-    start = start_of(config)
+def _division(config: Config, data: Any, how: Reading, resumed: Checkpoint | None) -> Division:
+    share, manifest, start = getattr(config, "validation_share", None), None, start_of(config)
     if resumed:
         manifest, progress = manifest_of(resumed.weights.origin), resumed.progress
         if not (manifest and manifest.listed) and (

@@ -17,7 +17,7 @@ from maskwork.datasets.sources.base import Profiled, Source
 from maskwork.datasets.survey import Survey
 from maskwork.datasets.tiles.source import Tiled
 from maskwork.errors import UserError
-from maskwork.geometry import IMAGENET_MEAN, IMAGENET_STD
+from maskwork.geometry import IMAGENET_MEAN, IMAGENET_STD, Tiling
 from maskwork.jobs.prepare.pixel_warnings import describe_pixels, warn_of_pixels, warn_of_view
 from maskwork.pixels import Profile, Range
 from maskwork.tasks import task_of
@@ -39,12 +39,13 @@ class Pixels(NamedTuple):
 
 def pixels_of(encoder: Architecture) -> dict[str, Any]:
     """The fields that say what it is shown."""
-    names = {"mean", "std", "bands", "pixel_range", "pixel_depth", "colours", "eval_view", "tile"}
+    names = {"mean", "std", "bands", "pixel_range", "pixel_depth", "colours", "eval_view", *Tiling._fields}
     return encoder.model_dump(include=names)
 
 
-def _as_fields(profile: Profile, given: BandSettings, start: Architecture | None) -> dict[str, Any]:
-    view = {"eval_view": given.eval_view or (start.eval_view if start else "centre"), "tile": tile_of(given, start)}
+def _as_fields(profile: Profile, given: BandSettings, start: Architecture | None, is_new: bool) -> dict[str, Any]:
+    view: dict[str, Any] = tiling_of(given, start, is_new)._asdict()
+    view["eval_view"] = given.eval_view or (start.eval_view if start else "centre")
     return {"bands": profile.bands, "pixel_range": profile.ranges, "pixel_depth": profile.depth, **view}
 
 
@@ -68,7 +69,7 @@ def for_training(survey: Survey, given: PixelSettings, start: Architecture | Non
     elif survey.files and given.pixel_range:
         profile = _with_ranges(profile, survey.ranges(profile), deep=False)
     profile = profile if resumes else profile.for_learning()
-    fields = {**_as_fields(profile, given, start), **_normalisation(profile, survey, given, start)}
+    fields = {**_as_fields(profile, given, start, not resumes), **_normalisation(profile, survey, given, start)}
     fields["colours"] = start.colours if start and same and (resumes or start.colours) else survey.colours(profile)
     describe_pixels(survey, profile)
     return Pixels(profile, fields, warn_of_pixels(survey, profile))
@@ -109,7 +110,7 @@ def for_inference(weights: Weights, source: Source | None, given: BandSettings, 
     if profile != old or survey.is_deep:
         describe_pixels(survey, profile)
     warn_of_pixels(survey, profile)
-    fields = _as_fields(profile, given, encoder)
+    fields = _as_fields(profile, given, encoder, learns)
     if profile.channels != old.channels:
         fields["colours"] = survey.colours(profile)
         fields.update(_normalisation(profile, survey if measures or learns else Survey([]), PixelSettings(), encoder))
@@ -129,13 +130,24 @@ def for_generated(profile: Profile) -> Profile:
 
 def seen_by(encoder: Architecture, source: Source, generated: bool = False) -> Source:
     profile = for_generated(encoder.profile) if generated else encoder.profile
-    return Tiled(source, profile) if encoder.tile else Profiled(source, profile)
+    return Tiled(source, profile, encoder.tiling) if encoder.tile else Profiled(source, profile)
 
 
 def tile_of(given: BandSettings, start: Architecture | None, video: bool = False) -> int | None:
     if given.tile and video:
         raise UserError("--tile is for images, and not for video. Leave it out.")
     return start.tile if start and given.tile is None else given.tile or None
+
+
+def tiling_of(given: BandSettings, start: Architecture | None, is_new: bool = True) -> Tiling:
+    """Unless a model `is_new`, it goes on keeping glass if it was trained on tiles with all of it."""
+    if not (tile := tile_of(given, start)):
+        if given.level or given.glass == "skip":
+            raise UserError(f"--{'level' if given.level else 'glass'} is for tiles. Give --tile too, as in --tile 224.")
+        return Tiling()
+    own = start.tiling if start else Tiling()
+    glass = given.glass or own.glass or ("auto" if is_new or not own.tile else None)
+    return Tiling(tile, own.level if given.level is None else given.level, glass)
 
 
 def _with_alpha_decided(survey: Survey, given: BandSettings) -> Survey:

@@ -33,7 +33,7 @@ from maskwork.jobs.fit.encoder import usual_shape
 from maskwork.jobs.methods import METHODS
 from maskwork.jobs.models import open_model, settings_of, to_train_from
 from maskwork.jobs.prepare import adaptation
-from maskwork.jobs.prepare.pixels import tile_of
+from maskwork.jobs.prepare.pixels import tile_of, tiling_of
 from maskwork.jobs.prepare.settings import load_config, methods_for, reading_of, schemas
 from maskwork.jobs.training_record import TrainingRecord
 from maskwork.notices import notices_off
@@ -74,7 +74,7 @@ class _Case:
 
     @cached_property
     def train(self) -> Source | None:
-        return _training_split(self.given, self.encoder.video)
+        return _training_split(self.given, self.encoder)
 
     @cached_property
     def target(self) -> str:
@@ -339,19 +339,17 @@ def _as_it_read(start: Weights, given: Config, typed: Mapping[str, Any]) -> Valu
 
     if not (given.data_path or given.generated_data or given.synthetic_data):
         return own(*LayoutSettings.model_fields, "data_path", "generated_data")
-    tries, video = (
-        (own(*names) for names in record.layouts(given.data_path, LayoutSettings())),
-        start.spec.encoder.video,
-    )
-    return next((read for read in tries if read == own() or _training_split(given.replace(**read), video)), own())
+    tries, encoder = (own(*names) for names in record.layouts(given.data_path, LayoutSettings())), start.spec.encoder
+    return next((read for read in tries if read == own() or _training_split(given.replace(**read), encoder)), own())
 
 
-def _training_split(given: Config, video: bool) -> Source | None:
+def _training_split(given: Config, encoder: Architecture) -> Source | None:
     """None where that cannot be told here. The cause is reported when the data is opened for the run."""
     with contextlib.suppress(UserError), notices_off():
         if given.data_path:
             labels: Values = {}
             if isinstance(given, FinetuneConfig):
                 labels = {"labelled": True, "validation_share": given.validation_share}
-            return divide(given.data_path, reading_of(given, video), **labels).splits().train
+            how = reading_of(given, encoder.video)._replace(tiling=tiling_of(given, encoder))
+            return divide(given.data_path, how, **labels).splits().train
     return None

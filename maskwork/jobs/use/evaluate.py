@@ -83,7 +83,11 @@ def scored_source(
     if is_chosen and split is None and selection.catalog.targets.labelled()[selection.splits["test"]].any():
         log.info("The validation split chose these weights, so the %s split is used.", split := "test")
     source, warnings = selection.scored(split, names, unnamed)
-    if is_chosen and split in (None, "validation") and len(selection.splits["validation"]):
+    if (
+        is_chosen
+        and split in (None, "validation")
+        and (len(selection.splits["validation"]) or selection.held_regions())
+    ):
         warnings.append(f"The score is too high: {weights.origin} was chosen as the best on these same samples.")
     return source, warnings
 

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from maskwork.datasets.sources.base import Source, Subset
+from maskwork.datasets.sources.names import predicted_mask_name
 from maskwork.errors import UserError
 from maskwork.files import atomic_path
 from maskwork.wording import pluralise
@@ -55,8 +56,11 @@ class MaskFolder:
     def _origin(self, index: int) -> str | None:
         return (image := self.source.identity(index)) and f"{self._model} {image}"
 
+    def path(self, number: int) -> Path:
+        return self._paths[self._rest[number]]
+
     def is_png(self, number: int) -> bool:
-        return self._paths[self._rest[number]].suffix == ".png"
+        return self.path(number).suffix == ".png"
 
     @contextlib.contextmanager
     def writing(self, number: int, areas: Tensor) -> Iterator[Path]:
@@ -108,8 +112,7 @@ def _mask_paths(source: Source, folder: Path) -> list[Path]:
     base, distinct = os.path.commonpath([image.parent for image in images]), set(images)
 
     def plain(image: Path, keeps_folders: bool) -> Path:
-        name = image.name if image.suffix.lower() in (".tif", ".tiff") else f"{image.stem}.png"
-        return folder / (image.parent.relative_to(base) if keeps_folders else "") / name
+        return folder / (image.parent.relative_to(base) if keeps_folders else "") / predicted_mask_name(image.name)
 
     def counts(keeps_folders: bool) -> collections.Counter[str]:
         return collections.Counter(str(plain(image, keeps_folders)).casefold() for image in distinct)

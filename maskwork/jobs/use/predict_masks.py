@@ -20,7 +20,8 @@ from maskwork.datasets.feeds import EvaluationFeed
 from maskwork.datasets.sources.base import Source
 from maskwork.datasets.targets.masks.codes import stored_values, with_no_data
 from maskwork.datasets.targets.masks.footprints import Footprint, Gaps
-from maskwork.datasets.tiles.canvas import likeliest
+from maskwork.datasets.targets.masks.world_files import write_beside
+from maskwork.datasets.tiles.canvas import Canvas
 from maskwork.errors import UserError
 from maskwork.geometry import Size
 from maskwork.jobs.use.inference import OutputChunk
@@ -48,8 +49,11 @@ def predicted_areas(
             if not first[1]:
                 raise _Unreadable
             size, footprint = feed.size_of(index), Footprint.read(source.name(index), partial(source.encoded, index))
-            gaps = footprint.gaps(partial(source.open, index))
-            bands = _bands(itertools.chain([first], own), spec, size, gaps, areas)  # noqa: B031 - it goes on after `first`
+            gaps = footprint.gaps(partial(source.open, index), spec.encoder.level)
+            if spec.encoder.level and (whole := source.by_region(index)):
+                footprint = footprint.reduced(whole.height / size[0], whole.width / size[1])
+            canvas = canvas_for(spec, size, feed.source, index)
+            bands = _bands(itertools.chain([first], own), canvas, size, gaps, areas)  # noqa: B031 - it goes on after `first`
             if folder is None:
                 collections.deque(bands, maxlen=0)
             else:
@@ -57,7 +61,11 @@ def predicted_areas(
                     if folder.is_png(index):
                         _write_png(path, np.concatenate(list(bands)), spec)
                     else:
-                        _write_tiff(path, bands, size, spec, footprint, gaps is not None)
+                        _write_tiff(path, bands, size, spec, footprint, gaps is not None or canvas.has_gaps)
+                    if footprint.is_turned:
+                        log.warning("%s is turned by a tag, so its mask gets no place on the map.", footprint.name)
+                    else:
+                        write_beside(folder.path(index), footprint.place_beyond_tags(), footprint.system_text)
         except _Unreadable:
             yield source.name(index), None
         else:
@@ -65,20 +73,19 @@ def predicted_areas(
 
 
 def _bands(
-    views: Iterable[tuple[int, bool, Tensor]], spec: ModelSpec, size: Size, gaps: Gaps | None, areas: Tensor
+    views: Iterable[tuple[int, bool, Tensor]], canvas: Canvas, size: Size, gaps: Gaps | None, areas: Tensor
 ) -> Iterator[np.ndarray]:
-    """Rows of class numbers, which are counted into `areas`. A pixel without data has the number after the last."""
-    canvas = canvas_for(spec, size)
+    """Rows of class numbers, which are counted into `areas`. Glass and no data have the number after the last."""
     missing = (row for top in range(0, size[0], _TILE) for row in _strip(gaps, top, size)) if gaps else None
     for _, is_readable, outputs in views:
         if not is_readable:
             raise _Unreadable
-        for _, logits in canvas.add(outputs):
-            classes = likeliest(logits)
+        for _, classes in canvas.classes(outputs):
+            np.minimum(classes, len(areas), out=classes)
             if missing:
-                classes.numpy()[np.stack(list(itertools.islice(missing, len(classes))))] = len(areas)
-            areas += torch.bincount(classes.flatten(), minlength=len(areas))[: len(areas)]
-            yield classes.numpy()
+                classes[np.stack(list(itertools.islice(missing, len(classes))))] = len(areas)
+            areas += torch.bincount(torch.from_numpy(classes).flatten(), minlength=len(areas))[: len(areas)]
+            yield classes
 
 
 def _strip(gaps: Gaps, top: int, size: Size) -> np.ndarray:
@@ -118,10 +125,8 @@ def _write_tiff(
     import tifffile
 
     values = stored_values(spec.outputs)
-    palette, values, tags = _palette(spec, values), with_no_data(values), list(footprint.geo_tags)
-    if tags and footprint.is_turned:
-        log.warning("%s is turned by a tag, so its mask does not get its place on the map.", footprint.name)
-        tags = []
+    palette, values = _palette(spec, values), with_no_data(values)
+    tags = [] if footprint.is_turned else list(footprint.geo_tags)
     if can_have_gaps:
         tags.append((_NO_DATA_TAG, "s", 0, str(values[-1].max()), True))
 

@@ -16,6 +16,7 @@ from maskwork.datasets.decode.jpeg.header import ORIENTATION_TAG
 from maskwork.datasets.decode.pillow import upright
 from maskwork.datasets.decode.raster import Raster, check_size
 from maskwork.datasets.decode.tiff.limits import check_planes, check_segments, check_tiles
+from maskwork.datasets.decode.tiff.slides import main_page, series_of
 from maskwork.datasets.decode.tiff.tags import bits_of, ends_in_alpha, no_data, with_tags_applied
 
 _PILLOWS_MOST_BANDS = 6
@@ -33,21 +34,21 @@ logging.getLogger("tifffile").addHandler(logging.NullHandler())  # or its remark
 def read_tiff(data: bytes, name: str) -> Raster | None:
     """None for an ordinary picture of up to 8 bits, which is left to Pillow."""
     with failing_as(name), tifffile.TiffFile(io.BytesIO(data)) as file:
-        page: Any = file.pages[0]
+        page = main_page(file)
         check_tiles(page)
         series = stack_of(file, page)
         if series is not None and (axis := pages_as_bands(series, page)) is not None:
             raster = with_tags_applied(_from_pages(series, axis, data, name), page, name, is_stack=True)
             first = ", at the first time and depth" if series.ndim > 3 else ""
             note = f"The pages of a TIFF are taken for its bands{first}."
-        elif _is_for_pillow(page, is_first_of_several=series is not None):
+        elif not page.index and _is_for_pillow(page, is_first_of_several=series is not None):
             return None
         else:
             raster = with_tags_applied(_from_page(page, data, name), page, name)
             is_whole = series is None and page.imagedepth == 1
             note = "" if is_whole else "Only the first page of a TIFF that has several is used."
     raster.note = f"{note} {raster.note}".strip()
-    raster.encoded = data if page.samplesperpixel <= _PILLOWS_MOST_BANDS else b""
+    raster.encoded = data if page.samplesperpixel <= _PILLOWS_MOST_BANDS and not page.index else b""
     return raster
 
 
@@ -92,7 +93,7 @@ def stack_of(file: Any, page: Any) -> Any:
     if not (file.pages.is_multipage or _is_said_to_go_on(page)):
         return None
     check_planes(page)
-    series = file.series[0]
+    series = series_of(file, page)
     if imagej.get("channels", 1) > page.samplesperpixel and "C" not in series.axes:
         raise ValueError(f"it is truncated or damaged, and lacks some of its {imagej['channels']} channels")
     return series if series.size > page.size else None

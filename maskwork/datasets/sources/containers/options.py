@@ -8,6 +8,7 @@ from typing import NamedTuple, Sequence
 from maskwork.config.schema.training import LayoutSettings
 from maskwork.datasets.targets.base import Targets
 from maskwork.datasets.targets.classes import Classes
+from maskwork.geometry import Tiling
 
 
 class Reading(NamedTuple):
@@ -19,3 +20,4 @@ class Reading(NamedTuple):
     ignored: Sequence[int] = ()  # kinds of file that are passed over in a folder
     as_written: bool = False  # whether cells and masks are taken as they stand, with no question and no tidying
     targets: type[Targets] = Classes
+    tiling: Tiling = Tiling()  # by which a single image with a mask is cut into regions

@@ -16,7 +16,7 @@ from typing import Callable, Iterator
 import numpy as np
 
 from maskwork.datasets.sources.containers.trees import Tree
-from maskwork.datasets.sources.names import LIST, OTHER, OWN_OUTPUT, Names
+from maskwork.datasets.sources.names import LIST, OTHER, OWN_OUTPUT, Names, predicted_mask_name
 from maskwork.errors import UserError
 
 _RUN = re.compile(
@@ -90,15 +90,11 @@ def _predicted_masks(tree: Tree, row: int, folder: str) -> set[str]:
         images += (os.path.abspath(cells[0]) for cells in csv.reader(lines[1:]) if cells)
     base = os.path.commonpath([*map(posixpath.dirname, images)] or ["/"]).rstrip("/")
     here = posixpath.basename(os.path.abspath(os.path.join(tree.origin, folder)))
-    are_flat = len({_mask_name(posixpath.basename(image)).casefold() for image in set(images)}) == len(set(images))
+    flat_names = {predicted_mask_name(posixpath.basename(image)).casefold() for image in images}
+    are_flat = len(flat_names) == len(set(images))
     masks = {_AREAS}
     for image in images:
         name = posixpath.basename(image) if are_flat else image[len(base) + 1 :]
-        own = {_mask_name(name), name + posixpath.splitext(_mask_name(name))[1]}
+        own = {predicted_mask_name(name), name + posixpath.splitext(predicted_mask_name(name))[1]}
         masks |= {mask for mask in own if not image.endswith(f"/{here}/{mask}")}  # the table may lie among its images
     return masks
-
-
-def _mask_name(image: str) -> str:
-    stem, suffix = posixpath.splitext(image)
-    return image if suffix.lower() in (".tif", ".tiff") else f"{stem}.png"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from typing import Any
 
 import numpy as np
@@ -15,15 +16,17 @@ from maskwork.pixels import Profile
 
 SIDE = 16
 _FINER = 4  # an image is first resized to so many times the side, which a JPEG can be decoded to quickly
-_MOST_PIXELS = 2**26
+_MOST_PIXELS, _MOST_AT_ONCE = 2**26, 2**22
 _COPY = 0.3  # the largest share of the usual distance between neighbours
+_ENOUGH, _SURELY_A_COPY = 5, 0.1  # images, to tell that usual distance; and the largest distance among fewer
 _AT_ONCE = 512
 
 
 def thumbnail(source: Source, index: int) -> np.ndarray:
     """From its darkest level to its brightest. Zeros for a video, a flat or huge image, or an unreadable file."""
     with contextlib.suppress(BadFile):
-        item = source.open(index)
+        is_large = (regions := source.by_region(index)) and regions.height * regions.width > _MOST_AT_ONCE
+        item: Any = regions if is_large else source.open(index)
         if not hasattr(item, "frame_count") and item.height * item.width <= _MOST_PIXELS:
             grey = _grey(item).reshape(SIDE, _FINER, SIDE, _FINER).mean((1, 3)).ravel()
             if grey.max() - grey.min() > 1e-5 * abs(grey).max():
@@ -39,7 +42,8 @@ def _grey(item: Any) -> np.ndarray:
     from maskwork.datasets.decode.resize_floats import resize_floats
 
     whole, size = Box(0, 0, item.height, item.width), (_FINER * SIDE, _FINER * SIDE)
-    item = item.region(whole) if hasattr(item, "region") else item
+    if hasattr(item, "region"):
+        item = item.region(whole, math.isqrt(4 * item.height * item.width // _MOST_AT_ONCE) or 1)
     if hasattr(item, "values"):
         values = np.nan_to_num(chosen_values(item.values, Profile(), item.missing), posinf=0, neginf=0)
         pixels = resize_floats(torch.from_numpy(values), size).numpy()
@@ -63,6 +67,9 @@ def copies_among(thumbnails: np.ndarray, eagerly: bool = False) -> np.ndarray:
     which = nearest((abs(spectra) + abs(spectra).swapaxes(1, 2))[(..., *np.triu_indices(SIDE))])[0]
     parts = np.array_split(np.arange(len(rows)), -(-len(rows) // _AT_ONCE))
     distances, which = by_first(np.vstack([_in_any_pose(spectra[part], spectra[which[part]]) for part in parts]), which)
+    if len(rows) < _ENOUGH:
+        own, at = np.nonzero(distances < _SURELY_A_COPY)
+        return np.hstack([same, rows[np.array([own, which[own, at]])]])
     least = float(np.median(distances)) if eagerly else 0.0
     return np.hstack([same, rows[close_pairs(which, distances, _COPY, (least, 1))]])
 

@@ -15,6 +15,7 @@ from maskwork.datasets.targets.columns import Column
 
 if TYPE_CHECKING:
     from maskwork.datasets.sources.links.find import Links
+    from maskwork.datasets.sources.splitting.regions import Regions
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Catalog:
     listed: str = ""  # the fingerprint of the container's listing, if today's rules read that
     links: Links | None = None  # once they have been looked for
     seen: np.ndarray | None = None  # the rows whose labels the starting weights have learned
+    regions: Regions | None = None  # of its only training image, which stand in for it
 
     def __len__(self) -> int:
         return len(self.listing)

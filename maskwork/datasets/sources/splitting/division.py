@@ -19,6 +19,7 @@ from maskwork.datasets.sources.reading.read_catalog import read_catalog
 from maskwork.datasets.sources.split_names import SPLIT_NAMES, TEST, TRAIN, UNUSED, VALIDATION
 from maskwork.datasets.sources.splitting.hold_out import hold_out
 from maskwork.datasets.sources.splitting.manifest import HELD_OUT, NOT_USED, TRAINED, Manifest
+from maskwork.datasets.sources.splitting.regions import into_regions
 from maskwork.datasets.targets.cells import HOW_TO_LABEL
 from maskwork.errors import UserError
 from maskwork.wording import abbreviate, pluralise
@@ -47,8 +48,12 @@ class Division(NamedTuple):
     def splits(self) -> Splits:
         """Validation samples whose labels do not fit the training samples' are left out."""
         held = self.catalog.source(self.held, self.names)
+        train = self.catalog.source(self.train, self.names)
+        if regions := self.catalog.regions:
+            own = regions.source(train, held=True) if regions.is_held.any() else held
+            train, held = regions.source(train, held=False), own
         is_usable = len(held) > 0 and (not self.names or held.targets.labelled().all())
-        return Splits(self.catalog.source(self.train, self.names), held if is_usable else None)
+        return Splits(train, held if is_usable else None)
 
     def manifest(self, earlier: Memory = _NOTHING) -> Manifest:
         roles = np.full(len(self.catalog), NOT_USED, np.uint8)
@@ -142,12 +147,19 @@ def _without_leaks(division: Division, how: Reading, share: float | None, start:
             )
     if len(held) and is_leaked[held].all() and catalog.splits[held[0]] == TEST:
         raise UserError(f"All test samples of {origin} are linked to training samples. Give others. {UNDO}")
-    if seen[train].all() and is_leaked[held].all():
+    is_single = how.layout.has_masks and how.tiling.tile and len(train) == 1
+    own = start.manifest.regions_of(catalog, train) if start.manifest and is_single else None
+    if seen[train].all() and is_leaked[held].all() and not (own and own.is_held.any() and share is not None):
         raise UserError(
             f"The starting weights were fine-tuned on all of {origin}, or on samples linked to it, so nothing is left "
             "to score. Add new samples, start from other weights, or give --no_find_links to score these all the same."
         )
-    if not len(held := held[~is_leaked[held]]) and share is not None:
+    held = held[~is_leaked[held]]
+    if is_single and (share is None or not len(held)):
+        part = 0 if len(held) else share or VALIDATION_SHARE
+        own = own if own and own.is_held.any() == bool(part) else None
+        catalog = replace(catalog, regions=into_regions(catalog.source(train), how.tiling, part, own))
+    elif not len(held) and share is not None:
         held = train[~seen[train]]
         if len(held) > 2 * share * len(train) or len(held) == len(train):
             held = held[hold_out(catalog, held, share * (len(train) / len(held)))]

@@ -11,6 +11,8 @@ from maskwork.datasets.sources.reading.catalog import Catalog
 from maskwork.errors import UserError
 from maskwork.wording import pluralise
 
+BY_REGIONS = " To split a single large image and its mask by regions, give --tile N, as in --tile 224."
+
 
 def hold_out(catalog: Catalog, rows: np.ndarray, share: float) -> np.ndarray:
     """For each of `rows`, whether it is held out. Each class is split, with a sample or a group on both sides where
@@ -24,7 +26,7 @@ def hold_out(catalog: Catalog, rows: np.ndarray, share: float) -> np.ndarray:
         if not held.any():
             raise UserError(
                 "There is no validation split, and no class has a second sample to hold out. Add more data."
-                + " Cut a single large image and its mask into several." * (len(rows) == 1)
+                + BY_REGIONS * (len(rows) == 1)
             )
         return held
     groups, group_of, sizes = np.unique(sets, return_inverse=True, return_counts=True)
@@ -41,6 +43,16 @@ def hold_out(catalog: Catalog, rows: np.ndarray, share: float) -> np.ndarray:
             f"None of the {pluralise(len(groups), 'group')} can be held out: training needs each for some class. "
             f"Add samples of other groups{', or name finer groups.' if named else '. ' + UNDO}"
         )
+    return held
+
+
+def hold_out_regions(strata: np.ndarray, has: np.ndarray, share: float) -> np.ndarray:
+    """As `hold_out`. `has` tells the classes of each, all of which training keeps."""
+    keys, sizes = np.arange(len(has), dtype=np.uint32), np.ones(len(has), np.int64)
+    for own in (strata, np.zeros_like(strata)):
+        held = _lowest(keys, own, sizes, share)
+        if (held := held & ~has[:, ~has[~held].any(0)].any(1)).any():
+            break
     return held
 
 

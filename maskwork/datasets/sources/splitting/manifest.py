@@ -18,12 +18,13 @@ from maskwork.datasets.sources.links.thumbnails import SIDE
 from maskwork.datasets.sources.names import NAME_ARRAYS, Names
 from maskwork.datasets.sources.reading.catalog import Catalog
 from maskwork.datasets.sources.splitting.contents import catalog_from, contents_of
+from maskwork.datasets.sources.splitting.regions import Regions
 from maskwork.datasets.targets.base import Targets
 from maskwork.errors import UserError
 from maskwork.upgrade.indexes import MANIFEST
 
 TRAINED, HELD_OUT, NOT_USED = range(3)
-_HEADER = ("root", "variant", "whole", "listed", "label_columns", "marks")
+_HEADER = ("root", "variant", "whole", "listed", "label_columns", "marks", "regions")
 _ARRAYS = {"roles": "uint8", "sets": "int64", "sizes": "int64", "digests": "int64", "thumbnails": "uint8"}
 _EARLIER = {"earlier": "int64", "earlier_thumbnails": "uint8"}
 
@@ -46,6 +47,7 @@ class Manifest:
     listed: str  # as in the catalog
     label_columns: list[str]  # their headings
     marks: list[str]  # the groups of the training samples
+    regions: dict[str, Any] | None  # the record of the Regions of its only training image
     contents: dict[str, Any]  # splits, groups, columns and labels
     names: Names
     roles: np.ndarray
@@ -65,9 +67,8 @@ class Manifest:
         headings = [column.heading for column in catalog.label_columns if column.origin != "place"]
         header = _root(listing), listing.store.variant, _whole(catalog), catalog.listed, headings
         marks, sets = marks_of(catalog, np.flatnonzero(roles == TRAINED)), links.sets if links else nothing
-        return cls(
-            *header, marks, contents_of(catalog), listing.names, roles, sets, sizes, digests, thumbnails, earlier
-        )
+        described = *header, marks, catalog.regions and catalog.regions.as_record(), contents_of(catalog)
+        return cls(*described, listing.names, roles, sets, sizes, digests, thumbnails, earlier)
 
     @classmethod
     def read(cls, path: Path) -> Manifest:
@@ -94,6 +95,17 @@ class Manifest:
     def sets_for(self, catalog: Catalog) -> np.ndarray | None:
         """The links that the run found, if the catalog has its samples and no others."""
         return self.sets if len(self.sets) and np.array_equal(self.names.keys, catalog.listing.names.keys) else None
+
+    def regions_of(self, catalog: Catalog, rows: np.ndarray) -> Regions | None:
+        """If those rows are just the image that the run cut into regions: by its bytes or, without any, its name."""
+        if not self.regions or len(rows) != 1:
+            return None
+        listing, is_own = catalog.listing, self.roles == TRAINED
+        if len(self.digests):
+            is_same = digests_of(listing, rows, sizes_of(listing, rows))[0] in self.digests[is_own]
+        else:
+            is_same = listing.names.keys[rows[0]] in self.names.keys[is_own] and self.whole == _whole(catalog)
+        return Regions.from_record(self.regions) if is_same else None
 
     def roles_by_name(self, catalog: Catalog, rows: np.ndarray) -> np.ndarray | None:
         """None unless the run has all of them."""

@@ -22,6 +22,7 @@ from maskwork.datasets.sources.reading.folder_layout import read_layout
 from maskwork.datasets.sources.split_names import SPLIT_NAMES, TRAIN, VALIDATION
 from maskwork.datasets.sources.splitting.division import check_names, labelled_rows
 from maskwork.datasets.sources.splitting.manifest import Manifest
+from maskwork.datasets.sources.splitting.regions import Regions
 from maskwork.datasets.targets.classes import Classes
 from maskwork.errors import UserError
 from maskwork.wording import abbreviate, pluralise
@@ -122,8 +123,23 @@ class Selection(NamedTuple):
             )
         return catalog, rows[~seen], warnings
 
+    def held_regions(self) -> Regions | None:
+        """In a run's own data, if that was one image of which it held out some regions."""
+        if not self.manifest or len(self.splits["validation"]):
+            return None
+        regions = self.manifest.regions_of(self.catalog, self._labelled_train())
+        return regions if regions and regions.is_held.any() else None
+
+    def _labelled_train(self) -> np.ndarray:
+        return self.splits["train"][self.catalog.targets.labelled()[self.splits["train"]]]
+
     def scored(self, split: str | None, names: Sequence[str], unnamed: bool = False) -> tuple[Source, list[str]]:
         """Labelled by a model's `names`. Those that are `unnamed` are numbers, and stand for the data's own order."""
+        if split in (None, "validation") and (regions := self.held_regions()):
+            check_names(self.catalog, rows := self._labelled_train(), names, "the model")
+            image = self.catalog.source(rows, names)
+            log.info("Of %s, only the regions that the run held out are used.", image.name(0))
+            return regions.source(image, held=True), []
         catalog, rows, warnings = self.scored_rows(split)
         found = catalog.targets.take(rows).names_in_use()
         if unnamed and not set(found) <= set(names):

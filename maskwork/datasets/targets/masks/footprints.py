@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
+import logging
 import os
-from typing import Any, Callable, NamedTuple
+from typing import IO, Any, Callable, NamedTuple
 
 import numpy as np
 
-from maskwork.datasets.decode.base import Box, failing_as
+from maskwork.datasets.decode.base import BadFile, Box, failing_as
 from maskwork.datasets.decode.images import is_tiff, tiled_tiff_at
 from maskwork.datasets.decode.jpeg.header import ORIENTATION_TAG
+from maskwork.datasets.decode.jpeg.jpeg2000 import boxes_in
+from maskwork.datasets.decode.pillow import opened_image, orientation_of
 from maskwork.datasets.decode.profiles import USUAL_NO_DATA, chosen_values
 from maskwork.datasets.decode.raster import Raster
+from maskwork.datasets.targets.masks.world_files import grid_in_gml, read_beside
 from maskwork.pixels import Profile
+
+log = logging.getLogger(__name__)
 
 Gaps = Callable[[Box], np.ndarray]  # for each pixel of the box, whether it has no data
 
-_SCALE, _TIE_POINTS, _MATRIX, _KEYS = 33550, 33922, 34264, 34735
-_GEO_TAGS = (_SCALE, _TIE_POINTS, _MATRIX, _KEYS, 34736, 34737, 50844)  # GeoTIFF's, and RPC
+_SCALE, _TIE_POINTS, _MATRIX, _KEYS, _RPC = 33550, 33922, 34264, 34735, 50844
+_PLACING = (_SCALE, _TIE_POINTS, _MATRIX)
+_GEO_TAGS = (*_PLACING, _KEYS, 34736, 34737, _RPC)
+_GEOJP2 = bytes.fromhex("b14bf8bd083d4b43a5ae8cd7d5a6ce03")
 _RASTER_TYPE, _GEOGRAPHIC, _PROJECTED = 1025, 2048, 3072  # among the keys
 _PIXEL_IS_POINT, _USER_DEFINED, _ASCII = 2, 32767, 2
 
@@ -28,41 +37,90 @@ class Footprint(NamedTuple):
     can_have_gaps: bool = False
     no_data: float | None = None
     geo_tags: tuple[Any, ...] = ()  # as tifffile writes them
-    is_turned: bool = False  # by a tag, so that the geo tags do not hold for the upright image
+    is_turned: bool = False  # by a tag, so that its place does not hold for the upright image
     to_map: np.ndarray | None = None  # `[3, 3]`, of a column, a row and 1
     system: int | None = None  # its EPSG code
+    system_text: str = ""  # that system, where something other than the tags states it
 
     @classmethod
     def read(cls, name: str, encoded: Callable[[], bytes]) -> Footprint:
         """`encoded` gives the bytes of what is not a file of its own. An array has none."""
-        with failing_as(name), open(name, "rb") if os.path.isfile(name) else io.BytesIO(encoded()) as file:
-            if not is_tiff(head := file.read(6)):
-                return cls(name, head in (b"", b"\x93NUMPY"))
-            import tifffile  # which takes a while
-
-            from maskwork.datasets.decode.tiff.tags import ends_in_alpha, no_data
-
-            def value_of(tag: Any) -> Any:
-                """Text stays bytes, since its encoding is unknown, and the keys point into it."""
-                file.seek(tag.valueoffset)
-                return file.read(tag.count) if tag.dtype == _ASCII else tag.value
-
+        is_file = os.path.isfile(name)
+        with failing_as(name), open(name, "rb") if is_file else io.BytesIO(encoded()) as file:
+            found = cls(name, (head := file.read(8)) == b"" or head.startswith(b"\x93NUMPY"))
             file.seek(0)
-            with tifffile.TiffFile(file) as tiff:
-                page: Any = tiff.pages[0]
-                tags = tuple((t.code, t.dtype, t.count, value_of(t), True) for t in page.tags if t.code in _GEO_TAGS)
-                missing, is_turned = no_data(page), page.tags.valueof(ORIENTATION_TAG, 1) != 1
-                has_custom = bool(tags) and (page.dtype.kind == "i" or ends_in_alpha(page))
-            place = _place({} if is_turned else {tag[0]: tag[3] for tag in tags})
-            return cls(
-                name, missing is not None or page.dtype.kind == "f" or has_custom, missing, tags, is_turned, *place
-            )
+            if is_tiff(head):
+                found = cls._of_tiff(name, file)
+            elif head[4:] == b"jP  ":
+                found = cls._of_jpeg2000(name, file)
+        found = found._with_files_beside(is_tiff(head)) if is_file else found
+        is_turned = found.is_turned and (bool(found.geo_tags) or found.to_map is not None)
+        return found._replace(is_turned=is_turned, to_map=None if is_turned else found.to_map)
 
-    def gaps(self, open_image: Callable[[], Any]) -> Gaps | None:
+    @classmethod
+    def _of_tiff(cls, name: str, file: Any) -> Footprint:
+        import tifffile  # which takes a while
+
+        from maskwork.datasets.decode.tiff.tags import ends_in_alpha, no_data
+
+        def value_of(tag: Any) -> Any:
+            """Text stays bytes, since its encoding is unknown, and the keys point into it."""
+            file.seek(tag.valueoffset)
+            return file.read(tag.count) if tag.dtype == _ASCII else tag.value
+
+        with tifffile.TiffFile(file) as tiff:
+            page: Any = tiff.pages[0]
+            tags = tuple((t.code, t.dtype, t.count, value_of(t), True) for t in page.tags if t.code in _GEO_TAGS)
+            missing, is_turned = no_data(page), page.tags.valueof(ORIENTATION_TAG, 1) != 1
+            has_custom = bool(tags) and (page.dtype.kind == "i" or ends_in_alpha(page))
+        can_have_gaps = missing is not None or page.dtype.kind == "f" or has_custom
+        return cls(name, can_have_gaps, missing, tags, is_turned, *_place({tag[0]: tag[3] for tag in tags}))
+
+    @classmethod
+    def _of_jpeg2000(cls, name: str, file: IO[bytes]) -> Footprint:
+        """GeoJP2 keeps the tags in a TIFF of one pixel, and GMLJP2 describes a grid in XML."""
+        found = cls(name)
+        for kind, length in boxes_in(file):
+            if kind == b"uuid" and file.read(len(_GEOJP2)) == _GEOJP2:
+                tiff = cls._of_tiff(name, io.BytesIO(file.read(length - len(_GEOJP2))))
+                return cls(name, geo_tags=tiff.geo_tags, to_map=tiff.to_map, system=tiff.system)
+            if kind == b"asoc" and (grid := grid_in_gml(file.read(length))):
+                found = cls(name, to_map=grid[0], system=grid[1], system_text=f"EPSG:{grid[1]}")
+        return found
+
+    def _with_files_beside(self, is_a_tiff: bool) -> Footprint:
+        to_map, text = read_beside(self.name, self.to_map)
+        found = self._replace(system_text=text or self.system_text)
+        if to_map is self.to_map:
+            return found
+        if not is_a_tiff:
+            with contextlib.suppress(BadFile), open(self.name, "rb") as file, opened_image(file, self.name) as image:
+                found = found._replace(is_turned=orientation_of(image) != 1)
+        return found._replace(to_map=to_map, geo_tags=tuple(tag for tag in self.geo_tags if tag[0] not in _PLACING))
+
+    def place_beyond_tags(self) -> np.ndarray | None:
+        return None if any(tag[0] in _PLACING for tag in self.geo_tags) else self.to_map
+
+    def reduced(self, down: float, across: float) -> Footprint:
+        """For a level that is so many times smaller."""
+        tags = tuple(tag for tag in self.geo_tags if tag[0] not in (*_PLACING, _RPC))
+        if self.to_map is None:
+            if len(tags) < len(self.geo_tags):
+                log.warning("%s is placed by control points, which its mask gets only with --level 0.", self.name)
+            return self._replace(geo_tags=())
+        to_map, matrix = self.to_map @ np.diag([across, down, 1]), np.eye(4)
+        if self.place_beyond_tags() is None:
+            shift = 0.5 * (_keys({tag[0]: tag[3] for tag in tags}).get(_RASTER_TYPE) == _PIXEL_IS_POINT)
+            matrix[np.ix_((0, 1, 3), (0, 1, 3))] = to_map @ [[1, 0, shift], [0, 1, shift], [0, 0, 1]]
+            tags += ((_MATRIX, "d", 16, matrix.ravel().tolist(), True),)
+        return self._replace(to_map=to_map, geo_tags=tags)
+
+    def gaps(self, open_image: Callable[[], Any], level: int = 0) -> Gaps | None:
         """None if the image cannot have any."""
         if not self.can_have_gaps:
             return None
-        if regions := tiled_tiff_at(self.name):
+        if whole := tiled_tiff_at(self.name):
+            regions = whole.at_level(level) if level else whole
             return lambda box: self._gaps_in((raster := regions.region(box)).values, raster)
         image = open_image()
         if isinstance(image, Raster) and (image.is_deep or image.missing or self.geo_tags):
@@ -83,9 +141,13 @@ class Footprint(NamedTuple):
         return gaps
 
 
-def _place(tags: dict[int, Any]) -> tuple[np.ndarray | None, int | None]:
+def _keys(tags: dict[int, Any]) -> dict[int, int]:
     entries = tags.get(_KEYS, ())
-    keys = {key: value for key, where, value in zip(entries[4::4], entries[5::4], entries[7::4]) if not where}
+    return {key: value for key, where, value in zip(entries[4::4], entries[5::4], entries[7::4]) if not where}
+
+
+def _place(tags: dict[int, Any]) -> tuple[np.ndarray | None, int | None]:
+    keys = _keys(tags)
     if len(tags.get(_MATRIX, ())) == 16:
         to_map = np.reshape(tags[_MATRIX], (4, 4))[np.ix_((0, 1, 3), (0, 1, 3))].astype(float)
     elif _SCALE in tags and len(tags.get(_TIE_POINTS, ())) == 6:

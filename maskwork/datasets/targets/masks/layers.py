@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -70,7 +70,7 @@ class Layers:
                 image, *own = files.footprints(row)
                 gaps = image.gaps(lambda: opened)
         if size:
-            layers = [_laid_on(image, size, layer, place) for layer, place in zip(layers, own)]
+            layers = [_laid_on(image, opened, layer, place) for layer, place in zip(layers, own)]
         found = cls(layers, coding, gaps, own[0].no_data)
         found.is_by_region &= not gaps or hasattr(opened, "region")
         return found
@@ -109,11 +109,14 @@ class Layers:
         return found.pop() if len(found) == 1 else 0
 
 
-def _laid_on(image: Footprint, size: Size, layer: Layer, own: Footprint) -> Layer:
-    """By their geo tags, if both have some, and otherwise pixel for pixel."""
-    mask = layer.mask
+def _laid_on(image: Footprint, opened: Any, layer: Layer, own: Footprint) -> Layer:
+    """By their places on the map, if both have one, and otherwise pixel for pixel, at any level of a pyramid."""
+    mask, size = layer.mask, (opened.height, opened.width)
     if image.to_map is None or own.to_map is None:
         if size != mask[:2]:
+            if any((level.height, level.width) == mask[:2] for level in getattr(opened, "levels", ())):
+                spans = (nearest(np.arange(old)[:, None], (new, 1))[:, 0] for old, new in zip(mask[:2], size))
+                return layer._replace(under=tuple(spans))
             cure = "Resize it to that, by nearest neighbour, or give the right mask."
             if size == (mask.width, mask.height):
                 cure = "An EXIF tag may turn only one of them. Turn the mask as the image is shown, or remove the tag."
@@ -126,7 +129,7 @@ def _laid_on(image: Footprint, size: Size, layer: Layer, own: Footprint) -> Laye
     def refused(cause: str) -> UserError:
         return UserError(
             f"By their geo tags, the mask {layer.name} {cause} {image.name}. Warp the mask to the image's grid, as "
-            "gdalwarp does. If they match pixel for pixel, save the mask without geo tags."
+            "gdalwarp does. If they match pixel for pixel, save the mask without geo tags or a world file."
         )
 
     if image.system and own.system and image.system != own.system:

@@ -86,7 +86,7 @@ def _inputs(size: tuple[int, int], crop: Callable) -> Iterator[tuple[Any, np.nda
             pixels = np.pad(pixels, [(0, 0), *missing], "symmetric")
         return tile, np.ascontiguousarray(pixels, np.float32)
 
-    return map(input_of, TILES["tiles_of"](size, FACTS) if TILES else [None])
+    return map(input_of, TILES["tiles_of"](size, FACTS, getattr(crop, "tissue", None)) if TILES else [None])
 
 
 def _view(size: tuple[int, int], crop: Callable) -> np.ndarray:
@@ -126,6 +126,8 @@ def _read_ordinary(path: str | Path) -> np.ndarray:
     """Upright RGB, with transparency laid over white. It raises wherever Pillow's reading may not be maskwork's."""
     if FACTS["frames"] or FACTS["bands"] or FACTS["pixel_range"] or FACTS["channels"] not in (1, 3):
         raise ValueError("this model takes video, other bands than colour, or a pixel range")
+    if FACTS["level"] or FACTS["glass"] == "skip":
+        raise ValueError("this model takes slides")
     Image.init()
     with open(path, "rb") as file, Image.open(path, formats=[name for name in FORMATS if name in Image.OPEN]) as image:
         if not _is_ordinary(image, file.read(4096)):
@@ -149,7 +151,8 @@ def _is_ordinary(image: Any, head: bytes) -> bool:
     if image.format == "TIFF":
         tags, kind = image.tag_v2, (image.mode, image.tag_v2.get(COLOURS), image.tag_v2.get(BITS))
         is_bytes = kind in (("L", 1, (8,)), ("RGB", 2, (8, 8, 8))) and set(tags.get(SIGNS, [1])) == {1}
-        is_stack = image.n_frames > 1 or DEPTH in tags or re.search("images=|truncated", str(tags.get(DESCRIPTION)))
+        is_said = re.search("images=|truncated|^Aperio", str(tags.get(DESCRIPTION)))
+        is_stack = image.n_frames > 1 or DEPTH in tags or is_said
         return is_bytes and not (is_stack or NO_DATA in tags or head[128:132] == b"DICM")
     ppm = re.match(rb"P6(?:(?:\s|#[^\n]*\n)+(\d+)){3}\s", head)
     is_cut = (image.format == "PNG" and head[24] == 16) or (ppm and int(ppm[1]) > 255)

@@ -17,8 +17,8 @@ class Tile(NamedTuple):
     weights: tuple[np.ndarray, np.ndarray]  # for its rows and its columns. They fade out towards its edges
 
 
-def tiles_of(image: tuple[int, int], facts: dict[str, Any]) -> Iterator[Tile]:
-    """Without a `tile` among the facts, the whole image is the only one."""
+def tiles_of(image: tuple[int, int], facts: dict[str, Any], numbers: Iterable[int] | None = None) -> Iterator[Tile]:
+    """All, or those with these `numbers`. Without a `tile` among the facts, the whole image is the only one."""
     axes = []
     for length, wanted in zip(image, facts["input_size"]):
         full = max(1, round(wanted * (facts["tile"] / facts["input_size"][0]))) if facts["tile"] else length
@@ -28,9 +28,9 @@ def tiles_of(image: tuple[int, int], facts: dict[str, Any]) -> Iterator[Tile]:
         ramp = np.minimum(np.arange(side) + 0.5, side - 0.5 - np.arange(side)).clip(max=max(1, side // OVERLAP))
         size = max(1, round(wanted * side / full))
         axes.append([(start, size, ramp.astype(np.float32)) for start in starts])
-    for top, height, down in axes[0]:
-        for left, width, across in axes[1]:
-            yield Tile((top, left, len(down), len(across)), (height, width), (down, across))
+    for number in range(len(axes[0]) * len(axes[1])) if numbers is None else numbers:
+        (top, height, down), (left, width, across) = axes[0][number // len(axes[1])], axes[1][number % len(axes[1])]
+        yield Tile((top, left, len(down), len(across)), (height, width), (down, across))
 
 
 def mask_of(
@@ -40,7 +40,7 @@ def mask_of(
 
     `gaps` tells which pixels of a box have no data. They have no area, and get a value that is no class.
     """
-    values, classes = np.array(facts["mask_values"]), _classes(image, outputs)
+    values, classes = np.array(facts["mask_values"]), _classes(image, outputs, len(facts["mask_values"]))
     kind = np.int32 if values.min() < 0 or values.max() > 65535 else np.uint16 if values.max() > 255 else np.uint8
     areas = np.zeros(len(values), np.int64)
     for top in range(0, image[0], ROWS_AT_ONCE):
@@ -52,9 +52,9 @@ def mask_of(
     return {"mask": stored[classes], "areas": dict(zip(facts["classes"], areas.tolist()))}
 
 
-def _classes(image: tuple[int, int], outputs: Iterable[tuple[Tile, np.ndarray]]) -> np.ndarray:
-    """Logits are held for one row of tiles, or for a few rows of a whole image."""
-    classes, band, band_top = np.empty(image, np.uint8), None, 0
+def _classes(image: tuple[int, int], outputs: Iterable[tuple[Tile, np.ndarray]], skipped: int) -> np.ndarray:
+    """Logits are held for one row of tiles, or a few rows of a whole image. Where no tile lies, it has `skipped`."""
+    classes, band, band_top = np.full(image, skipped, np.uint8), None, 0
     for tile, logits in outputs:
         top, left, height, width = tile.box
         seen = np.ascontiguousarray(logits[:, : tile.size[0], : tile.size[1]].transpose(1, 2, 0))
@@ -72,8 +72,8 @@ def _classes(image: tuple[int, int], outputs: Iterable[tuple[Tile, np.ndarray]])
         band[:, left : left + width] += (
             _enlarged(seen, (height, width), slice(None)) * np.outer(*tile.weights)[..., None]
         )
-        if left + width == image[1]:  # the next row of tiles corrects the rows that it shares
-            classes[top : top + height] = band.argmax(2)
+        # A later tile corrects the pixels that it shares.
+        classes[top : top + height, left : left + width] = band[:, left : left + width].argmax(2)
     return classes
 
 
