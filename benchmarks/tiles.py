@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 from typing import Any, Callable
 
+import imagecodecs
 import numpy as np
 import tifffile
 from PIL import Image
@@ -34,6 +35,19 @@ def write_mosaic(path: Path, photos: Path, side: int, compression: str | None) -
     path.parent.mkdir(exist_ok=True)
     every = itertools.islice(itertools.cycle(tiles), (-(-side // STORED_TILE)) ** 2)
     tifffile.imwrite(path, every, shape=(side, side, 3), dtype="u1", tile=(STORED_TILE,) * 2, compression=compression)
+
+
+def write_slide(path: Path, side: int) -> None:
+    """An Aperio file of three levels: noisy glass, and in the middle a square of tissue with a sixth of the side."""
+    noise = np.random.default_rng(0).normal(0, 2, (STORED_TILE, STORED_TILE, 3))
+    glass, tissue = (imagecodecs.jpeg_encode(np.uint8(noise + tint)) for tint in (238, (190, 110, 170)))
+    options = {"tile": (STORED_TILE,) * 2, "compression": "jpeg", "description": "Aperio Image Library"}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tifffile.TiffWriter(path, bigtiff=True) as file:
+        for length in (side, side // 4, side // 16):
+            is_inside = abs(np.arange(0, length, STORED_TILE) + STORED_TILE / 2 - length / 2) < length / 12
+            tiles = (tissue if row and column else glass for row in is_inside for column in is_inside)
+            file.write(tiles, shape=(length, length, 3), dtype="u1", metadata=None, **options)
 
 
 def loading(path: Path, side: int, count: int) -> str:
@@ -74,7 +88,8 @@ def measured(*words: Any) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", metavar="PHOTOS", type=Path)
-    parser.add_argument("--sides", type=int, nargs="+", default=[5_000, 20_000])
+    parser.add_argument("--sides", type=int, nargs="*", default=[5_000, 20_000])
+    parser.add_argument("--slide", type=int, default=40_000, help="the side of a slide that is mostly glass")
     parser.add_argument("--reads", type=int, default=1000, help="0 leaves out the comparison with tifffile")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
@@ -99,6 +114,9 @@ def main() -> None:
             epoch = measured("pretrain", "--data_path", path.parent, "--epochs", 1, *small, "--output", f"{path}.run")
             mask = measured("predict", root / "segmenter", path, "--output", root / f"{side}.masks")
             print(f"{side:,} px a side: an epoch of pre-training {epoch}; predicting its mask {mask}", flush=True)
+        write_slide(path := root / "slides/slide.svs", options.slide)
+        mask = measured("predict", root / "segmenter", path, "--output", root / "slide.masks")
+        print(f"A slide of {options.slide:,} px a side: predicting its mask {mask}")
 
 
 if __name__ == "__main__":
