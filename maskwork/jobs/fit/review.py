@@ -81,7 +81,7 @@ def write_folds(path: Path, fitted: Fitted, data: FitData) -> None:
     scorer, source, is_scored = fitted.scorer, fitted.scorer.source, fitted.folds >= 0
     sets, catalog = sets_of(source.groups, len(source)), data.division and data.division.catalog
     groups = (np.unique(sets, return_inverse=True)[1] + 1).tolist()
-    if catalog and catalog.groups:
+    if catalog and catalog.groups and not catalog.regions:
         groups = list(map(group_names(catalog).__getitem__, data.rows[sets].tolist()))
     indices, folds = fitted.rows[is_scored].tolist(), fitted.folds[is_scored].tolist()
     starts = [[source.name(at), source.targets.text(at), fold + 1, groups[at]] for at, fold in zip(indices, folds)]

@@ -13,6 +13,7 @@ from maskwork.core.run.run_folder import BEST
 from maskwork.core.weights.model_file import Weights
 from maskwork.datasets.sources.base import Source
 from maskwork.datasets.sources.generated import generated_splits
+from maskwork.datasets.sources.reading.catalog import CatalogSource
 from maskwork.datasets.sources.reading.spelled import cells_by
 from maskwork.datasets.targets.columns import Column
 from maskwork.errors import Problems, UserError
@@ -95,9 +96,17 @@ def scored_source(
     if is_chosen and split is None and selection.catalog.targets.labelled()[selection.splits["test"]].any():
         log.info("The validation split chose these weights, so the %s split is used.", split := "test")
     source, warnings = selection.scored(split, names, unnamed)
-    if is_chosen and split in (None, "validation") and len(selection.splits["validation"]):
+    if (
+        is_chosen
+        and split in (None, "validation")
+        and (len(selection.splits["validation"]) or selection.held_regions())
+    ):
         warnings.append(f"The score is too high: {weights.origin} was chosen as the best on these same samples.")
-    return source, warnings, cells and cells.take(source.rows)
+    if cells is None:
+        return source, warnings, None
+    if not isinstance(source, CatalogSource):
+        raise UserError("The regions of one image are scored, and they share every column. Leave out --by.")
+    return source, warnings, cells.take(source.rows)
 
 
 def _generated(config: EvaluateConfig, weights: Weights, split: str | None) -> Source:
