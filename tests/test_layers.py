@@ -57,7 +57,8 @@ DOORS = {  # the files that read or write a stored format
 
 
 def names_a_version(source):
-    """As a key, a constant, or the attribute of a format. `--version` and torch's own are other things."""
+    """As a key, a constant, or the attribute of a format. `--version`, torch's own and LabelMe's are other things."""
+    source = source.replace('"version": _LABELME', "0: 0")
     tree = ast.parse(source.replace('action="version"', "action=0").replace("torch.version", "torch"))
     words = [getattr(node, field, None) for node in ast.walk(tree) for field in ("value", "attr")]
     words += [node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and node.id.isupper()]

@@ -17,7 +17,7 @@ from maskwork.core.interchange.onnx_int8 import require_quantiser
 from maskwork.core.interchange.timm_format import to_timm
 from maskwork.core.interchange.transformers_export import to_transformers
 from maskwork.core.weights.model_file import Weights, write_safetensors
-from maskwork.datasets.targets.masks.codes import stored_values, with_no_data
+from maskwork.datasets.targets.masks.codes import with_no_data
 from maskwork.errors import UserError
 from maskwork.files import clear_leftovers, scratch_folder, write_json
 from maskwork.jobs.models import build, encoder_of, method_of, open_model
@@ -25,6 +25,7 @@ from maskwork.jobs.use import onnx_scripts
 from maskwork.jobs.use.quantise import quantise_export, trial_samples
 from maskwork.tasks import task_of
 from maskwork.tasks.base import Task
+from maskwork.tasks.masks import mask_values
 
 log = logging.getLogger(__name__)
 
@@ -100,8 +101,8 @@ def _write_onnx(folder: Path, weights: Weights, task: Task | None) -> float:
     if task:
         facts.update({"target": task.name, "classes" if task.raw_output == "logits" else "names": names})
     if is_dense:
-        facts["mask_values"] = stored_values(names).tolist()
-        facts["mask_no_data"] = with_no_data(stored_values(names))[-1].tolist()
+        facts["mask_values"] = mask_values(weights.spec).tolist()
+        facts["mask_no_data"] = with_no_data(mask_values(weights.spec))[-1].tolist()
     named = functools.partial(task.answer, weights.spec) if task and not is_dense else None
     difference = onnx_format.write_onnx(build(weights), folder, facts, named)
     for script in ("predict.py", *["tiles.py"] * bool(encoder.tile or is_dense)):

@@ -21,6 +21,7 @@ from maskwork.files import output_file
 from maskwork.jobs.models import build, open_with_head
 from maskwork.jobs.prepare.pixels import for_inference, seen_by
 from maskwork.jobs.training_record import TrainingRecord
+from maskwork.jobs.use.annotation_output import AnnotationOutput, annotation_output
 from maskwork.jobs.use.compiling import stops_once_compiled
 from maskwork.jobs.use.inference import Inference, OutputChunk
 from maskwork.jobs.use.mask_folder import MaskFolder
@@ -42,6 +43,7 @@ def predict(
     *,
     top: int = 5,
     output: str | Path | None = None,
+    format: str | None = None,
     all_classes: bool = False,
     split: str = "all",
     each: Callable[[dict[str, Any]], None] | None = None,
@@ -51,7 +53,8 @@ def predict(
 
     They go into the result, or else to the CSV file `output`, or one by one to the function `each`. A classifier gives
     its `top` likeliest classes, or with `all_classes` every class's probability. A model of masks gives each class's
-    area and, if `output` is a folder, writes the masks and `areas.csv` there.
+    area and, if `output` is a folder, writes the masks and `areas.csv` there. It writes COCO to a `.json` file, and
+    with `format="labelme"` a folder for LabelMe.
     """
     if top < 1:
         raise UserError("top must be at least 1.")
@@ -60,17 +63,27 @@ def predict(
     weights = open_with_head(model)
     options = Inference.resolve({"max_bad_share": 1.0, **settings}, weights)
     wants_masks = output is not None and task_of(weights.spec).is_dense and Path(output).suffix.lower() != ".csv"
-    folder = Path(output or "").expanduser() if wants_masks else None
+    annotations = annotation_output(output, format, task_of(weights.spec).is_dense)
+    folder = Path(output or "").expanduser() if wants_masks or annotations else None
     target = None if output is None or folder else output_file(output, ".csv", inputs=filter(_is_path, places))
     source = _source(model, weights.spec, places, split, options)
     weights, spec, task = for_inference(weights, source, options.settings), weights.spec, task_of(weights.spec)
-    masks = MaskFolder(folder, source, digest(weights)) if folder else None
+    masks: MaskFolder | AnnotationOutput | None = None
+    if folder:
+        masks = (
+            annotations(folder, source, spec.outputs)
+            if annotations
+            else MaskFolder(folder, source, digest(weights), spec)
+        )
     source, rest = (masks.source, masks.rest) if masks else (source, source)
     feed = options.feed(weights, seen_by(weights.spec.encoder, rest))
     parts = options.chunks(build(weights), feed, "Predicting")
     answers = predicted_areas(parts, feed, spec, rest, masks) if task.is_dense else _answers(parts, source)
     result: dict[str, Any] = {"predictions": []}
-    if masks:
+    if isinstance(masks, AnnotationOutput):
+        masks.finish(answers)
+        result = {"output": str(folder)}
+    elif masks:
         with masks.finishing(answers) as (table, every):
             _write(table, every, spec, source, all_classes)
         result = {"output": str(folder)}

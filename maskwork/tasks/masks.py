@@ -10,7 +10,7 @@ from torch import Tensor
 from maskwork.config.schema.values import Settings
 from maskwork.core.methods.segmenter import Segmenter
 from maskwork.core.models.spec import ModelSpec
-from maskwork.datasets.targets.masks.codes import name_of
+from maskwork.datasets.targets.masks.codes import name_of, stored_values
 from maskwork.datasets.targets.masks.targets import Masks
 from maskwork.errors import UserError
 from maskwork.geometry import Shape
@@ -21,6 +21,11 @@ from maskwork.tasks.outputs import AREAS
 
 _CLASS_METRICS = (Metric("share", "pixels"), Metric("iou", "IoU"), Metric("dice", "Dice"))
 _MOVE_PIXELS = ("aa", "mixup", "cutmix", "cutmix_minmax")
+
+
+def mask_values(spec: ModelSpec) -> np.ndarray:
+    """What a mask file holds for each of a model's classes, as `stored_values` gives it."""
+    return stored_values(spec.target_facts.get("values", spec.outputs))
 
 
 class MaskTask(Task[Masks]):
@@ -54,9 +59,10 @@ class MaskTask(Task[Masks]):
             raise UserError("--target mask takes images, and not video. Save the frames that have masks as images.")
 
     def facts(self, train: Masks) -> dict[str, Any]:
-        if not (train.palette and train.palette.keys() >= set(train.names)):
-            return {}
-        return {"palette": [name_of(train.palette[name]) for name in train.names]}
+        facts = {} if (values := train.values()) == train.names else {"values": values}
+        if train.palette and train.palette.keys() >= set(train.names):
+            facts["palette"] = [name_of(train.palette[name]) for name in train.names]
+        return facts
 
     def example_fields(self, spec: ModelSpec, shape: Shape) -> dict[str, np.ndarray]:
         return {"label": np.zeros((1, *shape.axes), np.uint8)}

@@ -18,7 +18,7 @@ from maskwork.config.schema.training import (
 
 log = logging.getLogger(__name__)
 
-_OF_MASKS = ("mask_column", "mask_root", "ignore_value", "mask_threshold", "missing_masks")
+_OF_MASKS = ("mask_column", "mask_root", "ignore_value", "mask_threshold", "missing_masks", "fill_boxes")
 _LONG_HOLD = 100  # steps
 
 

@@ -15,7 +15,8 @@ _LOSSY = ("jpg", "jpeg", "jpe", "jfif", "webp")
 
 
 def _words(name: str) -> str:
-    return re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    """CamVid's `trainannot` is two."""
+    return re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])|(?=annot)(?:(?<=train)|(?<=val)|(?<=test))", " ", name).lower()
 
 
 def has_mask_word(name: str) -> bool:

@@ -18,6 +18,7 @@ OTHER, IMAGE, VIDEO, UNSUPPORTED_IMAGE, ARRAY, PARQUET, TAR, ZIP, LABEL_TABLE, L
 OWN_OUTPUT = 255  # which no name tells
 ARCHIVES = (PARQUET, TAR, ZIP)
 LIST_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".lst", ".list")
+ANNOTATION_SUFFIXES = (".json", ".yaml", ".yml")
 _LABEL_TABLES = ("metadata.jsonl", "metadata.csv", "metadata.parquet", "_classes.csv")  # Hugging Face's and Roboflow's
 _SUFFIXES = {
     IMAGE: "avif bmp gif jfif jpe jpeg jpg pbm pgm png pnm ppm tif tiff webp",

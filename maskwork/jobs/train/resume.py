@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 _QUIET = {*RunSettings.model_fields, "cache_dir", "cache_size", "eval_samples", "max_bad_share", "generated_classes"}
 _MENTIONED = {
     *OF_THE_MACHINE,
-    *(LayoutSettings.model_fields.keys() - {"target", "ignore_value", "mask_threshold"}),
+    *(LayoutSettings.model_fields.keys() - {"target", "ignore_value", "mask_threshold", "fill_boxes"}),
     "data_path",
     "memory_cache",
     "epochs",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import hashlib
+import itertools
 import json
 import logging
 import os
@@ -15,20 +16,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from maskwork.core.models.spec import ModelSpec
 from maskwork.datasets.sources.base import Source, Subset
 from maskwork.errors import UserError
 from maskwork.files import atomic_path
+from maskwork.spreadsheets import write_csv
 from maskwork.wording import pluralise
 
 log = logging.getLogger(__name__)
 
-_AREAS, _JOURNAL = "areas.csv", ".unfinished.jsonl"
+_AREAS, _CLASSES, _JOURNAL = "areas.csv", "_classes.csv", ".unfinished.jsonl"
 
 
 class MaskFolder:
     """Of the images in `source`, the `rest` still need a mask. A file is replaced only if the journal has its bytes."""
 
-    def __init__(self, folder: Path, source: Source, model: str) -> None:
+    def __init__(self, folder: Path, source: Source, model: str, spec: ModelSpec) -> None:
         if folder.exists() and not folder.is_dir():
             raise UserError(
                 f"output {folder} is a file. Name a folder for the masks, or a .csv file for the areas alone."
@@ -38,7 +41,9 @@ class MaskFolder:
         self.source = source = Subset(source, np.flatnonzero(is_image)) if any(is_image) else source
         self._paths = _mask_paths(source, folder)
         entries = [written.get(os.path.abspath(path)) if any(is_image) else None for path in self._paths]
-        for path, entry in zip([*self._paths, folder / _AREAS], [*entries, None]):
+        self._legend = list(zip(spec.target_facts.get("values", ()), spec.outputs))
+        tables = [folder / _AREAS, *[folder / _CLASSES] * bool(self._legend)]
+        for path, entry in itertools.zip_longest([*self._paths, *tables], entries):
             if not entry and os.path.lexists(path):
                 raise UserError(f"{path} exists already, and would be overwritten. Give another folder as --output.")
         # The last is always predicted, so that there is something to run.
@@ -79,6 +84,9 @@ class MaskFolder:
             yield from new  # nothing, but its own end is reached
 
         yield self._folder / _AREAS, every()
+        if self._legend:
+            is_ascii = all(name.isascii() for _, name in self._legend)
+            write_csv(self._folder / _CLASSES, ["Pixel Value", "Class"], self._legend, is_ascii)
         (self._folder / _JOURNAL).unlink(missing_ok=True)
 
 

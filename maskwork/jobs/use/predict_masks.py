@@ -23,9 +23,11 @@ from maskwork.datasets.targets.masks.footprints import Footprint, Gaps
 from maskwork.datasets.tiles.canvas import likeliest
 from maskwork.errors import UserError
 from maskwork.geometry import Size
+from maskwork.jobs.use.annotation_output import AnnotationOutput
 from maskwork.jobs.use.inference import OutputChunk
 from maskwork.jobs.use.mask_folder import MaskFolder
 from maskwork.tasks.mask_scores import canvas_for
+from maskwork.tasks.masks import mask_values
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +40,11 @@ class _Unreadable(Exception):
 
 
 def predicted_areas(
-    parts: Iterable[OutputChunk], feed: EvaluationFeed, spec: ModelSpec, source: Source, folder: MaskFolder | None
+    parts: Iterable[OutputChunk],
+    feed: EvaluationFeed,
+    spec: ModelSpec,
+    source: Source,
+    folder: MaskFolder | AnnotationOutput | None,
 ) -> Iterator[tuple[str, Tensor | None]]:
     """For each image its name and, unless it is unreadable, the pixels of each class. Masks are written to `folder`."""
     views = (view for part in parts for view in zip(part.indices.tolist(), part.readable.tolist(), part.clips[:, 0]))
@@ -52,6 +58,8 @@ def predicted_areas(
             bands = _bands(itertools.chain([first], own), spec, size, gaps, areas)  # noqa: B031 - it goes on after `first`
             if folder is None:
                 collections.deque(bands, maxlen=0)
+            elif isinstance(folder, AnnotationOutput):
+                folder.add(index, bands, size)
             else:
                 with folder.writing(index, areas) as path:
                     if folder.is_png(index):
@@ -99,7 +107,7 @@ def _palette(spec: ModelSpec, values: np.ndarray) -> np.ndarray | None:
 
 
 def _write_png(path: Path, classes: np.ndarray, spec: ModelSpec) -> None:
-    values = stored_values(spec.outputs)
+    values = mask_values(spec)
     if values.dtype.kind == "i":
         raise UserError(f"PNG cannot hold the classes {values.min()} to {values.max()}. Give the images as TIFF.")
     stored = with_no_data(values)
@@ -117,7 +125,7 @@ def _write_tiff(
 ) -> None:
     import tifffile
 
-    values = stored_values(spec.outputs)
+    values = mask_values(spec)
     palette, values, tags = _palette(spec, values), with_no_data(values), list(footprint.geo_tags)
     if tags and footprint.is_turned:
         log.warning("%s is turned by a tag, so its mask does not get its place on the map.", footprint.name)

@@ -1,4 +1,4 @@
-"""From what a user gives as the data (a folder, a list, archives, a pack or a Dataset) to its listing."""
+"""From what a user gives as the data (a folder, a list, annotations, archives, a pack or a Dataset) to its listing."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import Any, Callable, Sequence
 import numpy as np
 
 from maskwork.config.schema.values import GivenData
+from maskwork.datasets.sources.containers.annotations.reader import list_annotated
 from maskwork.datasets.sources.containers.archives.reader import contents_of, list_archives
 from maskwork.datasets.sources.containers.folders import files_beside, list_folder, without_own_output
 from maskwork.datasets.sources.containers.index import FileIndex, index_files
@@ -21,6 +22,7 @@ from maskwork.datasets.sources.containers.loose_files import existing, list_file
 from maskwork.datasets.sources.containers.options import Reading
 from maskwork.datasets.sources.containers.torch_dataset import list_dataset
 from maskwork.datasets.sources.names import (
+    ANNOTATION_SUFFIXES,
     ARCHIVES,
     LIST_SUFFIXES,
     OTHER,
@@ -72,6 +74,10 @@ def list_data(data: Any, how: Reading, labelled: bool, archives: ListsArchives =
         return list_pack(path)
     if path.is_dir():
         return _list_folder(path, how, labelled, archives)
+    if path.suffix.lower() in ANNOTATION_SUFFIXES and not how.video:
+        if not (listing := list_annotated(path, how)):
+            raise UserError(f"{path} is not a COCO or LabelMe file that names images. Export one, or give a folder.")
+        return listing
     if kind == OTHER:
         raise UserError(
             f"{path} is not a folder or a list, nor a tar, zip or Parquet file. Save a spreadsheet as .csv."
@@ -107,6 +113,8 @@ def _list_folder(root: Path, how: Reading, labelled: bool, archives: ListsArchiv
                 listing = archives(root, list(index.names.take(chosen)), how, labelled)
                 if len(listing) > loose:
                     return replace(listing, books=listing.books.plus(files_beside(root, index, chosen)))
+    if not (how.video or are_pictures(index.kinds).any()) and (annotated := list_annotated(root, how)):
+        return annotated
     return list_folder(root, index, how, labelled)
 
 
@@ -124,4 +132,4 @@ def is_one_sample(path: Any, video: bool) -> bool:
         return video and not any(
             kind_of(p.name) == VIDEO or (p.is_dir() and not is_litter(p.name)) for p in place.iterdir()
         )
-    return kind_of(place.name) not in ARCHIVES and place.suffix.lower() not in LIST_SUFFIXES
+    return kind_of(place.name) not in ARCHIVES and place.suffix.lower() not in LIST_SUFFIXES + ANNOTATION_SUFFIXES

@@ -10,6 +10,7 @@ from typing import Any, Callable, Iterable, Sequence
 
 from maskwork.datasets.sources.containers.archives.parquet import parquet_records
 from maskwork.datasets.sources.containers.lists.table import MAX_BYTES, find_table
+from maskwork.datasets.sources.mask_names import has_mask_word
 from maskwork.datasets.targets.columns import PATH_HEADINGS, Column, cell_text, plain_heading
 from maskwork.errors import UserError
 from maskwork.files import decode_text
@@ -34,6 +35,8 @@ def read_label_tables(
         folder = posixpath.dirname(table)
         try:
             records, separator = _records(table, read)
+            if records and "pixelvalue" in map(plain_heading, records[0]):  # it names the classes of masks
+                continue
             names = _file_names(table, records)
             paths = (posixpath.normpath(posixpath.join(folder, name)) for name in names)
             rows = [row_of.get(unicodedata.normalize("NFC", path)) for path in paths]
@@ -67,8 +70,11 @@ def _one_cell(cells: list[str] | None) -> str | None:
 
 
 def _path_key(headings: Iterable[str]) -> str | None:
+    """Hugging Face also takes any that ends in `_file_name`, as `image_file_name` does beside `mask_file_name`."""
     by_plain = {plain_heading(heading): heading for heading in headings}
-    return next((by_plain[name] for name in ("filename", *PATH_HEADINGS) if name in by_plain), None)
+    others = [name for name, heading in by_plain.items() if name.endswith("filename") and not has_mask_word(heading)]
+    usual = ("filename", *PATH_HEADINGS, "imagefilename", *others)
+    return next((by_plain[name] for name in usual if name in by_plain), None)
 
 
 def _file_names(table: str, records: list[dict[str, Any]]) -> list[str]:
@@ -92,7 +98,9 @@ def _records(name: str, read: Callable[[int], bytes]) -> tuple[list[dict[str, An
     if name.endswith(".jsonl"):
         lines = enumerate(text.split("\n"), 1)
         return [_json_record(line, f"{name}, line {at}") for at, line in lines if line.strip()], ""
-    if not (table := find_table(text, name, lambda cell: 2 if _path_key([cell]) else 0)):
+    if not (
+        table := find_table(text, name, lambda cell: 2 * bool(_path_key([cell]) or plain_heading(cell) == "pixelvalue"))
+    ):
         return [], ""
     header, rows = table.first.cells, list(table.rest())
     if wide := next((row for row in rows if any(row.cells[len(header) :])), None):

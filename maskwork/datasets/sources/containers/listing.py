@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 from dataclasses import dataclass, field, replace
-from typing import Any, Iterable, NamedTuple, Protocol, Sequence, Tuple
+from typing import TYPE_CHECKING, Any, Iterable, NamedTuple, Protocol, Sequence, Tuple
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from maskwork.datasets.sources.mask_names import named_like_masks
 from maskwork.datasets.sources.names import Names
 from maskwork.datasets.targets.columns import Column
 from maskwork.wording import pluralise
+
+if TYPE_CHECKING:
+    from maskwork.datasets.sources.containers.annotations.drawings import Drawings
 
 Place = Tuple[str, ...]  # the folders that lead to a sample
 
@@ -85,6 +88,7 @@ class Listing:
     splits: np.ndarray | None = None  # where the container states them
     settings: dict[str, Any] = field(default_factory=dict)  # that a pack was made with
     kept: np.ndarray | None = None  # the store's own rows, once some are left out
+    drawings: Drawings | None = None  # where annotations were read, and no row has been left out since
 
     @classmethod
     def flat(cls, origin: str, store: Store, names: Names, **more: Any) -> Listing:
@@ -130,6 +134,7 @@ class Listing:
             lines=lines,
             splits=splits,
             kept=rows if self.kept is None else self.kept[rows],
+            drawings=None,
         )
 
     def fingerprint(self) -> str:

@@ -16,7 +16,7 @@ from typing import Callable, Iterator
 import numpy as np
 
 from maskwork.datasets.sources.containers.trees import Tree
-from maskwork.datasets.sources.names import LIST, OTHER, OWN_OUTPUT, Names
+from maskwork.datasets.sources.names import LABEL_TABLE, LIST, OTHER, OWN_OUTPUT, Names
 from maskwork.errors import UserError
 
 _RUN = re.compile(
@@ -52,7 +52,7 @@ def with_own_output(tree: Tree) -> np.ndarray:
         if name.startswith(folders):
             cuts = (0, *(slash.end() for slash in re.finditer("/", name)))
             is_own[row] = any(owns(name[cut:]) for cut in cuts for owns in owners.get(name[:cut], ()))
-    if "" in owners and np.isin(tree.kinds[~is_own], (OTHER, LIST)).all():
+    if "" in owners and np.isin(tree.kinds[~is_own], (OTHER, LIST, LABEL_TABLE)).all():
         return tree.kinds
     for row in np.flatnonzero((tree.kinds == LIST) & ~is_own)[:_GLANCED_AT].tolist():
         is_own[row] = bool(_PREDICTIONS.match(_head(tree, row)))

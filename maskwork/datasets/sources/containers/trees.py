@@ -15,7 +15,7 @@ from maskwork.datasets.sources.containers.options import Reading
 from maskwork.datasets.sources.names import Names
 from maskwork.datasets.targets.columns import Column
 
-HIDDEN = "hidden or left by the system"
+HIDDEN, OTHER_KINDS = "hidden or left by the system", "of other kinds"
 _REASONS = {
     kind.LITTER: HIDDEN,
     kind.OWN_OUTPUT: "written by maskwork",
@@ -70,5 +70,5 @@ def sort_files(tree: Tree, is_sample: np.ndarray, how: Reading, labelled: bool, 
 
 def count_the_rest(books: Books, tree: Tree, rest: np.ndarray) -> Books:
     for found in np.unique(tree.kinds[rest]).tolist():
-        books = books.with_files(_REASONS.get(found, "of other kinds"), tree.names, rest & (tree.kinds == found))
+        books = books.with_files(_REASONS.get(found, OTHER_KINDS), tree.names, rest & (tree.kinds == found))
     return books

@@ -15,6 +15,7 @@ from maskwork.datasets.sources.containers.options import Reading
 from maskwork.datasets.sources.reading.catalog import Catalog
 from maskwork.datasets.sources.reading.folder_layout import read_layout
 from maskwork.datasets.sources.reading.groups import read_groups
+from maskwork.datasets.sources.reading.masks.mvtec import in_ground_truth
 from maskwork.datasets.sources.reading.masks.recognise import find_masks
 from maskwork.datasets.sources.reading.roles import Roles, find_roles, splits_in_columns
 from maskwork.datasets.sources.split_names import named_split
@@ -58,12 +59,11 @@ def read_catalog(data: Any, how: Reading, labelled: bool = True, manifest: Manif
 def catalog_of(listing: Listing, how: Reading, masks: MaskFiles | None = None) -> Catalog:
     how = how._replace(layout=listing.with_own_settings(how.layout))
     mask = ""
-    if (
-        how.layout.mask_files != "keep"
-        and not how.layout.has_masks
-        and (is_mask := find_masks(listing, how.known)).any()
-    ):
-        mask, listing = listing.path(int(is_mask.argmax())), listing.without(is_mask, "masks")
+    if how.layout.mask_files != "keep" and not how.layout.has_masks:
+        if (is_mask := in_ground_truth(listing)).any():
+            listing = listing.without(is_mask, "masks")
+        elif (is_mask := find_masks(listing, how.known)).any():
+            mask, listing = listing.path(int(is_mask.argmax())), listing.without(is_mask, "masks")
     listing, splits = _with_folders(listing, how)
     roles = find_roles(listing, how.layout)
     if roles.splits:

@@ -6,7 +6,7 @@ A grey colour has the code of its level, so that a mask means the same whether i
 from __future__ import annotations
 
 import re
-from typing import NamedTuple
+from typing import NamedTuple, Sequence
 
 import numpy as np
 
@@ -109,6 +109,11 @@ def code_of(name: str) -> int:
     return int(colour_codes(np.array([parts], np.uint8))[0])
 
 
+def are_values(names: Sequence[str]) -> bool:
+    """Whether `name_of` gives all these, as it does for classes that have no names of their own."""
+    return all(re.fullmatch(r"transparent|0|-?[1-9][0-9]{0,9}|#([0-9a-f]{2}){3,4}", name) for name in names)
+
+
 def with_no_data(values: np.ndarray) -> np.ndarray:
     """`stored_values` and one more, for pixels without data: the highest number that is in no band of any class."""
     top = int(np.iinfo(values.dtype).max)
@@ -119,7 +124,7 @@ def with_no_data(values: np.ndarray) -> np.ndarray:
     return np.concatenate([values, np.full_like(values[:1], free)])
 
 
-def stored_values(names: list[str] | tuple[str, ...]) -> np.ndarray:
+def stored_values(names: Sequence[str]) -> np.ndarray:
     """What a mask file holds for each class: `[classes]` of numbers, or `[classes, 3 or 4]` of colours."""
     codes = np.array(list(map(code_of, names)))
     if codes.max() < COLOUR:

@@ -76,7 +76,7 @@ def _scan(files: MaskFiles, row: int, coding: Coding, as_written: bool) -> Scan:
         codes = mask.codes(Box(top, 0, *size), size)
         checksum = zlib.crc32(np.ascontiguousarray(codes).data, checksum)
         counts.update(_counted(codes.ravel()))
-        if len(counts) >= _THIN_VALUES:
+        if len(counts) >= _THIN_VALUES and not files.drawings:  # what was drawn may be as thin as it likes
             corner = codes[:-1, :-1]
             is_inner = (corner == codes[1:, :-1]) & (corner == codes[:-1, 1:]) & (corner == codes[1:, 1:])
             inner.update(_counted(corner[is_inner]))

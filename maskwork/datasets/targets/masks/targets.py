@@ -11,7 +11,7 @@ import numpy as np
 from maskwork.datasets.decode.base import Box, Picture
 from maskwork.datasets.targets.base import Targets
 from maskwork.datasets.targets.cells import LabelCells, NoLabels
-from maskwork.datasets.targets.masks.codes import NOT_A_NUMBER, TRANSPARENT, Coding, code_of, name_of
+from maskwork.datasets.targets.masks.codes import NOT_A_NUMBER, TRANSPARENT, Coding, are_values, code_of, name_of
 from maskwork.datasets.targets.masks.layers import Layer, Layers
 from maskwork.datasets.targets.masks.objects import numbers_objects
 from maskwork.datasets.targets.masks.scan import MAX_CLASSES, Scan, scan_masks
@@ -33,10 +33,11 @@ _USUALLY_THE_SAME = ((255, 65535), (0, TRANSPARENT))
 class Mask:
     """An image of one band, whose values are class numbers, or IGNORED."""
 
-    def __init__(self, layers: Layers, coding: Coding, names: Sequence[str]) -> None:
+    def __init__(self, layers: Layers, coding: Coding, numbers: dict[int, int]) -> None:
+        """`numbers` has the class of each code."""
         self._layers = layers
         self.height, self.width, self.is_by_region = layers.height, layers.width, layers.is_by_region
-        self._numbers = {code_of(name): number for number, name in enumerate(names)}
+        self._numbers = numbers
         if coding.threshold is None:  # an ignored value may be one of a model's classes
             self._numbers.update(dict.fromkeys(coding.ignored, IGNORED))
 
@@ -61,6 +62,7 @@ class Masks(Targets):
     coding: Coding = Coding()  # noqa: RUF009 - it cannot be changed
     palette: Mapping[str, int] | None = None  # by class, the code of its colour, if the masks are a palette's indices
     is_one_file: np.ndarray | None = None  # for each row among the files, as in Layers. By default all are
+    legend: Mapping[int, str] | None = None  # the class of each code, if classes are not called by their codes
 
     @classmethod
     def read(cls, cells: LabelCells) -> Masks:
@@ -68,33 +70,47 @@ class Masks(Targets):
             raise NoLabels("Its masks were not asked for.")
         layout, given = cells.layout, cells.layout.ignore_value
         threshold = None if isinstance(layout.mask_threshold, str) else layout.mask_threshold
-        coding = Coding(() if given in (None, _NOTHING) else (code_of(str(given)),), threshold)
+        # A model whose classes are values keeps them. The numbers that annotations get mean nothing outside them.
+        legend = {} if cells.known and are_values(cells.known) and not files.drawings else files.legend
+        known = {code_of(name) for name in cells.known} if are_values(cells.known) else set(legend)
+        coding = Coding((*_ignored(given, legend, cells), *[IGNORED] * bool(files.drawings)), threshold)
         rows, count = files.labelled_rows(cells.splits, layout.missing_masks), len(files.rows)
         scans = scan_masks(
             files, rows, coding if coding.threshold is not None else Coding(), cells.cache_dir, cells.as_written
         )
-        if _goes_by_colour(list(scans.values()), set(map(code_of, cells.known))):
+        if _goes_by_colour(list(scans.values()), known):
             coding = coding._replace(by_colour=True)
             scans = {row: scan._replace(codes=scan.colours or scan.codes, colours=None) for row, scan in scans.items()}
         colours = {code: colour for scan in scans.values() for code, colour in zip(scan.codes, scan.colours or ())}
         found = {code for scan in scans.values() for code in scan.codes}
+        if coding.threshold is not None:
+            legend = {}
+        elif not files.drawings:
+            legend = _fitting(legend, found, colours)
+        if cells.known and not (legend or are_values(cells.known)):
+            raise UserError(
+                f"The model's classes have names ({abbreviate(cells.known)}), and the values in the masks of "
+                f"{cells.origin} have none. Put a file _classes.csv beside the masks, with the heading `Pixel Value, "
+                "Class` and a row for each value."
+            )
+        known = set(legend) or known
         if coding.threshold is None:
             ignored = {code for code in found if code in coding.ignored or colours.get(code) in coding.ignored}
-            if coding.ignored and not ignored:
+            if given not in (None, _NOTHING) and not ignored:
                 log.info("No mask has the value %s that --ignore_value names.", given)
             if given is None and not cells.as_written:
-                ignored = _tagged_as_no_data(found, scans, files, cells.known)
+                ignored = _tagged_as_no_data(found, scans, files, known) | ignored
             found, coding = found - ignored - {NOT_A_NUMBER}, coding._replace(ignored=tuple(sorted(ignored)))
-        if 0 in found and "0" not in cells.known and (files.rows[_rows_with(0, scans)] < 0).all():
+        if 0 in found and 0 not in known and (files.rows[_rows_with(0, scans)] < 0).all():
             raise UserError(
                 "--missing_masks empty gives an image the class 0, but no mask has that value. Add masks that have "
                 "the value of the background, or give --missing_masks skip."
             )
-        if layout.mask_threshold is None and not (cells.known or cells.as_written):
+        if layout.mask_threshold is None and not (known or cells.as_written):
             _ask_about_objects(found, scans, files, coding)
         if given is None:
-            _ask_about_twins(found - set(map(code_of, cells.known)), scans, files)
-            _ask_about_ignoring(found, scans, files, cells.known)
+            _ask_about_twins(found - known, scans, files)
+            _ask_about_ignoring(found, scans, files, known)
         if not (codes := sorted(found)):
             raise UserError(f"No pixel in the masks of {cells.origin} has a label. Check them, and --ignore_value.")
         if len(codes) > MAX_CLASSES:
@@ -102,15 +118,29 @@ class Masks(Targets):
                 f"The masks of {cells.origin} have {len(codes):,} different values, and the limit is {MAX_CLASSES} "
                 "classes. If each object has its own number, give --mask_threshold 1."
             )
-        pixels, checksums = np.zeros((count, len(codes) + 1), np.float32), np.zeros(count, np.uint32)
-        column = {code: at for at, code in enumerate(codes)}
+        called = {code: legend.get(code, name_of(code)) for code in codes}
+        names = list(dict.fromkeys(called.values()))
+        pixels, checksums = np.zeros((count, len(names) + 1), np.float32), np.zeros(count, np.uint32)
+        column = {code: names.index(name) for code, name in called.items()}
         is_one_file = np.ones(count, bool)
         for row, scan in scans.items():
             np.add.at(pixels[row], [column.get(code, -1) for code in scan.codes], scan.counts)
             checksums[row], is_one_file[row] = scan.checksum, scan.is_one_file
-        palette = {name_of(code): colour for code, colour in colours.items() if code in found} or None
-        names = list(map(name_of, codes))
-        return cls(names, files, np.arange(count), pixels[:, :-1], checksums, coding, palette, is_one_file)
+        palette = {called[code]: colour for code, colour in colours.items() if code in found} or None
+        own = {**legend, **called} if legend else None
+        return cls(names, files, np.arange(count), pixels[:, :-1], checksums, coding, palette, is_one_file, own)
+
+    def values(self) -> list[str]:
+        """What a mask file holds for each of the `names`."""
+        if not self.legend or are_values(self.names):
+            return self.names
+        codes = {name: code for code, name in sorted(self.legend.items(), reverse=True)}
+        return [name_of(codes[name]) for name in self.names]
+
+    def _numbers(self) -> dict[int, int]:
+        if not self.legend:
+            return {code_of(name): number for number, name in enumerate(self.names)}
+        return {code: self.names.index(name) for code, name in self.legend.items() if name in self.names}
 
     def open(self, index: int) -> Mask:
         row = int(self.rows[index])
@@ -118,12 +148,12 @@ class Masks(Targets):
             layers = Layers([Layer(self.files.name(row), self.files.mask(row))], self.coding)
         else:
             layers = Layers.of(cast("MaskFiles", self.files), row, self.coding)
-        return Mask(layers, self.coding, self.names)
+        return Mask(layers, self.coding, self._numbers())
 
     def file_identity(self, index: int) -> str | None:
         """Changes whenever what `open` gives does."""
         file = self.files.identity(int(self.rows[index]))
-        return file and f"{file} {self.coding} {self.names} {self.checksums[index]}"
+        return file and f"{file} {self.coding} {self._numbers()} {self.checksums[index]}"
 
     def labelled(self) -> np.ndarray:
         return self.pixels.sum(1) > 0
@@ -150,7 +180,8 @@ class Masks(Targets):
     def describe(self) -> str:
         shares = self.pixels.sum(0, np.float64) / max(1, self.pixels.sum(dtype=np.float64))
         listed = [f"{name} ({100 * share:.3g}%)" for name, share in zip(self.names, shares)]
-        ignored = "".join(f" Pixels of {name_of(code)} have no label." for code in self.coding.ignored)
+        left_out = ((self.legend or {}).get(code, name_of(code)) for code in self.coding.ignored)
+        ignored = "".join(f" Pixels of {name} have no label." for name in left_out)
         return f"Classes, with their shares of the pixels: {abbreviate(listed)}.{ignored}"
 
     def names_in_use(self) -> list[str]:
@@ -166,6 +197,29 @@ class Masks(Targets):
                 f"The training masks of {origin} have only the value {names[0]}, so there is nothing to tell apart. "
                 "Check the masks, --ignore_value and --mask_threshold."
             )
+
+
+def _ignored(given: str | None, legend: Mapping[int, str], cells: LabelCells) -> list[int]:
+    """The codes of a class's name, or of a value. Other data than a model's own need not have that class."""
+    if given is None or given == _NOTHING:
+        return []
+    if named := [code for code, name in legend.items() if name == given]:
+        return named
+    try:
+        return [code_of(given)]
+    except UserError:
+        if not legend:
+            raise
+    if not cells.known:
+        raise UserError(f"--ignore_value is {given!r}, but the classes are {abbreviate(list(legend.values()))}.")
+    return []
+
+
+def _fitting(legend: Mapping[int, str], found: set[int], colours: Mapping[int, int]) -> Mapping[int, str]:
+    """It may name the colours of a palette's indices. One that lacks half of what is `found` is of other masks."""
+    by_colour = {code: legend[colour] for code, colour in colours.items() if colour in legend}
+    best = max(legend, by_colour, key=lambda one: len(found.intersection(one)))
+    return best if 2 * len(found.intersection(best)) > len(found) else {}
 
 
 def _rows_with(code: int, scans: Mapping[int, Scan]) -> list[int]:
@@ -185,10 +239,10 @@ def _goes_by_colour(scans: Sequence[Scan], known: set[int]) -> bool:
     return False
 
 
-def _tagged_as_no_data(found: set[int], scans: Mapping[int, Scan], files: MaskFiles, known: Sequence[str]) -> set[int]:
+def _tagged_as_no_data(found: set[int], scans: Mapping[int, Scan], files: MaskFiles, known: set[int]) -> set[int]:
     """Masks often inherit the tag from their images, so it counts only where it leaves two classes."""
     marks = {scan.no_data for scan in scans.values()}
-    tagged = {code for code in found if code in marks} - set(map(code_of, known))
+    tagged = {code for code in found if code in marks} - known
     if len(found - tagged) < 2:
         return set()
     if 0 in tagged and not known:
@@ -229,9 +283,9 @@ def _ask_about_twins(new: set[int], scans: Mapping[int, Scan], files: MaskFiles)
             )
 
 
-def _ask_about_ignoring(found: set[int], scans: Mapping[int, Scan], files: MaskFiles, known: Sequence[str]) -> None:
+def _ask_about_ignoring(found: set[int], scans: Mapping[int, Scan], files: MaskFiles, known: set[int]) -> None:
     """Beside classes that are numbered from 0 or 1, such a value may be one more class, or none."""
-    for code in found.intersection(_USUALLY_IGNORED) - set(map(code_of, known)):
+    for code in found.intersection(_USUALLY_IGNORED) - known:
         others = found - {code}
         if len(others) > 1 and min(others) >= 0 and max(others) < min(250, 2 * len(others) + 10):
             rows = _rows_with(code, scans)

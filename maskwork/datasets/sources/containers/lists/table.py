@@ -13,6 +13,7 @@ from maskwork.datasets.sources.names import OTHER, kind_of
 from maskwork.errors import UserError
 
 MAX_BYTES = 2**30
+_LONGEST_CELL = 2**24  # since one may hold a mask's run lengths
 _MOST_WORDS = 32  # in a row whose path has spaces
 _LEADING_ROWS = 100  # how far down the table may begin
 
@@ -67,6 +68,7 @@ def _with_whole_path(line: str, cells: list[str], rate: Callable[[str], int]) ->
 def _rows(text: str, separator: str, path: Path | str, rate: Callable[[str], int]) -> Iterator[Row]:
     """Those that are not empty, with their cells stripped."""
     latest = ""
+    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
     lines = ((latest := match[0]) for match in re.finditer(r".*\n|.+", text))
     reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True), 1
     try:

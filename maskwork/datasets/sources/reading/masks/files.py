@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 from typing import Any, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
+from maskwork.datasets.decode.base import BadFile
 from maskwork.datasets.decode.images import tiled_tiff_at
 from maskwork.datasets.decode.mask_images import MaskImage, as_mask
+from maskwork.datasets.sources.containers.annotations.drawings import Drawings
 from maskwork.datasets.sources.containers.listing import Listing
 from maskwork.datasets.sources.containers.loose_files import LooseFiles
 from maskwork.datasets.sources.containers.torch_dataset import DatasetItems
@@ -23,7 +26,8 @@ log = logging.getLogger(__name__)
 
 HOW_TO_GIVE_MASKS = (
     "Put a mask for each image in a folder such as `masks` beside `images`, under the same name; or name their "
-    "folder with --mask_root, or a list's column with --mask_column."
+    "folder with --mask_root, or a list's column with --mask_column. For COCO, LabelMe or YOLO, give the folder that "
+    "holds the annotations as --data_path."
 )
 
 
@@ -32,6 +36,9 @@ class MaskFiles(NamedTuple):
     masks: Listing
     rows: np.ndarray  # for each image its row among the masks, or -1
     further: Mapping[int, Sequence[int]] = {}  # the same for its other masks, if it has several
+    legend: Mapping[int, str] = {}  # the name of each code, if the data has names
+    drawings: Drawings | None = None  # which give the masks, if those are no files
+    are_empty: np.ndarray | None = None  # the images that need no mask, since they are known to show nothing
 
     @classmethod
     def of(cls, images: Listing, masks: Listing, own: Mapping[int, Sequence[int]]) -> MaskFiles:
@@ -59,12 +66,25 @@ class MaskFiles(NamedTuple):
         if self.rows[row] < 0:
             image = self.image(row)
             return MaskImage.of(np.broadcast_to(np.uint8(0), (image.height, image.width, 1)))
+        if self.drawings:
+            return self._drawn(row, self.drawings, is_checked=True)
         return self._opened(int(self.rows[row]), self.name(row))
 
     def all_masks(self, row: int) -> list[tuple[str, MaskImage]]:
         """Each with its name."""
+        if self.drawings and self.rows[row] >= 0:
+            return [(self.name(row), self._drawn(row, self.drawings, is_checked=False))]
         further = [(name := self.masks.path(own), self._opened(own, name)) for own in self.further.get(row, ())]
         return [(self.name(row), self.mask(row)), *further]
+
+    def _drawn(self, row: int, drawings: Drawings, is_checked: bool) -> MaskImage:
+        """The image is not opened for its size once that `is_checked` against the stated one."""
+        size = drawings.stated_size(number := int(self.rows[row]))
+        if not (size and is_checked):
+            with contextlib.suppress(BadFile):  # which is reported when the image is used
+                image = self.image(row)
+                size = image.height, image.width
+        return MaskImage.of(drawings.mask(number, size or (1, 1))[:, :, None])
 
     def _opened(self, number: int, name: str) -> MaskImage:
         store, (own, path) = self.masks.store, self.masks.at(number)
@@ -83,7 +103,8 @@ class MaskFiles(NamedTuple):
 
     def identity(self, row: int) -> str | None:
         """Changes whenever a mask or its image does. None where that cannot be told."""
-        masks = [self.masks.store.identity(*self.masks.at(own)) for own in self._own(row)]
+        store, drawings = self.masks.store, self.drawings
+        masks = [drawings.identity(own) if drawings else store.identity(*self.masks.at(own)) for own in self._own(row)]
         parts = [self.images.store.identity(*self.images.at(row)), *(masks or ["empty"])]
         return "".join(map(str, parts)) if all(parts) else None
 
@@ -92,6 +113,8 @@ class MaskFiles(NamedTuple):
         has = self.rows >= 0
         if not has.any():
             raise UserError(f"{self.images.origin} has no masks. {HOW_TO_GIVE_MASKS}")
+        if self.are_empty is not None:
+            has |= self.are_empty
         lacks = ~has & np.isin(splits, splits[has]) & (splits != UNUSED)
         if not lacks.any() or missing_masks == "skip":
             return np.flatnonzero(has).tolist()

@@ -1,4 +1,6 @@
-"""Finding the masks: in a column of a list, of a table among the files or of Parquet, in a Dataset, or by name."""
+"""Finding the masks: in a column of a list, of a table among the files or of Parquet, in a Dataset, by name, or in
+annotations.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from maskwork.datasets.sources.containers.annotations.reader import with_annotations
 from maskwork.datasets.sources.containers.any_container import list_data
 from maskwork.datasets.sources.containers.listing import Listing
 from maskwork.datasets.sources.containers.lists.paths import Paths
@@ -22,8 +25,11 @@ from maskwork.datasets.sources.containers.options import Reading
 from maskwork.datasets.sources.containers.torch_dataset import DatasetItems
 from maskwork.datasets.sources.mask_names import has_mask_word
 from maskwork.datasets.sources.names import ARRAY, IMAGE, Names, kind_of
+from maskwork.datasets.sources.reading.masks.drawn import drawn_masks
 from maskwork.datasets.sources.reading.masks.files import MaskFiles, loose_masks
 from maskwork.datasets.sources.reading.masks.image_sets import with_listed_splits
+from maskwork.datasets.sources.reading.masks.legends import read_legend
+from maskwork.datasets.sources.reading.masks.mvtec import are_good, in_ground_truth
 from maskwork.datasets.sources.reading.masks.pairs import by_name
 from maskwork.datasets.sources.reading.masks.recognise import are_flat, find_masks
 from maskwork.datasets.targets.columns import LABEL_HEADINGS, SPLIT_HEADINGS, Column, plain_heading
@@ -41,6 +47,8 @@ def paired(listing: Listing, data: Any, how: Reading) -> tuple[Listing, MaskFile
     """The images, and their masks."""
     if isinstance(listing.store, DatasetItems):
         files = _in_items(listing, listing.store)
+    elif (listing.drawings or listing.lines is not None) and (annotated := with_annotations(listing, how)):
+        files = drawn_masks(annotated, how)
     elif _has_a_column(listing, how):
         columns = _able_columns(listing, how)
         if listing.lines is None:
@@ -49,8 +57,13 @@ def paired(listing: Listing, data: Any, how: Reading) -> tuple[Listing, MaskFile
         else:
             files = _in_a_list(_numbered_alike(columns, listing, how), listing, how)
     else:
-        files = _among_files(listing, how)
+        files = _in_a_folder(listing, how)
     images = with_listed_splits(files.images, how)
+    if not files.drawings:
+        files = files._replace(legend=read_legend(files.masks, how))
+    if in_ground_truth(listing).any() and (is_good := are_good(images)).any():
+        log.info("Good images show only the class 0. Only `test` has defects, so the splits are joined.")
+        files, images = files._replace(are_empty=is_good), replace(images, splits=np.zeros(len(images), np.uint8))
     return images, files._replace(images=images.only_files(), masks=files.masks.only_files())
 
 
@@ -59,10 +72,28 @@ def without_masks(listing: Listing, how: Reading) -> Listing:
     if isinstance(listing.store, DatasetItems) or _has_a_column(listing, how) or how.layout.mask_files == "keep":
         return listing
     with contextlib.suppress(UserError), notices_off():
-        images, masks, rows, _ = _among_files(listing, how)
-        if how.layout.mask_root or (rows.max() >= 0 and are_flat(masks, rows[rows >= 0])):
-            return with_listed_splits(images, how)
+        files = _in_a_folder(listing, how)
+        if how.layout.mask_root or files.drawings or _look_like_masks(files):
+            return with_listed_splits(files.images, how)
     return listing.without(find_masks(listing), "masks")
+
+
+def _look_like_masks(files: MaskFiles) -> bool:
+    return files.rows.max() >= 0 and are_flat(files.masks, files.rows[files.rows >= 0])
+
+
+def _in_a_folder(listing: Listing, how: Reading) -> MaskFiles:
+    """Annotations are read unless most images have a mask file."""
+    may_be_drawn = not (how.layout.mask_root or how.as_written)
+    try:
+        files = _among_files(listing, how)
+    except UserError:
+        if not (may_be_drawn and (annotated := with_annotations(listing, how))):
+            raise
+        return drawn_masks(annotated, how)
+    if may_be_drawn and not ((files.rows >= 0).mean() >= 0.5 and _look_like_masks(files)):
+        return drawn_masks(annotated, how) if (annotated := with_annotations(listing, how)) else files
+    return files
 
 
 def _names_files(column: Column) -> bool:
