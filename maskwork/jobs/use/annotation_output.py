@@ -29,22 +29,27 @@ _LABELME = "5.5.0"  # the release whose files ours are like
 
 
 class AnnotationOutput(ABC):
-    """Of the images in `source`, the `rest` still need annotations."""
+    """Its `source` has the images that need annotations."""
 
     def __init__(self, path: Path, source: Source, names: Sequence[str]) -> None:
-        self._path, self.source, self.rest = path, source, source
+        self._path, self.source = path, source
         self._labels, background = [*names, NO_LABEL], "0" if are_values(names) else BACKGROUND
         self._background = names.index(background) if background in names else None
         self._images = [os.path.abspath(source.name(index)) for index in range(len(source))]
         base = os.path.commonpath(list(map(os.path.dirname, self._images)))
         self._names = [os.path.relpath(image, base) for image in self._images]
 
+    @property
+    def rest(self) -> Source:
+        """As in a `MaskFolder`."""
+        return self.source
+
     def add(self, number: int, bands: Iterator[np.ndarray], size: Size) -> None:
-        """For that one of the `rest`. A pixel without data has the number after the last class."""
+        """A pixel without data has the number after the last class."""
         try:
             checked_size(size)
         except ValueError as error:
-            raise UserError(f"{self.rest.name(number)}: {error}. Give a folder as --output, for masks.") from None
+            raise UserError(f"{self.source.name(number)}: {error}. Give a folder as --output, for masks.") from None
         self._add(number, np.concatenate(list(bands)).astype(np.uint8, copy=False))
 
     @abstractmethod
@@ -116,13 +121,13 @@ class LabelMeFolder(AnnotationOutput):
             raise UserError(f"{path} has annotations for all these images. Give another folder as --output.")
         if kept := len(source) - len(self._rest):
             log.warning("Not predicted, since %s has their annotations: %s.", path, pluralise(kept, "image"))
-        self.rest = Subset(source, self._rest)
+        self.source = Subset(source, self._rest)
 
     def _add(self, number: int, classes: np.ndarray) -> None:
         index = int(self._rest[number])
-        image, encoded, shapes = self._path / self._names[index], self.source.encoded(index), []
+        image, encoded, shapes = self._path / self._names[index], self.source.encoded(number), []
         if not encoded:
-            raise UserError(f"{self.source.name(index)} is no image file, which LabelMe needs. Save it as one.")
+            raise UserError(f"{self.source.name(number)} is no image file, which LabelMe needs. Save it as one.")
         for at, points in outlines(classes, self._background):
             if len(points) > MAX_POINTS:
                 raise UserError(f"A region of {image.name} has over {MAX_POINTS:,} corners. Write COCO instead.")

@@ -181,7 +181,7 @@ class Masks(Targets):
         shares = self.pixels.sum(0, np.float64) / max(1, self.pixels.sum(dtype=np.float64))
         listed = [f"{name} ({100 * share:.3g}%)" for name, share in zip(self.names, shares)]
         left_out = ((self.legend or {}).get(code, name_of(code)) for code in self.coding.ignored)
-        ignored = "".join(f" Pixels of {name} have no label." for name in left_out)
+        ignored = "".join(f" Pixels of {name} have no label." for name in left_out if name not in self.names)
         return f"Classes, with their shares of the pixels: {abbreviate(listed)}.{ignored}"
 
     def names_in_use(self) -> list[str]:

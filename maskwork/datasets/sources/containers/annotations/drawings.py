@@ -31,6 +31,7 @@ class Drawings:
         """`entries` has one for each image."""
         drawn = [(entry.where, entry.drawing) for entry in entries if entry and entry.drawing]
         self.rows = np.flatnonzero([bool(entry and entry.drawing) for entry in entries])  # the image of each
+        self.filled = sum(bool(drawing.shapes) for _, drawing in drawn)  # how many images have an object
         self.places = Names.of(where for where, _ in drawn)
         self.kinds: dict[str, tuple[int, str]] = {}  # how many shapes are of each, and where one is
         labels = set()

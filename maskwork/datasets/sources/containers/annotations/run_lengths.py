@@ -9,6 +9,7 @@ from typing import Iterator, Sequence
 
 import numpy as np
 
+from maskwork.datasets.decode.base import failing_as
 from maskwork.datasets.sources.containers.annotations.files import Files
 from maskwork.datasets.sources.containers.annotations.shapes import (
     Drawing,
@@ -28,6 +29,7 @@ _HEADINGS = ("encodedpixels", "rle", "rlemask", "maskrle", "encoding")
 _CLASS_HEADINGS = (*LABEL_HEADINGS, "classid", "categoryid")
 _NOTHING = ("", "-1", "NA", "NaN", "nan")
 _RUNS = re.compile(r"\d+ +\d+[ \d]*")
+_LONGEST_HEADER = 2**12
 _NEAR, _FEW = 2, 8  # pixels, and runs
 
 
@@ -45,7 +47,8 @@ def read_tables(files: Files) -> Iterator[Entry]:
     """Those at the top of a folder. A sample submission has made-up masks."""
     for path in () if files.are_zipped else files.directly_in(files.root):
         if path.endswith(".csv") and "submission" not in os.path.basename(path).lower():
-            headings = re.split("[,;\t|]", files.text(path).partition("\n")[0])
+            with failing_as(path), open(path, encoding="utf-8", errors="ignore") as file:
+                headings = re.split("[,;\t|]", file.readline(_LONGEST_HEADER))
             if set(map(plain_heading, headings)) & set(_HEADINGS):
                 listing = list_rows(Path(path), files.how)
                 yield from read_rows(listing, columns_of_runs(listing, files.how.layout.mask_column))

@@ -156,6 +156,7 @@ def _id_columns(rows: Sequence[Row], header: Sequence[str], ids: Ids) -> list[in
     able = [at for at in columns if 2 * matches[at] >= max(matches)]
     headings = [plain_heading(cell) for cell in header] + [""] * len(columns)
     headed = [at for at in columns if headings[at] in PATH_HEADINGS or re.search("^id|id$|name$", headings[at])]
+    headed = [at for at in headed if headings[at] != "classid"]
     are_labels = 2 * max(matches) < len(rows)  # and the ids' files are missing
     return [at for at in able if at in headed] or (headed[:1] if are_labels else []) or able
 

@@ -7,7 +7,7 @@ import logging
 import numpy as np
 
 from maskwork.datasets.sources.containers.annotations.labelme import RECTANGLE
-from maskwork.datasets.sources.containers.annotations.shapes import BACKGROUND, BOX
+from maskwork.datasets.sources.containers.annotations.shapes import BACKGROUND, BOX, NO_LABEL
 from maskwork.datasets.sources.containers.listing import Listing
 from maskwork.datasets.sources.containers.options import Reading
 from maskwork.datasets.sources.reading.masks.files import MaskFiles, loose_masks
@@ -40,8 +40,9 @@ def drawn_masks(listing: Listing, how: Reading) -> MaskFiles:
         "Masks: %s, such as those in %s.", pluralise(count, "annotated object"), drawings.places[0].partition(", ")[0]
     )
     # Where the classes are called by a mask's values, as Kaggle's are, so is the background.
-    is_numbered = are_values(how.known or drawings.labels) and "0" not in drawings.labels
+    is_numbered = are_values(how.known or drawings.labels or [BACKGROUND]) and "0" not in drawings.labels
     legend = dict(enumerate(["0" if is_numbered else BACKGROUND, *drawings.labels]))
+    legend[IGNORED] = NO_LABEL
     return MaskFiles(listing, loose_masks("", drawings.places), rows, legend=legend, drawings=drawings)
 
 

@@ -13,7 +13,7 @@ from maskwork.datasets.decode.base import BadFile
 from maskwork.datasets.decode.images import tiled_tiff_at
 from maskwork.datasets.decode.mask_images import MaskImage, as_mask
 from maskwork.datasets.sources.containers.annotations.drawings import Drawings
-from maskwork.datasets.sources.containers.listing import Listing
+from maskwork.datasets.sources.containers.listing import Listing, places_of
 from maskwork.datasets.sources.containers.loose_files import LooseFiles
 from maskwork.datasets.sources.containers.torch_dataset import DatasetItems
 from maskwork.datasets.sources.names import Names
@@ -109,13 +109,18 @@ class MaskFiles(NamedTuple):
         return "".join(map(str, parts)) if all(parts) else None
 
     def labelled_rows(self, splits: np.ndarray, missing_masks: str | None) -> list[int]:
-        """A split in which no image has a mask, as a test split may be, has no labels."""
+        """A split in which no image has a mask, as a test split may be, has no labels. Nor has a folder that no
+        annotation speaks of.
+        """
         has = self.rows >= 0
         if not has.any():
             raise UserError(f"{self.images.origin} has no masks. {HOW_TO_GIVE_MASKS}")
         if self.are_empty is not None:
             has |= self.are_empty
         lacks = ~has & np.isin(splits, splits[has]) & (splits != UNUSED)
+        if self.drawings and not missing_masks:
+            folders = places_of(self.images.names)[1]
+            lacks &= np.isin(folders, folders[has])
         if not lacks.any() or missing_masks == "skip":
             return np.flatnonzero(has).tolist()
         example, spare = self.images.path(int(lacks.argmax())), self.spare()

@@ -12,10 +12,11 @@ import posixpath
 import re
 from dataclasses import replace
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from maskwork.datasets.sources.containers.annotations.drawings import Drawings
 from maskwork.datasets.sources.containers.annotations.reader import with_annotations
 from maskwork.datasets.sources.containers.any_container import list_data
 from maskwork.datasets.sources.containers.listing import Listing
@@ -73,17 +74,14 @@ def without_masks(listing: Listing, how: Reading) -> Listing:
         return listing
     with contextlib.suppress(UserError), notices_off():
         files = _in_a_folder(listing, how)
-        if how.layout.mask_root or files.drawings or _look_like_masks(files):
+        rows = files.rows[files.rows >= 0]
+        if how.layout.mask_root or files.drawings or (len(rows) and are_flat(files.masks, rows)):
             return with_listed_splits(files.images, how)
     return listing.without(find_masks(listing), "masks")
 
 
-def _look_like_masks(files: MaskFiles) -> bool:
-    return files.rows.max() >= 0 and are_flat(files.masks, files.rows[files.rows >= 0])
-
-
 def _in_a_folder(listing: Listing, how: Reading) -> MaskFiles:
-    """Annotations are read unless most images have a mask file."""
+    """Mask files come before annotations, unless most images lack one and the annotations cover as many."""
     may_be_drawn = not (how.layout.mask_root or how.as_written)
     try:
         files = _among_files(listing, how)
@@ -91,8 +89,11 @@ def _in_a_folder(listing: Listing, how: Reading) -> MaskFiles:
         if not (may_be_drawn and (annotated := with_annotations(listing, how))):
             raise
         return drawn_masks(annotated, how)
-    if may_be_drawn and not ((files.rows >= 0).mean() >= 0.5 and _look_like_masks(files)):
-        return drawn_masks(annotated, how) if (annotated := with_annotations(listing, how)) else files
+    if may_be_drawn and 2 * (count := (files.rows >= 0).sum()) <= len(files.rows):
+        with contextlib.suppress(*[UserError] * bool(how.layout.missing_masks)):
+            annotated = with_annotations(listing, how)
+            if annotated and cast(Drawings, annotated.drawings).filled >= count + bool(how.layout.missing_masks):
+                return drawn_masks(annotated, how)
     return files
 
 
