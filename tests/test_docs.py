@@ -12,7 +12,7 @@ import pytest
 from maskwork.cli import main
 from maskwork.jobs.fit import mask_head
 from tests import runs
-from tests.tasks.masks import shapes
+from tests.tasks.masks import annotated, shapes
 
 pytestmark = pytest.mark.docs
 
@@ -26,6 +26,7 @@ SHORT_SCRIPTS = {
     "benchmarks/scale.py": ["--files", 2000, "--folders", 10, "--reads", 10],
     "benchmarks/accuracy/few_labels.py": ["--model", "runs/mae", "--ways", "fit", "unlabelled"],
     "benchmarks/accuracy/segmentation.py": ["--model", "runs/mae", "--ways", "linear"],
+    "benchmarks/annotations.py": ["--annotations", 200],
     "benchmarks/links.py": ["--samples", 300],
     "benchmarks/tiles.py": ["--sides", 1400, "--reads", 0],
     "benchmarks/endurance.py": ["--steps", 20],
@@ -77,6 +78,7 @@ def belongings(tmp_path_factory):
         (root / "slides" / path.parent.name).mkdir(parents=True, exist_ok=True)
         shutil.copy(path, root / "slides" / path.parent.name / f"slide{n // 4}_{n}.jpg")
     shapes.with_splits(root / "leaves")
+    annotated.coco(root / "facades")
     (root / "idx").mkdir()
     for prefix in ("train", "t10k"):
         (root / f"idx/{prefix}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(bytes(8) + bytes(range(10)) * 3))

@@ -125,9 +125,10 @@ class LabelMeFolder(AnnotationOutput):
 
     def _add(self, number: int, classes: np.ndarray) -> None:
         index = int(self._rest[number])
-        image, encoded, shapes = self._path / self._names[index], self.source.encoded(number), []
+        image, encoded = self._path / self._names[index], self.source.encoded(number)
         if not encoded:
             raise UserError(f"{self.source.name(number)} is no image file, which LabelMe needs. Save it as one.")
+        shapes: list[dict[str, Any]] = []
         for at, points in outlines(classes, self._background):
             if len(points) > MAX_POINTS:
                 raise UserError(f"A region of {image.name} has over {MAX_POINTS:,} corners. Write COCO instead.")

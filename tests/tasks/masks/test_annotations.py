@@ -57,6 +57,8 @@ def roboflow(root):
 def official(root):
     for seeds, split in (((0, 1), "train2017"), ((2, 3), "val2017")):
         coco(root, seeds, f"annotations/instances_{split}.json", split + "/{}.png")
+        for seed in seeds:
+            save(root / f"annotations/panoptic_{split}/{seed}.bmp", nested(seed)[1] * 7)
         people = coco_record(seeds)
         write(root / f"annotations/person_keypoints_{split}.json", {**people, "annotations": people["annotations"][:1]})
 
@@ -97,9 +99,9 @@ def roboflow_yolo(root):
 
 
 def listed_yolo(root):
-    write(yolo(root) / "data.yaml", YAML + "train: a.txt\nval: [b.txt]\n")
+    write(yolo(root) / "data.yaml", YAML + "train: a.txt\nval: [b.txt, images/2.png]\n")
     write(root / "a.txt", "data/images/0.png\ndata/images/1.png\n")
-    write(root / "b.txt", "./images/2.png\nC:\\set\\images\\3.png\n")
+    write(root / "b.txt", "C:\\set\\images\\3.png\n")
 
 
 @pytest.mark.parametrize(
@@ -326,7 +328,8 @@ def test_a_class_is_ignored_by_name_and_mask_files_come_before_their_annotations
     assert read(tmp_path / "a", mask_threshold=1).targets.names == ["0", "255"]
     with pytest.raises(UserError, match="the classes are background, roof"):
         read(tmp_path / "a", ignore_value="rof")
-    write(folders(tmp_path / "b") / "annotations.json", coco_record(range(6)))
+    file = write(folders(tmp_path / "b") / "annotations.json", coco_record(range(6)))
+    assert read(file).name(0).endswith("images/0.png")
     assert_are_scenes(read(tmp_path / "b"))
 
 

@@ -62,8 +62,8 @@ class Files:
 
     def under(self, folder: str) -> list[str]:
         """At any depth, without what maskwork wrote."""
-        if not (top := next((top for top in self._trees if is_within(folder, top)), None)):
-            if self._members or not os.path.isdir(top := folder):
+        if (top := next((top for top in self._trees if is_within(folder, top)), folder)) not in self._trees:
+            if self._members or not os.path.isdir(top):
                 return []
             index = without_own_output(Path(top), index_files(Path(top), self.how.cache_dir))
             self._trees[top] = sorted(os.path.join(top, name) for name in index.names.take(index.kinds != OWN_OUTPUT))
@@ -108,14 +108,16 @@ class Files:
         return found
 
     def _ending_like(self, name: str, folder: str, file: str) -> str | None:
-        """Of several, it is the one whose folders are called most like the annotation file's."""
+        """Of several, it is the one whose folders are not those of masks, and are called most like the file's."""
         index, split = self._by_ending(folder), self.split_of(file)
         able = next(filter(None, map(index.get, endings_of(unicodedata.normalize("NFC", name)))), [])
         able = [path for path in able if split is None or self.split_of(path) in (None, split)]
         if len(able) > 1:
             own = _words(os.path.splitext(file[len(folder) :])[0])
-            shared = [len(own & _words(os.path.dirname(path[len(folder) :]))) for path in able]
-            able = [path for path, count in zip(able, shared) if count == max(shared)]
+            places = (os.path.dirname(path[len(folder) :]) for path in able)
+            ranks = [(not has_mask_word(place), len(own & _words(place))) for place in places]
+            best = max(ranks)
+            able = [path for path, rank in zip(able, ranks) if rank == best]
         if len(able) > 1:
             raise UserError(
                 f"{file} names {name}, which could be {able[0]} or {able[1]}. Give that file as --data_path, and the "

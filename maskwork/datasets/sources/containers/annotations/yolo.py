@@ -152,7 +152,7 @@ def _from_yaml(file: str, files: Files) -> _Config | None:
 def _splits(config: _Config, files: Files, may_leave: bool) -> tuple[dict[str, int], list[Entry]]:
     """By image, and the listed images that are missing. Unless they `may_leave` it, paths stay below the root.
 
-    A split is a folder, a list of images, or several of those. Its path may be that of another machine.
+    A split is a folder, an image, a file that lists images, or several of those. Paths may be another machine's.
     """
     here, splits, lost = os.path.dirname(config.file), {}, []
     for key, split in _SPLITS.items():
@@ -165,8 +165,8 @@ def _splits(config: _Config, files: Files, may_leave: bool) -> tuple[dict[str, i
                 if may_leave:
                     log.warning("%s names %s, which is not there.", config.file, name)
                 continue
-            images: Sequence[str | None] = list(filter(is_image, files.under(path)))
-            if files.exists(path):
+            images: Sequence[str | None] = [one for one in files.under(path) or [path] if is_image(one)]
+            if files.exists(path) and not images:
                 lines = [line.strip() for line in files.text(path).split("\n") if line.strip()]
                 images = files.images_named(lines, path)
                 lost += [Entry(path, path, line, False, None) for line, image in zip(lines, images) if not image]

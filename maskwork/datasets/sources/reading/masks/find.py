@@ -89,7 +89,8 @@ def _in_a_folder(listing: Listing, how: Reading) -> MaskFiles:
         if not (may_be_drawn and (annotated := with_annotations(listing, how))):
             raise
         return drawn_masks(annotated, how)
-    if may_be_drawn and 2 * (count := (files.rows >= 0).sum()) <= len(files.rows):
+    count = 0 if "panoptic_" in files.masks.names[0] else (files.rows >= 0).sum()  # COCO's, with a colour per object
+    if may_be_drawn and 2 * count <= len(files.rows):
         with contextlib.suppress(*[UserError] * bool(how.layout.missing_masks)):
             annotated = with_annotations(listing, how)
             if annotated and cast(Drawings, annotated.drawings).filled >= count + bool(how.layout.missing_masks):
