@@ -57,7 +57,7 @@ def _from_4(settings: Record) -> None:
 
 
 def _from_5(settings: Record) -> None:
-    _add(settings)
+    _add(settings, fill_boxes=False)
 
 
 def _with_todays_names(settings: Record) -> None:

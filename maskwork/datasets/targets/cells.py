@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 HOW_TO_LABEL = (
-    "Put the files in one folder per class, or give a CSV list of paths and labels. To learn from COCO, LabelMe or "
-    "YOLO annotations, give --target mask."
+    "Put the files in one folder per class, or give a CSV list of paths and labels. To learn masks, also from "
+    "COCO, LabelMe or YOLO, give --target mask."
 )
 NO, YES, UNSURE, BLANK, ABSENT, STRAY = range(6)  # what a cell of a column of 0 and 1 says
 _USUALLY_MISSING = {"NA", "N/A", "n/a", "NaN", "nan", "NAN", "null", "NULL", "#N/A", "<NA>", "?", "-1"}

@@ -15,6 +15,7 @@ import numpy as np
 
 from maskwork.datasets.sources.base import Source, Subset
 from maskwork.datasets.sources.containers.annotations.files import is_image
+from maskwork.datasets.sources.containers.annotations.labelme import ORDER
 from maskwork.datasets.sources.containers.annotations.shapes import BACKGROUND, MAX_POINTS, NO_LABEL, checked_size
 from maskwork.datasets.targets.masks.codes import are_values
 from maskwork.datasets.targets.masks.outlines import outlines
@@ -142,7 +143,9 @@ class LabelMeFolder(AnnotationOutput):
         record = {"version": _LABELME, "flags": {}, "shapes": shapes, "imagePath": image.name}
         inside = None if is_image(image.name) else base64.b64encode(encoded).decode()
         size = dict(zip(("imageHeight", "imageWidth"), classes.shape))
-        write_text(self._files[index], json.dumps({**record, "imageData": inside, **size}) + "\n")
+        write_text(
+            self._files[index], json.dumps({**record, "imageData": inside, **size, ORDER: self._labels[:-1]}) + "\n"
+        )
 
 
 def annotation_output(output: str | Path | None, format: str | None, is_dense: bool) -> type[AnnotationOutput] | None:

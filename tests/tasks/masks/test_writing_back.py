@@ -40,6 +40,7 @@ def test_every_way_of_writing_masks_gives_the_same_named_pixels(run, tmp_path, c
     for data, settings in ((photos, {"mask_root": str(tmp_path / "masks")}), (tmp_path / "out/all.json", {})):
         assert np.array_equal(named(read(data, **settings), 0), expected)
     assert maskwork.evaluate(run, tmp_path / "labelme")["mean_iou"] > 0.999
+    assert read(tmp_path / "labelme").targets.names == NAMES
     assert_as_pycocotools(tmp_path / "out/all.json")
 
 

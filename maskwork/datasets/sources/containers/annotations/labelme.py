@@ -31,6 +31,7 @@ from maskwork.files import read_json
 from maskwork.geometry import Size
 
 RECTANGLE = "rectangle"
+ORDER = "maskwork_classes"  # a key that `predict` adds and LabelMe keeps, so that a model's head still fits
 _LINE_WIDTH, _POINT_RADIUS = 10, 5
 _FEWEST_POINTS = {  # `rotation` is X-AnyLabeling's
     **dict.fromkeys(["polygon", "oriented_rectangle", "rotation"], 3),
@@ -73,11 +74,12 @@ def read_labelme(record: dict[str, Any], file: str, files: Files, beside: Sequen
             shapes.append(_shape(shape))
     with reading(file):
         size = stated_size(record.get("imageHeight"), record.get("imageWidth"))
+        numbers = {str(label): number for number, label in enumerate(record.get(ORDER, ()))}
     image = beside[0] if len(beside) == 1 else files.images_named([name], file)[0]
     if record.get("imageData") and not (beside or files.are_zipped):
         own = image and f"{os.path.splitext(image)[0]}.json"
         image = file if not own or files.exists(own) else image
-    return Entry(file, file, image or name, bool(image), Drawing(_paint, shapes, size))
+    return Entry(file, file, image or name, bool(image), Drawing(_paint, shapes, size), None, numbers)
 
 
 def _shape(record: dict[str, Any]) -> Shape:

@@ -22,7 +22,7 @@ from maskwork.datasets.sources.containers.loose_files import LooseFiles
 from maskwork.datasets.sources.containers.options import Reading
 from maskwork.datasets.sources.containers.trees import OTHER_KINDS
 from maskwork.datasets.sources.names import Names
-from maskwork.datasets.sources.split_names import SPLIT_NAMES, TRAIN
+from maskwork.datasets.sources.split_names import TRAIN, UNUSED
 from maskwork.datasets.targets.columns import Column
 from maskwork.errors import UserError
 from maskwork.wording import pluralise
@@ -140,20 +140,17 @@ def _with_entries(listing: Listing, found: dict[str, Entry], files: Files) -> Li
         root = os.path.commonpath([*map(os.path.dirname, paths), *[files.root] * bool(own)])
         names = Names.of(os.path.relpath(path, root) for path in paths)
         columns = [Column.join([column, added]) for column in listing.columns]
-        listing = replace(listing, store=WithEmbedded(root, False), names=names, columns=columns, like_masks=None)
+        # Among others, an image from elsewhere counts as lying where its annotations do.
+        inside = (path if is_within(path, files.root) else found[path].file for path in paths)
+        places, place_of = places_of((os.path.relpath(path, files.root) for path in inside) if own else names)
+        listing = Listing(listing.origin, WithEmbedded(root, False), names, listing.books, places, place_of, columns)
     stated = {entry.split for entry in found.values()} - {None}
     if files.how.layout.find_splits and (len(stated) > 1 or TRAIN in stated):
-        splits = (
-            entry.split if entry and entry.split is not None else files.split_of(path)
-            for path, entry in zip(paths, entries)
-        )
-        places, place_of = places_of("" if split is None else f"{SPLIT_NAMES[split]}/" for split in splits)
-    elif own and added:  # an image from elsewhere counts as lying where its annotations do
-        inside = (path if is_within(path, files.root) else found[path].file for path in paths)
-        places, place_of = places_of(os.path.relpath(path, files.root) for path in inside)
-    else:
-        places, place_of = places_of(listing.names) if added else (listing.places, listing.place_of)
-    return replace(listing, places=places, place_of=place_of, drawings=Drawings(entries, files.how.layout.fill_boxes))
+        able = ((entry and entry.split, files.split_of(path)) for path, entry in zip(paths, entries))
+        otherwise = UNUSED if TRAIN in stated else TRAIN
+        splits = [next((split for split in two if split is not None), otherwise) for two in able]
+        listing = replace(listing, splits=np.array(splits, np.uint8))
+    return replace(listing, drawings=Drawings(entries, files.how.layout.fill_boxes))
 
 
 def _with_files_read(books: Books, read: set[str], root: str) -> Books:
