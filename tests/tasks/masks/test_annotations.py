@@ -295,6 +295,8 @@ def test_annotations_that_are_cut_short_or_disagree_or_lack_their_images_stop(tm
     with pytest.raises(UserError, match=r"0.png has different annotations in .*0.json and in .*--data_path"):
         read(data := labelme(coco(tmp_path / "both")))
     assert_are_nested(data / "annotations.json", [TRAIN] * 4)
+    with pytest.raises(UserError, match="lists images, but no objects"):
+        read(write(data / "info.json", {**coco_record([0]), "annotations": []}))
     write(data / "1.json", (data / "1.json").read_text()[:90])
     with pytest.raises(UserError, match=r"1\.json is not valid JSON"):
         read(data)

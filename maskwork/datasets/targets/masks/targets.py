@@ -153,7 +153,7 @@ class Masks(Targets):
     def file_identity(self, index: int) -> str | None:
         """Changes whenever what `open` gives does."""
         file = self.files.identity(int(self.rows[index]))
-        return file and f"{file} {self.coding} {self._numbers()} {self.checksums[index]}"
+        return file and f"{file} {self.coding} {self.names} {self.checksums[index]}{self.legend or ''}"
 
     def labelled(self) -> np.ndarray:
         return self.pixels.sum(1) > 0

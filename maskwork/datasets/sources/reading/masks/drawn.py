@@ -23,7 +23,10 @@ log = logging.getLogger(__name__)
 def drawn_masks(listing: Listing, how: Reading) -> MaskFiles:
     """Of a listing that has drawings. Masks that were once exported from them are left out."""
     drawings = listing.drawings
-    assert drawings
+    if not (drawings and len(drawings.rows)):
+        raise UserError(f"{listing.origin} lists images, but no objects on them. Give a file that has annotations.")
+    if how.layout.mask_root:
+        raise UserError(f"{listing.origin} has annotations, which give the masks. Leave out --mask_root.")
     if len(drawings.labels) >= IGNORED:
         raise UserError(
             f"The annotations of {listing.origin} have {len(drawings.labels):,} classes beside the background, and "
