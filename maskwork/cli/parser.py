@@ -79,6 +79,7 @@ _PREDICT = [
     _arg("files", "files, folders or lists", metavar="PATH", nargs="+"),
     _output("F.csv|DIR", "gets a row for each sample; for masks, a folder gets the masks too", required=False),
     _arg("--format", "masks as annotations to correct; an --output F.json is coco", choices=["coco", "labelme"]),
+    _arg("--heat_maps", "a folder that gets, for each image, where the evidence lies", metavar="DIR"),
     _arg("--all_classes", "give the probability of every class", action="store_true"),
     _arg("--top", "how many classes to print [5]", type=int),
     _ALL,

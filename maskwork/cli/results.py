@@ -94,6 +94,8 @@ def _fit(result: Result) -> Iterator[str]:
         from maskwork.tasks.comparison import gain_in_words
 
         yield from gain_in_words(_task(result), result["adapted"])
+    if patches := result.get("patches"):
+        yield f"{patches['comparison']['models'][1]['verdict']} It is {'' if patches['share'] else 'not '}used."
     if "against_start" in result:
         yield from _comparison(result["against_start"])
     yield f"The final head is fitted on all {pluralise(result['train_count'], 'training sample')}."
@@ -203,6 +205,11 @@ def _export(result: Result) -> Iterator[str]:
         yield f"Agreement on {samples}: {trial['agreement']:.1%} ({trial['agreement_meaning']})."
 
 
+def _predict(result: Result) -> Iterator[str]:
+    yield from _plain({name: value for name, value in result.items() if name != "warnings"})
+    yield from _warnings(result)
+
+
 def _doctor(result: Result) -> Iterator[str]:
     yield f"Python {result['python']}, torch {result['torch']}. --device auto takes {result['device']}."
     for name, check in result["checks"].items():
@@ -227,6 +234,7 @@ _WORDING: dict[str, Callable[[Result], Iterator[str]]] = {
     "evaluate": _evaluation,
     "probe": _probe,
     "compare": _comparison,
+    "predict": _predict,
     "export": _export,
     "plan": _plan,
     "doctor": _doctor,

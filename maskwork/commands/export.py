@@ -16,6 +16,7 @@ from maskwork.core.interchange.naming import Exported
 from maskwork.core.interchange.onnx_int8 import require_quantiser
 from maskwork.core.interchange.timm_format import to_timm
 from maskwork.core.interchange.transformers_export import to_transformers
+from maskwork.core.measure.familiar import Familiar
 from maskwork.core.weights.model_file import Weights, write_safetensors
 from maskwork.datasets.targets.masks.codes import with_no_data
 from maskwork.errors import UserError
@@ -60,7 +61,7 @@ def export(
     wanted = weights if task else encoder_of(weights)
     if format != "onnx" and wanted.spec.adapted:
         raise UserError(f"The head of {model} reads two encoders, and {format} has no such model. Give --format onnx.")
-    if format != "onnx" and wanted.spec.pool == "levels" and not (task and task.is_dense):
+    if format != "onnx" and wanted.spec.pool == "levels" and not (task and (task.is_dense or task.name == "anomaly")):
         pool = "cls" if wanted.spec.encoder.class_token else "mean"
         raise UserError(
             f"The head of {model} reads four of the encoder's blocks, and {format} has no such head. Give --format "
@@ -104,7 +105,9 @@ def _write_onnx(folder: Path, weights: Weights, task: Task | None) -> float:
         facts["mask_values"] = mask_values(weights.spec).tolist()
         facts["mask_no_data"] = with_no_data(mask_values(weights.spec))[-1].tolist()
     named = functools.partial(task.answer, weights.spec) if task and not is_dense else None
-    difference = onnx_format.write_onnx(build(weights), folder, facts, named)
+    method, familiar = build(weights), Familiar.among(weights.tensors)
+    facts["over_tiles"] = "max" if method.highest_outputs else "mean"
+    difference = onnx_format.write_onnx(method, folder, facts, named, familiar)
     for script in ("predict.py", *["tiles.py"] * bool(encoder.tile or is_dense)):
         shutil.copyfile(Path(onnx_scripts.__file__).with_name(script), folder / script)
     if encoder.video or not encoder.profile.is_photographic:

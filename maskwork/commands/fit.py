@@ -42,6 +42,11 @@ def fit(model: str | Path = DEFAULT_ENCODER, data_path: Any = None, **settings: 
         problems.add("max_steps is the length of adapting. Give --unlabelled DIR too, or leave it out.")
     if config.positive and not config.min_recall:
         problems.add("positive names the classes that a threshold must find. Give --min_recall R too, or leave it out.")
+    if own := [name for name in ("false_alarms", "good_label") if getattr(config, name)]:
+        if config.target != "anomaly":
+            problems.add(f"{own[0]} is for --target anomaly. Give that too, or leave it out.")
+        elif config.false_alarms and config.min_recall:
+            problems.add("false_alarms and min_recall both set the threshold. Give one of them.")
     if config.against_start and config.unlabelled:
         problems.add("With --unlabelled, the gain over MODEL alone is given anyway. Leave out --against_start.")
     problems.raise_any()

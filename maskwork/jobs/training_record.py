@@ -28,7 +28,7 @@ from maskwork.notices import notices_once
 from maskwork.upgrade.readers import recovered
 
 _MEANINGS = ["uncertain", "missing_values", "mask_files", "ignore_value", "mask_threshold", "missing_masks"]
-_MEANINGS += ["empty_labels", "spellings", "outliers", "fill_boxes"]
+_MEANINGS += ["empty_labels", "spellings", "outliers", "fill_boxes", "good_label"]
 _COLUMNS, _GROUPS = ["path_column", "label_column", "split_column", "mask_column"], ["group_column", "group_pattern"]
 
 

@@ -5,13 +5,16 @@ from __future__ import annotations
 from maskwork.config.schema.training import LayoutSettings
 from maskwork.core.models.spec import ModelSpec
 from maskwork.errors import UserError
+from maskwork.tasks.anomalies import AnomalyTask
 from maskwork.tasks.base import Task
 from maskwork.tasks.masks import MaskTask
 from maskwork.tasks.numbers import NumberTask
 from maskwork.tasks.one_label import ClassTask
 from maskwork.tasks.several_labels import LabelsTask
 
-TASKS: dict[str, Task] = {task.name: task for task in (ClassTask(), LabelsTask(), NumberTask(), MaskTask())}
+TASKS: dict[str, Task] = {
+    task.name: task for task in (ClassTask(), LabelsTask(), NumberTask(), MaskTask(), AnomalyTask())
+}
 
 
 def task_named(name: str) -> Task:

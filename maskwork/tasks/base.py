@@ -49,6 +49,9 @@ class Task(Generic[T]):
     summarised: ClassVar[Sequence[str]] = ()  # the keys of a result, beyond its metrics, that a run's summary keeps
     favours_rare: ClassVar[bool] = False  # whether a balanced fit decides without the shift of its calibration
     has_threshold: ClassVar[bool] = False  # whether `fit` takes --min_recall
+    takes_video: ClassVar[bool] = True
+    has_heat_maps: ClassVar[bool] = False
+    heat_range: ClassVar[tuple[float, float] | None] = None  # of the evidence, if images are not each scaled alone
     raw_output: ClassVar[str] = "values"  # what the model itself gives, and its name in ONNX
     defaults: ClassVar[Mapping[str, Any]] = {}  # settings that win over a named recipe's
     unused_settings: ClassVar[Sequence[str]] = ()
@@ -175,6 +178,10 @@ class Task(Generic[T]):
         `tasks/outputs.py` writes them down. They are also traced for ONNX, so only tensor operations may make them.
         """
         return {self.raw_output: raw}
+
+    def explained(self, raw: Tensor) -> Tensor:
+        """What a heat map shows the evidence for, as a weight for each of the head's outputs."""
+        return raw
 
     def for_libraries(self, weights: Weights) -> Weights:
         """With a head that timm and transformers can run."""

@@ -38,6 +38,7 @@ class Classification(Task[T]):
     noun = "classifier"
     raw_output = "logits"
     has_threshold = True
+    has_heat_maps = True
     summarised = ("min_recall",)
     class_metrics: ClassVar[Sequence[Metric]] = (RECALL, PRECISION)  # of many classes, the worst by the first are shown
 

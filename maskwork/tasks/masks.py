@@ -38,6 +38,7 @@ class MaskTask(Task[Masks]):
     compared_by = (MEAN_IOU.key, MEAN_DICE.key)
     loss_title = "cross-entropy and Dice"
     summarised = ("per_class", "baseline")
+    takes_video = False
     raw_output = "logits"
     defaults = dict(WHOLE_AND_UNMIXED, crop_scale=(0.5, 1), crop_ratio=(3 / 4, 4 / 3))  # noqa: RUF012
     unused_settings = (

@@ -155,6 +155,11 @@ class ClassTask(Classification[Classes]):
     def tables(self, result: Result) -> list[Table]:
         return [*super().tables(result), _confusions(result)]
 
+    def explained(self, raw: Tensor) -> Tensor:
+        """The chosen class, against the others by how likely they are."""
+        is_chosen = torch.arange(len(raw)) == raw.argmax()
+        return is_chosen.float() - (raw / 2).masked_fill(is_chosen, -1e9).softmax(0)
+
     def named_outputs(self, raw: Tensor, shift: Sequence[float] = ()) -> dict[str, Tensor]:
         chosen, each = raw.argmax(0), shifted(raw, shift).softmax(0)
         return {"class": chosen, PROBABILITY: each.gather(0, chosen[None])[0], PROBABILITIES: each}

@@ -17,6 +17,7 @@ Outputs = Mapping[str, Tensor]
 
 PROBABILITY = "probability"  # that the chosen names are right
 PROBABILITIES = "probabilities"  # of each name; there may be thousands, so only the likeliest are shown
+UNFAMILIAR = "unfamiliar"  # whether the sample is unlike those that the model was trained on
 AREAS = "areas"  # the pixels of each name, which are also shown as shares
 
 
@@ -43,7 +44,7 @@ def as_columns(outputs: Outputs, names: Sequence[str], all_classes: bool) -> Ite
     for key, output in outputs.items():
         if key == PROBABILITIES:
             for name, odds in _plain(output, names).items() if all_classes else ():
-                yield f"{name} (class)" if name in ("path", "label", PROBABILITY) else name, round(odds, 6)
+                yield f"{name} (class)" if name in ("path", "label", PROBABILITY, UNFAMILIAR) else name, round(odds, 6)
         elif key == AREAS:
             yield from ((f"pixels of {name}", area) for name, area in _plain(output, names).items())
             for name, share in _plain(output / output.sum().clamp(min=1), names).items():
@@ -53,7 +54,7 @@ def as_columns(outputs: Outputs, names: Sequence[str], all_classes: bool) -> Ite
         elif isinstance(value, (str, list)):
             yield "label", value if isinstance(value, str) else "|".join(value)
         else:
-            yield key, round(value, 6) if isinstance(value, float) else value
+            yield key, round(value, 6) if isinstance(value, float) else str(value).lower()
 
 
 def as_line(record: Mapping[str, Any]) -> str:
@@ -63,6 +64,10 @@ def as_line(record: Mapping[str, Any]) -> str:
         if key in (PROBABILITIES, AREAS):
             total = max(1, sum(value.values())) if key == AREAS else 1
             parts += [f"{name} {percent(number / total)}" for name, number in value.items()]
+        elif key == "class" and PROBABILITIES not in record:
+            parts.append(value)
+        elif key == UNFAMILIAR:
+            parts += [key] * value
         elif isinstance(value, dict):
             parts += [f"{name} {show_number(number)}" for name, number in value.items()]
         elif PROBABILITIES not in record or not (key == PROBABILITY or isinstance(value, (str, list))):

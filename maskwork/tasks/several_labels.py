@@ -138,5 +138,9 @@ class LabelsTask(Classification[LabelSets]):
     def calibration(self, outputs: Tensor, aim: Aim, targets: LabelSets, rows: np.ndarray) -> Calibration:
         return platt(outputs, *aimed_at(aim, rows))
 
+    def explained(self, raw: Tensor) -> Tensor:
+        """The chosen labels, or else the likeliest."""
+        return ((raw > 0) | (raw == raw.max())).float()
+
     def named_outputs(self, raw: Tensor, shift: Sequence[float] = ()) -> dict[str, Tensor]:
         return {"labels": raw > 0, PROBABILITY: _all_right(raw, shift), PROBABILITIES: shifted(raw, shift).sigmoid()}

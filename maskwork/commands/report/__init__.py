@@ -10,6 +10,7 @@ from typing import Any, Sequence
 import jinja2
 
 from maskwork.commands.report.charts import COLOURS, against_diagonal
+from maskwork.commands.report.examples import heat_map_examples
 from maskwork.commands.report.runs import Run, charts_of, shown_settings, stored_comparisons
 from maskwork.core.run.run_folder import REVIEW
 from maskwork.errors import UserError
@@ -57,6 +58,7 @@ def report(
             runs=found,
             metrics=dict.fromkeys(metric for run in found for metric in run.shown_metrics()),
             comparisons=asked or list(stored_comparisons(found)),
+            examples={run.name: heat_map_examples(run.path) for run in found},
             charts=charts_of(found),
             settings=shown_settings(found),
         )

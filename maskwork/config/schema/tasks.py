@@ -27,7 +27,7 @@ from maskwork.config.schema.values import (
     setting,
 )
 
-VALIDATION_SHARE = 0.1
+VALIDATION_SHARE, FALSE_ALARMS = 0.1, 0.05
 SPLITS = ("train", "validation", "test", "all")
 DEFAULT_ENCODER = "facebook/dinov2-small"
 Pool = Literal["levels", "cls", "mean"]
@@ -134,6 +134,9 @@ class FitSettings(Settings):
     )
     positive: Optional[Words] = setting(
         None, "the classes that must not be missed; by default every label, or all classes but one such as good"
+    )
+    false_alarms: Optional[float] = setting(
+        None, f"with --target anomaly: the share of good samples to flag; {FALSE_ALARMS} if not given", gt=0, lt=1
     )
     against_start: bool = setting(False, "also score the weights that MODEL's own run began with, on the same folds")
     frames: Optional[Few] = setting(

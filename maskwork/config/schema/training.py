@@ -29,7 +29,10 @@ class LayoutSettings(Settings):
     )
     target: Optional[str] = setting(
         None,
-        "what the labels are: class, labels (several, as in cat|wet), number or mask. By default class",
+        "what the labels are: class, labels (several, as in cat|wet), number, mask or anomaly. By default class",
+    )
+    good_label: Optional[values.Words] = setting(
+        None, "with --target anomaly: the labels of good samples, or all; by default good, normal or ok"
     )
     uncertain: Optional[Literal["positive", "negative", "ignore"]] = setting(
         None, "what -1 or NA means in a column of 0 and 1"

@@ -80,20 +80,19 @@ def _take_samples_in_turn(graph: onnx.GraphProto) -> None:
     """A product scales its input by the range of the whole tensor, so the graph becomes a loop over single samples."""
     from onnx import TensorProto, helper
 
-    (given,), (result,) = graph.input, graph.output
-    inner = {end.name: f"{end.name}/of_one" for end in (given, result)}
+    (given,), results = graph.input, [result.name for result in graph.output]
+    inner = {name: f"{name}/of_one" for name in (given.name, *results)}
     for names in (own for node in graph.node for own in (node.input, node.output)):
         names[:] = [inner.get(name, name) for name in names]
     nodes = [
         helper.make_node("Constant", [], ["sample/axis"], value_ints=[0]),
         helper.make_node("Unsqueeze", ["sample/in", "sample/axis"], [inner[given.name]]),
         *graph.node,
-        helper.make_node("Squeeze", [inner[result.name], "sample/axis"], ["sample/out"]),
+        *(helper.make_node("Squeeze", [inner[name], "sample/axis"], [f"sample/{name}"]) for name in results),
     ]
     shape = [side.dim_value for side in given.type.tensor_type.shape.dim[1:]]
     sample = helper.make_tensor_value_info("sample/in", TensorProto.FLOAT, shape)
-    body = helper.make_graph(
-        nodes, "sample", [sample], [helper.make_tensor_value_info("sample/out", TensorProto.FLOAT, None)]
-    )
+    ends = [helper.make_tensor_value_info(f"sample/{name}", TensorProto.FLOAT, None) for name in results]
+    body = helper.make_graph(nodes, "sample", [sample], ends)
     del graph.node[:], graph.value_info[:]
-    graph.node.append(helper.make_node("Scan", [given.name], [result.name], body=body, num_scan_inputs=1))
+    graph.node.append(helper.make_node("Scan", [given.name], results, body=body, num_scan_inputs=1))

@@ -1,4 +1,4 @@
-"""The threshold at which a given share of new positive samples is flagged."""
+"""Thresholds at which a given share of new samples is flagged."""
 
 from __future__ import annotations
 
@@ -23,3 +23,8 @@ def threshold_for_recall(scores_of_positives: np.ndarray, recall: float) -> floa
 def positives_needed(recall: float) -> int:
     """With fewer, even the lowest of their scores is expected to give less than that recall."""
     return math.ceil(recall / (1 - recall) - _ROUNDING)
+
+
+def exceeded_by(share: float, scores: np.ndarray) -> float:
+    """A value that a new score of the same kind exceeds with at most that chance. Of too few scores, the largest."""
+    return float(np.sort(scores)[min(len(scores), math.ceil((len(scores) + 1) * (1 - share) - _ROUNDING)) - 1])

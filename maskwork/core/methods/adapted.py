@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from maskwork.core.methods.base import Tensors
@@ -15,6 +16,18 @@ def features_of(spec: ModelSpec, is_dense: bool) -> Pooled:
     if spec.adapted:
         return _InWindows(spec) if is_dense else _Resized(spec)
     return PatchLevels(spec) if is_dense else Pooled(spec)
+
+
+class AllPatches(PatchLevels):
+    """Those of a model's encoders, in the order of its head's inputs."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__(spec := spec.replace(pool="levels"))
+        self.adapted = _InWindows(spec) if spec.adapted else None
+
+    def _head(self, batch: Tensors, carried: Tensors) -> Tensors:
+        own = self.features(carried)
+        return {"output": own if self.adapted is None else torch.cat([self.adapted(batch).to(own.dtype), own], dim=1)}
 
 
 class _Resized(Pooled):

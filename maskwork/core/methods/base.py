@@ -34,6 +34,7 @@ class Method(nn.Module):
 
     predicts_pixels = False  # whether its decoder's head has an output for each value of a patch
     is_dense = False  # whether its output belongs to the places in a view, so that those of tiles are not averaged
+    highest_outputs = 0  # of so many first outputs, an image has the highest among its tiles, and not their mean
     borrowed: tuple[str, ...] = ()  # the modules whose weights come from elsewhere at each start, and are not stored
 
     def __init__(self, spec: ModelSpec) -> None:

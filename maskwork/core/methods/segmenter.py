@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from maskwork.core.methods.base import Tensors, at_least_float32
+from maskwork.core.methods.base import Tensors
 from maskwork.core.methods.pooled import PatchLevels, StandardisedLinear
 from maskwork.core.methods.supervised import Supervised
 from maskwork.core.models.positions import resize_maps
@@ -56,9 +56,8 @@ class Segmenter(PatchLevels, Supervised):
         inputs = self.encoders * len(self.levels) * self.spec.encoder.width
         return MaskHead(self.spec.encoder, inputs, len(self.spec.outputs))
 
-    def _head(self, batch: Tensors, carried: Tensors) -> Tensors:
-        logits = at_least_float32(self.head(self.head_inputs(batch, carried), batch["pixels"]))
-        return {"output": self.loss(logits, batch) if self.training else logits}
+    def run_head(self, inputs: Tensor, batch: Tensors) -> Tensor:
+        return self.head(inputs, batch["pixels"])
 
     def loss(self, predicted: Tensor, batch: Tensors) -> Tensor:
         return mask_loss(predicted, batch["label"])

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from maskwork.core.methods.adapted import features_of
 from maskwork.core.methods.base import Tensors, at_least_float32
-from maskwork.core.methods.pooled import Pooled, StandardisedLinear
+from maskwork.core.methods.pooled import Pooled, StandardisedLinear, evidence_in_statistics
 from maskwork.core.models.initialise import initialise
+from maskwork.core.models.patch_memory import PatchMemory, odd_features, oddest
 from maskwork.core.models.spec import ModelSpec
 
 
@@ -51,8 +52,12 @@ class Supervised(Pooled):
     def __init__(self, spec: ModelSpec, smoothing: float = 0.0) -> None:
         super().__init__(spec)
         self.smoothing, self.temperature = smoothing, 1.0
+        self.adds_summary = False  # whether a prediction is flattened, and followed by the `summary` of its features
         self.adapted = features_of(spec, self.is_dense) if spec.adapted else None
         self.encoders = 2 if spec.adapted else 1
+        self.memory = (
+            PatchMemory(len(self.levels), spec.encoder.width, spec.patch_memory) if spec.patch_memory else None
+        )
         self.head = self.new_head()
         initialise(self.encoder, "xavier")
         if isinstance(self.head, nn.Linear):
@@ -60,19 +65,55 @@ class Supervised(Pooled):
             nn.init.zeros_(self.head.bias)
 
     def new_head(self) -> nn.Module:
-        return (StandardisedLinear if self.levels else nn.Linear)(self.encoders * self.width, len(self.spec.outputs))
+        inputs = self.encoders * self.width + bool(self.memory) * len(self.levels) * self.spec.encoder.width
+        return (StandardisedLinear if self.levels else nn.Linear)(inputs, len(self.spec.outputs))
 
     def pixels(self, batch: Tensors) -> Tensor:
         return mix_pixels(batch, self.encoder.dtype) if "mix_weight" in batch else batch["pixels"]
 
-    def head_inputs(self, batch: Tensors, carried: Tensors) -> Tensor:
-        """The features of any adapted encoder come first. All of that encoder runs here, in the last segment."""
-        own = self.features(carried)
+    def head_inputs(self, batch: Tensors, carried: Tensors, own: Tensor) -> Tensor:
+        """Before the encoder's `own` features come its oddest patches, or the features of an adapted encoder.
+
+        All of that encoder runs here, in the last segment.
+        """
+        if self.memory:
+            levels = self.patch_levels(carried)
+            return torch.cat([odd_features(levels, self.memory(levels)), own], dim=1)
         return own if self.adapted is None else torch.cat([self.adapted(batch).to(own.dtype), own], dim=1)
 
     def _head(self, batch: Tensors, carried: Tensors) -> Tensors:
-        predicted = self.prediction(at_least_float32(self.head(self.head_inputs(batch, carried))))
-        return {"output": self.loss(predicted, batch) if self.training else predicted}
+        predicted, own = self._predicted(batch, carried)
+        if self.training:
+            return {"output": self.loss(predicted, batch)}
+        return {"output": torch.cat([predicted.flatten(1), self.summary(own)], 1) if self.adds_summary else predicted}
+
+    def predict_with_summary(self, batch: Tensors) -> tuple[Tensor, Tensor]:
+        predicted, own = self._predicted(batch, self.run(self.segments()[:-1], batch))
+        return predicted, self.summary(own)
+
+    def _predicted(self, batch: Tensors, carried: Tensors) -> tuple[Tensor, Tensor]:
+        own = self.features(carried)
+        return self.prediction(at_least_float32(self.run_head(self.head_inputs(batch, carried, own), batch))), own
+
+    def run_head(self, inputs: Tensor, batch: Tensors) -> Tensor:
+        return self.head(inputs)
+
+    def evidence(self, levels: Tensor, direction: Tensor) -> Tensor:
+        """What each patch adds to the head's outputs in that `direction`, beyond what a usual image has.
+
+        `levels` are `[features, patches]`, as `PatchLevels` gives them for each encoder.
+        """
+        assert isinstance(self.head, nn.Linear)
+        weight, width = direction @ self.head.weight, self.spec.encoder.width
+        if not isinstance(self.head, StandardisedLinear):  # each patch stands in for the pooled token
+            last = levels.reshape(self.encoders, -1, width, levels.shape[1])[:, -1].flatten(0, 1)
+            return weight @ last / levels.shape[1]
+        weight, centre, found = weight * self.head.scale, self.head.centre, torch.zeros(())
+        if self.memory:
+            odd, shares = len(levels), oddest(self.memory(levels[None]))[0]
+            found, weight, centre = weight[:odd] @ (levels - centre[:odd, None]) * shares, weight[odd:], centre[odd:]
+        by_level = (own.view(len(levels) // width, -1, width) for own in (weight, centre))
+        return found + evidence_in_statistics(levels.view(-1, width, levels.shape[1]), *by_level)
 
     def prediction(self, outputs: Tensor) -> Tensor:
         return outputs

@@ -217,6 +217,7 @@ class ModelSpec(_Spec):
     logit_shift: Tuple[FiniteFloat, ...] = ()
     threshold: Optional[Threshold] = None
     pool: Literal["mean", "cls", "levels"] = "mean"
+    patch_memory: int = Field(default=0, ge=0, le=2**16)  # patches of training images, which a sample's are set against
 
     @model_validator(mode="after")
     def _is_complete(self) -> ModelSpec:

@@ -29,7 +29,8 @@ def fit_patches(kernel: torch.Tensor, side: int) -> torch.Tensor:
 
 
 def has_same_head(old: ModelSpec, new: ModelSpec) -> bool:
-    return all(getattr(old, name) == getattr(new, name) for name in ("target", "outputs", "target_facts", "pool"))
+    names = "target", "outputs", "target_facts", "pool", "patch_memory"
+    return all(getattr(old, name) == getattr(new, name) for name in names)
 
 
 def start_from(method: Method, weights: Weights, downstream: Weights) -> None:

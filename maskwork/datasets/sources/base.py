@@ -128,17 +128,17 @@ class Subset(Wrapped):
 
     def __init__(self, source: Source, indices: np.ndarray) -> None:
         super().__init__(source)
-        self._indices = indices
+        self.indices = indices
         self.targets = source.targets.take(indices)
         self.groups = None if source.groups is None else source.groups[indices]
         self.seen = None if source.seen is None else source.seen[indices]
         self.fingerprint = fingerprint(source.fingerprint, indices)
 
     def __len__(self) -> int:
-        return len(self._indices)
+        return len(self.indices)
 
     def _find(self, index: int) -> tuple[Source, int]:
-        return self._source, int(self._indices[index])
+        return self._source, int(self.indices[index])
 
 
 class Chained(Wrapped):

@@ -16,6 +16,7 @@ from maskwork.datasets.sources.mask_names import has_mask_word
 
 OTHER, IMAGE, VIDEO, UNSUPPORTED_IMAGE, ARRAY, PARQUET, TAR, ZIP, LABEL_TABLE, LABEL_FILE, LIST, LITTER = range(12)
 OWN_OUTPUT = 255  # which no name tells
+HEAT_MAP = ".heat-map.jpg"  # how the name of one ends
 ARCHIVES = (PARQUET, TAR, ZIP)
 LIST_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".lst", ".list")
 ANNOTATION_SUFFIXES = (".json", ".yaml", ".yml")

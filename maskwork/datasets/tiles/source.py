@@ -205,7 +205,7 @@ class _NearTissue(Subset):
         return self._near(index, super().open_mask(index))
 
     def _near(self, index: int, whole: Picture) -> Picture:
-        if (own := int(self._indices[index])) not in self._slides:
+        if (own := int(self.indices[index])) not in self._slides:
             return whole
         grid, numbers = self._slides[own]
         top, left, height, width = grid.box(int(numbers[index - self._firsts[own]]))

@@ -35,8 +35,8 @@ class FitData(NamedTuple):
 
 def open_fit_data(config: FitConfig, video: bool, start: Start, tiling: Tiling) -> FitData:
     """`video` says whether the encoder reads nothing else."""
-    if video and config.has_masks:
-        raise UserError("--target mask takes images, and this encoder reads video. Give an image encoder.")
+    if video and not task_for(config).takes_video:
+        raise UserError(f"--target {config.target} takes images, and this encoder reads video. Give an image encoder.")
     video = video or bool(config.frames)
     if not config.data_path:
         train, held = generated_splits(config.generated_length, video, None, task_for(config).targets)
@@ -59,7 +59,7 @@ def _read(config: FitConfig, video: bool) -> tuple[Reading, Catalog]:
     except UserError:
         with contextlib.suppress(UserError), notices_off():
             names = list_data(config.data_path, how._replace(video=True), labelled=False).names
-            video = video or (kind_of(names[len(names) // 2]) == VIDEO and not config.has_masks)
+            video = video or (kind_of(names[len(names) // 2]) == VIDEO and task_for(config).takes_video)
         if video == how.video:
             raise
     return _read(config, video=True)

@@ -34,18 +34,19 @@ _FRAMES, _VIDEOS_LOOKED_AT = 4, 16
 _ALIKE = 0.15  # of a pixel range, or of a channel's standard deviation
 
 
-def usual_shape(survey: Survey, encoder: Architecture, for_masks: bool = False) -> Size:
+def usual_shape(survey: Survey, encoder: Architecture, target: str | None = None) -> Size:
     """That of most samples, with about as many patches as the encoder's own input, unless it sees whole images.
 
-    Masks need more detail, and get up to twice as many patches along each side if the samples have the pixels.
+    Masks need more detail, and get up to twice as many patches along each side if the samples have the pixels. An
+    anomaly may be a few pixels, so there the size is rounded up.
     """
     if encoder.eval_view == "whole" or not survey.sizes:
         return encoder.input_size
     aspect = statistics.median(math.log(width / height) for height, width in survey.sizes)
     stretch = min((a**sign for a in _ASPECTS for sign in (1, -1)), key=lambda a: abs(math.log(a) - aspect)) ** 0.5
     side, patch = math.sqrt(math.prod(encoder.grid[-2:])), encoder.patch_size
-    if for_masks:
-        own = math.sqrt(statistics.median(map(math.prod, survey.sizes))) / patch
+    if target in ("mask", "anomaly"):
+        own = math.sqrt(statistics.median(map(math.prod, survey.sizes))) / patch + (target == "anomaly") * 0.49 * side
         side *= max(factor for factor in (1, 1.5, 2) if factor == 1 or factor * side <= min(own, _MOST_FOR_MASKS))
     return max(1, round(side / stretch)) * patch, max(1, round(side * stretch)) * patch
 
@@ -54,7 +55,7 @@ def architecture_for(
     old: Architecture, train: Source, survey: Survey, config: FitConfig, video: bool, store: FeatureStore
 ) -> Architecture:
     tile, frames = tile_of(config, old, video), (config.frames or _FRAMES) if video else 1
-    size = config.input_size or (old.input_size if tile else usual_shape(survey, old, config.has_masks))
+    size = config.input_size or (old.input_size if tile else usual_shape(survey, old, config.target))
     _check_size("tile" if size == (config.tile,) * 2 else "input_size", size, old, frames)
     pixels = for_training(survey, config.replace(eval_view=config.eval_view or "whole"), old)
     changes = {**pixels.fields, "input_size": size, "table_size": None}

@@ -41,10 +41,12 @@ def projection(width: int) -> torch.Tensor:
     return torch.randn(_SKETCH, width, generator=torch.Generator().manual_seed(0))
 
 
-def find_alike(sketches: np.ndarray, read: np.ndarray, source: Source, score: Callable[[np.ndarray], Scorer]) -> Alike:
+def find_alike(
+    sketches: np.ndarray, read: np.ndarray, source: Source, score: Callable[[np.ndarray], Scorer] | None
+) -> Alike:
     """Among the samples that were `read`. `score` cross-validates the training `source` with some sets kept whole.
 
-    The other splits have no say in the training samples' sets.
+    Without it, crowded samples are taken for families. The other splits have no say in the training samples' sets.
     """
     count, train = len(source), read[read < len(source)]
     known, around = sets_of(source.groups, count), nearest(sketches[train])
@@ -54,7 +56,9 @@ def find_alike(sketches: np.ndarray, read: np.ndarray, source: Source, score: Ca
     if are_crowded(around[1]):  # or else clusters would only cut up a continuum, which also lowers the score
         ward = clusters(sketches[train], sets_of(sets[train], len(train)), _FAMILY)
         families = _grown(sets, train[pairs_of(ward)], source)
-        if (families != sets).any() and _is_far_below(score(families), usual := score(sets), families):
+        if score is None:
+            log.info("The samples fall into %d families that look alike. %s", len(np.unique(sets := families)), UNDO)
+        elif (families != sets).any() and _is_far_below(score(families), usual := score(sets), families):
             sets, plain = families, usual
     around = around if len(read) == len(train) else nearest(sketches[read])
     links = copies = read[close_pairs(*around, _COPY)]

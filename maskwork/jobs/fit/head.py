@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import logging
 from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 import numpy as np
@@ -26,7 +27,10 @@ from maskwork.datasets.sources.links.sets import sets_of
 from maskwork.datasets.sources.splitting.folds import folds_of
 from maskwork.datasets.sources.splitting.hold_out import BY_REGIONS
 from maskwork.errors import UserError
+from maskwork.jobs.familiar import familiar_tensors
 from maskwork.jobs.fit.families import Alike, find_alike, projection
+from maskwork.jobs.fit.patches.odd_ones import odd_ones
+from maskwork.jobs.fit.patches.stored import Drawn
 from maskwork.jobs.use.features import Features
 from maskwork.jobs.use.inference import Inference
 from maskwork.tasks import task_of
@@ -34,8 +38,11 @@ from maskwork.tasks.base import aimed_at
 from maskwork.tasks.scorer import Scorer
 from maskwork.tasks.thresholds import positives_in, with_threshold
 
+log = logging.getLogger(__name__)
+
 _FOLDS, _MANY_LABELS, _FOLDS_HELD_OUT = 10, 5000, 2
 _ENOUGH_TO_CHOOSE = 1000  # samples, for the encoders' shares
+_WEAK, _FEWEST_FOR_PATCHES = 0.85, 150  # a score, and the labels that could show a gain
 
 
 class Fitted(NamedTuple):
@@ -47,8 +54,8 @@ class Fitted(NamedTuple):
     alike: Alike | None
     bad_files: list[str]
     computed: int  # samples or views that the store did not have
-    share: float = 0.0  # of an adapted encoder. At 0 the head does not read it
-    trial: Sequence[Scorer] = ()  # where there is one, the cross-validation without it and with it
+    share: float = 0.0  # of an adapted encoder, or else of the oddest patches. At 0 the head does not read them
+    trial: Sequence[Scorer] = ()  # where there is either, the cross-validation without it and with it
     stored: Mapping[str, Any] = {}  # the fields of the model's spec that go with the `tensors`
 
 
@@ -85,7 +92,8 @@ def fit_linear(
         tried = other.cross_validate(folds, lambda rows: 0.0)
         if gain_in([found.scorer, tried.scorer]) > 0:
             head, found = other, tried
-    if spec.adapted:
+    odd = head.add_odd_patches(inference, encoders[-1]) if head.may_miss_small_things(found.scorer) else None
+    if spec.adapted or odd:
         tried = head.cross_validate(folds, head.share_for)
         trial = [found.scorer, tried.scorer]
         if gain_in(trial) >= 0 and (share := head.share_for(head.rows)):
@@ -93,9 +101,15 @@ def fit_linear(
     calibration, scorer = head.at_threshold(found) if settings.min_recall else (found.calibration, found.scorer)
     linear = head.solve(head.rows, share).rescaled(*calibration)
     held = head.validated(linear, share, scorer.spec) if len(features.read.get("validation", ())) else None
-    findings = alike, features.bad_files, features.computed
+    findings, tensors = (alike, features.bad_files, features.computed), head.tensors(linear, share)
     stored = scorer.spec.model_dump(include={"target_facts", "logit_shift", "threshold"})
-    return Fitted(head.tensors(linear, share), scorer, held, head.rows, folds, *findings, share, trial, stored)
+    if odd and share:
+        tensors.update(odd.tensors())
+        stored["patch_memory"] = len(odd.samples)
+    if head.is_scored:
+        own = features.values[:, -features.width :]
+        tensors.update(familiar_tensors(own, head.rows, head.source, settings.seed, feature_parts(spec)))
+    return Fitted(tensors, scorer, held, head.rows, folds, *findings, share, trial, stored)
 
 
 def gain_in(trial: Sequence[Scorer]) -> float:
@@ -131,7 +145,7 @@ class SplitFeatures:
         self, inference: Inference, encoders: Sequence[Weights], sources: Mapping[str, Source], for_head: bool = True
     ) -> None:
         lengths, encoder = list(map(len, sources.values())), encoders[-1]
-        width = len(feature_parts(encoder.spec)) * encoder.spec.encoder.width
+        self.width = width = len(feature_parts(encoder.spec)) * encoder.spec.encoder.width
         _check_memory(sum(lengths), len(encoders) * width)
         self.sources, self.values = sources, torch.zeros(sum(lengths), len(encoders) * width, dtype=torch.float16)
         self.read, self.rows, each = {}, {}, []  # each split's readable samples: their indices, and their rows
@@ -163,6 +177,7 @@ class Head:
             self.source.seen, self.source.groups = None, groups if groups is not None and np.ptp(groups) else None
         self._last_ridge: dict[float, Ridge] = {}
         self._groups = sets_of(self.source.groups, len(self.source))
+        self._first_parts = feature_parts(spec) if spec.adapted else []  # those before the frozen encoder's
         self._aim_for(spec)
 
     def _aim_for(self, spec: ModelSpec) -> Head:
@@ -182,8 +197,8 @@ class Head:
         return self._last_ridge[share]
 
     def _new_ridge(self, share: float) -> Ridge:
-        shares = [share, 1 - share] if self.spec.adapted else [1]
-        parts = [own * part for own in shares for part in feature_parts(self.spec)]
+        blocks = (share, self._first_parts), (1 - share, feature_parts(self.spec))
+        parts = [own * part / sum(block) for own, block in blocks for part in block]
         return Ridge(self.features.values, self.rows, parts, squared_length(share))
 
     @functools.cached_property
@@ -216,6 +231,23 @@ class Head:
                 own["validation"] = own["validation"][is_apart]
         return alike
 
+    def may_miss_small_things(self, scorer: Scorer) -> bool:
+        """Whether the oddest patches are worth a second pass over the images."""
+        known, metric = self.spec.encoder, self.task.fit_metric(self.source.targets)
+        if not (self.is_scored and self.spec.pool == "levels") or self.spec.adapted or known.video or known.tile:
+            return False
+        is_weak = (
+            self.task.metric(metric).is_share and scorer.measure(metric, np.flatnonzero(scorer.read)).value < _WEAK
+        )
+        return is_weak and _FEWEST_FOR_PATCHES <= len(self.rows) <= _MANY_LABELS
+
+    def add_odd_patches(self, inference: Inference, encoder: Weights) -> Drawn:
+        log.info("The score is low, so the patches that are unlike those of other images are tried too.")
+        odd = odd_ones(inference, encoder, self.features.sources, self._groups, self.settings.seed)
+        self.features.values = torch.cat([odd.values, self.features.values], dim=1)
+        self._first_parts, self._last_ridge = [1] * len(odd.drawn.memory.scale), {}
+        return odd.drawn
+
     def folds(self) -> np.ndarray:
         """For each readable sample its fold, or -1 if it is only learned from."""
         count = self.settings.folds or _FOLDS
@@ -225,14 +257,14 @@ class Head:
         return np.where(np.isin(folds, range(_FOLDS_HELD_OUT)), 0, -1) if holds_out_a_part else folds
 
     def share_for(self, rows: np.ndarray) -> float:
-        """That of an adapted encoder, from the labels of those samples and of no others."""
+        """That of the first features, from the labels of those samples and of no others."""
         seed = self.settings.seed
         rows = np.sort(rows[Draws(seed, "shares").permutation(len(rows))[0][:_ENOUGH_TO_CHOOSE]])
         folds = folds_of(self.source.targets.strata(1 / _FOLDS)[rows], self._groups[rows], _FOLDS, seed)
-        adapted, frozen = self._even.standardised(rows).chunk(2, dim=1)
+        first, frozen = self._even.standardised(rows).tensor_split([-self.features.width], dim=1)
         aims, known = aimed_at(self._aim, rows)
         counts = known * torch.from_numpy(self._weights(rows))[:, None]
-        return best_share(frozen, adapted, aims, counts, folds, self.task.fit_errors)
+        return best_share(frozen, first, aims, counts, folds, self.task.fit_errors)
 
     def cross_validate(self, folds: np.ndarray, share_for: Callable[[np.ndarray], float]) -> CrossValidation:
         is_tested, targets = folds >= 0, self.source.targets
@@ -302,7 +334,7 @@ class Head:
 
     def tensors(self, linear: Linear, share: float) -> Tensors:
         ridge = self._ridge(share)
-        first = len(ridge.centre) // 2 if self.spec.adapted and not share else 0
+        first = 0 if share else -self.features.width
         centre, scale, weight = ridge.centre[first:], ridge.scale[first:], linear.weight[:, first:]
         if self.spec.pool == "levels":
             return {"head.weight": weight, "head.bias": linear.bias, "head.centre": centre, "head.scale": scale}

@@ -29,6 +29,7 @@ from maskwork.datasets.tiles.viewed import Viewed
 from maskwork.datasets.transforms.views import View, random_box
 from maskwork.errors import UserError
 from maskwork.geometry import IGNORED
+from maskwork.jobs.familiar import familiar_tensors, mean_summaries
 from maskwork.jobs.fit.head import Fitted, folds_for, gain_in
 from maskwork.jobs.models import for_single_tiles, views_of
 from maskwork.jobs.use.features import Records, stored_records
@@ -101,7 +102,8 @@ def fit_masks(
         head, validation = train.head(train.rows, 1 + reads_both, settings.seed, device), None
         if held := splits.get("validation"):
             held.score(head, held.rows, validation := task_of(spec).scorer(sources["validation"], spec))
-    tensors = {name: tensor.cpu().contiguous() for name, tensor in head.state_dict(prefix="head.").items()}
+        tensors = {name: tensor.cpu().contiguous() for name, tensor in head.state_dict(prefix="head.").items()}
+        tensors.update(familiar_tensors(train.summaries(len(source)), train.rows, source, settings.seed))
     bad_files = [name for split in splits.values() for name in split.bad_files]
     computed = sum(split.stored[-1].computed for split in splits.values())
     shares = reads_both / 2, trial if spec.adapted else []
@@ -167,6 +169,11 @@ class _Split:
         """The tokens of the last so many encoders, and the pixels."""
         tokens, pixels = zip(*(stored.get(number, "tokens", "pixels") for stored in self.stored[-encoders:]))
         return torch.cat(tokens, dim=-1) if encoders > 1 else tokens[0], pixels[-1]
+
+    def summaries(self, count: int) -> Tensor:
+        numbers = np.flatnonzero(np.isin(self._images, self.rows) & self._is_evaluated)
+        levels = (self._get(number, 1)[0].flatten(0, 1).T[None] for number in numbers.tolist())
+        return mean_summaries(levels, self._images[numbers], count)
 
     def head(self, images: np.ndarray, encoders: int, seed: int, device: str) -> MaskHead:
         """Trained on those. Views are drawn so that every class is in view about equally often."""

@@ -28,6 +28,7 @@ from maskwork.jobs.fit.encoder import architecture_for, for_input
 from maskwork.jobs.fit.families import Alike
 from maskwork.jobs.fit.head import fit_linear
 from maskwork.jobs.fit.mask_head import fit_masks
+from maskwork.jobs.fit.patches.anomalies import fit_anomalies
 from maskwork.jobs.models import encoder_of
 from maskwork.jobs.prepare.pixels import seen_by, tile_of, tiling_of
 from maskwork.jobs.thumbnails import save_thumbnail, with_pictures
@@ -44,6 +45,7 @@ from maskwork.tasks.scorer import Scorer
 log = logging.getLogger(__name__)
 
 _PAIRS_SHOWN = 12
+_ON_PATCHES = {"mask": fit_masks, "anomaly": fit_anomalies}  # the targets whose head is not linear
 
 
 def check_output(output: str | None) -> None:
@@ -59,7 +61,10 @@ def check_output(output: str | None) -> None:
 def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str, Any]:
     started, task = time.monotonic(), task_for(config)
     start = starting_weights(config.encoder, model) if config.against_start else None
-    frozen, adapted = encoders_in(model, "cls" if config.pool == "cls" and not task.is_dense else "mean")
+    pool, fit_head = ("levels", _ON_PATCHES[task.name]) if task.name in _ON_PATCHES else (config.pool, fit_linear)
+    frozen, adapted = encoders_in(model, "cls" if pool == "cls" else "mean")
+    if fit_head is fit_anomalies:  # whose memory is of one encoder, and whose distances leave no room for rounding
+        frozen, adapted, inference = adapted or frozen, None, inference.exact()
     old = frozen.spec.encoder
     earlier = TrainingRecord.of(model.spec.adapted_from or config.encoder).start
     data = open_fit_data(config, old.video, earlier, tiling_of(config, old))
@@ -71,7 +76,6 @@ def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str
     if config.unlabelled:
         adapted, unlabelled, warnings = adapt(config, adapted or frozen, known, data, survey, inference)
     sources = {name: seen_by(known, source, not config.data_path) for name, source in data.sources.items()}
-    pool, fit_head = ("levels", fit_masks) if task.is_dense else (config.pool, fit_linear)
     frozen, targets = for_input(frozen, known, pool), sources["train"].targets
     spec = frozen.spec.with_head(targets.names, pool, task.name).replace(target_facts=task.facts(targets))
     weights = Weights(spec, frozen.tensors, frozen.origin)
@@ -88,7 +92,8 @@ def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str
     duplicates = review.duplicates_that_matter(data, alike, known)
     result = {**scorer.result(), "folds": int(folds.max()) + 1}
     warnings += what_is_not_scored(config.encoder, data, alike)
-    result["warnings"] = [*warnings, *result["warnings"], *why_too_low(targets, fitted.rows, folds)]
+    too_low = why_too_low(targets, fitted.rows, folds) if fit_head is fit_linear else []
+    result["warnings"] = [*warnings, *result["warnings"], *too_low]
     metric = task.metric(task.fit_metric(targets))
     score = result if f"{metric.key}_interval" in result else scorer.with_interval(metric)
     reasons = [review.WRONG_LABEL] * len(result["suspects"]) + [one.reason for one in duplicates]
@@ -133,6 +138,9 @@ def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str
             "comparison": comparison,
             "unlabelled": unlabelled,
         }
+    elif fitted.trial:
+        comparison = against(fitted.trial, "the plain head", "The head over patches")
+        summary["patches"] = {"share": fitted.share, "comparison": comparison}
     if start and second:
         summary["against_start"] = against(fitted.trial, "its start", f"{config.encoder} beside its start")
     elif start:

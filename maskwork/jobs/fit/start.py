@@ -53,7 +53,7 @@ def fit_starting_head(job: Job, method: Method) -> None:
         train = Subset(train, np.sort(Draws(job.config.seed, "head").permutation(len(train))[0][:_MOST_SAMPLES]))
     encoders = without_head(Weights(job.spec, method.stored(), job.start.origin))
     settings = FitSettings(**job.config.model_dump(include={"seed", "balance"}, exclude_unset=True))
-    arguments = _inference(job), encoders, job.spec, {"train": train}, settings
+    arguments = inference_for(job), encoders, job.spec, {"train": train}, settings
     fitted = fit_masks(*arguments, np.full(len(train), -1)) if method.is_dense else fit_linear(*arguments, None, False)
     method.load_state_dict(job.group.on_writer(lambda: fitted.tensors), strict=False)
 
@@ -66,10 +66,10 @@ def divided_by_families(job: Job) -> Division | None:
     with notices_off():
         encoder = without_head(Weights(job.spec, job.build_method().stored(), job.start.origin))[-1]
     how, start = reading_of(config, job.spec.encoder.video), start_of(config)
-    return with_families(_inference(job), encoder, job.spec, division, how, config.validation_share, start)
+    return with_families(inference_for(job), encoder, job.spec, division, how, config.validation_share, start)
 
 
-def _inference(job: Job) -> Inference:
+def inference_for(job: Job) -> Inference:
     execution = job.execution
     batch = BatchLayout(execution.batch.size, 1, execution.batch.replicas, execution.batch.steps_per_call)
     execution = execution._replace(batch=batch, precision=execution.precision if execution.on_ipu else "float32")

@@ -142,7 +142,7 @@ def _batch(case: _Case, usual: int = 32, most: int = 1024) -> Values:
 def _data_shape(case: _Case) -> Values:
     if "input_size" in case.typed or tile_of(case.given, case.encoder) or not case.train:
         return {}
-    return {"input_size": usual_shape(Survey.of(case.train), case.encoder, case.given.has_masks)}
+    return {"input_size": usual_shape(Survey.of(case.train), case.encoder, case.given.target)}
 
 
 def _adapting(case: _Case) -> Values:

@@ -23,7 +23,8 @@ from maskwork.datasets.sources.splitting.division import Division
 from maskwork.datasets.sources.splitting.manifest import HELD_OUT
 from maskwork.errors import CanGoOn, Interrupted, Problems, RunFailed, UserError
 from maskwork.files import write_text
-from maskwork.jobs.fit.start import divided_by_families, fit_starting_head, starts_fitted
+from maskwork.jobs.familiar import add_familiar
+from maskwork.jobs.fit.start import divided_by_families, fit_starting_head, inference_for, starts_fitted
 from maskwork.jobs.prepare.auto_batch_size import cure_for_memory
 from maskwork.jobs.prepare.job import Job
 from maskwork.jobs.prepare.prepare_job import prepare_job
@@ -193,6 +194,10 @@ def _run(job: Job, backend: Backend, checkpoint: Checkpoint | None, path: Path |
             summary.update(monitor.at_end(feed.steps))
             if near_chance := warn_of_chance(job, path):
                 summary["warnings"] = [*near_chance, *summary["warnings"]]
+            if folder and job.spec.target:
+                backend.close()  # which frees the IPUs
+                for file in filter(Path.exists, (folder / run_folder.MODEL, folder / run_folder.BEST)):
+                    add_familiar(file, inference_for(job).alone(), job.splits, job.config.seed)
     summary.update(monitor.so_far())
     summary["seconds"] = time.monotonic() - started
     if folder:

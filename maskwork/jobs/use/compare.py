@@ -88,9 +88,8 @@ def _by_its_head(
     source, warnings, _ = scored_source(data, inference.settings, weights, record, split)
     weights = for_inference(weights, source, inference.settings)
     source = seen_by(weights.spec.encoder, source)
-    return _Judged(
-        task_of(weights.spec).noun, *run_and_score(inference, weights, record, source, f"Evaluating {model}"), warnings
-    )
+    scorer, found = run_and_score(inference, weights, record, source, f"Evaluating {model}")
+    return _Judged(task_of(weights.spec).noun, scorer, found.bad_files, warnings)
 
 
 def _by_a_new_head(

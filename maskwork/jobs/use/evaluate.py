@@ -17,13 +17,13 @@ from maskwork.datasets.sources.reading.catalog import CatalogSource
 from maskwork.datasets.sources.reading.spelled import cells_by
 from maskwork.datasets.targets.columns import Column
 from maskwork.errors import Problems, UserError
-from maskwork.jobs.models import build, open_with_head
+from maskwork.jobs.models import open_with_head
 from maskwork.jobs.prepare.data import check_one_source
 from maskwork.jobs.prepare.pixels import for_inference, seen_by
 from maskwork.jobs.prepare.settings import load_settings
 from maskwork.jobs.training_record import TrainingRecord
-from maskwork.jobs.use.features import scored_from_features
 from maskwork.jobs.use.inference import Inference, scored
+from maskwork.jobs.use.predictions import Predictions, unfamiliar_warning
 from maskwork.tasks import task_of
 from maskwork.tasks.scorer import Scorer
 
@@ -64,24 +64,22 @@ def evaluate_model(
             source, warnings, cells = _generated(config, weights, split), [], None
         weights = for_inference(weights, source if config.data_path else None, config)
         source = seen_by(weights.spec.encoder, source, generated=not config.data_path)
-        scorer, bad_files = run_and_score(inference, weights, record, source, "Evaluating", print_freq)
+        scorer, found = run_and_score(inference, weights, record, source, "Evaluating", print_freq)
     result = scorer.result()
+    if found.flags_samples:
+        result["unfamiliar"] = int(found.unfamiliar[scorer.read].sum())
+        warnings += unfamiliar_warning(result["unfamiliar"], result["count"])
     if cells:
         result["by"] = {"column": cells.heading, "values": scorer.by_value(cells, task_of(spec).metrics_by_value())}
-    return {**result, "warnings": warnings + result["warnings"], "bad_files": bad_files}
+    return {**result, "warnings": warnings + result["warnings"], "bad_files": found.bad_files}
 
 
 def run_and_score(
     inference: Inference, weights: Weights, record: TrainingRecord, source: Source, title: str, print_freq: int = 0
-) -> tuple[Scorer, list[str]]:
-    """Also gives the files that could not be read."""
-    if task_of(weights.spec).is_dense:
-        print_freq = 0
-    elif record.is_fitted and not (inference.execution.on_ipu or inference.group.size > 1 or print_freq):
-        return scored_from_features(inference, weights, source, title)
-    feed = inference.feed(weights, source)
-    scorer = scored(inference.chunks(build(weights), feed, title, print_freq), source, weights.spec)
-    return scorer, feed.bad_files.names()
+) -> tuple[Scorer, Predictions]:
+    found = Predictions(inference, weights, source, record.is_fitted)
+    parts = found.in_any_order(title, 0 if task_of(weights.spec).is_dense else print_freq)
+    return scored(parts, source, weights.spec), found
 
 
 def scored_source(

@@ -20,7 +20,6 @@ from maskwork.core.measure.ridge import in_parts
 from maskwork.core.methods.adapted import features_of
 from maskwork.core.methods.base import Method, Tensors
 from maskwork.core.methods.pooled import feature_parts
-from maskwork.core.methods.supervised import Supervised
 from maskwork.core.models.spec import ModelSpec
 from maskwork.core.weights.model_file import Weights, digest, with_prefix
 from maskwork.datasets.feature_store import FeatureStore, key_of, room_for
@@ -29,9 +28,6 @@ from maskwork.errors import RunFailed, UserError
 from maskwork.files import scratch_folder
 from maskwork.jobs.models import build, encoder_of
 from maskwork.jobs.use.inference import Inference, OutputChunk, Outputs
-from maskwork.jobs.use.precision import settled
-from maskwork.tasks import task_of
-from maskwork.tasks.scorer import Scorer
 
 log = logging.getLogger(__name__)
 
@@ -118,22 +114,6 @@ def without_head(weights: Weights) -> list[Weights]:
         return [frozen]
     spec = frozen.spec.replace(adapted=weights.spec.adapted)
     return [weights._replace(spec=spec, tensors=with_prefix(weights.tensors, "adapted.")), frozen]
-
-
-def scored_from_features(
-    inference: Inference, weights: Weights, source: Source, title: str
-) -> tuple[Scorer, list[str]]:
-    """For a head on a frozen encoder, whose features may well be in the store. Also gives the bad files."""
-    *adapted, encoder = without_head(weights)
-    features, method = Features(settled(inference, encoder, source), encoder, source, for_head=True), build(weights)
-    assert isinstance(method, Supervised) and inference.group.size == 1
-    scorer = task_of(weights.spec).scorer(source, weights.spec)
-    first = torch.zeros(len(source), features.width * len(adapted))
-    for one in adapted:
-        Features(inference.exact(), one, source, for_head=True).fill(first, title)
-    for indices, rows in features.chunks(title):
-        scorer.add(indices, method.prediction(method.head(torch.cat([first[indices], rows], dim=1))).detach())
-    return scorer, features.bad_files
 
 
 class Records(_Stored):

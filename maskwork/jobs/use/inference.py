@@ -65,7 +65,7 @@ def chunks_of(
     if not feed.views.zoom:
         return _with_all_clips(rounds, feed.views.clips.per_video)
     tiles = map(_in_order, rounds)
-    return tiles if backend.method.is_dense else _over_all_tiles(tiles, feed)
+    return tiles if backend.method.is_dense else _over_all_tiles(tiles, feed, backend.method.highest_outputs)
 
 
 def _rounds(batches: Iterator[Tensors], group: Group, feed: EvaluationFeed) -> Iterator[Tensors]:
@@ -81,15 +81,16 @@ def _in_order(rows: Tensors) -> OutputChunk:
     return OutputChunk(rows["index"][order].long(), rows["valid"][order].bool(), rows["output"][order, None].float())
 
 
-def _over_all_tiles(parts: Iterator[OutputChunk], feed: EvaluationFeed) -> Iterator[OutputChunk]:
-    """Their mean."""
-    count, total, is_readable = 0, torch.zeros(()), torch.tensor(True)
+def _over_all_tiles(parts: Iterator[OutputChunk], feed: EvaluationFeed, highest: int) -> Iterator[OutputChunk]:
+    """Their mean, but the `highest` value of so many first outputs."""
+    count, total, most, is_readable = 0, torch.zeros(()), torch.zeros(()), torch.tensor(True)
     for part in parts:
         done = []
         for index, readable, output in zip(*part):
+            most = output[:, :highest].maximum(most) if count else output[:, :highest]
             count, total, is_readable = count + 1, total + output.double(), is_readable & readable
             if count == feed.counts[int(index)]:
-                done.append((index, is_readable, (total / count).float()))
+                done.append((index, is_readable, torch.cat([most, (total / count).float()[:, highest:]], 1)))
                 count, total, is_readable = 0, torch.zeros(()), torch.tensor(True)
         if done:
             yield OutputChunk(*map(torch.stack, zip(*done)))

@@ -10,17 +10,17 @@ import json
 import logging
 import os
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from maskwork.core.models.spec import ModelSpec
 from maskwork.datasets.sources.base import Source, Subset
 from maskwork.datasets.sources.names import predicted_mask_name
 from maskwork.errors import UserError
 from maskwork.files import atomic_path
+from maskwork.jobs.use.predictions import Answer
 from maskwork.spreadsheets import write_csv
 from maskwork.wording import pluralise
 
@@ -40,7 +40,7 @@ class MaskFolder:
         self._folder, self._model, written = folder, model, _written_in(folder)
         is_image = [os.path.abspath(source.name(index)) not in written for index in range(len(source))]
         self.source = source = Subset(source, np.flatnonzero(is_image)) if any(is_image) else source
-        self._paths = _mask_paths(source, folder)
+        self._paths = paths_in(folder, source, predicted_mask_name)
         entries = [written.get(os.path.abspath(path)) if any(is_image) else None for path in self._paths]
         self._legend = list(zip(spec.target_facts.get("values", ()), spec.outputs))
         tables = [folder / _AREAS, *[folder / _CLASSES] * bool(self._legend)]
@@ -49,7 +49,7 @@ class MaskFolder:
                 raise UserError(f"{path} exists already, and would be overwritten. Give another folder as --output.")
         # The last is always predicted, so that there is something to run.
         self._done = {
-            index: entry["areas"]
+            index: Answer(source.name(index), torch.tensor(entry["areas"]), entry.get("unfamiliar"))
             for index, entry in enumerate(entries[:-1])
             if entry and entry["origin"] and entry["origin"] == self._origin(index)
         }
@@ -68,23 +68,25 @@ class MaskFolder:
         return self.path(number).suffix == ".png"
 
     @contextlib.contextmanager
-    def writing(self, number: int, areas: Tensor) -> Iterator[Path]:
-        """Where to write the mask of that one of the `rest`. Its `areas` are read afterwards."""
+    def writing(self, number: int, answer: Callable[[], Answer]) -> Iterator[Path]:
+        """Where to write the mask of that one of the `rest`. Its `answer` is asked for afterwards."""
         index = int(self._rest[number])
         path = self._paths[index]
         with atomic_path(path) as partial:
             yield partial
-            entry = {"mask": str(path.relative_to(self._folder)), "bytes": _digest(partial)}
+            _, areas, unfamiliar = answer()
+            assert areas is not None
+            entry = {"mask": str(path.relative_to(self._folder)), "bytes": _digest(partial), "unfamiliar": unfamiliar}
             with open(self._folder / _JOURNAL, "a") as journal:  # a line begins afresh after one that was cut short
                 journal.write("\n" + json.dumps({**entry, "origin": self._origin(index), "areas": areas.tolist()}))
 
     @contextlib.contextmanager
-    def finishing(self, new: Iterator[tuple[str, Tensor | None]]) -> Iterator[tuple[Path, Iterator[Any]]]:
-        """Where to write the table, and each image's name and areas. `new` has those of the `rest`."""
+    def finishing(self, new: Iterator[Answer]) -> Iterator[tuple[Path, Iterator[Answer]]]:
+        """Where to write the table, and each image's answer. `new` has those of the `rest`."""
 
-        def every() -> Iterator[tuple[str, Tensor | None]]:
+        def every() -> Iterator[Answer]:
             for index in range(len(self.source)):
-                yield (self.source.name(index), torch.tensor(self._done[index])) if index in self._done else next(new)
+                yield self._done.get(index) or next(new)
             yield from new  # nothing, but its own end is reached
 
         yield self._folder / _AREAS, every()
@@ -114,17 +116,20 @@ def _digest(path: Path) -> str:
     return digest.hexdigest()
 
 
-def _mask_paths(source: Source, folder: Path) -> list[Path]:
+def paths_in(folder: Path, source: Source, name_for: Callable[[str], str]) -> list[Path]:
     """Each has its image's stem. Where two would be the same, all keep their folders, and those their suffixes."""
     images = [Path(os.path.abspath(source.name(index))) for index in range(len(source))]
     base, distinct = os.path.commonpath([image.parent for image in images]), set(images)
 
     def plain(image: Path, keeps_folders: bool) -> Path:
-        return folder / (image.parent.relative_to(base) if keeps_folders else "") / predicted_mask_name(image.name)
+        return folder / (image.parent.relative_to(base) if keeps_folders else "") / name_for(image.name)
 
     def counts(keeps_folders: bool) -> collections.Counter[str]:
         return collections.Counter(str(plain(image, keeps_folders)).casefold() for image in distinct)
 
     keeps_folders = len(counts(False)) < len(distinct)
     taken, paths = counts(keeps_folders), [plain(image, keeps_folders) for image in images]
-    return [p.with_name(i.name + p.suffix) if taken[str(p).casefold()] > 1 else p for p, i in zip(paths, images)]
+    return [
+        path.with_name(image.name + path.name[len(image.stem) :]) if taken[str(path).casefold()] > 1 else path
+        for path, image in zip(paths, images)
+    ]

@@ -16,7 +16,6 @@ from torch import Tensor
 
 from maskwork.core.models.spec import ModelSpec
 from maskwork.datasets.decode.base import Box
-from maskwork.datasets.feeds import EvaluationFeed
 from maskwork.datasets.sources.base import Source
 from maskwork.datasets.targets.masks.codes import stored_values, with_no_data
 from maskwork.datasets.targets.masks.footprints import Footprint, Gaps
@@ -25,8 +24,8 @@ from maskwork.datasets.tiles.canvas import Canvas
 from maskwork.errors import UserError
 from maskwork.geometry import Size
 from maskwork.jobs.use.annotation_output import AnnotationOutput
-from maskwork.jobs.use.inference import OutputChunk
 from maskwork.jobs.use.mask_folder import MaskFolder
+from maskwork.jobs.use.predictions import Answer, Predictions
 from maskwork.tasks.mask_scores import canvas_for
 from maskwork.tasks.masks import mask_values
 
@@ -41,13 +40,13 @@ class _Unreadable(Exception):
 
 
 def predicted_areas(
-    parts: Iterable[OutputChunk],
-    feed: EvaluationFeed,
+    found: Predictions,
     spec: ModelSpec,
     source: Source,
     folder: MaskFolder | AnnotationOutput | None,
-) -> Iterator[tuple[str, Tensor | None]]:
-    """For each image its name and, unless it is unreadable, the pixels of each class. Masks are written to `folder`."""
+) -> Iterator[Answer]:
+    """Each has the pixels of each class. Masks are written to `folder`."""
+    parts, feed = found.in_order("Predicting"), found.feed
     views = (view for part in parts for view in zip(part.indices.tolist(), part.readable.tolist(), part.clips[:, 0]))
     for index, own in itertools.groupby(views, lambda view: view[0]):
         areas, first = torch.zeros(len(spec.outputs), dtype=torch.int64), next(own)
@@ -65,7 +64,7 @@ def predicted_areas(
             elif isinstance(folder, AnnotationOutput):
                 folder.add(index, bands, size)
             else:
-                with folder.writing(index, areas) as path:
+                with folder.writing(index, partial(found.answer, index, areas)) as path:
                     if folder.is_png(index):
                         _write_png(path, np.concatenate(list(bands)), spec)
                     else:
@@ -75,9 +74,9 @@ def predicted_areas(
                     else:
                         write_beside(folder.path(index), footprint.place_beyond_tags(), footprint.system_text)
         except _Unreadable:
-            yield source.name(index), None
+            yield found.answer(index, None)
         else:
-            yield source.name(index), areas
+            yield found.answer(index, areas)
 
 
 def _bands(

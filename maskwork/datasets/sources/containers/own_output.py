@@ -16,7 +16,16 @@ from typing import Callable, Iterator
 import numpy as np
 
 from maskwork.datasets.sources.containers.trees import Tree
-from maskwork.datasets.sources.names import LABEL_TABLE, LIST, OTHER, OWN_OUTPUT, Names, predicted_mask_name
+from maskwork.datasets.sources.names import (
+    HEAT_MAP,
+    IMAGE,
+    LABEL_TABLE,
+    LIST,
+    OTHER,
+    OWN_OUTPUT,
+    Names,
+    predicted_mask_name,
+)
 from maskwork.errors import UserError
 
 _RUN = re.compile(
@@ -37,7 +46,7 @@ _MARKS = [
     (re.escape(_AREAS), rb'"path","pixels of ', None),
 ]
 _ENDINGS = (b"config.yaml", b"review.csv", b"validation.json", b".npz", _AREAS.encode())
-_PREDICTIONS = re.compile(rb'"path","(label","(probability|reason)"|pixels of |.*"\r\n"/.*",[-\d"])')
+_PREDICTIONS = re.compile(rb'"path","(label","(probability|score|reason)"|pixels of |.*"\r\n"/.*",[-\d"])')
 _GLANCED_AT = 32  # lists, of which there may be one for each image
 _HEAD, _MEMBER, _MOST_AREAS = 2**12, 2**22, 2**30  # bytes
 
@@ -53,6 +62,7 @@ def with_own_output(tree: Tree) -> np.ndarray:
         if name.startswith(folders):
             cuts = (0, *(slash.end() for slash in re.finditer("/", name)))
             is_own[row] = any(owns(name[cut:]) for cut in cuts for owns in owners.get(name[:cut], ()))
+    is_own[_ending_in(HEAT_MAP.encode(), names, np.flatnonzero(tree.kinds == IMAGE))] = True
     if "" in owners and np.isin(tree.kinds[~is_own], (OTHER, LIST, LABEL_TABLE)).all():
         return tree.kinds
     for row in np.flatnonzero((tree.kinds == LIST) & ~is_own)[:_GLANCED_AT].tolist():

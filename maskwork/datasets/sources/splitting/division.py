@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Sequence
 import numpy as np
 
 from maskwork.config.schema.tasks import VALIDATION_SHARE
-from maskwork.datasets.sources.base import Splits
+from maskwork.datasets.sources.base import Source, Splits
 from maskwork.datasets.sources.containers.options import Reading
 from maskwork.datasets.sources.links.find import UNDO, linked
 from maskwork.datasets.sources.links.memory import Memory
@@ -47,8 +47,8 @@ class Division(NamedTuple):
 
     def splits(self) -> Splits:
         """Validation samples whose labels do not fit the training samples' are left out."""
-        held = self.catalog.source(self.held, self.names)
-        train = self.catalog.source(self.train, self.names)
+        held: Source = self.catalog.source(self.held, self.names)
+        train: Source = self.catalog.source(self.train, self.names)
         if regions := self.catalog.regions:
             own = regions.source(train, held=True) if regions.is_held.any() else held
             train, held = regions.source(train, held=False), own

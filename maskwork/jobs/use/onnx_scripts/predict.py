@@ -31,17 +31,15 @@ BITS, COLOURS, DESCRIPTION, ORIENTATION, SIGNS, DEPTH, NO_DATA = 258, 262, 270, 
 
 def predict(path: str | Path) -> dict[str, Any]:
     """The outputs of `maskwork predict` by their names, and for masks the `mask`; or else an encoder's `features`."""
+    summary: dict[str, Any] = {}
     with _refusing(path):
         size, crop = _open(path)
-        inputs = _inputs(size, crop)
-        outputs = ((tile, _session("model.onnx").run(None, {"pixels": pixels[None]})[0][0]) for tile, pixels in inputs)
+        outputs = _outputs(_inputs(size, crop), summary)
         if "mask_values" in FACTS:
-            return TILES["mask_of"](size, outputs, FACTS, getattr(crop, "gaps", None))
-        raw = np.mean([output for _, output in outputs], axis=0)
-    if "target" not in FACTS:
-        return {"features": raw.tolist()}
-    answer = _session("answer.onnx")
-    return {output.name: _named(value) for output, value in zip(answer.get_outputs(), answer.run(None, {"raw": raw}))}
+            answer = TILES["mask_of"](size, outputs, FACTS, getattr(crop, "gaps", None))
+        else:
+            answer = _answer(getattr(np, FACTS["over_tiles"])([output for _, output in outputs], axis=0))
+    return {**answer, "unfamiliar": bool(_session("unfamiliar.onnx").run(None, summary)[0])} if summary else answer
 
 
 def preprocess(path: str | Path) -> np.ndarray:
@@ -66,6 +64,22 @@ def _refusing(path: str | Path) -> Iterator[None]:
 @functools.lru_cache(maxsize=None)
 def _session(name: str) -> onnxruntime.InferenceSession:
     return onnxruntime.InferenceSession(str(HERE / name), providers=["CPUExecutionProvider"])
+
+
+def _outputs(inputs: Iterator[tuple[Any, np.ndarray]], means: dict[str, Any]) -> Iterator[tuple[Any, np.ndarray]]:
+    """Each tile with the graph's first output. `means` gets the mean of its `summary`, if it has one."""
+    for count, (tile, pixels) in enumerate(inputs, 1):
+        output, *summaries = (one[0] for one in _session("model.onnx").run(None, {"pixels": pixels[None]}))
+        for summary in summaries:
+            means["summary"] = means.get("summary", 0) + (summary - means.get("summary", 0)) / count
+        yield tile, output
+
+
+def _answer(raw: np.ndarray) -> dict[str, Any]:
+    if "target" not in FACTS:
+        return {"features": raw.tolist()}
+    graph = _session("answer.onnx")
+    return {output.name: _named(value) for output, value in zip(graph.get_outputs(), graph.run(None, {"raw": raw}))}
 
 
 def _named(value: np.ndarray) -> Any:

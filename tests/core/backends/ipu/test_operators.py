@@ -1,14 +1,18 @@
 """Every method's IPU form is traced and audited, in half precision. The audit counts on torch 2.0.1, the SDK's."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+import maskwork
+from maskwork.core.measure.familiar import Familiar
 from maskwork.core.methods.mae import MAE as MaskedAutoencoder
 from maskwork.core.models.forms import SelectByMatmul
-from maskwork.core.weights.model_file import write_model_file
+from maskwork.core.weights.model_file import Weights, write_model_file
 from maskwork.errors import RunFailed
+from maskwork.tasks import task_of
 from tests.core.backends.ipu import audit
 from tests.core.backends.ipu.runs import (
     CLASSIFIER,
@@ -79,6 +83,20 @@ def test_other_encoders_pass_the_audit(machine, family, job, flag, tmp_path):
     for graph in machine.compiled:
         assert ("sigmoid" in graph.trace.operators) == (family == "clip")
         assert graph.trace.ipu_of.keys() == graph.model.state_dict().keys(), "a weight is never used"
+
+
+@pytest.mark.parametrize(("target", "memory"), [("class", 0), ("class", 5), ("anomaly", 5), ("mask", 0)])
+def test_predictions_and_heat_maps_pass_the_audit(machine, target, memory, tmp_path):
+    spec = small_weights(width=16, heads=1).spec.with_head(["0", "1"], "levels", target).replace(patch_memory=memory)
+    method, rows = task_of(spec).method(spec).eval(), np.arange(4)
+    summaries = method.predict_with_summary({"pixels": 255 * torch.rand(4, 3, *spec.encoder.input_size)})[1].detach()
+    tensors = {**method.stored(), **Familiar.of(summaries, [1], rows, [rows], rows).tensors()}
+    write_model_file(tmp_path / "model.safetensors", Weights(spec, tensors))
+    heat = {} if target == "mask" else {"heat_maps": tmp_path / "heat"}
+    settings = {"device": "ipu", "precision": "float16", "pipeline": [1, spec.encoder.depth - 1], "num_workers": 0}
+    images = np.random.default_rng(0).integers(0, 255, (2, 16, 16, 3), np.uint8)
+    assert "unfamiliar" in maskwork.predict(tmp_path / "model.safetensors", list(images), **heat, **settings)
+    assert ["topk" in graph.trace.operators for graph in machine.compiled] == [bool(memory), *[False] * len(heat)]
 
 
 def test_the_decoder_loops_back_and_the_teacher_stays_with_its_student(machine):

@@ -1,0 +1,1 @@
+"""Heads that set a sample's patches against remembered ones."""
