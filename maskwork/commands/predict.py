@@ -15,6 +15,7 @@ from maskwork.core.weights.model_file import digest
 from maskwork.datasets.sources.base import Chained, Source
 from maskwork.datasets.sources.containers.any_container import is_one_sample
 from maskwork.datasets.sources.containers.torch_dataset import as_samples
+from maskwork.datasets.sources.reading.predictions import UNREADABLE
 from maskwork.datasets.sources.splitting.select_splits import open_files
 from maskwork.errors import UserError
 from maskwork.files import output_file
@@ -29,8 +30,6 @@ from maskwork.spreadsheets import write_csv
 from maskwork.tasks import task_of
 from maskwork.tasks.outputs import as_columns, as_line, as_record
 from maskwork.wording import printable
-
-UNREADABLE = "(unreadable)"
 
 Answer = Tuple[str, Optional[Tensor]]  # a sample's path, and the model's output unless it could not be read
 

@@ -18,6 +18,7 @@ from maskwork.datasets.sources.base import Source
 from maskwork.datasets.sources.containers.options import Reading
 from maskwork.datasets.sources.reading.catalog import Catalog
 from maskwork.datasets.sources.reading.read_catalog import read_catalog
+from maskwork.datasets.sources.reading.together import absolute
 from maskwork.datasets.sources.split_names import TEST, VALIDATION, named_split
 from maskwork.datasets.sources.splitting.division import Division, Start
 from maskwork.datasets.sources.splitting.manifest import Manifest
@@ -58,7 +59,7 @@ class TrainingRecord(NamedTuple):
     def is_at(self, data: Any) -> bool:
         own = self.config and self.config.data_path
         is_path = isinstance(data, (str, os.PathLike))
-        return bool(own) and is_path and Path(str(own)).resolve() == Path(data).expanduser().resolve()
+        return bool(own) and is_path and Path(str(own)).resolve() == Path(absolute(os.fspath(data))).resolve()
 
     @property
     def start(self) -> Start:

@@ -123,7 +123,7 @@ class SourceSettings(FileSettings):
     """Data"""
 
     data_path: values.DataPath = setting(
-        None, "a folder of images or videos, a list, a zip file, shards, Parquet or a pack"
+        None, "a folder of images or videos, a list, a zip file, shards, Parquet or a pack; A,B joins folders and lists"
     )
     generated_data: bool = setting(False, "use data that the host generates, with labels that can be learned")
     generated_length: int = setting(1_000_000, "generated samples in an epoch", gt=0, le=10**8)

@@ -17,7 +17,8 @@ from maskwork.wording import abbreviate
 def what_is_not_scored(model: str, data: FitData, alike: Alike | None) -> list[str]:
     if not data.division:
         return []
-    catalog, train, warnings = data.division.catalog, data.division.train, []
+    catalog, train = data.division.catalog, data.division.train
+    warnings = [catalog.unused_labels] if catalog.unused_labels else []
     is_linked = np.isin(np.arange(len(catalog)), data.rows[alike.sets < len(train)] if alike else train)
     is_linked = linked_to(
         is_linked | (False if catalog.seen is None else catalog.seen), catalog.links and catalog.links.sets

@@ -15,6 +15,7 @@ from maskwork.datasets.sources.generated import generated_splits
 from maskwork.datasets.sources.names import VIDEO, kind_of
 from maskwork.datasets.sources.reading.catalog import Catalog
 from maskwork.datasets.sources.reading.read_catalog import read_catalog
+from maskwork.datasets.sources.reading.together import parts_of
 from maskwork.datasets.sources.split_names import TEST, VALIDATION
 from maskwork.datasets.sources.splitting.division import Division, Start, divide_labelled
 from maskwork.errors import UserError
@@ -39,22 +40,22 @@ def open_fit_data(config: FitConfig, video: bool, start: Start) -> FitData:
         train, held = generated_splits(config.generated_length, video, None, task_for(config).targets)
         assert held is not None
         return FitData({"train": train, "validation": held}, None, video)
-    how, catalog = _read(config, video)
+    how, catalog = read_samples(config, video)
     division = divide_labelled(catalog, how, catalog.rows(VALIDATION), None, start)
     splits = {**division.splits()._asdict(), "test": catalog.source(catalog.rows(TEST))}
     rows = np.r_[division.train, division.held[: len(splits["validation"] or ())], catalog.rows(TEST)]
     return FitData({name: source for name, source in splits.items() if source}, division, how.video, rows)
 
 
-def _read(config: FitConfig, video: bool) -> tuple[Reading, Catalog]:
+def read_samples(config: FitConfig, video: bool, labelled: bool = True) -> tuple[Reading, Catalog]:
     """Data that has video files and no images is video. A folder of frames is, only with --frames."""
     how = reading_of(config, video)
     try:
-        return how, read_catalog(config.data_path, how)
+        return how, read_catalog(config.data_path, how, labelled)
     except UserError:
         with contextlib.suppress(UserError), notices_off():
-            names = list_data(config.data_path, how._replace(video=True), labelled=False).names
+            names = list_data(parts_of(config.data_path)[0], how._replace(video=True), labelled=False).names
             video = video or (kind_of(names[len(names) // 2]) == VIDEO and not config.has_masks)
         if video == how.video:
             raise
-    return _read(config, video=True)
+    return read_samples(config, True, labelled)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 from typing import Any, NamedTuple
 
 from maskwork.config.schema.tasks import VALIDATION_SHARE, Config, FinetuneConfig
@@ -15,6 +14,7 @@ from maskwork.datasets.feature_store import FeatureStore
 from maskwork.datasets.sources.base import Splits
 from maskwork.datasets.sources.generated import generated_splits
 from maskwork.datasets.sources.memory import MemoryCached
+from maskwork.datasets.sources.reading.together import absolute
 from maskwork.datasets.sources.splitting.division import Division, divide
 from maskwork.datasets.survey import Survey
 from maskwork.datasets.targets.classes import Classes
@@ -37,11 +37,7 @@ def check_one_source(data_path: Any, generated: bool, flag: str = "generated_dat
 
 def absolute_paths(config: SourceSettings) -> dict[str, str]:
     paths = {name: getattr(config, name, None) for name in ("data_path", "image_root", "mask_root", "unlabelled")}
-    return {
-        name: os.path.abspath(os.path.expanduser(path))
-        for name, path in paths.items()
-        if path and isinstance(path, str)
-    }
+    return {name: absolute(path) for name, path in paths.items() if path and isinstance(path, str)}
 
 
 class Data(NamedTuple):

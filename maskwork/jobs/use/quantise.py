@@ -17,6 +17,7 @@ from maskwork.datasets.draws import Draws
 from maskwork.datasets.feeds import EvaluationFeed
 from maskwork.datasets.sources.base import Source
 from maskwork.datasets.sources.generated import generated_splits
+from maskwork.datasets.sources.reading.together import parts_of
 from maskwork.datasets.sources.splitting.select_splits import Selection
 from maskwork.errors import UserError
 from maskwork.jobs.models import views_of
@@ -32,7 +33,7 @@ _LEAST_AGREEMENT = 0.95
 def trial_samples(model: str | Path, spec: ModelSpec, data: Any) -> tuple[Source, str]:
     """With what to call them. Samples that the model was trained on agree more easily, so they are left out."""
     record, needed = TrainingRecord.of(model), _FEWEST if spec.target and not task_of(spec).is_dense else 1
-    if data is None and record.config and os.path.exists(record.config.data_path or ""):
+    if data is None and record.config and os.path.exists(parts_of(record.config.data_path or "")[0]):
         data = record.config.data_path
     if data is None and (not spec.target or (record.config and record.config.generated_data)):
         made = generated_splits(_SAMPLES, spec.encoder.video).validation

@@ -34,6 +34,11 @@ class Catalog:
     def __len__(self) -> int:
         return len(self.listing)
 
+    @property
+    def unused_labels(self) -> str:
+        """Why some of the cells that hold labels do not count, if that is so."""
+        return self.unlabelled if self.label_columns else ""
+
     def path(self, row: int) -> str:
         return self.listing.path(row)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 from dataclasses import replace
@@ -16,13 +17,16 @@ from maskwork.datasets.sources.reading.catalog import Catalog
 from maskwork.datasets.sources.reading.folder_layout import read_layout
 from maskwork.datasets.sources.reading.groups import read_groups
 from maskwork.datasets.sources.reading.masks.recognise import find_masks
+from maskwork.datasets.sources.reading.predictions import without_predictions
 from maskwork.datasets.sources.reading.roles import Roles, find_roles, splits_in_columns
+from maskwork.datasets.sources.reading.together import parts_of, together
 from maskwork.datasets.sources.split_names import named_split
 from maskwork.datasets.targets.base import Targets
 from maskwork.datasets.targets.cells import HOW_TO_LABEL, LabelCells, NoLabels
 from maskwork.datasets.targets.classes import Classes
 from maskwork.datasets.targets.columns import Column, class_name, in_class_order, plain_heading
 from maskwork.errors import UserError
+from maskwork.notices import notices_off
 from maskwork.wording import abbreviate, pluralise
 
 if TYPE_CHECKING:
@@ -40,7 +44,10 @@ def read_catalog(data: Any, how: Reading, labelled: bool = True, manifest: Manif
 
     If the data lists as it did for a run, that run's `manifest` has the catalog.
     """
-    listing = list_data(data, how, labelled)
+    if len(parts := parts_of(data)) > 1 and not how.layout.has_masks:
+        listing = together([_part(one, how, labelled) for one in parts], how.layout.label_column)
+    else:
+        listing = list_data(data, how, labelled)
     if manifest and (stored := manifest.catalog_in(listing, how.targets)):
         log.info("The data has not changed, so its labels, splits and groups are taken from the run.")
         return stored
@@ -55,6 +62,16 @@ def read_catalog(data: Any, how: Reading, labelled: bool = True, manifest: Manif
     return replace(catalog_of(listing, how, masks), listed=listed)
 
 
+@notices_off()
+def _part(data: str, how: Reading, labelled: bool) -> Catalog:
+    """A column that a flag names need not be in every part."""
+    layout = how.layout.replace(group_column=None, group_pattern=None)
+    with contextlib.suppress(UserError):
+        return read_catalog(data, how._replace(layout=layout), labelled)
+    layout = layout.replace(path_column=None, label_column=None, split_column=None)
+    return read_catalog(data, how._replace(layout=layout), labelled)
+
+
 def catalog_of(listing: Listing, how: Reading, masks: MaskFiles | None = None) -> Catalog:
     how = how._replace(layout=listing.with_own_settings(how.layout))
     mask = ""
@@ -65,6 +82,7 @@ def catalog_of(listing: Listing, how: Reading, masks: MaskFiles | None = None) -
     ):
         mask, listing = listing.path(int(is_mask.argmax())), listing.without(is_mask, "masks")
     listing, splits = _with_folders(listing, how)
+    listing, predicted = (listing, "") if how.as_written else without_predictions(listing, how.layout.label_column)
     roles = find_roles(listing, how.layout)
     if roles.splits:
         in_columns = splits_in_columns(listing, roles)
@@ -101,9 +119,8 @@ def catalog_of(listing: Listing, how: Reading, masks: MaskFiles | None = None) -
         log.info("Masks are left out. If those files are ordinary images, give --mask_files keep.")
     if spare:
         log.info("Columns that are not used: %s.", abbreviate([listing.columns[at].name for at in spare]))
-    return Catalog(
-        listing, targets, splits, groups, cells.used, [listing.columns[at] for at in spare], unlabelled, fault
-    )
+    unused = [listing.columns[at] for at in spare]
+    return Catalog(listing, targets, splits, groups, cells.used, unused, predicted or unlabelled, fault)
 
 
 def _with_folders(listing: Listing, how: Reading) -> tuple[Listing, np.ndarray]:

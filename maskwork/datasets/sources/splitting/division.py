@@ -171,9 +171,8 @@ def labelled_rows(catalog: Catalog, rows: np.ndarray, what: str) -> np.ndarray:
         how = catalog.unlabelled or HOW_TO_LABEL
         raise UserError(f"{what} has no labels: files such as {catalog.path(rows[0])} have none. {how}")
     if len(strays):
-        log.warning(
-            "Leaving out %s with no label, such as %s.", pluralise(len(strays), "sample"), catalog.path(strays[0])
-        )
+        count, why = pluralise(len(strays), "sample"), catalog.unused_labels
+        log.warning("Leaving out %s with no label, such as %s.%s", count, catalog.path(strays[0]), why and f" {why}")
     return rows[has_label]
 
 

@@ -46,12 +46,18 @@ def list_rows(path: Path, how: Reading) -> Listing:
         (column,) = able
     width = len(header) or max(len(row.cells) for row in leading if row is table.first or row.cells[0][:1] != "#")
     values: dict[int, dict[str, int]] = {other: {} for other in range(width) if other != column}
-    codes, names, lines = {other: array.array("i") for other in values}, [], array.array("q")
+    names: list[str] = []
+    codes, lines = {other: array.array("i") for other in values}, array.array("q")
     skipped = table.above[: len(table.above) - len(above)]
     for row in itertools.chain(above, [table.first], table.rest()):
         try:
             name = paths.name(_cell(row, column))
-            if row.cells == header or (row.cells[0].startswith("#") and not (name and paths.exists(name))):
+            if is_header := _repeats(header, row):  # a list that was pasted below may have further columns
+                header = [own or more for own, more in itertools.zip_longest(header, row.cells, fillvalue="")]
+                for other in range(width, len(header)):
+                    values[other], codes[other] = {"": 0}, array.array("i", [0] * len(names))
+                width = len(header)
+            if is_header or (row.cells[0].startswith("#") and not (name and paths.exists(name))):
                 skipped.append(row)
                 continue
             _check(row, name, paths, width)
@@ -110,6 +116,13 @@ def _find(path: Path, how: Reading) -> tuple[Table, Paths]:
         f"{path} names no {'videos' if how.video else 'images'}. Give one path per row, then its label. If it has "
         "ids, give the folder of their files as --image_root."
     )
+
+
+def _repeats(header: list[str], row: Row) -> bool:
+    """Whether it has the same headings, as far as both have any."""
+    if not header or row.cells[:2] != header[:2]:
+        return False
+    return all(own == other for own, other in zip(header, row.cells) if own and other)
 
 
 def _rating(table: Table, column: int) -> int:

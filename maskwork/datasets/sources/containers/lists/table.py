@@ -72,6 +72,9 @@ def _rows(text: str, separator: str, path: Path | str, rate: Callable[[str], int
     try:
         for cells in reader:
             cells = [cell.replace("\ufeff", "").strip() for cell in cells]  # joined files have marks inside
+            if cells and cells[0].endswith('"') and (both := re.fullmatch(r'(.+),"(.*)"', cells[0])):
+                # A spreadsheet that expects semicolons opens the list of `select` as one column.
+                cells = [both[1], both[2] or "".join(cells[1:2]), *cells[2:]]
             if any(cells):
                 if separator == " ":
                     cells = _with_whole_path(latest, cells if cells[-1] else cells[:-1], rate)
