@@ -9,14 +9,13 @@ import numpy as np
 
 from maskwork.datasets.sources.containers.torch_dataset import as_samples
 from maskwork.files import atomic_path, output_file
-from maskwork.jobs.fit.encoder import at_input_size
+from maskwork.jobs.fit.encoder import as_fitted, at_input_size, for_input
 from maskwork.jobs.models import encoder_of, open_model
 from maskwork.jobs.prepare.pixels import for_inference, seen_by
 from maskwork.jobs.training_record import TrainingRecord
 from maskwork.jobs.use.compiling import stops_once_compiled
-from maskwork.jobs.use.features import pooled_features
+from maskwork.jobs.use.features import embedded
 from maskwork.jobs.use.inference import Inference
-from maskwork.jobs.use.precision import settled
 
 
 @stops_once_compiled
@@ -38,8 +37,10 @@ def embed(
     data = as_samples(data_path, encoder.spec.encoder.profile)
     source = TrainingRecord.of(model).open_split(data, options.settings, weights.spec, split)
     encoder = for_inference(encoder, source, options.settings)
+    if (known := encoder.spec.encoder).eval_view == "whole":
+        encoder = for_input(encoder, as_fitted(known, known.input_size), pool)
     seen = seen_by(encoder.spec.encoder, source)
-    found = pooled_features(settled(options, encoder, seen), encoder, seen, "Embedding")
+    found = embedded(options, encoder, seen, "Embedding")
     paths, features = np.array([source.name(i) for i in found.indices.tolist()]), found.values.numpy()
     result = {"count": len(features), "width": features.shape[1], "bad_files": found.bad_files}
     if target is None:

@@ -58,6 +58,9 @@ class FeatureStore(NamedTuple):
         """Mark an entry as used, and say whether it is there."""
         with contextlib.suppress(OSError):
             os.utime(self._path(key))
+        return self.has(key)
+
+    def has(self, key: str) -> bool:
         return os.path.exists(self._path(key))
 
     def put(self, key: str, data: bytes) -> None:

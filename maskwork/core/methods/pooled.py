@@ -28,6 +28,12 @@ def feature_parts(spec: ModelSpec) -> list[int]:
     return [level * part for level in levels for part in [_CLASS_TOKEN] * spec.encoder.class_token + [1] * 4]
 
 
+def pooled_columns(spec: ModelSpec) -> slice:
+    """Where the features of the pool `levels` have the last block's mean patch, or with `cls` its class token."""
+    first = -(4 + (spec.pool == "cls")) * spec.encoder.width
+    return slice(first, first + spec.encoder.width)
+
+
 class StandardisedLinear(nn.Linear):
     """Some features of early blocks vary by a hundredth of their size, which a half-precision product would lose."""
 

@@ -11,7 +11,9 @@ from typing import Any, cast
 import numpy as np
 import torch
 
+from maskwork import __version__
 from maskwork.config.schema.tasks import FitConfig, FitSettings
+from maskwork.config.schema.training import PixelSettings
 from maskwork.core.models.spec import Architecture
 from maskwork.core.weights.channels import channel_change, fit_channels
 from maskwork.core.weights.model_file import Weights
@@ -25,12 +27,14 @@ from maskwork.geometry import MAX_TOKENS, Size
 from maskwork.jobs.prepare.pixel_warnings import warn_of_view
 from maskwork.jobs.prepare.pixels import for_training, tile_of
 from maskwork.jobs.prepare.settings import load_settings
+from maskwork.jobs.use.features import some_files
 
 log = logging.getLogger(__name__)
 
 _ASPECTS = (1, 4 / 3, 16 / 9, 2.5, 4, 8)  # few, so that adding samples does not change the shape and so the features
 _MOST_FOR_MASKS = 32  # patches along a side
 _FRAMES, _VIDEOS_LOOKED_AT = 4, 16
+_FEW_CHOSEN = 0.2  # of the samples; with no more, the others decide the input
 _ALIKE = 0.15  # of a pixel range, or of a channel's standard deviation
 
 
@@ -57,21 +61,48 @@ def architecture_for(
     size = config.input_size or (old.input_size if tile else usual_shape(survey, old, config.has_masks))
     _check_size("tile" if size == (config.tile,) * 2 else "input_size", size, old, frames)
     pixels = for_training(survey, config.replace(eval_view=config.eval_view or "whole"), old)
-    changes = {**pixels.fields, "input_size": size, "table_size": None}
-    if not old.rotary:
-        changes["positions"] = "learned"  # as in fine-tuning, which then finds the same stored features
+    changes = dict(pixels.fields)
     if video and not old.video:
         changes.update(tubelet_size=1, frames=frames, frame_stride=max(1, _usual_length(train) // frames), fps=None)
         log.info("The model is an image encoder, so it sees %d frames of each video, and not their order.", frames)
     elif config.frames not in (None, old.frames):
         raise UserError(f"This video encoder takes {old.frames} frames. Leave out --frames.")
-    new = old.replace(**changes)
-    if not (new.profile.is_photographic or config.mean or config.std or isinstance(config.pixel_range, list)):
+    new = as_fitted(old, size).replace(**changes)
+    if noted := _as_for_the_pool(old, train, config, store):
+        if noted != new:
+            log.info("The input's shape and pixel profile are those that `select` found for the whole pool.")
+        new = noted
+    elif not (new.profile.is_photographic or config.mean or config.std or isinstance(config.pixel_range, list)):
         new = _as_last_time(new, store, key_of("profile", str(config.data_path), old.model_dump_json()))
     if change := channel_change(old, new):
         log.info("For this data, %s.", change)
     warn_of_view(survey, new, can_grow=True)
     return new
+
+
+def as_fitted(old: Architecture, size: Size) -> Architecture:
+    """Described as in fine-tuning, which then finds the same stored features."""
+    return old.replace(input_size=size, table_size=None, positions=old.positions if old.rotary else "learned")
+
+
+def note_input(old: Architecture, new: Architecture, chosen: Source, config: FitConfig, store: FeatureStore) -> None:
+    """What was measured on a pool holds for the samples that were `chosen` from it, so that their features stay."""
+    with contextlib.suppress(OSError):
+        for file in filter(None, map(chosen.identity, range(len(chosen)) if store.limit else ())):
+            store.put(key_of(_asked_for(old, config), file), new.model_dump_json().encode())
+
+
+def _as_for_the_pool(old: Architecture, train: Source, config: FitConfig, store: FeatureStore) -> Architecture | None:
+    files, asked = some_files(train), _asked_for(old, config)
+    notes = [bytes(note) for file in files if (note := store.get(key_of(asked, file)))]
+    if len(notes) <= _FEW_CHOSEN * len(files):
+        return None
+    return Architecture.model_validate_json(statistics.mode(notes))
+
+
+def _asked_for(old: Architecture, config: FitConfig) -> str:
+    given = config.model_dump_json(include={*PixelSettings.model_fields, "input_size", "frames"})
+    return f"input {__version__} {old.model_dump_json()} {given} {config.has_masks}"
 
 
 def _check_size(name: str, size: Size, old: Architecture, frames: int = 1) -> None:

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 
 from maskwork.core.measure.intervals import difference_interval
+from maskwork.core.models.spec import ModelSpec
 from maskwork.datasets.sources.base import Source
 from maskwork.datasets.sources.links.find import UNDO
 from maskwork.datasets.sources.links.neighbours import are_crowded, close_pairs, clusters, nearest
-from maskwork.datasets.sources.links.sets import joined, pairs_of, sets_of
+from maskwork.datasets.sources.links.sets import NO_PAIRS, joined, pairs_of, sets_of
 from maskwork.datasets.targets.classes import Classes
 from maskwork.tasks import task_of
 from maskwork.tasks.scorer import Scorer
@@ -35,10 +36,17 @@ class Alike(NamedTuple):
     plain: Scorer | None  # if the sets are hidden families, the cross-validation without them
 
 
-def projection(width: int) -> torch.Tensor:
+def last_block_sketch(spec: ModelSpec) -> torch.Tensor:
+    """A projection of the last of a head's features. Earlier blocks see every change of sharpness."""
+    width = (4 + spec.encoder.class_token if spec.pool == "levels" else 1) * spec.encoder.width
     if width <= _SKETCH:
         return torch.eye(width)
     return torch.randn(_SKETCH, width, generator=torch.Generator().manual_seed(0))
+
+
+def related(sketches: np.ndarray) -> np.ndarray:
+    """`[2, pairs]` that their features link, whatever their labels."""
+    return close_pairs(*nearest(sketches), _RELATED) if len(sketches) > 1 else NO_PAIRS
 
 
 def find_alike(sketches: np.ndarray, read: np.ndarray, source: Source, score: Callable[[np.ndarray], Scorer]) -> Alike:

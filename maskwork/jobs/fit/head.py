@@ -24,7 +24,7 @@ from maskwork.datasets.sources.links.find import UNDO
 from maskwork.datasets.sources.links.sets import sets_of
 from maskwork.datasets.sources.splitting.folds import folds_of
 from maskwork.errors import UserError
-from maskwork.jobs.fit.families import Alike, find_alike, projection
+from maskwork.jobs.fit.families import Alike, find_alike, last_block_sketch
 from maskwork.jobs.use.features import Features
 from maskwork.jobs.use.inference import Inference
 from maskwork.tasks import task_of
@@ -175,13 +175,9 @@ class Head:
         return self._new_ridge(0.5)
 
     def link(self) -> Alike:
-        """From now on, what the features link stays in one fold, and is not validated on if it is learned from.
-
-        The last block decides, since early ones see every change of sharpness.
-        """
+        """From now on, what the features link stays in one fold, and is not validated on if it is learned from."""
         features, source = self.features, self.source
-        columns = (4 + self.spec.encoder.class_token if self.spec.pool == "levels" else 1) * self.spec.encoder.width
-        onto, every = projection(columns), np.arange(len(features.values))
+        onto, every = last_block_sketch(self.spec), np.arange(len(features.values))
         sketches = self._ridge(0.0).apply(Linear(onto, torch.zeros(len(onto))), every).numpy()
 
         def keep_whole(sets: np.ndarray) -> None:

@@ -34,7 +34,7 @@ from maskwork.jobs.thumbnails import save_thumbnail, with_pictures
 from maskwork.jobs.train.summary import command_line, run_word
 from maskwork.jobs.train.validation import outcomes
 from maskwork.jobs.training_record import TrainingRecord
-from maskwork.jobs.use.features import without_head
+from maskwork.jobs.use.features import settled_for_head, without_head
 from maskwork.jobs.use.inference import Inference
 from maskwork.jobs.use.precision import settled
 from maskwork.tasks import task_for
@@ -79,7 +79,7 @@ def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str
     height, width = known.input_size
     log.info("The frozen encoder sees each %s at %d x %d px.", "tile" if known.tile else "sample", width, height)
 
-    checked = settled(inference, frozen, sources["train"])
+    checked = settled_for_head(inference, frozen, sources["train"])
     fitted = fit_head(checked, without_head(weights), weights.spec, sources, config, None, config.find_links)
     if second := weights.spec.adapted:
         weights, fitted = without_unused_encoder(weights, fitted, inference, sources, config)

@@ -14,12 +14,13 @@ import torch
 from torch import Tensor
 
 from maskwork import __version__
-from maskwork.core.backends.pytorch.frozen.check import arithmetic_of
+from maskwork.core.backends.pytorch.capabilities import fastest_precision
+from maskwork.core.backends.pytorch.frozen.check import arithmetic_of, has_choice
 from maskwork.core.measure.attentive import Tokens
 from maskwork.core.measure.ridge import in_parts
 from maskwork.core.methods.adapted import features_of
 from maskwork.core.methods.base import Method, Tensors
-from maskwork.core.methods.pooled import feature_parts
+from maskwork.core.methods.pooled import feature_parts, pooled_columns
 from maskwork.core.methods.supervised import Supervised
 from maskwork.core.models.spec import ModelSpec
 from maskwork.core.weights.model_file import Weights, digest, with_prefix
@@ -36,7 +37,14 @@ from maskwork.tasks.scorer import Scorer
 log = logging.getLogger(__name__)
 
 _PIXELS = 1  # raise it whenever a file comes to give other pixels
+_LOOKED_AT = 256  # files
 RecordOf = Callable[[int, Tensor], Tuple[Any, ...]]  # takes a sample's index, and the outputs for its clips
+
+
+def _name_of(inference: Inference, weights: str, kind: str) -> str:
+    """All that an entry depends on, but for its file. `weights` is their digest."""
+    how = f"{inference.execution.device} {arithmetic_of(inference.execution)} {inference.settings.num_clips}"
+    return f"{__version__} {_PIXELS} {kind} {weights} {how}"
 
 
 class _Stored:
@@ -47,8 +55,7 @@ class _Stored:
 
     def __init__(self, inference: Inference, encoder: Weights, source: Source, kind: str) -> None:
         self._inference, self._encoder, self._source = inference, encoder, source
-        how = f"{inference.execution.device} {arithmetic_of(inference.execution)} {inference.settings.num_clips}"
-        model = f"{__version__} {_PIXELS} {kind} {digest(encoder)} {how}"
+        model = _name_of(inference, digest(encoder), kind)
         files = [None] * len(source) if inference.settings.compile_only else map(source.identity, range(len(source)))
         self.keys = [file and key_of(model, file) for file in files]
         self.bad_files: list[str] = []
@@ -92,19 +99,58 @@ class Features(_Stored):
             keeps, room = keeps and _kept(store, room, [keys[at] for at in indices.tolist()], values.numpy()), 0
             yield indices.numpy(), values
 
-    def fill(self, values: Tensor, title: str) -> np.ndarray:
+    def fill(self, values: Tensor, title: str, columns: slice = slice(None)) -> np.ndarray:
         """Returns the indices of the samples that could be read."""
         is_read = np.zeros(len(self.keys), bool)
         for indices, rows in self.chunks(title):
-            values[indices], is_read[indices] = rows.to(values.dtype), True
+            values[indices], is_read[indices] = rows[:, columns].to(values.dtype), True
         return np.flatnonzero(is_read)
 
 
 def pooled_features(inference: Inference, encoder: Weights, source: Source, title: str) -> Outputs:
     features = Features(inference, encoder, source)
-    values = torch.zeros(len(source), features.width)
-    indices = torch.from_numpy(features.fill(values, title))
-    return Outputs(values if len(indices) == len(source) else values[indices], indices, features.bad_files)
+    return _filled(features, features.width, slice(None), title)
+
+
+def _filled(features: Features, width: int, columns: slice, title: str) -> Outputs:
+    values = torch.zeros(len(features.keys), width)
+    indices = torch.from_numpy(features.fill(values, title, columns))
+    return Outputs(values if len(indices) == len(values) else values[indices], indices, features.bad_files)
+
+
+def embedded(inference: Inference, encoder: Weights, source: Source, title: str) -> Outputs:
+    """As `pooled_features`. Of a whole view they are a part of what a head reads, so the two share their entries."""
+    known, spec = encoder.spec.encoder, encoder.spec.replace(pool="levels")
+    room = room_for(len(source), 4 * len(feature_parts(spec)) * known.width)
+    if known.eval_view != "whole" or room > inference.store().limit:
+        return pooled_features(settled(inference, encoder, source), encoder, source, title)
+    whole = encoder._replace(spec=spec)
+    features = Features(settled_for_head(inference, whole, source), whole, source, for_head=True)
+    return _filled(features, known.width, pooled_columns(encoder.spec), title)
+
+
+def settled_for_head(inference: Inference, encoder: Weights, source: Source) -> Inference:
+    """As `settled`. But the fastest precision of all is one in which most of the features are stored already."""
+    execution = inference.execution
+    if not has_choice(execution):
+        return settled(inference, encoder, source)
+    precisions = "float32", fastest_precision(execution.device)
+    options = [inference._replace(execution=execution.settled(precision)) for precision in precisions]
+
+    def count() -> list[float]:
+        files, weights, store = some_files(source), digest(encoder), inference.store()
+        names = (_name_of(option, weights, "head") for option in options)
+        return [sum(store.has(key_of(name, file)) for file in files) / max(1, len(files)) for name in names]
+
+    shares = inference.group.on_writer(count)
+    if max(shares) > max(0.5, min(shares)):
+        return options[shares.index(max(shares))]
+    return settled(inference, encoder, source)
+
+
+def some_files(source: Source) -> list[str]:
+    """The identities of enough of them to tell what the store has."""
+    return list(filter(None, map(source.identity, range(0, len(source), len(source) // _LOOKED_AT + 1))))
 
 
 def without_head(weights: Weights) -> list[Weights]:

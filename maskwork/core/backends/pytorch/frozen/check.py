@@ -20,10 +20,14 @@ _FEWEST = 128  # views; for fewer, packing and checking take longer than they sa
 _MOST_ERROR = 0.3  # of the differences between the samples
 
 
+def has_choice(execution: Execution) -> bool:
+    return execution.fastest and not execution.torch.compile and fastest_precision(execution.device) != "float32"
+
+
 def views_to_check(execution: Execution, count: int) -> list[int]:
     """Spread over all `count`. There are none where float32 is to be used anyway."""
-    has_choice = execution.fastest and not execution.torch.compile and fastest_precision(execution.device) != "float32"
-    return [(2 * part + 1) * count // (2 * _CHECKED) for part in range(_CHECKED) if has_choice and count >= _FEWEST]
+    is_checked = has_choice(execution) and count >= _FEWEST
+    return [(2 * part + 1) * count // (2 * _CHECKED) for part in range(_CHECKED) if is_checked]
 
 
 def checked_precision(run: Run, encoder: VisionTransformer, execution: Execution, pixels: Tensor) -> str:
