@@ -24,6 +24,7 @@ __all__ = [
     "predict",
     "pretrain",
     "probe",
+    "select",
 ]
 
 __getattr__ = lazy_names("maskwork.commands", **{name: name for name in __all__ if name.islower()})

@@ -26,6 +26,8 @@ SHORT_SCRIPTS = {
     "benchmarks/scale.py": ["--files", 2000, "--folders", 10, "--reads", 10],
     "benchmarks/accuracy/few_labels.py": ["--model", "runs/mae", "--ways", "fit", "unlabelled"],
     "benchmarks/accuracy/segmentation.py": ["--model", "runs/mae", "--ways", "linear"],
+    "benchmarks/accuracy/chosen_labels.py": ["--model", "runs/mae", "--input_size", 32, "--counts", 10, "--seeds", 0],
+    "benchmarks/pool.py": ["--model", "runs/mae", "--samples", 400, "--count", 5],
     "benchmarks/links.py": ["--samples", 300],
     "benchmarks/tiles.py": ["--sides", 1400, "--reads", 0],
     "benchmarks/endurance.py": ["--steps", 20],

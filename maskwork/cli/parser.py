@@ -65,11 +65,20 @@ _COMPARE = [
     _arg("--metric", "such as top1, balanced_accuracy, map or rmse; auto is as for --best_by [auto]"),
     _arg("--pool", _AS_IN_FIT, choices=["levels", "mean", "cls", "attentive"]),
 ]
+_INPUT_SIZE: dict[str, Any] = {"nargs": "+", "action": Words, "metavar": "X"}
+_SELECT = [
+    _arg("model", f"a run, to go on from its labels, or any encoder [{DEFAULT_ENCODER}]", metavar="MODEL", nargs="?"),
+    _arg("--data_path", "the pool: a folder or a list, or several as A,B", required=True),
+    _arg("--count", "how many images to choose [100]", type=int),
+    _output("F.csv", "gets the paths, with empty labels; F.html shows the images"),
+    _arg("--input_size", "one side, or two [as in fit]", **_INPUT_SIZE),
+    _arg("--seed", "another one gives another choice [0]", type=int),
+]
 _EMBED = [
     _MODEL,
     _arg("--data_path", "images or videos", required=True),
     _output("F.npz", "gets the arrays `paths` and `features`"),
-    _arg("--input_size", "one side, or two [the model's]", nargs="+", action=Words, metavar="X"),
+    _arg("--input_size", "one side, or two [the model's]", **_INPUT_SIZE),
     _ALL,
     _arg("--pool", f"{_MEAN_OR_CLS} [mean]", choices=["mean", "cls"]),
 ]
@@ -120,6 +129,7 @@ _REPORT = [
 
 COMMANDS = {
     "fit": Command("fit a head on a frozen encoder: the quick way from a few labels to a model", _FIT, FitConfig),
+    "select": Command("choose the images to label next", _SELECT, InferenceSettings),
     "pretrain": Command("pre-train an encoder without labels", tasks=["pretrain"]),
     "finetune": Command("train a model to predict classes or numbers", tasks=["finetune"]),
     "evaluate": Command("a model's metrics, overall and for each class or column", [_RUN, _HELD_OUT], EvaluateConfig),

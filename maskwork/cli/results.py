@@ -104,6 +104,15 @@ def _fit(result: Result) -> Iterator[str]:
     yield f"The run is in {result['output']}. Next:\n  {result['next']}"
 
 
+def _select(result: Result) -> Iterator[str]:
+    beside = f", to go with the {result['labelled']:,} that have labels" if result["labelled"] else ""
+    yield f"Chose {result['count']:,} of {pluralise(result['candidates'], 'sample')}{beside}."
+    yield from _warnings(result)
+    yield f"They are listed in {result['output']}, and shown in {result['page']}."
+    if result["next"]:
+        yield f"Fill in their labels. Next:\n  {result['next']}"
+
+
 def _task(result: Result) -> Task:
     from maskwork.tasks import task_named  # which imports torch, and `--help` must not
 
@@ -222,6 +231,7 @@ _WORDING: dict[str, Callable[[Result], Iterator[str]]] = {
     "pretrain": _training,
     "finetune": _training,
     "fit": _fit,
+    "select": _select,
     "evaluate": _evaluation,
     "probe": _probe,
     "compare": _comparison,

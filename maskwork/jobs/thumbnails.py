@@ -18,19 +18,26 @@ from maskwork.tasks.scorer import Scorer
 _SIDE, _GAP = 128, 4
 
 
-def save_thumbnail(
-    run: Path, name: str, source: Source, index: int, video: bool, outlines: Sequence[np.ndarray] = ()
-) -> str:
-    """The whole sample, in its own proportions; with `outlines`, once for each of them. Gives its path in the run."""
+def thumbnail(
+    source: Source, index: int, video: bool, outlines: Sequence[np.ndarray] = (), longest: int = _SIDE
+) -> Image.Image:
+    """The whole sample, in its own proportions; with `outlines`, once for each of them."""
     item = source.open(index)
-    height, width = (max(1, side * _SIDE // max(item.height, item.width)) for side in (item.height, item.width))
+    height, width = (max(1, side * longest // max(item.height, item.width)) for side in (item.height, item.width))
     height, width = outlines[0].shape if outlines else (height, width)
     seen = EvaluationViews(Shape(height, width, int(video), 1), whole=True).choose(item).of(item)
     pixels = as_rgb(seen.reshape(height, width, -1))
     if outlines:
         gap = ((0, _GAP), (0, 0), (0, 0))
         pixels = np.concatenate([np.pad(outlined(pixels, own), gap, constant_values=255) for own in outlines])[:-_GAP]
-    save_picture(Image.fromarray(pixels), run / PICTURES / name)
+    return Image.fromarray(pixels)
+
+
+def save_thumbnail(
+    run: Path, name: str, source: Source, index: int, video: bool, outlines: Sequence[np.ndarray] = ()
+) -> str:
+    """Gives its path in the run."""
+    save_picture(thumbnail(source, index, video, outlines), run / PICTURES / name)
     return f"{PICTURES}/{name}"
 
 

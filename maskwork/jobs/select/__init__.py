@@ -1,0 +1,1 @@
+"""Choosing the samples to label next."""
