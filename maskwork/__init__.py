@@ -25,6 +25,7 @@ __all__ = [
     "pretrain",
     "probe",
     "report",
+    "select",
 ]
 
 __getattr__ = lazy_names("maskwork.commands", **{name: name for name in __all__ if name.islower()})

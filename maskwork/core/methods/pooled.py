@@ -49,9 +49,14 @@ def evidence_in_statistics(levels: Tensor, weight: Tensor, centre: Tensor) -> Te
     values = levels, deviation, *extremes
     shares = torch.ones_like(levels), (levels - mean).square() + 1e-6, *((levels == one).float() for one in extremes)
     each = zip(weight[:, -4:, :, None].unbind(1), centre[:, -4:, :, None].unbind(1), values, shares)
-    return torch.stack([w * (value - c) * share / share.sum(2, keepdim=True) for w, c, value, share in each]).sum(
-        (0, 1, 2)
-    )
+    parts = [w * (value - c) * share / share.sum(2, keepdim=True) for w, c, value, share in each]
+    return torch.stack(parts).sum((0, 1, 2))
+
+
+def pooled_columns(spec: ModelSpec) -> slice:
+    """Where the features of the pool `levels` have the last block's mean patch, or with `cls` its class token."""
+    first = -(4 + (spec.pool == "cls")) * spec.encoder.width
+    return slice(first, first + spec.encoder.width)
 
 
 class StandardisedLinear(nn.Linear):

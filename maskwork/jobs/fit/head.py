@@ -28,7 +28,7 @@ from maskwork.datasets.sources.splitting.folds import folds_of
 from maskwork.datasets.sources.splitting.hold_out import BY_REGIONS
 from maskwork.errors import UserError
 from maskwork.jobs.familiar import familiar_tensors
-from maskwork.jobs.fit.families import Alike, find_alike, projection
+from maskwork.jobs.fit.families import Alike, find_alike, last_block_sketch
 from maskwork.jobs.fit.patches.odd_ones import odd_ones
 from maskwork.jobs.fit.patches.stored import Drawn
 from maskwork.jobs.use.features import Features
@@ -206,13 +206,9 @@ class Head:
         return self._new_ridge(0.5)
 
     def link(self) -> Alike:
-        """From now on, what the features link stays in one fold, and is not validated on if it is learned from.
-
-        The last block decides, since early ones see every change of sharpness.
-        """
+        """From now on, what the features link stays in one fold, and is not validated on if it is learned from."""
         features, source = self.features, self.source
-        columns = (4 + self.spec.encoder.class_token if self.spec.pool == "levels" else 1) * self.spec.encoder.width
-        onto, every = projection(columns), np.arange(len(features.values))
+        onto, every = last_block_sketch(self.spec), np.arange(len(features.values))
         sketches = self._ridge(0.0).apply(Linear(onto, torch.zeros(len(onto))), every).numpy()
 
         def keep_whole(sets: np.ndarray) -> None:

@@ -16,9 +16,8 @@ from maskwork.core.weights.model_file import Weights
 from maskwork.datasets.feeds import EvaluationFeed
 from maskwork.datasets.sources.base import Source
 from maskwork.jobs.models import build
-from maskwork.jobs.use.features import Features, without_head
+from maskwork.jobs.use.features import Features, settled_for_head, without_head
 from maskwork.jobs.use.inference import Inference, OutputChunk
-from maskwork.jobs.use.precision import settled as settled_for_head
 from maskwork.tasks import task_of
 from maskwork.tasks.outputs import UNFAMILIAR
 from maskwork.wording import pluralise
