@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from maskwork.cli import main
-from maskwork.jobs.fit import mask_head
+from maskwork.jobs.fit.patches import mask_head
 from tests import runs
 from tests.tasks.masks import annotated, shapes
 

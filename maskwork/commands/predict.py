@@ -23,13 +23,13 @@ from maskwork.files import output_file
 from maskwork.jobs.models import open_with_head
 from maskwork.jobs.prepare.pixels import for_inference, seen_by
 from maskwork.jobs.training_record import TrainingRecord
-from maskwork.jobs.use.annotation_output import AnnotationOutput, annotation_output
 from maskwork.jobs.use.compiling import stops_once_compiled
-from maskwork.jobs.use.heat_maps import check_heat_maps, write_heat_maps
 from maskwork.jobs.use.inference import Inference
-from maskwork.jobs.use.mask_folder import MaskFolder
-from maskwork.jobs.use.predict_masks import predicted_areas
 from maskwork.jobs.use.predictions import Answer, Predictions, unfamiliar_warning
+from maskwork.jobs.use.writing.annotation_output import AnnotationOutput, annotation_output
+from maskwork.jobs.use.writing.heat_maps import check_heat_maps, write_heat_maps
+from maskwork.jobs.use.writing.mask_folder import MaskFolder
+from maskwork.jobs.use.writing.predict_masks import predicted_areas
 from maskwork.spreadsheets import write_csv
 from maskwork.tasks import task_of
 from maskwork.tasks.outputs import as_columns, as_line, as_record

@@ -14,7 +14,7 @@ from maskwork.jobs.training_record import TrainingRecord
 from maskwork.jobs.use.compiling import stops_once_compiled
 from maskwork.jobs.use.inference import Inference
 from maskwork.jobs.use.probe import probe_encoder, probe_splits
-from maskwork.tasks.one_label import BALANCED_ACCURACY, TOP1
+from maskwork.tasks.classes.one_label import BALANCED_ACCURACY, TOP1
 
 
 @stops_once_compiled

@@ -7,10 +7,10 @@ from maskwork.core.models.spec import ModelSpec
 from maskwork.errors import UserError
 from maskwork.tasks.anomalies import AnomalyTask
 from maskwork.tasks.base import Task
+from maskwork.tasks.classes.one_label import ClassTask
+from maskwork.tasks.classes.several_labels import LabelsTask
 from maskwork.tasks.masks import MaskTask
 from maskwork.tasks.numbers import NumberTask
-from maskwork.tasks.one_label import ClassTask
-from maskwork.tasks.several_labels import LabelsTask
 
 TASKS: dict[str, Task] = {
     task.name: task for task in (ClassTask(), LabelsTask(), NumberTask(), MaskTask(), AnomalyTask())

@@ -18,7 +18,7 @@ from maskwork.datasets.sources.base import Source
 from maskwork.datasets.targets.anomalies import NAMES, GoodOrNot
 from maskwork.errors import UserError
 from maskwork.tasks.base import Result, Task
-from maskwork.tasks.class_scores import AUC
+from maskwork.tasks.classes.class_scores import AUC
 from maskwork.tasks.display import Metric, Plot, Table, breakdown
 from maskwork.tasks.scorer import Scorer
 

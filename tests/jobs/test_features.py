@@ -14,7 +14,7 @@ from maskwork.core.backends.pytorch.frozen.model import FrozenModel
 from maskwork.core.measure import attentive
 from maskwork.datasets.feature_store import FeatureStore, key_of, room_for
 from maskwork.datasets.feeds import EvaluationFeed
-from maskwork.jobs.fit import mask_head
+from maskwork.jobs.fit.patches import mask_head
 from maskwork.jobs.use.features import Records
 from tests import runs
 from tests.tasks.masks import shapes

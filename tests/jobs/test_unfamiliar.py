@@ -10,7 +10,7 @@ from PIL import Image
 
 import maskwork
 from maskwork.core.measure.familiar import Familiar
-from maskwork.jobs.fit import mask_head
+from maskwork.jobs.fit.patches import mask_head
 from maskwork.jobs.use.inference import Inference
 from tests import runs
 from tests.jobs.fit.pictures import COLOURS, as_list, coloured, fit

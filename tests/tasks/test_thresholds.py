@@ -12,8 +12,8 @@ from maskwork.datasets.targets.label_sets import LabelSets
 from maskwork.datasets.targets.numbers import Numbers
 from maskwork.errors import UserError
 from maskwork.tasks import TASKS
+from maskwork.tasks.classes.thresholds import positives_in, with_threshold
 from maskwork.tasks.outputs import as_line
-from maskwork.tasks.thresholds import positives_in, with_threshold
 from tests.tasks.scoring import ENCODER, scorer_of
 from tests.tasks.test_few_samples import source_of
 

@@ -18,9 +18,9 @@ from maskwork.errors import UserError
 from maskwork.jobs.models import open_model, views_of
 from maskwork.jobs.prepare.pixels import seen_by
 from maskwork.jobs.training_record import TrainingRecord
-from maskwork.jobs.use.heat_maps import has_heat_maps, heat_maps
 from maskwork.jobs.use.inference import Inference
 from maskwork.jobs.use.predictions import Predictions
+from maskwork.jobs.use.writing.heat_maps import has_heat_maps, heat_maps
 from maskwork.notices import notices_off
 from maskwork.tasks import task_of
 from maskwork.tasks.outputs import as_line, as_record

@@ -23,8 +23,8 @@ from maskwork.geometry import Tiling
 from maskwork.jobs.prepare.settings import reading_of
 from maskwork.notices import notices_off
 from maskwork.tasks import task_for
-from maskwork.tasks.classification import Classification
-from maskwork.tasks.thresholds import positives_in
+from maskwork.tasks.classes.classification import Classification
+from maskwork.tasks.classes.thresholds import positives_in
 
 
 class FitData(NamedTuple):

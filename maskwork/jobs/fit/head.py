@@ -35,8 +35,8 @@ from maskwork.jobs.use.features import Features
 from maskwork.jobs.use.inference import Inference
 from maskwork.tasks import task_of
 from maskwork.tasks.base import aimed_at
+from maskwork.tasks.classes.thresholds import positives_in, with_threshold
 from maskwork.tasks.scorer import Scorer
-from maskwork.tasks.thresholds import positives_in, with_threshold
 
 log = logging.getLogger(__name__)
 

@@ -27,8 +27,8 @@ from maskwork.jobs.fit.data import FitData, open_fit_data
 from maskwork.jobs.fit.encoder import architecture_for, for_input
 from maskwork.jobs.fit.families import Alike
 from maskwork.jobs.fit.head import fit_linear
-from maskwork.jobs.fit.mask_head import fit_masks
 from maskwork.jobs.fit.patches.anomalies import fit_anomalies
+from maskwork.jobs.fit.patches.mask_head import fit_masks
 from maskwork.jobs.models import encoder_of
 from maskwork.jobs.prepare.pixels import seen_by, tile_of, tiling_of
 from maskwork.jobs.thumbnails import save_thumbnail, with_pictures

@@ -15,7 +15,7 @@ from maskwork.datasets.draws import Draws
 from maskwork.datasets.sources.base import Subset
 from maskwork.datasets.sources.splitting.division import Division
 from maskwork.jobs.fit.head import fit_linear
-from maskwork.jobs.fit.mask_head import fit_masks
+from maskwork.jobs.fit.patches.mask_head import fit_masks
 from maskwork.jobs.fit.redivide import with_families
 from maskwork.jobs.prepare.job import Job
 from maskwork.jobs.prepare.settings import reading_of

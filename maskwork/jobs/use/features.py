@@ -29,6 +29,7 @@ from maskwork.errors import RunFailed, UserError
 from maskwork.files import scratch_folder
 from maskwork.jobs.models import build, encoder_of
 from maskwork.jobs.use.inference import Inference, OutputChunk, Outputs
+from maskwork.jobs.use.precision import settled
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from maskwork.config.schema.tasks import FitSettings
 from maskwork.datasets.sources.generated import class_names
 from maskwork.datasets.targets.classes import Classes
 from maskwork.jobs.fit.head import Head
-from maskwork.tasks.one_label import BALANCED_ACCURACY
+from maskwork.tasks.classes.one_label import BALANCED_ACCURACY
 from tests.tasks.scoring import ENCODER
 from tests.tasks.test_few_samples import source_of
 

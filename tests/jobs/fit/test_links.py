@@ -117,7 +117,7 @@ def test_copies_link_across_named_groups(tmp_path):
 
 
 def test_copies_of_a_mask_stay_in_one_fold(tmp_path, monkeypatch):
-    monkeypatch.setattr("maskwork.jobs.fit.mask_head._FEWEST_STEPS", 40)
+    monkeypatch.setattr("maskwork.jobs.fit.patches.mask_head._FEWEST_STEPS", 40)
     rng = np.random.default_rng(0)
     for _ in range(9):
         pixels, mask = scene(rng), (scene(rng)[..., 0] > 128) * 255

@@ -11,7 +11,7 @@ from maskwork.datasets.targets.classes import Classes
 from maskwork.jobs.fit.head import Head
 from maskwork.jobs.select import choose as choosing
 from maskwork.jobs.select.choose import choose
-from maskwork.tasks.one_label import BALANCED_ACCURACY
+from maskwork.tasks.classes.one_label import BALANCED_ACCURACY
 from tests.tasks.scoring import ENCODER
 from tests.tasks.test_few_samples import source_of
 

@@ -15,7 +15,7 @@ from sklearn.metrics import jaccard_score
 import maskwork
 from maskwork.core.weights.model_file import digest
 from maskwork.errors import UserError
-from maskwork.jobs.fit import mask_head
+from maskwork.jobs.fit.patches import mask_head
 from maskwork.jobs.models import open_model
 from maskwork.jobs.prepare import data as opening
 from maskwork.jobs.use import predict_masks

@@ -15,7 +15,7 @@ from maskwork.datasets.decode.base import Box
 from maskwork.datasets.sources.splitting.manifest import Manifest
 from maskwork.datasets.targets.masks.footprints import Footprint
 from maskwork.errors import UserError
-from maskwork.jobs.fit import mask_head
+from maskwork.jobs.fit.patches import mask_head
 from tests import runs
 from tests.datasets import made_slides as made
 from tests.tasks.masks.shapes import TINTS, fit, geotiff, read, save, scene, whole

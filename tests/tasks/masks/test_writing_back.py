@@ -10,8 +10,8 @@ from PIL import Image
 import maskwork
 from maskwork.datasets.sources.splitting.select_splits import open_files
 from maskwork.errors import UserError
-from maskwork.jobs.fit import mask_head
-from maskwork.jobs.use.annotation_output import CocoFile, LabelMeFolder
+from maskwork.jobs.fit.patches import mask_head
+from maskwork.jobs.use.writing.annotation_output import CocoFile, LabelMeFolder
 from tests.tasks.masks.annotated import NAMES, coco, images
 from tests.tasks.masks.shapes import fit, read, save
 from tests.tasks.masks.test_annotations import assert_as_pycocotools, named

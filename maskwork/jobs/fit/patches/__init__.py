@@ -1,1 +1,1 @@
-"""Heads that set a sample's patches against remembered ones."""
+"""Heads that read each patch token: for masks, for anomalies, and for small things."""

@@ -19,7 +19,7 @@ from maskwork.config.loading.layers import RECIPES
 from maskwork.config.loading.yaml_file import read_yaml
 from maskwork.core.run.checkpoints import list_checkpoints
 from maskwork.core.weights.model_file import write_model_file
-from maskwork.jobs.fit import mask_head
+from maskwork.jobs.fit.patches import mask_head
 from maskwork.jobs.models import open_model
 from maskwork.jobs.prepare.prepare_job import load_job
 from tests import runs

@@ -17,8 +17,8 @@ from maskwork.core.models.spec import ModelSpec
 from maskwork.datasets.sources.base import Source
 from maskwork.datasets.targets.label_sets import LabelSets
 from maskwork.tasks.base import aimed_at
-from maskwork.tasks.class_scores import AUC, ClassScores, least_evidence, shares, shifted
-from maskwork.tasks.classification import BALANCED_ACCURACY, MACRO_F1, Classification, entropy, with_calibration
+from maskwork.tasks.classes.class_scores import AUC, ClassScores, least_evidence, shares, shifted
+from maskwork.tasks.classes.classification import BALANCED_ACCURACY, MACRO_F1, Classification, entropy, with_calibration
 from maskwork.tasks.display import Metric
 from maskwork.tasks.outputs import PROBABILITIES, PROBABILITY
 from maskwork.tasks.scorer import mean_of_known, named_cells

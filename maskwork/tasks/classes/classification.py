@@ -14,8 +14,8 @@ from maskwork.datasets.samplers.order import Balance
 from maskwork.datasets.targets.classes import Classes
 from maskwork.datasets.targets.label_sets import LabelSets
 from maskwork.tasks.base import Result, Task
+from maskwork.tasks.classes.thresholds import RECALL, SPECIFICITY, in_words
 from maskwork.tasks.display import Metric, Plot, Table, breakdown, only_the_worst
-from maskwork.tasks.thresholds import RECALL, SPECIFICITY, in_words
 
 T = TypeVar("T", Classes, LabelSets)
 

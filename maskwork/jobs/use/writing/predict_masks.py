@@ -23,9 +23,9 @@ from maskwork.datasets.targets.masks.world_files import write_beside
 from maskwork.datasets.tiles.canvas import Canvas
 from maskwork.errors import UserError
 from maskwork.geometry import Size
-from maskwork.jobs.use.annotation_output import AnnotationOutput
-from maskwork.jobs.use.mask_folder import MaskFolder
 from maskwork.jobs.use.predictions import Answer, Predictions
+from maskwork.jobs.use.writing.annotation_output import AnnotationOutput
+from maskwork.jobs.use.writing.mask_folder import MaskFolder
 from maskwork.tasks.mask_scores import canvas_for
 from maskwork.tasks.masks import mask_values
 

@@ -15,9 +15,9 @@ from maskwork.datasets.draws import Draws
 from maskwork.datasets.sources.base import Source
 from maskwork.datasets.targets.classes import Classes
 from maskwork.datasets.targets.label_sets import LabelSets
+from maskwork.tasks.classes.thresholds import ThresholdScores
 from maskwork.tasks.display import Metric
 from maskwork.tasks.scorer import Scorer, mean_of_known
-from maskwork.tasks.thresholds import ThresholdScores
 from maskwork.wording import abbreviate
 
 AUC = Metric("auc", "AUC", is_share=False)

@@ -19,8 +19,8 @@ from maskwork.datasets.sources.base import Source
 from maskwork.datasets.targets.classes import Classes
 from maskwork.geometry import Shape
 from maskwork.tasks.base import Result
-from maskwork.tasks.class_scores import AUC, ClassScores, least_evidence, shifted
-from maskwork.tasks.classification import BALANCED_ACCURACY, MACRO_F1, Classification, entropy, with_calibration
+from maskwork.tasks.classes.class_scores import AUC, ClassScores, least_evidence, shifted
+from maskwork.tasks.classes.classification import BALANCED_ACCURACY, MACRO_F1, Classification, entropy, with_calibration
 from maskwork.tasks.display import Metric, Table
 from maskwork.tasks.outputs import PROBABILITIES, PROBABILITY
 from maskwork.tasks.scorer import named_cells

@@ -25,7 +25,7 @@ from maskwork.geometry import Shape
 from maskwork.jobs.drawing import as_rgb, heated, save_picture
 from maskwork.jobs.models import build
 from maskwork.jobs.use.inference import Inference
-from maskwork.jobs.use.mask_folder import paths_in
+from maskwork.jobs.use.writing.mask_folder import paths_in
 from maskwork.tasks import task_of
 
 _SMALLEST, _LARGEST = 256, 2048  # the longer side of a heat map

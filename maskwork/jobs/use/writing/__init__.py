@@ -1,0 +1,1 @@
+"""What `predict` writes beside its table: masks, annotations and heat maps."""

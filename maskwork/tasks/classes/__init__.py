@@ -1,0 +1,1 @@
+"""The tasks of one class and of several labels, and what they share."""
