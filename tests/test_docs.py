@@ -29,6 +29,7 @@ SHORT_SCRIPTS = {
     "benchmarks/annotations.py": ["--annotations", 200],
     "benchmarks/accuracy/chosen_labels.py": ["--model", "runs/mae", "--input_size", 32, "--counts", 10, "--seeds", 0],
     "benchmarks/pool.py": ["--model", "runs/mae", "--samples", 400, "--count", 5],
+    "benchmarks/accuracy/unfamiliar.py": ["--model", "runs/mae"],
     "benchmarks/links.py": ["--samples", 300],
     "benchmarks/tiles.py": ["--sides", 1400, "--reads", 0],
     "benchmarks/endurance.py": ["--steps", 20],

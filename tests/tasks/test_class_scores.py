@@ -10,7 +10,7 @@ from maskwork.core.measure.intervals import Measure, difference_interval, score_
 from maskwork.datasets.sources.generated import GeneratedImages, class_names
 from maskwork.datasets.targets.classes import Classes
 from maskwork.datasets.targets.label_sets import LabelSets, Sets
-from maskwork.tasks import class_scores
+from maskwork.tasks.classes import class_scores
 from tests.tasks.scoring import scorer_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:y_pred contains classes")

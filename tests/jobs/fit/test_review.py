@@ -14,7 +14,8 @@ from sklearn import metrics
 import maskwork
 from maskwork.core.measure.intervals import wilson
 from maskwork.datasets.sources.reading.read_catalog import read_catalog
-from maskwork.jobs.fit import head, mask_head
+from maskwork.jobs.fit import head
+from maskwork.jobs.fit.patches import mask_head
 from tests import runs
 from tests.datasets.sources.cases import write
 from tests.datasets.sources.test_labels import how

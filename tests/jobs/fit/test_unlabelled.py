@@ -14,7 +14,8 @@ from maskwork.core.measure import shares
 from maskwork.core.measure.ridge import PENALTY
 from maskwork.core.methods.segmenter import Segmenter
 from maskwork.errors import UserError
-from maskwork.jobs.fit import head, mask_head
+from maskwork.jobs.fit import head
+from maskwork.jobs.fit.patches import mask_head
 from maskwork.jobs.models import open_model
 from maskwork.jobs.prepare.prepare_job import load_job
 from tests import runs

@@ -18,8 +18,8 @@ from maskwork.errors import UserError
 from maskwork.jobs.fit.patches import mask_head
 from maskwork.jobs.models import open_model
 from maskwork.jobs.prepare import data as opening
-from maskwork.jobs.use import predict_masks
 from maskwork.jobs.use.onnx_scripts import tiles
+from maskwork.jobs.use.writing import predict_masks
 from tests import runs
 from tests.tasks.masks.shapes import fit, folders, geotiff, save, scene, with_splits
 

@@ -7,7 +7,8 @@ import maskwork
 from maskwork.commands.evaluate import evaluate
 from maskwork.core.run.checkpoints import list_checkpoints, newest_checkpoint, read_checkpoint
 from maskwork.errors import RunFailed, UserError
-from maskwork.jobs.fit import head, mask_head
+from maskwork.jobs.fit import head
+from maskwork.jobs.fit.patches import mask_head
 from maskwork.jobs.models import open_model
 from tests.core.backends.ipu.runs import (
     CLASSIFIER,
