@@ -162,6 +162,6 @@ def without_unused_encoder(
     spec = weights.spec.replace(encoder=encoder.spec.encoder, adapted=None)
     if fitted.share:
         learned = {name: source for name, source in sources.items() if name != "test"}
-        again = fit_linear(inference.exact(), [encoder], spec, learned, config, fitted.folds)
+        again = fit_linear(inference.exact(), [encoder], spec, learned, config, fitted.folds, tries_patches=False)
         fitted = fitted._replace(tensors=again.tensors, validation=again.validation, stored=again.stored)
     return encoder._replace(spec=spec), fitted

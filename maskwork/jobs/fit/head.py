@@ -76,6 +76,7 @@ def fit_linear(
     settings: FitSettings,
     folds: np.ndarray | None = None,
     find_links: bool = True,
+    tries_patches: bool = True,
 ) -> Fitted:
     """`sources` begin with the training split, and `spec` describes the whole model. `folds` are an earlier fit's.
 
@@ -92,7 +93,8 @@ def fit_linear(
         tried = other.cross_validate(folds, lambda rows: 0.0)
         if gain_in([found.scorer, tried.scorer]) > 0:
             head, found = other, tried
-    odd = head.add_odd_patches(inference, encoders[-1]) if head.may_miss_small_things(found.scorer) else None
+    tries_patches = tries_patches and head.may_miss_small_things(found.scorer)
+    odd = head.add_odd_patches(inference, encoders[-1]) if tries_patches else None
     if spec.adapted or odd:
         tried = head.cross_validate(folds, head.share_for)
         trial = [found.scorer, tried.scorer]
