@@ -62,7 +62,7 @@ def test_the_report_shows_heat_maps_unless_the_data_is_gone(made, tmp_path):
     detector(tmp_path / "data", tmp_path / "run")
     maskwork.report(tmp_path / "run")
     page = (tmp_path / "run/report.html").read_text()
-    assert page.count("<b>anomaly</b> anomaly, score") == 5
+    assert page.count("<b>anomaly</b>, predicted: anomaly, score") == 5
     shutil.rmtree(tmp_path / "data")
     maskwork.report(tmp_path / "run")
     assert "Heat maps" not in (tmp_path / "run/report.html").read_text()
