@@ -98,7 +98,7 @@ class AnomalyTask(Task[GoodOrNot]):
     takes_video = False
     has_threshold = True
     has_heat_maps = True
-    heat_range = (0.75, 1.25)
+    heat_range = (0.7, 1.15)
 
     def check_settings(self, settings: Settings) -> None:
         if isinstance(settings, FinetuneConfig):

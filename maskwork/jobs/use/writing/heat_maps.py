@@ -29,7 +29,7 @@ from maskwork.jobs.use.writing.mask_folder import paths_in
 from maskwork.tasks import task_of
 
 _SMALLEST, _LARGEST = 256, 2048  # the longer side of a heat map
-_FAINT = 0.3  # of an image's strongest evidence, below which nothing is drawn
+_FAINT = 0.4  # of an image's strongest evidence, below which nothing is drawn
 
 
 def has_heat_maps(spec: ModelSpec) -> bool:
@@ -73,6 +73,7 @@ def heat_maps(
         with torch.no_grad():
             maps = [method.evidence(levels, direction).view(known.grid) for _, is_read, levels in own if is_read]
         if len(maps) == tiles.counts[index]:
+            maps = maps if task.heat_range else list(map(_smoothed, maps))
             item = source.open(index)
             zoom = min(max(_SMALLEST, item.height, item.width), most) / max(item.height, item.width)
             size = max(1, round(item.height * zoom)), max(1, round(item.width * zoom))
@@ -80,6 +81,12 @@ def heat_maps(
             low, high = task.heat_range or (_FAINT * float(heat.max()), float(heat.max()))
             pixels = as_rgb(EvaluationViews(Shape(*size, 0, 1), whole=True).choose(item).of(item))
             yield index, Image.fromarray(heated(pixels, (heat - low).numpy() / max(high - low, 1e-12)))
+
+
+def _smoothed(values: Tensor) -> Tensor:
+    """Which of some like patches holds an extreme is chance, so a classifier's evidence is speckled."""
+    padded = F.pad(values[None], (1, 1, 1, 1), "replicate")
+    return F.avg_pool2d(F.avg_pool2d(padded, 2, 1), 2, 1)[0]
 
 
 def _joined(maps: Sequence[tuple[View, Tensor]], size: tuple[int, int], zoom: float) -> Tensor:
