@@ -58,7 +58,7 @@ class LayoutSettings(Settings):
     mask_column: Optional[str] = setting(None, "with --target mask: the column of masks, or how their names end")
     mask_root: Optional[str] = setting(None, "the folder of the masks, if it is not beside that of the images")
     ignore_value: values.MaskValue = setting(
-        None, "the value, colour or class of a mask's pixels that have no label, such as 255 or '#e0e0c0'; or nothing"
+        None, "the value, colour or classes of a mask's pixels that have no label, such as 255 or '#e0e0c0'; or nothing"
     )
     mask_threshold: Union[Literal["nothing"], float, None] = setting(
         None, "read a mask's values from this one up as one class, and the others as its background; or nothing"

@@ -68,6 +68,10 @@ class Targets(ABC):
     def with_names(self: _T, names: Sequence[str]) -> _T:
         """Matched by name to a model's outputs."""
 
+    def how_to_ignore(self, names: Sequence[str]) -> str:
+        """A sentence for an error, if a flag leaves out those labels."""
+        return ""
+
     def names_beyond(self, names: Sequence[str]) -> list[str]:
         """Those in use that a model with these outputs has no place for."""
         known = set(names)

@@ -86,7 +86,10 @@ class Classes(Labels):
 
     def check_learnable(self, origin: str) -> None:
         if len(names := self.names_in_use()) < 2:
-            raise UserError(f"{origin} has only one class, {names[0]!r}, and two are needed. {HOW_TO_LABEL}")
+            raise UserError(
+                f"{origin} has only one class, {names[0]!r}, to train on, and two are needed. To learn from good "
+                f"samples alone, give --target anomaly. {HOW_TO_LABEL}"
+            )
 
     def with_repeats(self, firsts: np.ndarray, where: Callable[[int], str]) -> tuple[Classes, bool]:
         differs = (self.numbers != self.numbers[firsts]) & self.labelled() & self.labelled()[firsts]

@@ -16,8 +16,10 @@ from maskwork.datasets.sources.containers.options import Reading
 from maskwork.datasets.sources.links.find import linked
 from maskwork.datasets.sources.reading.read_catalog import read_catalog
 from maskwork.datasets.sources.split_names import TEST, TRAIN, VALIDATION
+from maskwork.datasets.sources.splitting.division import divide
 from maskwork.errors import UserError
 from maskwork.jobs.prepare.settings import reading_of
+from maskwork.spreadsheets import write_csv
 from tests.tasks.masks.annotated import NAMES, coco, coco_record, encoded, images, labelme, mvtec, nested, write, yolo
 from tests.tasks.masks.shapes import assert_are_scenes, folders, read, save, scene, whole
 
@@ -119,9 +121,14 @@ def test_exports_with_splits_as_folders_and_as_zip_files(make, tmp_path):
         assert_are_nested(data / "data.yaml", splits)
 
 
+def respelled(root):
+    return (root / "é0.png").rename(root / "e\u03010.png").parent
+
+
 FLAT = {
     "Label Studio": lambda root: coco(root, range(4), "result.json", "images/{}.png", "../../upload/3/{}.png"),
     "COCO from Windows": lambda root: coco(root, image="images/{}.png", name="D:\\set\\images\\{}.png"),
+    "one name as macOS spells it": lambda root: respelled(coco(root, image="é{}.png", name="é{}.png")),
     "a COCO file": lambda root: coco(root, image="images/{}.png") / "annotations.json",
     "its images above": lambda root: (
         coco(root, range(4), "annotations/val.json", "val/{}.png") / "annotations/val.json"
@@ -287,6 +294,65 @@ def test_missing_images_stop_and_can_be_left_out(make, tmp_path):
     assert len(read(tmp_path, missing_masks="skip")) == 3
 
 
+NAMESAKES = {
+    "in a stated folder": lambda root: coco(root, image="a/{}.png", name="a/{}.png"),
+    "in a folder of another machine": lambda root: coco(root, image="a/{}.png", name="/home/a/{}.png"),
+    "in the better folder": lambda root: coco(root, image="a/{}.png"),
+    "beside LabelMe's files": lambda root: labelme(root / "a").parent,
+    "where LabelMe's files lead": lambda root: labelme(root, range(4), "json/{}.json", "a/{}.png", "../a/{}.png"),
+}
+
+
+@pytest.mark.parametrize("layout", NAMESAKES)
+def test_a_namesake_does_not_stand_in_for_a_missing_image(layout, tmp_path):
+    (NAMESAKES[layout](tmp_path) / "a/2.png").unlink()
+    images(tmp_path, (1, 2), "masks/{}.png")
+    with pytest.raises(UserError, match=r"the image \S*2\.png is not there"):
+        read(
+            tmp_path / "annotations.json" if "folder" in layout else (tmp_path / "masks").rename(tmp_path / "b").parent
+        )
+
+
+def test_a_namesake_does_not_stand_in_for_the_image_in_a_labelme_file(tmp_path):
+    labelme(tmp_path / "a", (0, 1), image=None, embed=True)
+    for seed in (0, 1):
+        save(tmp_path / f"b/{seed}.png", nested(seed + 4)[0])
+    catalog = catalog_of(tmp_path)
+    assert list(catalog.listing.names.take(catalog.targets.labelled())) == ["a/0.json", "a/1.json"]
+
+
+def test_a_coco_polygon_may_be_a_list_of_points(tmp_path):
+    record = coco_record(range(4))
+    for one in record["annotations"]:
+        one["segmentation"] = np.reshape(one["segmentation"], (-1, 2)).tolist()
+    assert_are_nested(write(coco(tmp_path) / "annotations.json", record), [TRAIN] * 4)
+
+
+def test_classes_that_only_the_validation_split_has_can_be_ignored_as_the_error_says(tmp_path):
+    coco(tmp_path / "train", (0, 1))
+    record = coco_record((2, 3))
+    record["categories"] += [{"id": 5, "name": "sky light"}, {"id": 6, "name": "bird"}]
+    record["annotations"][0]["category_id"], record["annotations"][2]["category_id"] = 5, 6
+    write(coco(tmp_path / "valid", (2, 3)) / "annotations.json", record)
+
+    def names(ignored):
+        return divide(tmp_path, reading_of(LayoutSettings(target="mask", ignore_value=ignored), False), labelled=True)[
+            3
+        ]
+
+    with pytest.raises(UserError, match="--ignore_value='sky light,bird,Grün'"):
+        names("Grün")
+    assert names("sky light,bird,Grün") == ["background", "roof"]
+
+
+def test_the_names_that_predict_wrote_are_read_back_but_only_for_its_own_masks(tmp_path):
+    names = ["'s", "-ve", "+ve"]
+    write_csv(folders(tmp_path) / "_classes.csv", ["Pixel Value", "Class"], enumerate(names), True)
+    assert read(tmp_path).targets.names == names
+    write(tmp_path / "areas.csv", '"path","pixels of background"\n"/new.jpg",1')
+    assert read(tmp_path).targets.names == ["0", "1", "2"]
+
+
 def test_annotations_that_are_cut_short_or_disagree_or_lack_their_images_stop(tmp_path):
     file = coco(tmp_path / "far/away", image="../../photos/{}.png") / "annotations.json"
     with pytest.raises(UserError, match=r"4 missing in all.*--image_root"):
@@ -390,6 +456,8 @@ def test_mvtec_pairs_its_masks_or_leaves_them_out(tmp_path):
     assert not catalog.fault and catalog.listing.books.others["masks"][0] == 4
     found = {(catalog.targets.text(row), split) for row, split in enumerate(catalog.splits)}
     assert found == {("good", TRAIN), ("good", TEST), ("crack", TEST), ("hole", TEST)}
+    with pytest.raises(UserError, match=r"only one class, 'good'.*--target anomaly"):
+        divide(tmp_path / "bottle", labelled=True)
 
 
 def test_camvid(tmp_path):

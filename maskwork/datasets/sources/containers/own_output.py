@@ -34,7 +34,7 @@ _RUN = re.compile(
 )
 _PACK = re.compile(r"maskwork-pack\..*|(train|validation|other)-\d{6}\.tar")
 _CACHE = re.compile(r"(index|members|copies|masks)-[0-9a-f]{16,}\.\w+|features/\w+/[0-9a-f]+|(adapted|executables)/.*")
-_AREAS = "areas.csv"
+AREAS = "areas.csv"
 # A mark's name, how its content begins, and the names that belong to it.
 _MARKS = [
     (r"config\.yaml", rb"format_version: \d+\ntask: ", _RUN),
@@ -43,9 +43,9 @@ _MARKS = [
     (r"validation\.json", rb'\{"format_version": ', _RUN),
     (r"maskwork-pack\.(npz|unfinished/plan\.npz)", b"", _PACK),
     (r"(index|members)-[0-9a-f]{32}\.npz", b"", _CACHE),
-    (re.escape(_AREAS), rb'"path","pixels of ', None),
+    (re.escape(AREAS), rb'"path","pixels of ', None),
 ]
-_ENDINGS = (b"config.yaml", b"review.csv", b"validation.json", b".npz", _AREAS.encode())
+_ENDINGS = (b"config.yaml", b"review.csv", b"validation.json", b".npz", AREAS.encode())
 _PREDICTIONS = re.compile(rb'"path","(label","(probability|score|reason)"|pixels of |.*"\r\n"/.*",[-\d"])')
 _GLANCED_AT = 32  # lists, of which there may be one for each image
 _HEAD, _MEMBER, _MOST_AREAS = 2**12, 2**22, 2**30  # bytes
@@ -103,7 +103,7 @@ def _predicted_masks(tree: Tree, row: int, folder: str) -> set[str]:
     here = posixpath.basename(os.path.abspath(os.path.join(tree.origin, folder)))
     flat_names = {predicted_mask_name(posixpath.basename(image)).casefold() for image in images}
     are_flat = len(flat_names) == len(set(images))
-    masks = {_AREAS}
+    masks = {AREAS}
     for image in images:
         name = posixpath.basename(image) if are_flat else image[len(base) + 1 :]
         own = {predicted_mask_name(name), name + posixpath.splitext(predicted_mask_name(name))[1]}

@@ -195,6 +195,7 @@ def check_names(catalog: Catalog, rows: np.ndarray, names: Sequence[str], owner:
         raise UserError(
             f"The validation data has labels that {owner} lacks: {found} (see {catalog.path(example)}). "
             f"Labels are matched by name, so give those files one of {wanted}, or remove them."
+            + catalog.targets.how_to_ignore(unknown)
         )
 
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import logging
+import shlex
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Mapping, Sequence, cast
 
 import numpy as np
 
 from maskwork.datasets.decode.base import Box, Picture
+from maskwork.datasets.sources.containers.annotations.shapes import NO_LABEL
 from maskwork.datasets.targets.base import Targets
 from maskwork.datasets.targets.cells import LabelCells, NoLabels
 from maskwork.datasets.targets.masks.codes import NOT_A_NUMBER, TRANSPARENT, Coding, are_values, code_of, name_of
@@ -191,6 +193,14 @@ class Masks(Targets):
         columns = [self.names.index(name) if name in self.names else -1 for name in names]
         return replace(self, names=list(names), pixels=np.pad(self.pixels, ((0, 0), (0, 1)))[:, columns])
 
+    def how_to_ignore(self, names: Sequence[str]) -> str:
+        """The flag replaces one that was given before."""
+        before = ((self.legend or {}).get(code, name_of(code)) for code in self.coding.ignored)
+        names = [*names, *(name for name in before if name != NO_LABEL)]
+        if len(names) > 1 and not set(names) <= set((self.legend or {}).values()):
+            return ""
+        return f" To leave out those pixels, give --ignore_value={shlex.quote(','.join(names))}."
+
     def check_learnable(self, origin: str) -> None:
         if len(names := self.names_in_use()) < 2:
             raise UserError(
@@ -200,10 +210,12 @@ class Masks(Targets):
 
 
 def _ignored(given: str | None, legend: Mapping[int, str], cells: LabelCells) -> list[int]:
-    """The codes of a class's name, or of a value. Other data than a model's own need not have that class."""
+    """The codes of a value, or of names with commas between them. Other data than a model's own may lack those."""
     if given is None or given == _NOTHING:
         return []
-    if named := [code for code, name in legend.items() if name == given]:
+    wanted = {given} if given in legend.values() else {name.strip() for name in given.split(",")}
+    named = [code for code, name in legend.items() if name in wanted]
+    if wanted.issubset(legend.values()):
         return named
     try:
         return [code_of(given)]
@@ -212,7 +224,7 @@ def _ignored(given: str | None, legend: Mapping[int, str], cells: LabelCells) ->
             raise
     if not cells.known:
         raise UserError(f"--ignore_value is {given!r}, but the classes are {abbreviate(list(legend.values()))}.")
-    return []
+    return named
 
 
 def _fitting(legend: Mapping[int, str], found: set[int], colours: Mapping[int, int]) -> Mapping[int, str]:

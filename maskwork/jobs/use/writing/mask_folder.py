@@ -17,6 +17,7 @@ import torch
 
 from maskwork.core.models.spec import ModelSpec
 from maskwork.datasets.sources.base import Source, Subset
+from maskwork.datasets.sources.containers.own_output import AREAS
 from maskwork.datasets.sources.names import predicted_mask_name
 from maskwork.errors import UserError
 from maskwork.files import atomic_path
@@ -26,7 +27,7 @@ from maskwork.wording import pluralise
 
 log = logging.getLogger(__name__)
 
-_AREAS, _CLASSES, _JOURNAL = "areas.csv", "_classes.csv", ".unfinished.jsonl"
+_CLASSES, _JOURNAL = "_classes.csv", ".unfinished.jsonl"
 
 
 class MaskFolder:
@@ -43,7 +44,7 @@ class MaskFolder:
         self._paths = paths_in(folder, source, predicted_mask_name)
         entries = [written.get(os.path.abspath(path)) if any(is_image) else None for path in self._paths]
         self._legend = list(zip(spec.target_facts.get("values", ()), spec.outputs))
-        tables = [folder / _AREAS, *[folder / _CLASSES] * bool(self._legend)]
+        tables = [folder / AREAS, *[folder / _CLASSES] * bool(self._legend)]
         for path, entry in itertools.zip_longest([*self._paths, *tables], entries):
             if not entry and os.path.lexists(path):
                 raise UserError(f"{path} exists already, and would be overwritten. Give another folder as --output.")
@@ -89,7 +90,7 @@ class MaskFolder:
                 yield self._done.get(index) or next(new)
             yield from new  # nothing, but its own end is reached
 
-        yield self._folder / _AREAS, every()
+        yield self._folder / AREAS, every()
         if self._legend:
             is_ascii = all(name.isascii() for _, name in self._legend)
             write_csv(self._folder / _CLASSES, ["Pixel Value", "Class"], self._legend, is_ascii)

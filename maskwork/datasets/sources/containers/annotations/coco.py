@@ -89,7 +89,7 @@ def _shape(label: str, annotation: dict[str, Any], size: Size | None) -> tuple[S
     if not (outline and any(outline)):
         return of_points(label, BOX, [corners(*map(float, annotation["bbox"]))]), size
     if isinstance(outline, list):
-        parts = outline if isinstance(outline[0], list) else [outline]
+        parts = [outline] if all(np.size(part) <= 2 for part in outline) else outline  # of numbers, or of points
         return of_points(label, "polygon", [part for part in parts if np.size(part) > 4]), size
     own, counts = stated_size(*outline["size"]), outline["counts"]
     counts = _expanded(counts.encode()) if isinstance(counts, str) else np.array(counts, np.int64)

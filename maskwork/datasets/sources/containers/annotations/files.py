@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import functools
+import itertools
 import os
 import re
 import unicodedata
@@ -83,17 +84,24 @@ class Files:
     def images_named(self, names: Sequence[str], file: str) -> list[str | None]:
         """What the annotation `file` means by each. Tools write paths from any folder, and of other machines.
 
-        A path that does not lead from the file to an image is matched by its end, in the nearest folder that has any.
+        Where a stated folder leads to none of its images, they are matched by the ends of their paths, in the nearest
+        folder that has any.
         """
         names, given = [name.replace("\\", "/") for name in names], self.how.layout.image_root
         start = os.path.abspath(existing(given)) if given else os.path.dirname(file)
-        paths = [os.path.abspath(os.path.join(start, name)) for name in names]
-        found = [path if self.exists(path) else None for path in paths]
-        for folder in () if all(found) else [start] if given else self._folders_around(file):
-            found = [path or self._ending_like(name, folder, file) for path, name in zip(found, names)]
-            if any(found):
+        found: dict[str, str] = {}
+        for name in names:
+            spellings = name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)
+            paths = (os.path.abspath(os.path.join(start, spelling)) for spelling in spellings)
+            if path := next(filter(self.exists, paths), None):
+                found[name] = path
+        right = set(map(os.path.dirname, found))
+        rest = [name for name in dict.fromkeys(names) if os.path.dirname(name) not in right]
+        for folder in () if not rest else [start] if given else self._folders_around(file):
+            found.update(self._ending_like(rest, folder, file))
+            if found:
                 break
-        return found
+        return list(map(found.get, names))
 
     def _folders_around(self, file: str) -> Iterator[str]:
         """Up to the root or, where that only holds the annotations, to the folder above it."""
@@ -107,23 +115,37 @@ class Files:
                 found.setdefault(ending, []).append(path)
         return found
 
-    def _ending_like(self, name: str, folder: str, file: str) -> str | None:
-        """Of several, it is the one whose folders are not those of masks, and are called most like the file's."""
+    def _ending_like(self, names: Sequence[str], folder: str, file: str) -> Iterator[tuple[str, str]]:
+        """Of several, it is the one whose folders are not those of masks, and are called most like the file's.
+
+        No namesake stands in for a missing image: the names of one stated folder match by equally many parts, and a
+        folder that is the worse for one of them is so for all.
+        """
         index, split = self._by_ending(folder), self.split_of(file)
-        able = next(filter(None, map(index.get, endings_of(unicodedata.normalize("NFC", name)))), [])
-        able = [path for path in able if split is None or self.split_of(path) in (None, split)]
-        if len(able) > 1:
-            own = _words(os.path.splitext(file[len(folder) :])[0])
-            places = (os.path.dirname(path[len(folder) :]) for path in able)
-            ranks = [(not has_mask_word(place), len(own & _words(place))) for place in places]
-            best = max(ranks)
-            able = [path for path, rank in zip(able, ranks) if rank == best]
-        if len(able) > 1:
-            raise UserError(
-                f"{file} names {name}, which could be {able[0]} or {able[1]}. Give that file as --data_path, and the "
-                "folder of its images as --image_root."
-            )
-        return next(iter(able), None)
+        own = _words(os.path.splitext(file[len(folder) :])[0])
+
+        @functools.lru_cache(None)
+        def rank(place: str) -> tuple[bool, int]:
+            return not has_mask_word(place[len(folder) :]), len(own & _words(place[len(folder) :]))
+
+        for _, group in itertools.groupby(sorted(names, key=os.path.dirname), os.path.dirname):
+            endings = {name: endings_of(unicodedata.normalize("NFC", name)) for name in group}
+            matched = next((some for some in zip(*endings.values()) if any(map(index.get, some))), ())
+            able = [[one for one in index.get(end, ()) if self._may_be_in(split, one)] for end in matched]
+            worse: set[str] = set()
+            for places in ([*map(os.path.dirname, paths)] for paths in able if len(paths) > 1):
+                best = max(map(rank, places))
+                worse.update(place for place in places if rank(place) < best)
+            for name, paths in zip(endings, able):
+                if len(paths := [path for path in paths if os.path.dirname(path) not in worse]) > 1:
+                    raise UserError(
+                        f"{file} names {name}, which could be {paths[0]} or {paths[1]}. Give that file as --data_path, "
+                        "and the folder of its images as --image_root."
+                    )
+                yield from ((name, path) for path in paths)
+
+    def _may_be_in(self, split: int | None, image: str) -> bool:
+        return split is None or self.split_of(image) in (None, split)
 
 
 def _words(text: str) -> set[str | int]:

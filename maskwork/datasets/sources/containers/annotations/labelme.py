@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import io
 import math
 import os
 from pathlib import Path
-from typing import Any, Sequence
+from typing import IO, Any, Sequence
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageOps
 
-from maskwork.datasets.decode.base import Picture, failing_as
+from maskwork.datasets.decode.base import BadFile, Picture, failing_as
 from maskwork.datasets.decode.pillow import opened_image
 from maskwork.datasets.sources.containers.annotations.files import Files
 from maskwork.datasets.sources.containers.annotations.shapes import (
@@ -33,6 +34,7 @@ from maskwork.geometry import Size
 RECTANGLE = "rectangle"
 ORDER = "maskwork_classes"  # a key that `predict` adds and LabelMe keeps, so that a model's head still fits
 _LINE_WIDTH, _POINT_RADIUS = 10, 5
+_THUMBNAIL, _MOST_NOISE = (16, 16), 8
 _FEWEST_POINTS = {  # `rotation` is X-AnyLabeling's
     **dict.fromkeys(["polygon", "oriented_rectangle", "rotation"], 3),
     **dict.fromkeys([RECTANGLE, "circle", "mask", "line", "linestrip"], 2),
@@ -66,20 +68,55 @@ def is_labelme(record: dict[str, Any]) -> bool:
     return isinstance(record.get("shapes"), list) and ("imagePath" in record or "imageData" in record)
 
 
-def read_labelme(record: dict[str, Any], file: str, files: Files, beside: Sequence[str]) -> Entry:
-    """`beside` has the images that share the file's stem. Renaming both leaves `imagePath` as it was."""
-    shapes, name = [], str(record.get("imagePath") or "")
-    for number, shape in enumerate(record["shapes"], 1):
-        with reading(f"{file}, shape {number}"):
-            shapes.append(_shape(shape))
-    with reading(file):
-        size = stated_size(record.get("imageHeight"), record.get("imageWidth"))
-        numbers = {str(label): number for number, label in enumerate(record.get(ORDER, ()))}
-    image = beside[0] if len(beside) == 1 else files.images_named([name], file)[0]
-    if record.get("imageData") and not (beside or files.are_zipped):
-        own = image and f"{os.path.splitext(image)[0]}.json"
-        image = file if not own or files.exists(own) else image
-    return Entry(file, file, image or name, bool(image), Drawing(_paint, shapes, size), None, numbers)
+class LabelMeFiles:
+    """Reads them, and finds each one's image. Renaming or moving both leaves `imagePath` as it was."""
+
+    def __init__(self, files: Files, images: Sequence[str]) -> None:
+        self._files = files
+        self._by_stem: dict[str, list[str]] = {}
+        for image in images:
+            self._by_stem.setdefault(os.path.splitext(image)[0], []).append(image)
+        self._with_images = set(map(os.path.dirname, images))
+        self._are_alike: dict[tuple[str, str], bool] = {}  # by the folders of a file and of its image
+
+    def read(self, record: dict[str, Any], file: str) -> Entry:
+        shapes, name = [], str(record.get("imagePath") or "")
+        for number, shape in enumerate(record["shapes"], 1):
+            with reading(f"{file}, shape {number}"):
+                shapes.append(_shape(shape))
+        with reading(file):
+            size = stated_size(record.get("imageHeight"), record.get("imageWidth"))
+            numbers = {str(label): number for number, label in enumerate(record.get(ORDER, ()))}
+        image = self._image_of(file, name, None if self._files.are_zipped else record.get("imageData"))
+        return Entry(file, file, image or name, bool(image), Drawing(_paint, shapes, size), None, numbers)
+
+    def _image_of(self, file: str, name: str, inside: str | None) -> str | None:
+        """Another folder may have another image of that name."""
+        if len(beside := self._by_stem.get(os.path.splitext(file)[0], [])) == 1:
+            return beside[0]
+        folder, image = os.path.dirname(file), self._files.images_named([name], file)[0]
+        stated = os.path.abspath(os.path.join(folder, os.path.dirname(name.replace("\\", "/"))))
+        if image and stated in self._with_images and not self._files.how.layout.image_root:
+            image = image if os.path.dirname(image) == stated else None
+        if beside or not inside:
+            return image
+        if not image or self._files.exists(f"{os.path.splitext(image)[0]}.json"):
+            return file
+        if (folders := (folder, os.path.dirname(image))) not in self._are_alike:
+            self._are_alike[folders] = _shows_the_same(image, inside)
+        return image if self._are_alike[folders] else file
+
+
+def _shows_the_same(path: str, inside: str) -> bool:
+    """LabelMe encodes its copy anew."""
+
+    def small(file: IO[bytes]) -> np.ndarray:
+        with opened_image(file, path) as image:
+            return np.asarray(ImageOps.exif_transpose(image).convert("RGB").resize(_THUMBNAIL), int)
+
+    with contextlib.suppress(BadFile), failing_as(path), open(path, "rb") as file:
+        return bool(abs(small(file) - small(io.BytesIO(base64.b64decode(inside)))).max() <= _MOST_NOISE)
+    return False
 
 
 def _shape(record: dict[str, Any]) -> Shape:

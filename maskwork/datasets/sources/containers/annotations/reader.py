@@ -15,7 +15,7 @@ from maskwork.datasets.sources.containers.annotations import run_lengths, yolo
 from maskwork.datasets.sources.containers.annotations.coco import is_coco, read_coco, without_other_tasks
 from maskwork.datasets.sources.containers.annotations.drawings import Drawings
 from maskwork.datasets.sources.containers.annotations.files import Files, is_within
-from maskwork.datasets.sources.containers.annotations.labelme import WithEmbedded, is_json, is_labelme, read_labelme
+from maskwork.datasets.sources.containers.annotations.labelme import LabelMeFiles, WithEmbedded, is_json, is_labelme
 from maskwork.datasets.sources.containers.annotations.shapes import Entry, check_outlines, reading
 from maskwork.datasets.sources.containers.listing import Books, Listing, places_of
 from maskwork.datasets.sources.containers.loose_files import LooseFiles
@@ -70,9 +70,7 @@ def _paths_in(listing: Listing) -> list[str]:
 
 
 def _in_json(paths: Iterable[str], images: Sequence[str], files: Files) -> Iterator[Entry]:
-    by_stem: dict[str, list[str]] = {}
-    for image in images:
-        by_stem.setdefault(os.path.splitext(image)[0], []).append(image)
+    labelme = LabelMeFiles(files, images)
     for path in without_other_tasks(list(paths)):
         try:
             record = _parsed(files.text(path))
@@ -81,7 +79,7 @@ def _in_json(paths: Iterable[str], images: Sequence[str], files: Files) -> Itera
         if isinstance(record, dict) and is_coco(record):
             yield from read_coco(record, path, files)
         elif isinstance(record, dict) and is_labelme(record):
-            yield read_labelme(record, path, files, by_stem.get(os.path.splitext(path)[0], []))
+            yield labelme.read(record, path)
 
 
 def _parsed(text: str) -> object:

@@ -50,7 +50,7 @@ def _unpacked(stream: Any, path: Path, copy: Path | None) -> Path:
     if copy is None:
         raise UserError(
             f"{path} is compressed, so it cannot be read at random. `maskwork pack {path} --output PACK` makes a copy "
-            "to train on."
+            "to train on. If it has masks or annotations, unpack it instead."
         )
     expansion = Expansion(path, path.stat().st_size, copy)
     stream.seek(0)

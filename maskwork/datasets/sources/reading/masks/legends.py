@@ -12,8 +12,10 @@ from maskwork.datasets.sources.containers.annotations.files import Files, is_wit
 from maskwork.datasets.sources.containers.annotations.shapes import label_of
 from maskwork.datasets.sources.containers.listing import Listing
 from maskwork.datasets.sources.containers.options import Reading
+from maskwork.datasets.sources.containers.own_output import AREAS
 from maskwork.datasets.targets.masks.codes import code_of, name_of
 from maskwork.errors import UserError
+from maskwork.spreadsheets import as_text
 
 _COLOUR = r"(?P<value>\d{1,3}[, ]+\d{1,3}[, ]+\d{1,3})"
 _LINES = {  # by the file's name. Other lines are headings or comments
@@ -32,6 +34,8 @@ def read_legend(masks: Listing, how: Reading) -> dict[int, str]:
     own = {Path(root, folder) for folder in {name.rpartition("/")[0] for name in masks.names}}
     top = os.path.dirname(root) if how.layout.mask_root else root
     folders = {str(one) for folder in own for one in (folder, *folder.parents) if is_within(str(one), top)}
+    if not how.layout.mask_root:  # what `predict` wrote there is about its own masks
+        folders = {folder for folder in folders if not files.exists(os.path.join(folder, AREAS))}
     found: dict[int, tuple[str, str]] = {}
     for path in filter(files.exists, (os.path.join(folder, name) for folder in sorted(folders) for name in _LINES)):
         for code, name in _entries(_LINES[os.path.basename(path)], files.text(path).split("\n")):
@@ -45,4 +49,8 @@ def read_legend(masks: Listing, how: Reading) -> dict[int, str]:
 
 def _entries(pattern: str, lines: Iterable[str]) -> Iterator[tuple[int, str]]:
     for match in filter(None, (re.fullmatch(pattern, line.strip()) for line in lines)):
-        yield code_of(match["value"]), label_of(",".join(next(csv.reader([match["name"]]))))
+        name = ",".join(next(csv.reader([match["name"]])))
+        yield (
+            code_of(match["value"]),
+            label_of(name[1:] if as_text(name[1:]) == name else name),
+        )  # as `predict` wrote it
