@@ -98,7 +98,8 @@ def _fit(result: Result) -> Iterator[str]:
         yield f"{patches['comparison']['models'][1]['verdict']} It is {'' if patches['share'] else 'not '}used."
     if "against_start" in result:
         yield from _comparison(result["against_start"])
-    yield f"The final head is fitted on all {pluralise(result['train_count'], 'training sample')}."
+    if result["target"] != "anomaly":  # which has no head, and learns only from the good ones
+        yield f"The final head is fitted on all {pluralise(result['train_count'], 'training sample')}."
     if result["to_review"]:
         counts = "; ".join(f"{reason}: {count:,}" for reason, count in result["to_review"].items())
         yield f"Look at {result['review']} ({counts})."

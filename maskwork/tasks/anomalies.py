@@ -39,6 +39,10 @@ class AnomalyScores(Scorer):
         self.scores[indices] = outputs[:, 0].numpy()
 
     @property
+    def usual(self) -> np.ndarray:
+        return self.read & ~self._is_anomaly
+
+    @property
     def _is_flagged(self) -> np.ndarray:
         return ~(self.scores <= self.thresholds)
 

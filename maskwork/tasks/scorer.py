@@ -38,6 +38,11 @@ class Scorer(ABC):
         self.is_finite &= bool(outputs.isfinite().all())
         self.take_in(indices, outputs)
 
+    @property
+    def usual(self) -> np.ndarray:
+        """The samples that were read, and that by their labels should be like the training samples."""
+        return self.read
+
     @abstractmethod
     def take_in(self, indices: np.ndarray, outputs: Tensor) -> None: ...
 

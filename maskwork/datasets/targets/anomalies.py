@@ -21,22 +21,24 @@ _ALL = "all"
 
 
 class GoodOrNot(Classes):
-    """A training split without labels is all good."""
+    """A training split without labels is all good, even where it is joined to one that has some."""
+
+    implied = "(no labels)"
 
     @classmethod
     def read(cls, cells: LabelCells) -> GoodOrNot:
-        is_train = (cells.splits == TRAIN) & (not cells.known)
+        is_train, are_all_good = (cells.splits == TRAIN) & (not cells.known), _ALL in (cells.layout.good_label or ())
         try:
             found = Classes.read(cells)
         except NoLabels as error:
-            if not is_train.any() or (str(error) != HOW_TO_LABEL and cells.layout.good_label != [_ALL]):
+            if not is_train.any() or (str(error) != HOW_TO_LABEL and not are_all_good):
                 raise
             found = Classes.none(len(is_train))
-        if cells.layout.good_label == [_ALL] or not found.labelled()[is_train].any():
-            found.numbers[is_train] = -1
-        else:
-            is_train[:] = False
-        good = _good_names(found.names_in_use(), cells)
+        is_implied = np.array([*(name == cls.implied for name in found.names), False])[found.numbers]
+        if not are_all_good and (cells.had_answers or found.labelled()[is_train].any()):
+            is_train &= is_implied
+        found.numbers[is_train | is_implied] = -1
+        good = _good_names(found.names_in_use(), cells, bool(is_train.any()))
         numbers = np.array([*(name not in good for name in found.names), -1], np.int32)[found.numbers]
         return cls(list(NAMES), np.where(is_train, np.int32(0), numbers))
 
@@ -51,21 +53,21 @@ class GoodOrNot(Classes):
             raise UserError(f"{origin} has fewer than two good samples to train on. Add more, ideally 20 or more.")
 
 
-def _good_names(names: Sequence[str], cells: LabelCells) -> list[str]:
+def _good_names(names: Sequence[str], cells: LabelCells, has_good: bool) -> list[str]:
+    """`has_good` says that some samples are good without one of those labels."""
     given = [name.casefold() for name in cells.layout.good_label or () if name != _ALL]
     folded = [name.casefold() for name in names]
     wanted = given or [name for name in _USUALLY_GOOD if name in folded][:1]
     good = [name for name in names if name.casefold() in wanted]
     listed = abbreviate(list(map(repr, names)))
-    if not cells.known and (missing := [name for name in given if name not in folded]):
+    if not cells.known and (missing := [name for name in given if name not in folded + [NAMES[0]] * has_good]):
         raise UserError(
             f"--good_label names {missing[0]!r}, and the labels of {cells.origin} are {listed or 'missing'}."
         )
     if names and not wanted:
-        cure = "If none is good, give --good_label good" if cells.known else "Or if all are, give --good_label all"
-        raise UserError(
-            f"The labels of {cells.origin} are {listed}. Name those of good samples with --good_label. {cure}."
-        )
+        flag = "--good_label" + f" {_ALL}" * (has_good and bool(cells.layout.good_label))
+        cure = f"If none is good, give {flag} good" if cells.known or has_good else f"Or if all are, give {flag} all"
+        raise UserError(f"The labels of {cells.origin} are {listed}. Name those of good samples after {flag}. {cure}.")
     if others := [repr(name) for name in names if name not in good]:
         log.info("Taken for anomalies: %s.", abbreviate(others))
     return good

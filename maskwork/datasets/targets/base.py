@@ -19,6 +19,7 @@ class Targets(ABC):
     """The labels of some samples. They are picklable, and hold no Python object per sample."""
 
     names: list[str]  # one for each of the model's outputs
+    implied = ""  # the cell that a training split without labels gets, where it is joined to other data
 
     @classmethod
     @abstractmethod

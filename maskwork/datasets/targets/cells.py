@@ -48,6 +48,7 @@ class LabelCells:
     masks: MaskFiles | None = None  # where masks are the target
     cache_dir: str | Path | None = None  # for what is found in them
     as_written: bool = False  # as in Reading
+    had_answers: bool = False  # whether cells were emptied, because `predict` wrote them
     table: Sequence[Column] = ()  # all columns, whatever they are for
 
     def beside(self, column: Column) -> list[Column]:

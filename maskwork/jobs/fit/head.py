@@ -33,6 +33,7 @@ from maskwork.jobs.fit.patches.odd_ones import odd_ones
 from maskwork.jobs.fit.patches.stored import Drawn
 from maskwork.jobs.use.features import Features
 from maskwork.jobs.use.inference import Inference
+from maskwork.notices import notices_off
 from maskwork.tasks import task_of
 from maskwork.tasks.base import aimed_at
 from maskwork.tasks.classes.thresholds import positives_in, with_threshold
@@ -125,10 +126,13 @@ def gain_in(trial: Sequence[Scorer]) -> float:
 def folds_for(source: Source, rows: np.ndarray, groups: np.ndarray, count: int, settings: FitSettings) -> np.ndarray:
     """Samples whose labels the encoder has learned get -1: they are only learned from."""
     folds, is_new = np.full(len(rows), -1), np.ones(len(rows), bool) if source.seen is None else ~source.seen[rows]
-    if is_new.any():
-        own = rows[is_new]
-        folds[is_new] = folds_of(source.targets.strata(1 / count)[own], groups[own], count, settings.seed)
-    if folds.max() < 0 or not folds.any():
+    if not len(own := rows[is_new]):
+        raise UserError(
+            "The encoder was fine-tuned on all the training samples, so none could test the head. Add new ones, start "
+            "from other weights, or give --no_find_links to score these all the same."
+        )
+    folds[is_new] = folds_of(source.targets.strata(1 / count)[own], groups[own], count, settings.seed)
+    if not folds.any():
         raise UserError(
             "There is only one training sample or group, so none could test the head. Add others."
             + (f" Samples that are linked count as one group. {UNDO}" if len(rows) > 1 else BY_REGIONS)
@@ -241,7 +245,8 @@ class Head:
 
     def add_odd_patches(self, inference: Inference, encoder: Weights) -> Drawn:
         log.info("The score is low, so the patches that are unlike those of other images are tried too.")
-        odd = odd_ones(inference, encoder, self.features.sources, self._groups, self.settings.seed)
+        with notices_off():  # the first pass has named the unreadable files
+            odd = odd_ones(inference, encoder, self.features.sources, self._groups, self.settings.seed)
         self.features.values = torch.cat([odd.values, self.features.values], dim=1)
         self._first_parts, self._last_ridge = [1] * len(odd.drawn.memory.scale), {}
         return odd.drawn

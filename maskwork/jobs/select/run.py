@@ -84,6 +84,11 @@ def select_run(
         return result
     write_sheet(target, Subset(source, chosen), paths, pool.video)
     step = None if config.has_masks else _next_step(config, record, [*pool.labels_in, str(target)])
+    if record.config and "all" in (record.config.good_label or ()):
+        warnings.append(
+            "When you fit again, give --good_label the good labels by name: `all` would ignore the new ones."
+        )
+        step = None
     return {**result, "output": str(target), "page": str(page_of(target)), "next": step}
 
 

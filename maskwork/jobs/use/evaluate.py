@@ -68,7 +68,7 @@ def evaluate_model(
     result = scorer.result()
     if found.flags_samples:
         result["unfamiliar"] = int(found.unfamiliar[scorer.read].sum())
-        warnings += unfamiliar_warning(result["unfamiliar"], result["count"])
+        warnings += unfamiliar_warning(int(found.unfamiliar[scorer.usual].sum()), int(scorer.usual.sum()))
     if cells:
         result["by"] = {"column": cells.heading, "values": scorer.by_value(cells, task_of(spec).metrics_by_value())}
     return {**result, "warnings": warnings + result["warnings"], "bad_files": found.bad_files}

@@ -46,7 +46,7 @@ def read_catalog(data: Any, how: Reading, labelled: bool = True, manifest: Manif
     If the data lists as it did for a run, that run's `manifest` has the catalog.
     """
     if len(parts := parts_of(data)) > 1 and not how.layout.has_masks:
-        listing = together([_part(one, how, labelled) for one in parts], how.layout.label_column)
+        listing = together([_part(one, how, labelled) for one in parts], how.layout.label_column, how.targets.implied)
     else:
         listing = list_data(data, how, labelled)
     if manifest and (stored := manifest.catalog_in(listing, how.targets)):
@@ -65,8 +65,8 @@ def read_catalog(data: Any, how: Reading, labelled: bool = True, manifest: Manif
 
 @notices_off()
 def _part(data: str, how: Reading, labelled: bool) -> Catalog:
-    """A column that a flag names need not be in every part."""
-    layout = how.layout.replace(group_column=None, group_pattern=None)
+    """A column or a label that a flag names need not be in every part."""
+    layout = how.layout.replace(group_column=None, group_pattern=None, good_label=None)
     with contextlib.suppress(UserError):
         return read_catalog(data, how._replace(layout=layout), labelled)
     layout = layout.replace(path_column=None, label_column=None, split_column=None)
@@ -91,9 +91,8 @@ def catalog_of(listing: Listing, how: Reading, masks: MaskFiles | None = None) -
         log.info(
             "Splits: the list has no column for them, so its files' folders decide. --no_find_splits turns that off."
         )
-    cells = replace(
-        _label_cells(listing, roles, splits, how), masks=masks, cache_dir=how.cache_dir, as_written=how.as_written
-    )
+    cells = _label_cells(listing, roles, splits, how)
+    cells = replace(cells, masks=masks, cache_dir=how.cache_dir, as_written=how.as_written, had_answers=bool(predicted))
     targets: Targets = Classes.none(len(listing))
     is_repeat, unlabelled, fault = np.zeros(len(listing), bool), "", ""
     try:

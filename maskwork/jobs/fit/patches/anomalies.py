@@ -73,7 +73,7 @@ def fit_anomalies(
             scorer.thresholds[own] = _threshold(scores[others], is_good[others], settings) / threshold
         held = splits.get("validation")
         validation = _validated(held, sources["validation"], drawn.memory, spec) if held and len(held.rows) else None
-    facts = {"min_recall": settings.min_recall} if settings.min_recall else _stated_share(settings, len(good))
+    facts = {"min_recall": settings.min_recall} if settings.min_recall else _stated_share(settings, sets[good])
     scorer.spec = spec.replace(target_facts=facts)
     tensors = {**drawn.tensors(), **familiar_tensors(summaries, rows, source, settings.seed)}
     bad_files = [name for split in splits.values() for name in split.bad_files]
@@ -112,9 +112,9 @@ def _check_recall(recall: float | None, anomalies: int) -> None:
         )
 
 
-def _stated_share(settings: FitSettings, good: int) -> dict[str, float]:
-    """With few good samples, even the highest of their scores is exceeded more often than was asked."""
-    return {"false_alarms": max(settings.false_alarms or FALSE_ALARMS, 1 / (good + 1))}
+def _stated_share(settings: FitSettings, sets: np.ndarray) -> dict[str, float]:
+    """With few `sets` of good samples, even the highest of their scores is exceeded more often than was asked."""
+    return {"false_alarms": max(settings.false_alarms or FALSE_ALARMS, 1 / (len(np.unique(sets)) + 1))}
 
 
 def _threshold(scores: np.ndarray, is_good: np.ndarray, settings: FitSettings) -> float:

@@ -1,6 +1,7 @@
 """`fit --target anomaly`, and what the other commands make of its run."""
 
 import csv
+import re
 import runpy
 import shutil
 
@@ -16,6 +17,7 @@ from maskwork.core.models.patch_memory import PatchMemory, oddness
 from maskwork.errors import UserError
 from maskwork.jobs.fit.patches import anomalies
 from maskwork.jobs.models import open_model
+from tests import runs
 from tests.jobs.fit.patches.parts import hottest, inspected, part
 from tests.jobs.fit.pictures import as_list, fit
 
@@ -39,6 +41,7 @@ def test_it_learns_from_good_images_and_finds_the_spots(made, cli):
     result = maskwork.evaluate(run, data, by="folder", **HERE)
     assert (result["auc"], result["recall"], result["count"]) == (1, 1, 16)
     assert result["false_alarms"] <= 0.25
+    assert (result["unfamiliar"] >= 3, result["warnings"]) == (True, [])  # defects are no sign of another camera
     assert result["by"]["values"]["test/spot"]["recall"] == 1
     status, out, _ = cli("predict", run, data / "test/spot/s0.png")
     assert status == 0
@@ -106,7 +109,8 @@ def test_copies_do_not_lower_the_threshold_and_the_memory_is_bounded(tmp_path, m
         noise = np.random.default_rng(n).integers(0, 3, (48, 48, 3), np.uint8)
         Image.fromarray(np.asarray(Image.open(path)) + noise).save(path)
         part(tmp_path / f"new/{n}.png", 100 + n)
-    detector(tmp_path / "data", tmp_path / "run")
+    summary = detector(tmp_path / "data", tmp_path / "run", false_alarms=0.03)
+    assert summary["threshold"]["false_alarms"] >= 1 / 21
     assert open_model(tmp_path / "run").tensors["memory.patches"].shape[2] == 900
     found = maskwork.predict(tmp_path / "run", tmp_path / "new", **HERE)["predictions"]
     assert np.mean([one["class"] == "anomaly" for one in found]) <= 0.2
@@ -123,9 +127,53 @@ def test_labels_that_do_not_say_what_is_good_are_asked_about(tmp_path):
     summary = detector(tmp_path / "data", tmp_path / "all", good_label="all")
     assert (summary["train_count"], summary["threshold"]) == (12, {"false_alarms": 1 / 13})
     part(tmp_path / "new/cracked/0.png", 50, "red")
+    chosen = maskwork.select(tmp_path / "all", tmp_path / "new", count=1, output=tmp_path / "next.csv", **HERE)
+    assert (chosen["next"], "--good_label" in chosen["warnings"][0]) == (None, True)
     with pytest.raises(UserError, match="give --good_label good"):
         maskwork.evaluate(tmp_path / "all", tmp_path / "new", **HERE)
     assert maskwork.evaluate(tmp_path / "all", tmp_path / "new", good_label="good", **HERE)["recall"] == 1
+    for name, split in (("data", "train"), ("new", "test")):
+        shutil.copytree(tmp_path / name, tmp_path / "both" / split)
+    with pytest.raises(UserError, match="give --good_label all good"):
+        detector(tmp_path / "both", tmp_path / "split", good_label="all")
+    assert detector(tmp_path / "both", tmp_path / "split", good_label=["all", "good"])["metric"] == "false_alarms"
+
+
+@pytest.mark.parametrize(("second", "good_label"), [("spot", "good"), ("ok", None), ("fine", "fine")])
+def test_a_folder_without_labels_stays_good_beside_a_list_with_some(second, good_label, made, tmp_path):
+    rows = [[made[0] / f"test/spot/s{n}.png", label] for n, label in enumerate(["spot", second, "", ""])]
+    shutil.copytree(made[0] / "train/good", tmp_path / "plain/train")
+    if second == "ok":
+        part(tmp_path / "plain/test/spot/0.png", 70, "red")
+    rounds = (as_list(tmp_path / f"{n}.csv", own, "path,label") for n, own in enumerate([rows[:3], rows[3:]]))
+    data = ",".join(map(str, [tmp_path / "plain", *rounds]))
+    if good_label:
+        with pytest.raises(UserError, match="If none is good, give --good_label good"):
+            detector(data, tmp_path / "run")
+    assert detector(data, tmp_path / "run", good_label=good_label)["train_count"] == 26
+    with open(tmp_path / "run/folds.csv", newline="") as file:
+        assert [row["label"] for row in csv.DictReader(file)].count("anomaly") == 1 + (second == "spot")
+
+
+def test_its_own_predictions_are_not_taken_for_good_samples(made, tmp_path):
+    data, run = made[:2]
+    maskwork.predict(run, data / "test", output=tmp_path / "found.csv", **HERE)
+    with pytest.raises(UserError, match="empty the cell of 'unfamiliar'"):
+        detector(tmp_path / "found.csv", tmp_path / "run")
+    shutil.copytree(data / "train/good", tmp_path / "plain")
+    assert detector(f"{tmp_path / 'plain'},{tmp_path / 'found.csv'}", tmp_path / "both")["train_count"] == 24
+    (tmp_path / "found.csv").write_text(re.sub('"(true|false)"', "", (tmp_path / "found.csv").read_text()))
+    assert detector(tmp_path / "found.csv", tmp_path / "run")["auc"] == 1
+
+
+def test_an_encoder_that_has_learned_every_label_is_named_as_the_cause(made, tmp_path):
+    rows = [[path, path.parent.name, "train"] for path in sorted(made[0].glob("test/*/*.png"))]
+    rows += [[made[0] / f"train/good/{n}.png", "good", "validation"] for n in range(3)]
+    data, tuned = as_list(tmp_path / "list.csv", rows), tmp_path / "tuned"
+    maskwork.finetune(data_path=data, finetune=runs.TEACHER, output=tuned, max_steps=1, **HERE)
+    with pytest.raises(UserError, match=r"fine-tuned on all the training samples.*--no_find_links"):
+        detector(data, tmp_path / "run", model=tuned)
+    assert detector(data, tmp_path / "run", model=tuned, find_links=False)["train_count"] == 16
 
 
 def test_what_cannot_be_done_is_refused(made, tmp_path):
