@@ -58,9 +58,11 @@ def outlined(pixels: np.ndarray, classes: np.ndarray, tint: float = 0.0) -> np.n
 def heated(pixels: np.ndarray, heat: np.ndarray) -> np.ndarray:
     """RGB pixels, tinted from nothing at a `heat` of 0, through yellow, to red at 1. Their colours are dulled."""
     heat = heat.clip(0, 1)[:, :, None]
-    colours, cover = np.array([255, 230, 0]) - heat * [0, 230, 0], 0.6 * heat**0.7
-    dulled = (pixels + 2 * pixels.mean(2, keepdims=True)) / 3
-    return (dulled * (1 - cover) + colours * cover).round().astype(np.uint8)
+    drawn = np.empty_like(pixels)
+    for row, (own, level) in enumerate(zip(pixels, heat)):  # all at once would take a hundred bytes a pixel
+        colours, cover = np.array([255, 230, 0]) - level * [0, 230, 0], 0.6 * level**0.7
+        drawn[row] = ((own + 2 * own.mean(1, keepdims=True)) / 3 * (1 - cover) + colours * cover).round()
+    return drawn
 
 
 def legend(names: Sequence[str]) -> str:

@@ -50,16 +50,22 @@ def add_familiar(path: Path, inference: Inference, splits: Splits, seed: int) ->
     validation samples.
     """
     weights, _, record = read_model_file(path)
-    values, sets = [], []
-    for number, source in enumerate(filter(None, splits)):
+    if found := measured_familiar(inference, weights, list(filter(None, splits)), seed):
+        write_model_file(path, weights._replace(tensors={**weights.tensors, **found}), **record)
+
+
+def measured_familiar(inference: Inference, weights: Weights, splits: Sequence[Source], seed: int) -> Tensors:
+    """By running the model on some samples. A video gives one clip, which strays further than the mean of several."""
+    inference, values, sets = inference._replace(settings=inference.settings.replace(num_clips=1)), [], []
+    for number, source in enumerate(splits):
         own, rows = _summaries(inference, weights, source, seed)
         values.append(own)
         sets.append(len(splits) * sets_of(source.groups, len(source))[rows] + number)
     rows = np.arange(sum(map(len, values)))
     parts = [1] if task_of(weights.spec).is_dense else feature_parts(weights.spec)
     tested = np.split(rows, [len(values[0])])
-    if len(rows) and (found := Familiar.of(torch.cat(values), parts, rows, tested, np.concatenate(sets))):
-        write_model_file(path, weights._replace(tensors={**weights.tensors, **found.tensors()}), **record)
+    found = Familiar.of(torch.cat(values), parts, rows, tested, np.concatenate(sets)) if len(rows) else None
+    return found.tensors() if found else {}
 
 
 def _evenly(source: Source, rows: np.ndarray, most: int, seed: int) -> np.ndarray:

@@ -1,7 +1,9 @@
 """`unfamiliar`, for every target and in the export, and `predict`'s use of stored features."""
 
 import csv
+import logging
 import runpy
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -41,7 +43,9 @@ def flags(run, files, **settings):
 
 
 def check_export(run, folder, predictions, **options):
-    maskwork.export(run, "onnx", folder, **options)
+    with mock.patch.object(logging.root, "handlers", []):
+        maskwork.export(run, "onnx", folder, **options)
+        assert not logging.root.handlers  # or a program's later notices would all come twice
     script = runpy.run_path(str(folder / "predict.py"))
     assert [script["predict"](one["path"])["unfamiliar"] for one in predictions] == [False, True]
 
@@ -75,6 +79,18 @@ def test_masks_are_flagged_over_all_their_tiles(data, tmp_path, monkeypatch):
     with open(tmp_path / "out/areas.csv", newline="") as file:
         assert [row["unfamiliar"] for row in csv.DictReader(file)] == ["false", "true"]
     check_export(tmp_path / "run", tmp_path / "onnx", result["predictions"])
+
+
+def test_a_model_of_several_clips_finds_single_clips_familiar(tmp_path):
+    generator = np.random.default_rng(0)
+    for n, frame in np.ndindex(30, 8):
+        (folder := tmp_path / f"data/{'train' if n < 20 else 'test'}/{'ab'[n % 2]}/{n}").mkdir(
+            parents=True, exist_ok=True
+        )
+        Image.fromarray(generator.integers(0, 256, (6, 6, 3), np.uint8)).resize((24, 24)).save(folder / f"{frame}.png")
+    fit(tmp_path / "data", tmp_path / "run", frames=2, num_clips=4)
+    for clips in (1, 4):
+        assert sum(flags(tmp_path / "run", tmp_path / "data", split="test", num_clips=clips)[0]) <= 2
 
 
 def test_predict_keeps_its_order_when_some_features_are_stored(data, tmp_path, monkeypatch):

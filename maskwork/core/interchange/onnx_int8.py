@@ -64,12 +64,14 @@ def _write_quantised(original: Path, target: Path, between: Path) -> None:
     nodes = onnx.load(str(original), load_external_data=False).graph.node
     in_blocks = [node.name for node in nodes if node.op_type == "MatMul" and "blocks." in node.name]
     logging.disable(logging.WARNING)  # it advises on every layer, through the root logger
+    logging.root.addHandler(placeholder := logging.NullHandler())  # which would otherwise get a handler for good
     try:
         # Weights of 7 bits cannot overflow on processors without VNNI, and the model may be run on one.
         options = {"per_channel": True, "reduce_range": True, "use_external_data_format": True}
         quantize_dynamic(original, between, ["MatMul"], nodes_to_quantize=in_blocks, **options)
     finally:
         logging.disable(logging.NOTSET)
+        logging.root.removeHandler(placeholder)
     model = onnx.load(str(between))
     is_large = sum(len(tensor.raw_data) for tensor in model.graph.initializer) > _MOST_IN_ONE_FILE
     _take_samples_in_turn(model.graph)

@@ -19,6 +19,7 @@ from maskwork.datasets.sources.links.find import with_sets
 from maskwork.datasets.sources.links.memory import Memory
 from maskwork.datasets.survey import Survey
 from maskwork.errors import UserError
+from maskwork.jobs.familiar import measured_familiar
 from maskwork.jobs.fit import review
 from maskwork.jobs.fit.adapting import adapt, beside, encoders_in, without_unused_encoder
 from maskwork.jobs.fit.against_start import starting_weights
@@ -150,6 +151,8 @@ def fit_run(config: FitConfig, model: Weights, inference: Inference) -> dict[str
     weights = weights._replace(
         spec=weights.spec.replace(**fitted.stored), tensors={**weights.tensors, **fitted.tensors}
     )
+    if known.video and config.num_clips > 1:
+        weights.tensors.update(measured_familiar(checked, weights, [scorer.source], config.seed))
 
     def write() -> dict[str, Any]:
         with run_folder.claimed(Path(config.output).expanduser() if config.output else None, "fit") as path:
