@@ -10,7 +10,7 @@ from maskwork.threads import spin_briefly
 
 spin_briefly()
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = [
     "RunFailed",
     "UserError",
