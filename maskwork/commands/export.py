@@ -57,8 +57,8 @@ def export(
     if os.path.lexists(folder) and (not os.path.isdir(folder) or any(folder.iterdir())):
         raise UserError(f"{folder} exists already. Remove it, or give a new or empty folder as --output.")
     weights = open_model(model)
-    task = task_of(weights.spec) if weights.spec.target else None
-    wanted = weights if task else encoder_of(weights)
+    task, familiar = task_of(weights.spec) if weights.spec.target else None, Familiar.among(weights.tensors)
+    wanted = weights._replace(tensors=Familiar.apart_from(weights.tensors)) if task else encoder_of(weights)
     if format != "onnx" and wanted.spec.adapted:
         raise UserError(f"The head of {model} reads two encoders, and {format} has no such model. Give --format onnx.")
     if format != "onnx" and wanted.spec.pool == "levels" and not (task and (task.is_dense or task.name == "anomaly")):
@@ -74,7 +74,7 @@ def export(
     try:
         with _staged(folder) as staged:
             if format == "onnx":
-                checked: dict[str, Any] = {"largest_difference": _write_onnx(staged, wanted, task)}
+                checked: dict[str, Any] = {"largest_difference": _write_onnx(staged, wanted, task, familiar)}
                 if samples:
                     checked["int8"] = quantise_export(staged / onnx_format.FILE, wanted.spec, *samples)
                 exported = Exported(wanted.tensors, {}, "InferenceSession", _LOAD_ONNX)
@@ -95,7 +95,7 @@ def export(
     }
 
 
-def _write_onnx(folder: Path, weights: Weights, task: Task | None) -> float:
+def _write_onnx(folder: Path, weights: Weights, task: Task | None, familiar: Familiar | None) -> float:
     """With the script that runs it. Gives the largest difference between onnxruntime's outputs and ours."""
     encoder, names, is_dense = weights.spec.encoder, weights.spec.outputs, bool(task and task.is_dense)
     facts: dict[str, Any] = {"output": task.raw_output if task else "features"}
@@ -105,7 +105,7 @@ def _write_onnx(folder: Path, weights: Weights, task: Task | None) -> float:
         facts["mask_values"] = mask_values(weights.spec).tolist()
         facts["mask_no_data"] = with_no_data(mask_values(weights.spec))[-1].tolist()
     named = functools.partial(task.answer, weights.spec) if task and not is_dense else None
-    method, familiar = build(weights), Familiar.among(weights.tensors)
+    method = build(weights)
     facts["over_tiles"] = "max" if method.highest_outputs else "mean"
     difference = onnx_format.write_onnx(method, folder, facts, named, familiar)
     for script in ("predict.py", *["tiles.py"] * bool(encoder.tile or is_dense)):

@@ -43,7 +43,7 @@ def test_a_command_that_trains_no_encoder_shows_few_flags_and_takes_none_of_trai
     def shown(flag):
         with pytest.raises(SystemExit, match="0"):
             cli(command, flag)
-        return set(re.findall(r"^  --(\w+)", capsys.readouterr().out, re.MULTILINE))
+        return set(re.findall(r"^  --(?!help_)(\w+)", capsys.readouterr().out, re.MULTILINE))
 
     own, data, hardware = map(shown, ["--help_all", "--help_data", "--help_hardware"])
     assert max(map(len, (own, data, hardware))) < 35 and "mask_root" in data - own and "pipeline" in hardware - own

@@ -79,7 +79,9 @@ def test_predictions_are_a_list_with_the_models_own_classes(name, saved, tmp_pat
     write_model_file(model, weights)
     maskwork.predict(model, runs.make_pictures(tmp_path / "in", 2), output=tmp_path / "out.csv")
     assert [row[1] for row in rows_of(tmp_path / "out.csv")] == ["label", name, name]
-    assert maskwork.evaluate(model, tmp_path / "out.csv")["per_class"][name]["count"] == 2
+    with (tmp_path / "checked.csv").open("w", newline="") as file:
+        csv.writer(file).writerows(row[:2] for row in rows_of(tmp_path / "out.csv"))
+    assert maskwork.evaluate(model, tmp_path / "checked.csv")["per_class"][name]["count"] == 2
 
 
 def test_only_formulas_are_guarded_from_a_spreadsheet():

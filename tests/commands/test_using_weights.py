@@ -152,7 +152,7 @@ def test_a_report_is_self_contained_and_keeps_text_as_text(made, cli, tmp_path):
         texts.append,
     )
     parser.feed((tmp_path / "r.html").read_text())
-    assert [attributes["src"][:11] for tag, attributes in tags if tag == "img"] == ["data:image/"] * 2
+    assert [attributes["src"][:11] for tag, attributes in tags if tag == "img"] == ["data:image/"] * 12
     assert not any(tag == "script" or "onerror" in attributes or "href" in attributes for tag, attributes in tags)
     assert sum(tag == "svg" for tag, _ in tags) == 10
     assert MARKUP in texts and "max_steps" in texts and "seed" not in texts

@@ -38,14 +38,14 @@ inputs = st.tuples(st.integers(4, 40), st.integers(4, 40))
 def test_image_and_mask_stay_aligned_under_every_view(size, wanted, zoom, whole, seed):
     """The image holds each pixel's row and column, and so does a pair of masks."""
     places, draws, shape = np.indices(size, np.uint8), np.random.default_rng(seed), Shape(*wanted, 0, 1)
-    image, names = ArrayPicture(np.dstack([*places, places[0]])), list(map(str, range(120)))
+    image, numbers = ArrayPicture(np.dstack([*places, places[0]])), {code: code for code in range(120)}
     training = TrainingViews(vflip=0.5, rot90=0.5, whole=whole, zoom=zoom)
     evaluation = EvaluationViews(shape, whole=whole, zoom=zoom)
     tile = int(draws.integers(len(evaluation.grid(size))))
     for view in (training.choose(image, shape, draws.random(CROP_DRAWS)), evaluation.choose(image, tile)):
         for axis in (0, 1):
             layers = Layers([Layer("", MaskImage.of(places[axis][:, :, None]))], Coding())
-            seen = view.of(Mask(layers, Coding(), names), IGNORED)[:, :, 0]
+            seen = view.of(Mask(layers, Coding(), numbers), IGNORED)[:, :, 0]
             is_known, reduction = seen != IGNORED, max(1, view.box[2 + axis] / view.size[axis])
             assert seen.shape == wanted and is_known.sum() == (np.prod(view.size) if zoom else seen.size)
             assert np.abs(view.of(image)[:, :, axis] - seen.astype(int))[is_known].max() <= 1 + reduction / 10

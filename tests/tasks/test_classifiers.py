@@ -10,6 +10,7 @@ from PIL import Image
 
 import maskwork
 from maskwork.core.interchange.opening import open_weights
+from maskwork.core.measure.familiar import Familiar
 from maskwork.core.run.checkpoints import read_checkpoint
 from maskwork.core.weights.model_file import write_model_file
 from maskwork.errors import UserError
@@ -72,7 +73,8 @@ def test_the_best_weights_outlive_pruning_resuming_and_branching(tmp_path, monke
     )
     for name, summary in summaries.items():
         assert (summary["best_step"], summary["best_by"], summary["best_score"]) == (4, "top1", 0.9)
-        torch.testing.assert_close(open_weights(tmp_path / name / "best.safetensors").tensors, wanted, rtol=0, atol=0)
+        best = Familiar.apart_from(open_weights(tmp_path / name / "best.safetensors").tensors)
+        torch.testing.assert_close(best, wanted, rtol=0, atol=0)
         assert not torch.equal(runs.weights(tmp_path / name)["head.weight"], wanted["head.weight"])
     assert cli("report", tmp_path / "pruned")[0] == 0
     assert "top-1 90.0% at step 4" in (tmp_path / "pruned/report.html").read_text()

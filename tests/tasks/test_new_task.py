@@ -84,7 +84,7 @@ def test_it_trains_resumes_and_is_evaluated_compared_predicted_reported_and_expo
     assert maskwork.export(run, "onnx", tmp_path / "onnx")["largest_difference"] < 1e-4
     file = str(tmp_path / "12.png")
     answer = runpy.run_path(str(tmp_path / "onnx/predict.py"))["predict"](file)
-    assert answer == {"degrees": pytest.approx(90, abs=45), "unsure": False}
+    assert answer == {"degrees": pytest.approx(90, abs=45), "unsure": False, "unfamiliar": False}
     assert maskwork.predict(run, file)["predictions"] == [pytest.approx({"path": file, **answer}, abs=0.01)]
     assert cli("predict", run, file)[1].endswith(", unsure False\n")
     maskwork.predict(run, file, output=tmp_path / "out.csv")

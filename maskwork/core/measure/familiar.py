@@ -52,6 +52,11 @@ class Familiar(NamedTuple):
             return None
         return cls(*(tensors[_PREFIX + name].float() for name in cls._fields))
 
+    @staticmethod
+    def apart_from(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The weights alone."""
+        return {name: tensor for name, tensor in tensors.items() if not name.startswith(_PREFIX)}
+
     def tensors(self) -> dict[str, Tensor]:
         return {_PREFIX + name: tensor for name, tensor in self._asdict().items()}
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import maskwork
+from maskwork.core.measure.familiar import Familiar
 from maskwork.errors import UserError
 from maskwork.jobs.models import open_model
 from maskwork.jobs.training_record import TrainingRecord
@@ -32,7 +33,8 @@ def test_the_fitted_head_is_the_first_candidate_for_the_best_weights(data, tmp_p
     )
     assert status == 0 and "That is the fitted head" in out
     assert [record["step"] for record in runs.records(tmp_path / "run", "evaluations.jsonl")] == [0, 3]
-    torch.testing.assert_close(open_model(tmp_path / "run/best.safetensors").tensors, runs.weights(tmp_path / "fit"))
+    best, fitted = open_model(tmp_path / "run/best.safetensors").tensors, runs.weights(tmp_path / "fit")
+    torch.testing.assert_close(Familiar.apart_from(best), Familiar.apart_from(fitted))
     assert "so it is too high" in out
     assert (
         "chosen as the best" in maskwork.evaluate(tmp_path / "run/best.safetensors", data / "split.csv")["warnings"][0]

@@ -43,7 +43,9 @@ def trial(seed):
     values = torch.tensor(clarity * generator.normal(size=(3, WIDTH))[labels] + noise).float()
     chosen = first_round(values - values.mean(0), 50, seed)
     rows, train = {"train": np.arange(50)}, source_of(Classes(class_names(3), labels[chosen]))
-    features = SimpleNamespace(values=values[chosen].half(), sources={"train": train}, read=rows, rows=rows)
+    features = SimpleNamespace(
+        values=values[chosen].half(), width=WIDTH, sources={"train": train}, read=rows, rows=rows
+    )
     spec = ENCODER.replace(encoder=ENCODER.encoder.replace(width=WIDTH, heads=2)).with_head(class_names(3), "mean")
     head = Head(features, spec, FitSettings())
     printed = head.cross_validate(head.folds(), lambda rows: 0.0)[1].with_interval(BALANCED_ACCURACY)

@@ -30,6 +30,8 @@ def _storage(tensor):
 
 
 def _place(tensor):
+    if tensor.is_mkldnn:  # which has no storage to mark
+        return "host"
     return "meta" if tensor.is_meta else getattr(_storage(tensor), "place", "host")
 
 
