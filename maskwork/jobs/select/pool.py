@@ -10,11 +10,13 @@ from typing import Any, NamedTuple, Sequence
 import numpy as np
 
 from maskwork.config.schema.tasks import FitConfig
+from maskwork.datasets.sources.containers.any_container import list_data
 from maskwork.datasets.sources.containers.loose_files import LooseFiles
 from maskwork.datasets.sources.containers.options import Reading
 from maskwork.datasets.sources.links.find import linked
 from maskwork.datasets.sources.links.sets import joined, linked_to, pairs_of, sets_of
 from maskwork.datasets.sources.reading.catalog import Catalog
+from maskwork.datasets.sources.reading.masks.find import paired
 from maskwork.datasets.sources.reading.together import parts_of, together
 from maskwork.datasets.sources.split_names import TEST, VALIDATION
 from maskwork.datasets.targets.classes import Classes
@@ -81,11 +83,11 @@ def _parts(config: FitConfig, record: TrainingRecord, video: bool) -> list[_Part
         how, catalog = _read(path, config, record, video, is_lenient=bool(parts))
         if not isinstance(catalog.listing.store, LooseFiles):
             raise UserError(f"A list cannot name the images inside {path}. Unpack them, and give their folder.")
-        parts.append(_part(catalog, how, path in own, is_offered=True))
+        parts.append(_part(path, catalog, how, path in own, is_offered=True))
     for path in (path for path in own[::-1] if path not in offered):
         with contextlib.suppress(UserError), notices_off():  # its manifest still tells what the run has seen
             how, catalog = _read(path, config, record, parts[0].how.video, is_lenient=True)
-            parts += [_part(catalog, how, True, is_offered=False)] * isinstance(catalog.listing.store, LooseFiles)
+            parts += [_part(path, catalog, how, True, is_offered=False)] * isinstance(catalog.listing.store, LooseFiles)
     return parts
 
 
@@ -105,8 +107,10 @@ def _read(
     return read_samples(config.replace(data_path=path, **last), video, labelled=False)
 
 
-def _part(catalog: Catalog, how: Reading, was_learned: bool, is_offered: bool) -> _Part:
+def _part(path: str, catalog: Catalog, how: Reading, was_learned: bool, is_offered: bool) -> _Part:
     """A pool's folders may be days or cameras, and so may a column that is filled throughout. They are no labels."""
+    if how.layout.has_masks:
+        return _Part(replace(catalog, label_columns=()), how, _have_masks(path, catalog, how), is_offered)
     tables = [column for column in catalog.label_columns if column.origin != "place"]
     are_meant = any(plain_heading(column.heading) in LABEL_HEADINGS or "" in column.values for column in tables)
     is_named = how.layout.label_column and (tables or how.layout.label_column == "folder")
@@ -116,6 +120,15 @@ def _part(catalog: Catalog, how: Reading, was_learned: bool, is_offered: bool) -
     if catalog.fault:
         raise UserError(catalog.fault)
     return _Part(catalog, how, catalog.targets.labelled(), is_offered)
+
+
+def _have_masks(path: str, catalog: Catalog, how: Reading) -> np.ndarray:
+    how, drawn = how._replace(layout=how.layout.replace(missing_masks="skip")), set()
+    with contextlib.suppress(UserError), notices_off():  # a pool need have none
+        images, masks = paired(list_data(path, how, labelled=True), path, how)
+        rows = masks.labelled_rows(np.zeros(len(images), np.uint8), "skip")
+        drawn = set(images.names.take(np.array(rows, int)).real_paths(images.store.root))
+    return np.array([file in drawn for file in catalog.listing.names.real_paths(catalog.listing.store.root)])
 
 
 def _as_one(parts: Sequence[Catalog]) -> Catalog:

@@ -20,6 +20,7 @@ from maskwork.core.weights.model_file import write_model_file
 from maskwork.jobs.models import open_model
 from tests import runs
 from tests.jobs.fit.pictures import COLOURS, as_list, fit, picture
+from tests.tasks.masks import annotated, shapes
 
 QUIET = {"device": "cpu", "num_workers": 0}
 
@@ -213,3 +214,13 @@ def test_what_cannot_be_done_is_refused_with_the_cause(tmp_path):
     for data, count, cause in ((pool, 0, "count must"), (None, 1, "--data_path"), (tmp_path / "pool.zip", 1, "Unpack")):
         with pytest.raises(UserError, match=cause):
             select(data, count)
+
+
+@pytest.mark.parametrize("annotate", [shapes.folders, annotated.coco])
+def test_an_image_that_has_a_mask_is_not_offered(annotate, tmp_path):
+    annotate(tmp_path / "pool")
+    drawn = [path for path in (tmp_path / "pool").rglob("*.png") if path.parent.name != "masks"]
+    bare = [str(shapes.save(drawn[0].with_name(f"new{n}.png"), shapes.scene(50 + n)[0])) for n in range(5)]
+    found = select(tmp_path / "pool", 9, target="mask", find_links=False)
+    assert sorted(found["paths"]) == bare and found["labelled"] == len(drawn)
+    assert select(make_pool(tmp_path / "bare", 6), 4, target="mask")["labelled"] == 0
