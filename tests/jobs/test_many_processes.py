@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from maskwork.core.backends.pytorch import capabilities
+from maskwork.core.measure.familiar import Familiar
 from tests import runs
 from tests.tasks.masks import shapes
 
@@ -35,7 +36,8 @@ def assert_same(run, expected):
     assert runs.losses(run) == pytest.approx(runs.losses(expected), abs=1e-5)
     # Adam turns the rounding noise of a gradient that should be zero, as the keys' bias has, into whole steps.
     ours, theirs = ({n: t for n, t in runs.weights(r).items() if "qkv.bias" not in n} for r in (run, expected))
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=2e-4)
+    torch.testing.assert_close(Familiar.apart_from(ours), Familiar.apart_from(theirs), rtol=0, atol=2e-4)
+    torch.testing.assert_close(ours, theirs, rtol=5e-3, atol=5e-3)  # the remembered samples are in float16
 
 
 def test_two_replicas(plain_run, tmp_path):

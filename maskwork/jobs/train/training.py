@@ -194,10 +194,9 @@ def _run(job: Job, backend: Backend, checkpoint: Checkpoint | None, path: Path |
             summary.update(monitor.at_end(feed.steps))
             if near_chance := warn_of_chance(job, path):
                 summary["warnings"] = [*near_chance, *summary["warnings"]]
-            if folder and job.spec.target:
+            if job.spec.target:
                 backend.close()  # which frees the IPUs
-                for file in filter(Path.exists, (folder / run_folder.MODEL, folder / run_folder.BEST)):
-                    add_familiar(file, inference_for(job).alone(), job.splits, job.config.seed)
+                job.group.on_writer(lambda: _complete_models(job, path))  # the others may go on to read them
     summary.update(monitor.so_far())
     summary["seconds"] = time.monotonic() - started
     if folder:
@@ -205,3 +204,8 @@ def _run(job: Job, backend: Backend, checkpoint: Checkpoint | None, path: Path |
     if signal:
         raise Interrupted(signal, summary)
     return summary
+
+
+def _complete_models(job: Job, path: Path) -> None:
+    for file in filter(Path.exists, (path / run_folder.MODEL, path / run_folder.BEST)):
+        add_familiar(file, inference_for(job).alone(), job.splits, job.config.seed)

@@ -23,7 +23,9 @@ def covers(generator, size):
     labels, noise = family % 3, generator.normal(size=(2, COUNT + NEW, WIDTH))
     values = 0.18 * generator.normal(size=(3, WIDTH))[labels] + 0.95 * noise[0, family] + 0.31 * noise[1]
     rows, train = {"train": np.arange(COUNT)}, source_of(Classes(class_names(3), labels[:COUNT]))
-    features = SimpleNamespace(values=torch.tensor(values).half(), sources={"train": train}, read=rows, rows=rows)
+    features = SimpleNamespace(
+        values=torch.tensor(values).half(), width=WIDTH, sources={"train": train}, read=rows, rows=rows
+    )
     spec = ENCODER.replace(encoder=ENCODER.encoder.replace(width=WIDTH, heads=2)).with_head(class_names(3), "mean")
     head = Head(features, spec, FitSettings())
     head.link()
