@@ -12,7 +12,7 @@ from maskwork.core.measure.intervals import difference_interval
 from maskwork.core.models.spec import ModelSpec
 from maskwork.datasets.sources.base import Source
 from maskwork.datasets.sources.links.find import UNDO
-from maskwork.datasets.sources.links.neighbours import are_crowded, close_pairs, clusters, nearest
+from maskwork.datasets.sources.links.neighbours import are_crowded, close_pairs, clusters, nearest, pairs_within
 from maskwork.datasets.sources.links.sets import NO_PAIRS, joined, pairs_of, sets_of
 from maskwork.datasets.targets.classes import Classes
 from maskwork.tasks import task_of
@@ -54,7 +54,8 @@ def find_alike(
 ) -> Alike:
     """Among the samples that were `read`. `score` cross-validates the training `source` with some sets kept whole.
 
-    Without it, crowded samples are taken for families. The other splits have no say in the training samples' sets.
+    Without it, crowded samples are taken for families, and are linked more readily across splits. The other splits
+    have no say in the training samples' sets.
     """
     count, train = len(source), read[read < len(source)]
     known, around = sets_of(source.groups, count), nearest(sketches[train])
@@ -72,6 +73,8 @@ def find_alike(
     links = copies = read[close_pairs(*around, _COPY)]
     if plain and len(read) > len(train):
         links = np.hstack([copies, read[pairs_of(clusters(sketches[read], np.arange(len(read)), _FAMILY))]])
+    elif score is None and are_crowded(around[1]):
+        links = read[pairs_within(*around, _RELATED)]
     first, second = links[:, (links[0] < count) & (links[1] >= count)]
     sets = np.r_[sets, count : len(sketches)]
     sets[second] = sets[first]

@@ -46,8 +46,14 @@ def close_pairs(
     middle = distances.shape[1] // 2
     if middle < 2 or not distances[:, middle - 1].any():
         return NO_PAIRS
-    share = min(most, (_BY_CHANCE / middle) ** _growth(distances))
-    usual = distances[:, middle - 1].clip(*limits)
+    return pairs_within(which, distances, min(most, (_BY_CHANCE / middle) ** _growth(distances)), limits)
+
+
+def pairs_within(
+    which: np.ndarray, distances: np.ndarray, share: float, limits: tuple[float, float] = (0, np.inf)
+) -> np.ndarray:
+    """`[2, pairs]` that are closer than that share of the usual distance of both."""
+    usual = distances[:, distances.shape[1] // 2 - 1].clip(*limits)
     rows, at = np.nonzero(distances < share * np.minimum(usual[:, None], usual[which]))
     return np.unique(np.sort([rows, which[rows, at]], axis=0), axis=1)
 

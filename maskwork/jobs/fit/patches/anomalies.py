@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import logging
 import math
-from typing import Mapping, Sequence
+from typing import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -17,8 +19,9 @@ from maskwork.core.measure.thresholds import exceeded_by, positives_needed, thre
 from maskwork.core.models.patch_memory import PatchMemory, oddness
 from maskwork.core.models.spec import ModelSpec
 from maskwork.core.weights.model_file import Weights
-from maskwork.datasets.sources.base import Source, Wrapped
+from maskwork.datasets.sources.base import Source, Subset, Wrapped
 from maskwork.datasets.sources.links.sets import sets_of
+from maskwork.datasets.targets.anomalies import GoodOrNot
 from maskwork.errors import UserError
 from maskwork.jobs.familiar import familiar_tensors
 from maskwork.jobs.fit.families import Alike, find_alike
@@ -44,15 +47,14 @@ def fit_anomalies(
 ) -> Fitted:
     """As `fit_linear`. Labelled anomalies are only scored, and set the threshold of --min_recall."""
     source, (encoder,) = Wrapped(sources["train"]), encoders
-    is_good = source.targets.strata(1.0) == 0
+    is_good = _is_good(source)
     _check_recall(settings.min_recall, int((~is_good).sum()))
     with contextlib.ExitStack() as stack:
-        splits = {
-            name: StoredPatches(stack, inference, encoder, own, name) for name, own in sources.items() if name != "test"
-        }
-        train, rows, summaries = splits["train"], splits["train"].rows, splits["train"].summaries()
+        stored = functools.partial(StoredPatches, stack, inference, encoder)
+        splits = {name: stored(own, name) for name, own in sources.items() if name != "test"}
+        train, rows = splits["train"], splits["train"].rows
         good, sets = rows[is_good[rows]], sets_of(source.groups, len(source))
-        if alike := _linked(splits, summaries, sources, spec) if find_links and len(rows) > 1 else None:
+        if alike := _linked(stored, splits, sources, spec.encoder.width) if find_links and len(rows) > 1 else None:
             sets = alike.sets[: len(source)]
             source.groups = sets if len(np.unique(sets)) < len(sets) else source.groups
         folds_for(source, good, sets, _FOLDS, settings)  # which refuses good samples that are all linked
@@ -75,26 +77,43 @@ def fit_anomalies(
         validation = _validated(held, sources["validation"], drawn.memory, spec) if held and len(held.rows) else None
     facts = {"min_recall": settings.min_recall} if settings.min_recall else _stated_share(settings, sets[good])
     scorer.spec = spec.replace(target_facts=facts)
-    tensors = {**drawn.tensors(), **familiar_tensors(summaries, rows, source, settings.seed)}
+    tensors = {**drawn.tensors(), **familiar_tensors(train.summaries, rows, source, settings.seed)}
     bad_files = [name for split in splits.values() for name in split.bad_files]
-    stored = scorer.spec.model_dump(include={"patch_memory", "target_facts"})
+    changed = scorer.spec.model_dump(include={"patch_memory", "target_facts"})
     computed = sum(split.computed for split in splits.values())
-    return Fitted(tensors, scorer, validation, rows, folds, alike, bad_files, computed, stored=stored)
+    return Fitted(tensors, scorer, validation, rows, folds, alike, bad_files, computed, stored=changed)
 
 
 def _linked(
-    splits: Mapping[str, StoredPatches], summaries: Tensor, sources: Mapping[str, Source], spec: ModelSpec
+    stored: Callable[[Source, str], StoredPatches],
+    splits: Mapping[str, StoredPatches],
+    sources: Mapping[str, Source],
+    width: int,
 ) -> Alike:
-    """By the last block. Validation samples that are linked to training samples lose their rows."""
-    train, held = splits["train"], splits.get("validation")
-    count, every = len(summaries), torch.cat([summaries, held.summaries()]) if held else summaries
-    last = every.view(len(every), 2, -1)[:, :, -spec.encoder.width :].flatten(1)
-    sketches = np.zeros((sum(map(len, sources.values())), last.shape[1]), np.float32)
-    sketches[: len(last)] = Ridge(last, train.rows, [1]).standardised(np.arange(len(last))).numpy()
-    alike = find_alike(sketches, np.r_[train.rows, count + held.rows] if held else train.rows, sources["train"], None)
-    if held:
-        held.rows = held.rows[alike.sets[count + held.rows] >= count]
+    """By the last block, of that `width`. Validation samples that are linked to training samples lose their rows.
+
+    Of the held-out samples only good ones are linked. An anomaly that looks like a training sample is a hard one, and
+    must be scored.
+    """
+    starts = dict(zip(sources, itertools.accumulate(map(len, sources.values()), initial=0)))
+    last, read = torch.zeros(sum(map(len, sources.values())), 2 * width), []
+    for name, source in sources.items():
+        wanted = np.flatnonzero(_is_good(source) | (name == "train"))
+        if len(wanted):
+            given = np.arange(len(source)) if name in splits else wanted
+            split = splits.get(name) or stored(Subset(source, wanted), name)
+            last[starts[name] + given] = split.summaries.view(len(given), 2, -1)[:, :, -width:].flatten(1)
+            read.append(starts[name] + np.intersect1d(given[split.rows], wanted))
+    sketches = Ridge(last, read[0], [1]).standardised(np.arange(len(last))).numpy()
+    alike = find_alike(sketches, np.concatenate(read), sources["train"], None)
+    if held := splits.get("validation"):
+        held.rows = held.rows[alike.sets[starts["validation"] + held.rows] >= starts["validation"]]
     return alike
+
+
+def _is_good(source: Source) -> np.ndarray:
+    assert isinstance(source.targets, GoodOrNot)
+    return source.targets.numbers == 0
 
 
 def _validated(held: StoredPatches, source: Source, memory: PatchMemory, spec: ModelSpec) -> AnomalyScores:

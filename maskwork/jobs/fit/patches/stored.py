@@ -65,6 +65,7 @@ class StoredPatches:
         """`[1, features, patches]`."""
         return self._records.get(view, "levels")[0][None].float()
 
+    @functools.cached_property
     def summaries(self) -> Tensor:
         views = self.views_of(self.rows)
         return mean_summaries(map(self.levels, views), self.samples[views], self.samples[-1] + 1)

@@ -116,6 +116,30 @@ def test_copies_do_not_lower_the_threshold_and_the_memory_is_bounded(tmp_path, m
     assert np.mean([one["class"] == "anomaly" for one in found]) <= 0.2
 
 
+@pytest.mark.parametrize("split", ["test", "validation"])
+def test_good_photographs_of_a_training_part_are_not_scored_but_its_defects_are(split, tmp_path):
+    def photograph(number, own, spot=None):
+        """A part has its colour, and each photograph its own faint pattern, so that no thumbnails are alike."""
+        part(path := tmp_path / f"{len(rows)}.png", len(rows), spot, side=1, spread=2)
+        colour = np.random.default_rng(number).integers(-100, 100, 3)
+        Image.fromarray((np.asarray(Image.open(path)) + colour).clip(0, 255).astype(np.uint8)).save(path)
+        rows.append([path.name, "spot" if spot else "good", own])
+
+    rows = []
+    for number in range(30):
+        photograph(number, "train")
+        photograph(number, "train")
+    for number in range(10):
+        photograph(number, split)
+        photograph(100 + number, split)
+        photograph(10 + number, split, "red")
+    data = as_list(tmp_path / "all.csv", rows)
+    detector(data, tmp_path / "run")
+    counts = maskwork.evaluate(tmp_path / "run", data, split=split, **HERE)["per_class"]
+    assert counts["anomaly"]["count"] == 10
+    assert 5 <= counts["good"]["count"] <= 10  # a new part may have a colour close to an old one's
+
+
 def test_labels_that_do_not_say_what_is_good_are_asked_about(tmp_path):
     for n in range(12):
         part(tmp_path / f"data/{('monday', 'friday')[n % 2]}/{n}.png", n)
