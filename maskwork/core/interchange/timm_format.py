@@ -180,7 +180,7 @@ def _is_dinov3(model: Any) -> bool:
     if type(rope).__name__ != "RotaryEmbeddingDinoV3" or model.pos_embed is not None or attention.qkv is None:
         return False
     form = (model.rope.normalize_coords, model.rope.grid_indexing, model.rope.grid_offset, model.rope.rotate_half)
-    return form == ("separate", "ij", 0, True)
+    return form == ("separate", "ij", 0, True) and attention.rotate_half
 
 
 def _model_without_weights(origin: str, config: dict[str, Any], data: dict[str, Any]) -> Any:

@@ -56,7 +56,7 @@ def test_a_weight_that_we_would_ignore_is_refused(tmp_path):
     ("config", "message"),
     [
         ({"architecture": "resnet18"}, "resnet18, which is not a plain"),
-        ({"architecture": "eva02_tiny_patch14_224"}, "not a plain"),
+        ({"architecture": "eva02_tiny_patch14_224"}, "not a plain|timm cannot build"),  # the latter with torch 2.0
         ({"architecture": "vit_small_patch16_dinov3", "model_args": {"rope_rotate_half": False}}, "not a plain"),
         ({"architecture": "vit_base_patch16_rpn_224"}, "not a plain"),
         ({"architecture": "vit_tiny_patch16_224", "model_args": {"act_layer": "silu"}}, "activation SiLU"),
