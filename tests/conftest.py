@@ -27,6 +27,14 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_waiting_for_the_disk():
+    """No test cuts the power, and the waits would take a sixth of the time."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        yield
+
+
 @pytest.fixture(scope="session")
 def plain_run(tmp_path_factory, private_cache):
     """The folder of an undisturbed run of some kind, made when it is first asked for. Leave it as it is."""
