@@ -31,7 +31,7 @@ SHORT_SCRIPTS = {
     "benchmarks/pool.py": ["--model", "runs/mae", "--samples", 400, "--count", 5],
     "benchmarks/accuracy/unfamiliar.py": ["--model", "runs/mae"],
     "benchmarks/links.py": ["--samples", 300],
-    "benchmarks/tiles.py": ["--sides", 1400, "--reads", 0],
+    "benchmarks/tiles.py": ["--sides", 1400, "--slide", 4000, "--reads", 0],
     "benchmarks/endurance.py": ["--steps", 20],
 }
 
