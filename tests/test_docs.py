@@ -3,8 +3,10 @@
 import gzip
 import itertools
 import re
+import runpy
 import shlex
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -121,6 +123,10 @@ def run_line(line):
         assert words[0] == "python", f"no way to check: {line}"
         extra = [word for name, flags in SHORT_SCRIPTS.items() if name in words for word in flags]
         words = [runs.ROOT / word if word.startswith("benchmarks/") else word for word in words[1:]] + extra
+        if "benchmarks/accuracy/" in line and "--jobs" not in line:  # these start no processes, and can share torch
+            with mock.patch("sys.argv", list(map(str, words))):
+                runpy.run_path(str(words[0]), run_name="__main__")
+            return
     process = runs.start(words)
     output = process.communicate(timeout=600)[0]
     assert process.returncode == 0, f"{line}\n{output}"
