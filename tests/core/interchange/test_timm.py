@@ -11,6 +11,7 @@ from maskwork.core.interchange.opening import open_weights
 from maskwork.errors import UserError
 from tests.core.interchange.small import CLASSES, assert_close, normalised, outputs, pixels_for, scramble
 
+IS_TORCH_2_0 = torch.__version__.startswith("2.0.")  # which cannot build EVA without weights
 SIZES = {"img_size": (12, 20), "patch_size": 4, "embed_dim": 48, "depth": 2, "num_heads": 3, "num_classes": 3}
 
 
@@ -56,7 +57,7 @@ def test_a_weight_that_we_would_ignore_is_refused(tmp_path):
     ("config", "message"),
     [
         ({"architecture": "resnet18"}, "resnet18, which is not a plain"),
-        ({"architecture": "eva02_tiny_patch14_224"}, "not a plain|timm cannot build"),  # the latter with torch 2.0
+        ({"architecture": "eva02_tiny_patch14_224"}, "timm cannot build" if IS_TORCH_2_0 else "not a plain"),
         ({"architecture": "vit_small_patch16_dinov3", "model_args": {"rope_rotate_half": False}}, "not a plain"),
         ({"architecture": "vit_base_patch16_rpn_224"}, "not a plain"),
         ({"architecture": "vit_tiny_patch16_224", "model_args": {"act_layer": "silu"}}, "activation SiLU"),

@@ -1,18 +1,11 @@
 """The interval that `fit` prints, on simulated features, against the score of its head on new families."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import torch
 
-from maskwork.config.schema.tasks import FitSettings
-from maskwork.datasets.sources.generated import class_names
-from maskwork.datasets.targets.classes import Classes
-from maskwork.jobs.fit.head import Head
 from maskwork.tasks.classes.one_label import BALANCED_ACCURACY
-from tests.tasks.scoring import ENCODER
-from tests.tasks.test_few_samples import source_of
+from tests.jobs.fit.simulated import head_on
 
 WIDTH, COUNT, NEW = 128, 180, 1500
 
@@ -22,17 +15,12 @@ def covers(generator, size):
     family = np.r_[np.arange(COUNT) // size, COUNT + np.arange(NEW)]
     labels, noise = family % 3, generator.normal(size=(2, COUNT + NEW, WIDTH))
     values = 0.18 * generator.normal(size=(3, WIDTH))[labels] + 0.95 * noise[0, family] + 0.31 * noise[1]
-    rows, train = {"train": np.arange(COUNT)}, source_of(Classes(class_names(3), labels[:COUNT]))
-    features = SimpleNamespace(
-        values=torch.tensor(values).half(), width=WIDTH, sources={"train": train}, read=rows, rows=rows
-    )
-    spec = ENCODER.replace(encoder=ENCODER.encoder.replace(width=WIDTH, heads=2)).with_head(class_names(3), "mean")
-    head = Head(features, spec, FitSettings())
+    head = head_on(torch.tensor(values), labels[:COUNT])
     head.link()
     scorer = head.cross_validate(head.folds(), lambda rows: 0.0)[1]
     low, high = scorer.with_interval(BALANCED_ACCURACY)["balanced_accuracy_interval"]
     tensors = head.tensors(head.solve(head.rows, 0.0), 0.0)
-    predicted = (features.values[COUNT:].float() @ tensors["head.weight"].T + tensors["head.bias"]).argmax(1)
+    predicted = (head.features.values[COUNT:].float() @ tensors["head.weight"].T + tensors["head.bias"]).argmax(1)
     assert high - low < 0.7
     return low <= (predicted.numpy() == labels[COUNT:]).mean() <= high
 

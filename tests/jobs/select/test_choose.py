@@ -1,19 +1,12 @@
 """The choice on simulated features: what it covers, and whether the score of a fit on it holds on the pool."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import torch
 
-from maskwork.config.schema.tasks import FitSettings
-from maskwork.datasets.sources.generated import class_names
-from maskwork.datasets.targets.classes import Classes
-from maskwork.jobs.fit.head import Head
 from maskwork.jobs.select import choose as choosing
 from maskwork.jobs.select.choose import choose
 from maskwork.tasks.classes.one_label import BALANCED_ACCURACY
-from tests.tasks.scoring import ENCODER
-from tests.tasks.test_few_samples import source_of
+from tests.jobs.fit.simulated import head_on
 
 WIDTH = 64
 
@@ -42,12 +35,7 @@ def trial(seed):
     clarity, noise = generator.uniform(0, 0.6, (600, 1)), generator.normal(size=(600, WIDTH))
     values = torch.tensor(clarity * generator.normal(size=(3, WIDTH))[labels] + noise).float()
     chosen = first_round(values - values.mean(0), 50, seed)
-    rows, train = {"train": np.arange(50)}, source_of(Classes(class_names(3), labels[chosen]))
-    features = SimpleNamespace(
-        values=values[chosen].half(), width=WIDTH, sources={"train": train}, read=rows, rows=rows
-    )
-    spec = ENCODER.replace(encoder=ENCODER.encoder.replace(width=WIDTH, heads=2)).with_head(class_names(3), "mean")
-    head = Head(features, spec, FitSettings())
+    head = head_on(values[chosen], labels[chosen])
     printed = head.cross_validate(head.folds(), lambda rows: 0.0)[1].with_interval(BALANCED_ACCURACY)
     tensors, rest = head.tensors(head.solve(head.rows, 0.0), 0.0), np.setdiff1d(np.arange(600), chosen)
     predicted = (values[rest] @ tensors["head.weight"].T + tensors["head.bias"]).argmax(1).numpy()

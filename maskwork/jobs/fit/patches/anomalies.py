@@ -21,7 +21,6 @@ from maskwork.core.models.spec import ModelSpec
 from maskwork.core.weights.model_file import Weights
 from maskwork.datasets.sources.base import Source, Subset, Wrapped
 from maskwork.datasets.sources.links.sets import sets_of
-from maskwork.datasets.targets.anomalies import GoodOrNot
 from maskwork.errors import UserError
 from maskwork.jobs.familiar import familiar_tensors
 from maskwork.jobs.fit.families import Alike, find_alike
@@ -112,8 +111,7 @@ def _linked(
 
 
 def _is_good(source: Source) -> np.ndarray:
-    assert isinstance(source.targets, GoodOrNot)
-    return source.targets.numbers == 0
+    return source.targets.strata(1.0) == 0
 
 
 def _validated(held: StoredPatches, source: Source, memory: PatchMemory, spec: ModelSpec) -> AnomalyScores:
